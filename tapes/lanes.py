@@ -110,6 +110,17 @@ def store_first(builder: Any, address: Any, value: Any, count: Any) -> None:
     _call(builder, f"llvm.masked.store.v{WIDTH}f32.p0", ir.VoidType(), *operands)
 
 
+@_instruction(Count(Address))
+def load_word(builder: Any, address: Any) -> Any:
+    """32 bits, as a number without a sign."""
+    return builder.zext(_load(builder, address, _WORD), address.type)
+
+
+@_instruction(types.void(Address, Count))
+def store_word(builder: Any, address: Any, value: Any) -> None:
+    _store(builder, address, builder.trunc(value, _WORD))
+
+
 @_instruction(types.void(Address, Address))
 def copy_one(builder: Any, source: Any, target: Any) -> None:
     _store(builder, target, _load(builder, source, _FLOAT))

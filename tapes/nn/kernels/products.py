@@ -2,13 +2,14 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from tapes.devices import Array, array_module
 from tapes.nn.kernels.masks import rectify
 from tapes.nn.kernels.moments import add_to_rows
-from tapes.nn.kernels.tuned import Tuned
+from tapes.nn.kernels.tuned import FLOAT32, Tuned
 
 LONGEST_SIDE = 256  # of a matrix in a stack that is small, and so slow in BLAS on any device
 
@@ -102,7 +103,7 @@ def has_avx2_alone() -> bool:
 
 def _suits_tiles(left: Array, right: Array, out: Array | None) -> bool:
     return (
-        right.dtype == np.float32
+        right.dtype == FLOAT32
         and (out is None or out.strides[-1] == right.itemsize)
         and _shapes_suit_tiles(left.shape, right.shape)
     )
@@ -122,12 +123,17 @@ def _shapes_suit_tiles(left: tuple[int, ...], right: tuple[int, ...]) -> bool:
 def _in_tiles(
     left: Array, right: Array, addend: Array | None, floor: float, out: Array | None
 ) -> Array:
-    from tapes.nn.kernels.tiles import multiply_stacks
-
     if out is None:
-        out = np.empty((*left.shape[:-1], right.shape[-1]), np.float32)
+        out = np.empty((*left.shape[:-1], right.shape[-1]), FLOAT32)
     wrap = (None,) * (4 - left.ndim)
     if addend is not None:
         addend = addend[(None,) * (4 - addend.ndim)]
-    multiply_stacks(left[wrap], right[wrap], addend, floor, out[wrap])
+    _multiply_stacks()(left[wrap], right[wrap], addend, floor, out[wrap])
     return out
+
+
+@functools.cache
+def _multiply_stacks() -> Callable[..., None]:
+    from tapes.nn.kernels.stacks import multiply_stacks
+
+    return multiply_stacks

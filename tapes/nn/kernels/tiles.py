@@ -64,11 +64,12 @@ def transposed(matrix: Matrix) -> Matrix:
 
 @kernel
 def workspace() -> tuple[Array, Any, Matrix]:
-    """An array to keep alive, the address of its room for packing, and a matrix of zeros."""
-    memory = np.empty(2 * LINE + _BLOCK_BYTES + 8 * _STRIP_BYTES, np.uint8)
+    """An array to keep alive, the address of its room for packing, and four lines of zeros."""
+    memory = np.empty(5 * LINE + _BLOCK_BYTES + 8 * _STRIP_BYTES, np.uint8)
     start = (int64(memory.ctypes.data) + LINE - 1) // LINE * LINE
-    store(start, splat(0))
-    return memory, start + LINE, (start, int64(0), int64(0))
+    for line in range(4):
+        store(start + line * LINE, splat(0))
+    return memory, start + 4 * LINE, (start, int64(0), int64(0))
 
 
 @inlined
@@ -120,7 +121,7 @@ def _tile(
 
 
 @kernel
-def _pack_panels(b: Matrix, depth: int, columns: int, room: int) -> None:
+def pack_panels(b: Matrix, depth: int, columns: int, room: int) -> None:
     """Copy each 16 columns to `depth` lines of their own, the last padded with zeros."""
     source, down, across = b
     panel, whole, rest = depth * LINE, columns // WIDTH, columns % WIDTH
@@ -185,7 +186,7 @@ def _multiply_block(
     rows, depth, columns = shape
     is_near = rows <= WIDTH or depth * b[1] <= _NEAR_BYTES
     if not (is_near and b[1] > 0 and b[2] == FLOAT and columns % WIDTH == 0):
-        _pack_panels(b, depth, columns, room)
+        pack_panels(b, depth, columns, room)
         b = room, LINE, depth * FLOAT
     packs_left = a[1] == FLOAT and depth * a[2] > _NEAR_BYTES
     strips, panels = room + _BLOCK_BYTES, -(-columns // WIDTH)
@@ -266,18 +267,3 @@ def multiply(
 def matrix_of(stack: Array, batch: int, head: int) -> Matrix:
     strides = stack.strides
     return int64(stack.ctypes.data) + batch * strides[0] + head * strides[1], strides[2], strides[3]
-
-
-@kernel(signature=f"void({STACK}, {STACK}, optional({STACK}), float32, {STACK})")
-def multiply_stacks(a: Array, b: Array, addend: Array | None, floor: float32, out: Array) -> None:
-    """`multiply`, matrix by matrix. An `addend` of one row is added to every row."""
-    memory, room, start = workspace()
-    shape = a.shape[2], a.shape[3], b.shape[3]
-    for n, h in np.ndindex(a.shape[0], a.shape[1]):
-        if addend is not None and addend.shape[2] == 1:
-            start = int64(addend.ctypes.data), 0, FLOAT
-        elif addend is not None:
-            start = matrix_of(addend, n, h)
-        left, right = matrix_of(a, n, h), matrix_of(b, n, h)
-        multiply(left, right, start, floor, matrix_of(out, n, h), shape, room)
-    memory[0] = 0  # Numba would free it after its last use

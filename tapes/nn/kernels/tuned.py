@@ -14,6 +14,7 @@ from tapes.devices import Array
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
+FLOAT32 = np.dtype(np.float32)  # far quicker to compare with than the type is
 _MOST_FUSED = 1 << 31  # elements: the CUDA kernels divide in 32 bits
 
 may_compile: ContextVar[bool] = ContextVar("may_compile", default=True)
@@ -58,9 +59,9 @@ class Tuned(Generic[Parameters, Result]):
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         data: Any = args[0]
         if isinstance(data, np.ndarray):
-            pays = data.size >= self.least_size and data.dtype == np.float32 and may_compile.get()
+            pays = data.size >= self.least_size and data.dtype == FLOAT32 and may_compile.get()
             return (self.compiled if pays else self.plain)(*args, **kwargs)
-        fits = is_cupy(data) and data.dtype == np.float32 and 0 < data.size < _MOST_FUSED
+        fits = is_cupy(data) and data.dtype == FLOAT32 and 0 < data.size < _MOST_FUSED
         return (self.fused if fits else self.plain)(*args, **kwargs)
 
 

@@ -10,7 +10,8 @@ import pytest
 
 from tapes import grad, nn
 from tapes.nn.convolution import Unfolding
-from tapes.nn.kernels import exponentials, masks, moments, products, scatter, tiles, windows
+from tapes.nn.kernels import exponentials, masks, moments, products, scatter, windows
+from tapes.nn.kernels.stacks import multiply_stacks
 from tapes.nn.kernels.tuned import Tuned
 from tapes.nn.kernels.windows import Window
 from tapes.nn.kernels.winograd import Winograd
@@ -140,24 +141,35 @@ def laid_out(matrix, rng):
 
 
 @pytest.mark.parametrize("seed", range(120))
-def test_tiles_multiply_any_shape_in_any_layout_to_the_same_bits(seed):
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_tiles_multiply_any_shape_in_any_layout_to_the_same_bits(seed, has_zeros):
     rng = np.random.default_rng(seed)
     rows, depth, columns = (int(rng.integers(1, rng.choice([20, 120, 700]))) for _ in range(3))
+    if has_zeros:  # and large enough for them to be passed over
+        rows, columns = rows // 2 + 64, columns // 2 + 128
     left, right = normal(rows, depth), normal(depth, columns)
+    if has_zeros:
+        left *= left > rng.choice([0, 1, 9])
     addend, floor = normal(rows if seed % 2 else 1, columns), rng.choice([0, -np.inf])
     outcomes = set()
     for _ in range(4):
         framed = np.full((rows + 2, columns + 2), 7, np.float32)
         out = framed[1:-1, 1:-1]
         a, b = laid_out(left, rng), laid_out(right, rng)
-        tiles.multiply_stacks(
-            a[None, None], b[None, None], addend[None, None], floor, out[None, None]
-        )
+        multiply_stacks(a[None, None], b[None, None], addend[None, None], floor, out[None, None])
         expected = np.maximum(left.astype(float) @ right + addend, floor)
         np.testing.assert_allclose(out, expected, atol=2e-4)
         assert (framed == 7).sum() == framed.size - out.size
         outcomes.add(out.tobytes())
     assert len(outcomes) == 1
+
+
+def test_zeros_are_passed_over_and_nans_are_not():
+    left, right = np.zeros((1, 1, 64, 9), np.float32), np.ones((1, 1, 9, 128), np.float32)
+    left[..., :3, 0], right[..., 1:, :] = (2, np.nan, 1e-45), np.inf
+    out = np.empty((1, 1, 64, 128), np.float32)
+    multiply_stacks(left, right, None, -np.inf, out)
+    np.testing.assert_array_equal(out, left[..., :1].repeat(128, -1))
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
