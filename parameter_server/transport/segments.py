@@ -5,7 +5,6 @@ maker's /proc entry.
 """
 
 import logging
-import mmap
 import os
 import tempfile
 import weakref
@@ -13,10 +12,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from parameter_server.transport import pages
+
 Name: TypeAlias = list[int]  # pid, file descriptor, inode
 
 _FOLDER = "/dev/shm"
-_names: dict[int, Name] = {}  # by the id of a segment's array
+_places: dict[int, tuple[Name, int]] = {}  # with the address, by the id of a segment's array
 _attached: weakref.WeakValueDictionary[tuple[int, bool], np.ndarray] = weakref.WeakValueDictionary()
 
 
@@ -39,8 +40,7 @@ def allocate(nbytes: int) -> np.ndarray:
         return np.zeros(0, np.uint8)
     try:
         file = tempfile.TemporaryFile(dir=_FOLDER)  # noqa: SIM115 (it is closed with its array)
-        os.posix_fallocate(file.fileno(), 0, nbytes)  # fail now, not with SIGBUS at a write
-        segment = np.frombuffer(mmap.mmap(file.fileno(), nbytes), np.uint8)
+        segment = pages.create(file.fileno(), nbytes)
     except OSError as error:
         logging.getLogger("tapefleet").warning(
             "%.1f MB of shared memory cannot be had (%s), so they are copied, which is slower.",
@@ -59,26 +59,25 @@ def attach(name: Name, *, writable: bool = False) -> np.ndarray:
         try:
             if os.fstat(opened).st_ino != inode:
                 raise FileNotFoundError(f"Process {pid} no longer has that shared memory.")
-            protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-            # Mapped in one go: a table's random rows would each take a page fault.
-            memory = mmap.mmap(opened, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, protection)
+            segment = pages.open_whole(opened, writable=writable)
         finally:
             os.close(opened)
-        segment = _attached[inode, writable] = _named(np.frombuffer(memory, np.uint8), name)
+        _attached[inode, writable] = _named(segment, name)
     return segment
 
 
 def locate(array: np.ndarray) -> tuple[Name, int] | None:
     """The segment that a view lies in, and its offset there."""
     segment = array.base if isinstance(array.base, np.ndarray) else array
-    if (name := _names.get(id(segment))) is None or not array.flags.c_contiguous:
+    if (place := _places.get(id(segment))) is None or not array.flags.c_contiguous:
         return None
-    return name, _address(array) - _address(segment)
+    name, start = place
+    return name, 0 if array.nbytes == segment.nbytes else _address(array) - start
 
 
 def _named(segment: np.ndarray, name: Name) -> np.ndarray:
-    _names[id(segment)] = name
-    weakref.finalize(segment, _names.pop, id(segment))
+    _places[id(segment)] = name, _address(segment)
+    weakref.finalize(segment, _places.pop, id(segment))
     return segment
 
 
