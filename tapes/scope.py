@@ -33,12 +33,14 @@ def differentiate(
     function: Callable[[], Any],
     *,
     rng: MakeRng,
+    rows: int | None = None,
     into: Mapping[Weight, Array] | None = None,
     backward: bool = True,
     after_forward: Callable[[Any, dict[Any, Array]], object] | None = None,
 ) -> Pass:
     """Run `function`, and find the deltas of its scalar result, or of its Mean's total.
 
+    With `rows`, a scalar result is taken for the Mean of that many.
     `into` offers a C-contiguous buffer per weight, for rules that can write straight to one.
     `after_forward` is given the pass's value and statistics before the backward pass begins.
     """
@@ -51,7 +53,7 @@ def differentiate(
     scope = Scope(rng, is_recording=True, into=into)
     with deferred_checks(), inside(scope):
         try:
-            value, is_trainable = _start_backward(function(), scope)
+            value, is_trainable = _start_backward(function(), rows, scope)
             if after_forward:
                 after_forward(value, scope.statistics or {})
         except BaseException:
@@ -79,8 +81,8 @@ def evaluate(function: Callable[[], T], *, rng: MakeRng, keep_tapes: bool = Fals
             _close(scope, flush=False)
 
 
-def _start_backward(result: Any, scope: Scope) -> tuple[Any, bool]:
-    """Give the result its delta of one. Returns its plain value, and whether it is trainable."""
+def _start_backward(result: Any, rows: int | None, scope: Scope) -> tuple[Any, bool]:
+    """Give the result its delta. Returns its plain value, and whether it is trainable."""
     total = result.total if isinstance(result, Mean) else result
     value = value_of(total)
     if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
@@ -89,11 +91,16 @@ def _start_backward(result: Any, scope: Scope) -> tuple[Any, bool]:
             f"The loss must be a scalar or a tapes.Mean, but it returned {found}. "
             "Return one number, such as the .mean() over the rows."
         )
+    delta, plain = 1, value
+    if isinstance(result, Mean):
+        plain = Mean(value, result.count)
+    elif rows is not None:
+        delta, plain = rows, Mean(value * rows, rows)
     node = node_for(total, scope)
     if node is not None:
-        node.force_backward(array_module(value).ones((), node.dtype))
+        node.force_backward(array_module(value).full((), delta, node.dtype))
         scope.handles.append(Duplicate(node))
-    return Mean(value, result.count) if isinstance(result, Mean) else value, node is not None
+    return plain, node is not None
 
 
 def _close(scope: Scope, *, flush: bool) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tapes.core.tape import NOTHING, SemigroupTape, Tape, work_list
+from tapes.core.tape import NOTHING, ReferenceCount, SemigroupTape, Tape, work_list
 from tapes.devices import Array, array_module
 from tapes.semigroups import SPARSE_ROWS, SparseRows
 
@@ -53,7 +53,8 @@ class Node(SemigroupTape[None, Array]):
     value = None
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, buffer: Array | None = None) -> None:
-        SemigroupTape.__init__(self)
+        ReferenceCount.__init__(self)
+        self._accumulated = NOTHING
         self.shape = shape
         self.dtype = dtype
         self._buffer = buffer
@@ -109,7 +110,7 @@ class Leaf(Node):
         sink: Callable[[Any], object],
         buffer: Array | None = None,
     ) -> None:
-        super().__init__(shape, dtype, buffer)
+        Node.__init__(self, shape, dtype, buffer)
         self._sink = sink
 
     def raw_backward(self, delta: Array) -> None:

@@ -83,14 +83,8 @@ class Replica:
         return found, downloads[0]()
 
     def run(self, rows: np.ndarray, step: int, slot: int, **options: Any) -> Pass:
-        batch = self._feed.training(rows, step, slot)
-
-        def total() -> Any:
-            loss = self._job.loss(self.model, batch)
-            is_scalar = getattr(loss, "shape", None) == () or isinstance(loss, int | float)
-            return Mean(loss * len(rows), len(rows)) if is_scalar else loss
-
-        return differentiate(total, rng=self._batches.rng(step, slot), **options)
+        loss = partial(self._job.loss, self.model, self._feed.training(rows, step, slot))
+        return differentiate(loss, rng=self._batches.rng(step, slot), rows=len(rows), **options)
 
     def validate(self, slot: int, rows: np.ndarray | None = None) -> Measures:
         slots = self._batches.validation

@@ -4,7 +4,6 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
@@ -143,8 +142,9 @@ class Worker:
         results: dict[int, Any] = {}
         self._pool.free_all_but(lease.pending)
         self._states.settle(lease.applied)
+        self._slot = lease.slots[0]
         try:
-            with self._naming_the_slot(lease), explaining_errors():
+            with explaining_errors():
                 stretches = [self._stretches[shard].data for shard in range(self._layout.shards)]
                 self._views = self._weights.views(stretches, lease.version)
                 self._replica.bind_weights(self._views)
@@ -157,6 +157,7 @@ class Worker:
         except Superseded:
             outbox, results = defaultdict(list), {}
         except (Exception, SystemExit) as error:
+            error.add_note(f"Raised in {describe(lease.work, [self._slot])}.")
             if not self._port.is_remote:
                 raise
             outbox, results = defaultdict(list), {}
@@ -167,15 +168,6 @@ class Worker:
         # The leader hears last, so when it has a slot, the other shards have it too.
         outbox[LEADER] = [*outbox.pop(LEADER, ()), done]
         return outbox
-
-    @contextmanager
-    def _naming_the_slot(self, lease: Lease) -> Iterator[None]:
-        self._slot = lease.slots[0]
-        try:
-            yield
-        except Exception as error:
-            error.add_note(f"Raised in {describe(lease.work, [self._slot])}.")
-            raise
 
     def _train(self, lease: Lease, results: dict[int, Any], outbox: Outbox) -> None:
         nodes = list(largest_nodes(lease.work.slots, lease.slots))
