@@ -6,7 +6,6 @@ its tail alike: an element's result does not depend on where its slice begins.
 
 import hashlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -18,6 +17,7 @@ from tapes.jit import kernel
 
 _LANES = 64
 _LEAST_SIZE = 1 << 14
+_ONLY_ROW = np.zeros(1, np.int64)
 # As the kernels choose between 0.0 and -0.0, which is not as NumPy does.
 _CHOICES: dict[str, Callable[..., Array]] = {
     "maximum": lambda left, right: np.where(left < right, right, left),
@@ -80,11 +80,6 @@ def _operands(parts: Sequence[Array]) -> tuple[Array, Array, bool]:
     return first, second, len(parts) == 2
 
 
-_MANY_ROWS = 4096
-_helper = ThreadPoolExecutor(1, "update")  # its thread starts when first needed
-_ONLY_ROW = np.zeros(1, np.int64)
-
-
 def update(trace: Trace, parts: Sequence[Array], arrays: list[Array], ids: Array | None) -> None:
     """Apply the sum of `parts` to a weight and its state, or to their rows `ids`."""
     if arrays[0].size < _LEAST_SIZE:
@@ -93,23 +88,7 @@ def update(trace: Trace, parts: Sequence[Array], arrays: list[Array], ids: Array
     rows = _ONLY_ROW if ids is None else np.array(ids, np.int64)
     width = parts[0].size // max(rows.size, 1)
     run = _update_kernel(trace.program, arrays[0].dtype)
-    (first, second, paired), flat = _operands(parts), [array.ravel() for array in arrays]
-
-    def apply(start: int, stop: int) -> None:
-        at = start * width
-        run(rows[start:stop], width, first[at:], second[at:], paired, trace.scalars, *flat)
-
-    if rows.size < _MANY_ROWS:
-        apply(0, rows.size)
-        return
-    # Scattered rows keep a core waiting for memory, and the workers' cores are idle meanwhile.
-    middle = rows.size // 2
-    other_half = _helper.submit(apply, middle, rows.size)
-    apply(0, middle)
-    if other_half.cancel():
-        apply(middle, rows.size)
-    else:
-        other_half.result()
+    run(rows, width, *_operands(parts), trace.scalars, *[array.ravel() for array in arrays])
 
 
 @np.errstate(all="ignore")
