@@ -1,5 +1,7 @@
 """Modules, layers and losses, with PyTorch's names, arguments and weight shapes."""
 
+from typing import TYPE_CHECKING, NoReturn
+
 from tapes.nn.activations import (
     ELU,
     GELU,
@@ -114,3 +116,12 @@ __all__ = [
     "softmax",
     "softplus",
 ]
+
+
+if not TYPE_CHECKING:  # which would then accept any name
+
+    def __getattr__(name: str) -> NoReturn:
+        functions = [each for each in __all__ if each.endswith(("_loss", "entropy", "logits"))]
+        advice = f" Losses are functions: {', '.join(functions)}." if name.endswith("Loss") else ""
+        advice = " Use tapes.Weight(array)." if name == "Parameter" else advice
+        raise AttributeError(f"tapes.nn has no {name!r}.{advice}", name=name)

@@ -123,6 +123,21 @@ def test_it_keeps_to_loopback_and_ctrl_c_saves_and_leaves_nothing(tmp_path):
 
 
 @linux_only
+def test_a_time_limit_saves_although_it_signals_twice_and_the_whole_group(tmp_path):
+    with Run(tmp_path, "--workers=1", "--checkpoint-every=10") as run:
+        processes = run.processes_once_training()
+        run.driver.terminate()  # as `timeout` does
+        os.killpg(run.driver.pid, signal.SIGTERM)
+        _, errors = run.driver.communicate(timeout=60)
+    assert run.driver.returncode == 143
+    assert "tapefleet resume run" in errors
+    status = run.directory.status()
+    assert (status["state"], status["recoveries"]) == ("stopped", [])
+    assert run.directory.checkpoints.steps()[0] == status["step"]
+    assert survivors(processes) == []
+
+
+@linux_only
 def test_a_killed_driver_leaves_no_orphan_and_its_run_resumes(tmp_path):
     with Run(tmp_path, "--workers=1", "--checkpoint-every=10") as run:
         processes = run.processes_once_training()

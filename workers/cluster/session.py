@@ -69,6 +69,7 @@ def _private(cpus: int | None) -> Iterator[None]:
     from ray._private import node, ray_constants, services
 
     usual = services.start_ray_process
+    in_own_group = partial(services.ConsolePopen, process_group=0)
 
     def start_process(command: list[str], kind: str, **options: Any) -> Any:
         return usual(without_dashboard_agent(command, kind), kind, **options)
@@ -90,6 +91,8 @@ def _private(cpus: int | None) -> Iterator[None]:
                 # Nothing autoscales or draws a dashboard here, and both are slow to start.
                 mock.patch.object(node.Node, "start_monitor"),
                 mock.patch.object(services, "start_ray_process", start_process),
+                # Or a SIGTERM to our process group would end Ray before the run has saved.
+                mock.patch.object(services, "ConsolePopen", in_own_group),
             ):
                 patches.enter_context(patch)
             try:

@@ -150,3 +150,12 @@ def test_a_small_network_does_not_import_numba():
         tapes.grad(lambda model: nn.cross_entropy(model(x), labels))(model)
         print("numba" in sys.modules)"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("CrossEntropyLoss", "cross_entropy"), ("Parameter", "tapes.Weight"), ("Nothing", "'.$")],
+)
+def test_a_name_of_pytorchs_says_what_to_use_instead(name, advice):
+    with pytest.raises(AttributeError, match=advice):
+        getattr(nn, name)
