@@ -1,10 +1,10 @@
 """Consistency modes. Each is three numbers to the one state machine (see `protocol.agenda`)."""
 
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any
 
 from parameter_server import optim
+from parameter_server.checks import require_whole_number
 
 
 class Mode:
@@ -64,10 +64,3 @@ class LocalSGD(Mode):
     @property
     def steps_per_update(self) -> int:
         return self.local_steps
-
-
-def require_whole_number(name: str, value: object, *, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")

@@ -69,6 +69,16 @@ def _stream(seed: int, purpose: int, step: int, slot: int) -> np.random.Generato
 
 @lru_cache(maxsize=2)  # an asynchronous run can straddle two epochs
 def _order(seed: int, epoch: int, rows: int) -> np.ndarray:
-    order = _stream(seed, _ORDER, epoch, 0).permutation(rows)
+    order = shuffled(rows, np.random.SeedSequence(seed, spawn_key=(_ORDER, epoch, 0)))
     order.flags.writeable = False
     return order
+
+
+def shuffled(count: int, seed: np.random.SeedSequence) -> np.ndarray:
+    """A permutation from raw bits, which unlike `permutation` NumPy promises never to change."""
+    keys, low = np.random.PCG64(seed).random_raw(count), np.uint64((1 << count.bit_length()) - 1)
+    keys &= ~low
+    keys |= np.arange(count, dtype=np.uint64)  # sorting values is far quicker than an argsort
+    keys.sort()
+    keys &= low
+    return keys.view(np.int64)

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from parameter_server.modes import Mode, Sync, require_whole_number
+from parameter_server.checks import require_whole_number
+from parameter_server.modes import Mode, Sync
 from parameter_server.optim.base import require_optimizer
 from tapes import nn
 from workers.readers import as_dataset

@@ -10,7 +10,7 @@ from typing import Self
 
 import psutil
 
-from parameter_server.modes import require_whole_number
+from parameter_server.checks import require_whole_number
 from parameter_server.weights import state_copies
 from tapes.devices import load_device
 from workers.plan import Plan

@@ -31,7 +31,8 @@ class Result:
         self.steps: int = settings["result"]["steps"]
         self.stop_reason: str = settings["result"]["stop_reason"]
         self.metrics: dict[str, float] = with_nans(settings["result"]["metrics"])
-        self.history: list[Row] = read_history(run)
+        # A run that was made longer, and has not ended again, has rows beyond its result.
+        self.history: list[Row] = [row for row in read_history(run) if row["step"] <= self.steps]
         # Mapped now, so that they stay these weights if the run is given more epochs.
         self.weights: dict[str, np.ndarray] = map_weights(run.weights_path)
         self._untrained = model

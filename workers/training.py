@@ -7,7 +7,7 @@ from dataclasses import asdict
 from numbers import Real
 from typing import Any
 
-from parameter_server.modes import require_whole_number
+from parameter_server.checks import require_whole_number
 from tapes.devices import load_device
 from workers import arithmetic
 from workers.driver.conduct import Venue, conduct

@@ -52,5 +52,16 @@ def describe(value: Any, _within: tuple[int, ...] = ()) -> str:
 def _settings(value: Any) -> list[str]:
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     hidden = {field.name for field in fields if not field.metadata.get("described", True)}
+    if type(value).__module__.startswith("parameter_server."):
+        # So that a setting which a later release adds leaves stored descriptions true.
+        hidden |= {field.name for field in fields if is_default(value, field)}
     names = {*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())} - hidden
     return sorted(name for name in names if not name.startswith("_") and hasattr(value, name))
+
+
+def is_default(owner: Any, field: "dataclasses.Field[Any]") -> bool:
+    """Whether a dataclass's field is as it would be if it had not been given."""
+    make = field.default_factory
+    default = field.default if make is dataclasses.MISSING else make()
+    given = getattr(owner, field.name)
+    return default is not dataclasses.MISSING and describe(given) == describe(default)

@@ -4,6 +4,7 @@ In small pages, each of a table's scattered rows costs a walk through the page t
 """
 
 import ctypes
+import errno
 import mmap
 import os
 from functools import cache
@@ -12,11 +13,14 @@ from typing import Any
 import numpy as np
 
 _HUGE = 2 << 20
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
 
 
 def create(descriptor: int, nbytes: int) -> np.ndarray:
     """Give an empty file that many zeros. Where Linux has no huge pages, they are in small ones."""
+    room = os.statvfs(descriptor)
+    if room.f_blocks and nbytes > room.f_bavail * room.f_frsize:  # or it would fill up, then fail
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     os.ftruncate(descriptor, nbytes)
     array = _map(descriptor, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
     for start in range(0, nbytes, _HUGE):  # a huge page grows from at least one small one
@@ -35,7 +39,10 @@ def open_whole(descriptor: int, *, writable: bool) -> np.ndarray:
 def _map(descriptor: int, protection: int, flags: int) -> np.ndarray:
     """Python's mmap takes no address. So the file is laid over one, and is unmapped with it."""
     nbytes = os.fstat(descriptor).st_size
-    room = mmap.mmap(-1, nbytes + _HUGE, mmap.MAP_PRIVATE, protection)
+    if nbytes < _HUGE:
+        return np.frombuffer(mmap.mmap(descriptor, nbytes, flags, protection), np.uint8)
+    # A private mapping that can be written to would count against the limits on memory.
+    room = mmap.mmap(-1, nbytes + _HUGE, mmap.MAP_SHARED | _MAP_NORESERVE, protection)
     array = np.frombuffer(
         room, np.uint8, nbytes, -np.frombuffer(room, np.uint8).ctypes.data % _HUGE
     )

@@ -43,7 +43,8 @@ def search(rates: list[float], storage: str | Path, epochs: int = 5, workers: in
 
 
 if __name__ == "__main__":
-    # A private Ray. On a cluster, call ray.init(address="auto") instead.
+    # The Ray that `train` would start, which keeps to this machine. `ray_session` is not public:
+    # in a script of your own, call ray.init(address="auto").
     with ray_session(cpus=1 + WORKERS), tempfile.TemporaryDirectory() as folder:
         best = search([0.0001, 0.005], folder).get_best_result()
         print(f"lr={best.config['lr']} reached an accuracy of {best.metrics['accuracy']:.3f}")

@@ -7,7 +7,7 @@ from dataclasses import asdict, fields
 from numbers import Real
 from typing import Any
 
-from parameter_server.modes import require_whole_number
+from parameter_server.checks import require_whole_number
 from workers.driver.conduct import Venue, conduct
 from workers.fleets.simulated import Conditions, SimulatedFleet
 from workers.job import Job

@@ -23,7 +23,7 @@ from workers.experiments.trials import Axes, Trial, labelled, trials_of
 from workers.fleets.simulated import Conditions
 from workers.job import Job
 from workers.placement import Placement
-from workers.runs.directory import RunDirectory, replacing
+from workers.runs.directory import FORMAT, RunDirectory, replacing
 from workers.settings import make_job
 from workers.training import checked_controls, venue_for
 
@@ -158,7 +158,8 @@ class Sweep:
         """One `micro_batches` for the whole sweep, and for its reruns on other clusters."""
         if not (path := self._path / "sweep.json").exists():
             with replacing(path, durable=True) as partial:
-                partial.write_text(json.dumps({"micro_batches": max(self._most_workers, 1)}))
+                slots = max(self._most_workers, 1)
+                partial.write_text(json.dumps({"format": FORMAT, "micro_batches": slots}))
         return int(json.loads(path.read_text())["micro_batches"])
 
     def _start_ray(self, stack: ExitStack) -> None:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from parameter_server.optim import describe
+from parameter_server.optim.description import describe, is_default
 
 Axes: TypeAlias = dict[str, dict[str, Any]]  # setting -> a value's label -> the value
 
@@ -58,18 +58,12 @@ def label(value: Any) -> str:
         given = (
             f"{field.name}={label(getattr(value, field.name))}"
             for field in dataclasses.fields(value)
-            if field.repr and describe(getattr(value, field.name)) != _default(field)
+            if field.repr and not is_default(value, field)
         )
         return f"{type(value).__name__}({', '.join(given)})"
     if callable(value) and not hasattr(value, "init"):
         return str(getattr(value, "__name__", type(value).__name__))
     return describe(value)
-
-
-def _default(field: "dataclasses.Field[Any]") -> str | None:
-    if field.default_factory is not dataclasses.MISSING:
-        return describe(field.default_factory())
-    return None if field.default is dataclasses.MISSING else describe(field.default)
 
 
 def split_values(text: str) -> list[str]:

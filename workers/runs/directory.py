@@ -80,7 +80,7 @@ class RunDirectory:
         return settings
 
     def write_settings(self, settings: dict[str, Any]) -> None:
-        self._write("run.json", {"format": FORMAT, **settings}, durable=self.durable)
+        self._write("run.json", settings | {"format": FORMAT}, durable=self.durable)
 
     def status(self) -> dict[str, Any]:
         try:

@@ -17,12 +17,10 @@ from workers.tabular.split import TrainingFile
 class TableNetwork(nn.Module):
     """Dense layers over a row's standardised numbers and its categories' embeddings."""
 
-    def __init__(self, encoder: Encoder, hidden: list[int], dropout: float) -> None:
+    def __init__(self, encoder: Encoder, hidden: list[int], width: int, dropout: float) -> None:
         super().__init__()
         inputs = sum(column.width for column in encoder.measures)
         if encoder.categories:
-            most = max(len(column.labels) for column in encoder.categories)
-            width = min(16, max(4, math.ceil(math.sqrt(most))))
             self.embedding = nn.Embedding(int(encoder.offsets[-1]), width)
             # From zero, a category counts only as far as the data has shown that it should.
             self.embedding.weight.data = np.zeros(self.embedding.weight.shape, np.float32)
@@ -40,6 +38,20 @@ class TableNetwork(nn.Module):
         return self.layers(inputs[0] if len(inputs) == 1 else np.concatenate(inputs, axis=1))
 
 
+def choose_sizes(encoder: Encoder, rows: int) -> dict[str, int]:
+    """The recipe keeps these, so that a stored run outlives any change to the choice."""
+    most = max((len(column.labels) for column in encoder.categories), default=0)
+    batch_size = min(1024, max(32, 2 ** round(math.log2(rows / 64))))
+    return {
+        "embedding": min(16, max(4, math.ceil(math.sqrt(most)))),
+        "batch_size": batch_size,
+        "micro_batches": 2 if batch_size < 128 else 4,
+        "epochs": 200,
+        # An epoch of a small table is too few steps to judge by.
+        "patience": min(50, max(5, 300 // math.ceil(rows / batch_size))),
+    }
+
+
 def job(
     recipe: Recipe,
     lr: float = 1e-3,
@@ -49,21 +61,18 @@ def job(
 ) -> Job:
     """The job that a recipe describes. It opens the data file only once rows are asked for."""
     encoder, data = Encoder.of(recipe), TrainingFile(recipe)
-    rows = recipe["split"]["train"]
-    batch_size = min(1024, max(32, 2 ** round(math.log2(rows / 64))))
-    if patience is None:  # An epoch of a small table is too few steps to judge by.
-        patience = min(50, max(5, 300 // math.ceil(rows / batch_size)))
+    sizes = recipe["sizes"]
     return Job(
-        model=TableNetwork(encoder, recipe["hidden"], dropout),
+        model=TableNetwork(encoder, recipe["hidden"], sizes["embedding"], dropout),
         loss=encoder.target.loss,
         metrics=encoder.target.metrics,
         predict=encoder.target.predict,
         optimizer=optim.AdamW(lr, weight_decay=weight_decay),
         train=data.part("train"),
         validation=data.part("validation"),
-        batch_size=batch_size,
-        epochs=200,
-        best=Best("loss", "min", patience),
+        batch_size=sizes["batch_size"],
+        epochs=sizes["epochs"],
+        best=Best("loss", "min", sizes["patience"] if patience is None else patience),
         seed=recipe["seed"],
-        micro_batches=2 if batch_size < 128 else 4,
+        micro_batches=sizes["micro_batches"],
     )

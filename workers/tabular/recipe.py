@@ -10,6 +10,7 @@ from workers.readers.files import naming, read_table
 from workers.readers.table import Options, Table, as_list, find_column, loosely, require_column
 from workers.tabular.columns import learn_column
 from workers.tabular.encoding import Encoder, Recipe
+from workers.tabular.model import choose_sizes
 from workers.tabular.split import content_hash, split_rows
 from workers.tabular.targets import TASKS, choose_task, labelled_rows, learn_target
 
@@ -47,7 +48,7 @@ def plan(
     with naming(path):
         learned = _learn(table, options, require_column(target, table.columns), task, holdout, seed)
     declared = {name: reading.get(name) for name in ("encoding", "decimal", "date_order")}
-    return {
+    recipe = {
         "version": 1,
         "path": str(file),
         "sha256": content_hash(file),
@@ -58,6 +59,7 @@ def plan(
         "notes": table.notes,
         **learned,
     }
+    return recipe | {"sizes": choose_sizes(Encoder.of(recipe), learned["split"]["train"])}
 
 
 def _learn(

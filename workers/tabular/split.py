@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workers.batches import shuffled
 from workers.readers.arrays import array_files
 from workers.readers.datasets import Arrays, Dataset, as_dataset
 from workers.readers.files import read_table
@@ -42,9 +43,7 @@ def split_rows(
     target: NDArray[Any], rows: NDArray[np.int64], task: str, holdout: float | None, seed: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Training and held-out rows. Classes keep their shares, and each keeps a training row."""
-    # Raw bits, unlike permutation(), are promised to stay the same in later NumPy versions.
-    draws = np.random.PCG64([seed, _SPLIT_STREAM]).random_raw(len(rows))
-    rows = rows[np.argsort(draws, kind="stable")]
+    rows = rows[shuffled(len(rows), np.random.SeedSequence([seed, _SPLIT_STREAM]))]
     groups = np.zeros(len(rows), np.int64)
     if task == "classification":
         groups = Vocabulary(list(count_labels(target, rows))).codes(target[rows])

@@ -1,8 +1,8 @@
 """Matrix products that pass over the zeros of the left operand, of which a ReLU leaves one in two.
 
 Each row's other elements are listed first. A term then costs a little more than one in `tiles`, as
-it loads its own line of the right operand. A zero that is passed over makes no NaN of an infinity.
-This module imports Numba, so import it late.
+it loads its own line of the right operand. A zero that is passed over adds nothing, even where
+it meets an infinity or a NaN. This module imports Numba, so import it late.
 """
 
 import numpy as np

@@ -164,9 +164,10 @@ def test_tiles_multiply_any_shape_in_any_layout_to_the_same_bits(seed, has_zeros
     assert len(outcomes) == 1
 
 
-def test_zeros_are_passed_over_and_nans_are_not():
+@pytest.mark.parametrize("met", [np.inf, np.nan])
+def test_a_zero_is_passed_over_whatever_it_meets_and_nothing_else_is(met):
     left, right = np.zeros((1, 1, 64, 9), np.float32), np.ones((1, 1, 9, 128), np.float32)
-    left[..., :3, 0], right[..., 1:, :] = (2, np.nan, 1e-45), np.inf
+    left[..., :3, 0], right[..., 1:, :] = (2, np.nan, 1e-45), met
     out = np.empty((1, 1, 64, 128), np.float32)
     multiply_stacks(left, right, None, -np.inf, out)
     np.testing.assert_array_equal(out, left[..., :1].repeat(128, -1))
