@@ -23,9 +23,10 @@ _deferred: ContextVar[list[_Check] | None] = ContextVar("deferred_checks", defau
 
 @functools.cache
 def _module_of(kind: type) -> ArrayModule:
-    if not hasattr(kind, "__cuda_array_interface__"):
+    definer = next((base for base in kind.__mro__ if base.__name__ == "ndarray"), None)
+    # PyTorch's tensors have the interface too, wherever they lie.
+    if definer is None or not hasattr(kind, "__cuda_array_interface__"):
         return np
-    definer = next(base for base in kind.__mro__ if base.__name__ == "ndarray")
     return sys.modules[definer.__module__]
 
 

@@ -48,7 +48,7 @@ class Weight(ArrayMethods):
 
     def __init__(self, data: Array) -> None:
         # Optimizers update in place, and the caller's array must not change.
-        array = array_module(data).array(data, order="C")
+        array = array_module(data).asarray(data).copy(order="C")
         self._declare(array.shape, array.dtype)
         self._data = array
 

@@ -16,6 +16,7 @@ from tapes.devices import Array, array_module, read_only
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPS: dict[Any, Callable[..., Any]] = {}
+_NUMPYS_NAMES = {"dim": "axis", "keepdim": "keepdims"}  # for PyTorch's
 
 IN_PLACE = (
     "A tape or weight cannot be written to, nor be the source of an in-place write: the gradient "
@@ -76,9 +77,9 @@ def value_of(operand: Any) -> Array:
 
 
 def array_of(operand: Any) -> Array:
-    """The operand's value with an array's methods, even if it is a Python number or list."""
+    """The operand's value with an array's methods, even if it is a number, a list or a tensor."""
     value = value_of(operand)
-    return value if hasattr(value, "dtype") else np.asarray(value)
+    return value if isinstance(getattr(value, "dtype", None), np.dtype) else np.asarray(value)
 
 
 def values_of(*operands: Any) -> list[Array]:
@@ -138,6 +139,10 @@ def call(function: Any, arguments: tuple[Any, ...], options: Mapping[str, Any]) 
         return call_on_values(function, arguments, options)
     options = {name: option for name, option in options.items() if name != "out"}
     if function in OPS and (unknown := _unknown_options(OPS[function], options)):
+        if unknown[0] in _NUMPYS_NAMES:
+            raise TypeError(
+                f"{function.__name__} takes {_NUMPYS_NAMES[unknown[0]]}=, not {unknown[0]}=."
+            )
         return without_rule(function, arguments, options, f" with {unknown[0]}=")
     return apply(function, *arguments, **options)
 

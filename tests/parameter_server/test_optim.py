@@ -199,6 +199,7 @@ def test_descriptions_hold_settings_and_nothing_that_varies():
     custom = Whole()
     custom.rate, custom.itself, custom.other, custom._cache = 0.5, custom, object(), 7
     assert optim.describe(custom) == "Whole(itself=..., other=object(), rate=0.5)"
+    assert optim.describe(optim.Adam(0.5, eps=1e-8, amsgrad=True)) == "Adam(amsgrad=True, lr=0.5)"
     assert optim.describe(TopK(0.01)) == "TopK(fraction=0.01)"
 
 

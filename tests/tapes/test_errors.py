@@ -35,6 +35,7 @@ MISTAKES = [
     (np.modf, TypeError, "numpy.modf has no"),
     (np.add.reduce, TypeError, "numpy.add.reduce has no"),
     (lambda x: np.sum(x, where=True), TypeError, "sum with where="),
+    (lambda x: x.mean(dim=1), TypeError, "mean takes axis=, not dim="),
     (lambda x: np.pad(x, 1, "mean"), TypeError, "pad with mode='mean'"),
     (lambda x: np.linalg.norm(x, 2), TypeError, "norm with ord=2"),
     (lambda x: np.nan_to_num(x, True), TypeError, "nan_to_num.*positional"),

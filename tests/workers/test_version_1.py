@@ -1,9 +1,11 @@
-"""A run directory written by the first release opens, exports and resumes."""
+"""Run directories written by the first release open, predict, export and resume."""
 
+import io
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
@@ -13,7 +15,8 @@ from workers import load
 from workers.cli import app
 
 JOB = Path(version_1_job.__file__)
-LATER_LOSSES = [0.901658, 0.616977, 0.73231]  # of steps 4 to 6, in a run that never stopped
+LATER_LOSSES = [0.746293, 0.671038, 0.663071]  # of steps 4 to 6, in a run that never stopped
+TABLES_LATER_LOSSES = [0.627709, 0.700502]  # of its third epoch, likewise
 
 
 @pytest.fixture
@@ -44,3 +47,11 @@ def test_its_checkpoint_gives_its_weights_and_the_steps_that_followed(run):
     assert fingerprint in tapefleet("resume", run, "--job", JOB)
     tapefleet("resume", run, "--job", JOB, "--set", "steps=6", "--servers", 3)
     assert column(load(run), "loss")[3:] == pytest.approx(LATER_LOSSES, rel=1e-4)
+
+
+def test_a_tables_run_predicts_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(JOB.with_name("version_1_table"), tmp_path / "folder"))
+    found = pd.read_csv(io.StringIO(tapefleet("predict", "run", "table.csv")))
+    pd.testing.assert_frame_equal(found, pd.read_csv("predictions.csv"), rtol=1e-4)
+    tapefleet("resume", "run", "--set", "epochs=3")
+    assert column(load("run"), "loss")[4:] == pytest.approx(TABLES_LATER_LOSSES, rel=1e-4)

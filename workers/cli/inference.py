@@ -2,18 +2,20 @@
 
 import io
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from workers.cli import options
 
 if TYPE_CHECKING:
+    from workers import Job
     from workers.readers import Dataset
+
+_NOT_CSV = {".gz", ".json", ".npy", ".npz", ".parquet", ".xls", ".xlsx", ".zip"}
 
 
 @options.with_groups
@@ -37,7 +39,7 @@ def evaluate(
         job, model = restore(run, job_file)
         if data is None and job.validation is None:
             raise ValueError("This job has no validation data. Name a file: evaluate RUN DATA.")
-        rows = _read(run, data, reading, labelled=True) if data else as_dataset(job.validation)
+        rows = _read(run, job, data, reading, labelled=True) if data else as_dataset(job.validation)
         with explaining_absent_columns(rows):
             metrics = evaluation.evaluate(job, model, rows)
     if as_json:
@@ -59,14 +61,16 @@ def predict(
 ) -> None:
     """Write a run's predictions as CSV, one line for each row of the data, in order."""
     from workers.inference.inputs import explaining_absent_columns, restore
+    from workers.inference.outputs import refuse_overwriting, writing
     from workers.inference.predictions import predictions, write_csv
 
-    if output.exists() and data.exists() and output.samefile(data):
-        raise ValueError(f"{output} is the data itself. Give --output another name.")
+    if output.suffix.lower() in _NOT_CSV:
+        raise ValueError(f"Predictions are written as CSV, which {output} would not open as.")
+    refuse_overwriting(output, run, data, job_file)
     with redirect_stdout(sys.stderr):  # what a job prints must not land in the CSV
         job, model = restore(run, job_file)
-    rows = _read(run, data, reading, labelled=False)
-    with explaining_absent_columns(rows), _writing(output) as stream, redirect_stdout(sys.stderr):
+    rows = _read(run, job, data, reading, labelled=False)
+    with explaining_absent_columns(rows), writing(output) as stream, redirect_stdout(sys.stderr):
         text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
         try:
             write_csv(predictions(job, model, rows), text)
@@ -87,6 +91,7 @@ def export(
 ) -> None:
     """Write a run's weights as safetensors or .npz."""
     from workers.inference.export import WRITERS
+    from workers.inference.outputs import refuse_overwriting, writing
     from workers.runs import RunDirectory
 
     weights = RunDirectory(run).weights_path
@@ -95,32 +100,19 @@ def export(
         raise ValueError(f"--output must end in {' or '.join(WRITERS)}, unlike {output}.")
     if not weights.exists():
         raise FileNotFoundError(f"{run} is not a finished run: it has no {weights.name}.")
-    with _writing(output) as stream:
+    refuse_overwriting(output, run)
+    with writing(output) as stream:
         WRITERS[output.suffix.lower()](weights, stream)
     typer.echo(f"Wrote {output}", err=True)
 
 
-def _read(run: Path, data: Path, reading: options.Reading, *, labelled: bool) -> "Dataset":
+def _read(
+    run: Path, job: "Job", data: Path, reading: options.Reading, *, labelled: bool
+) -> "Dataset":
     from workers.inference.inputs import read_rows
     from workers.readers.table import Options
 
-    rows, notes = read_rows(run, data, Options(**asdict(reading)), labelled=labelled)
+    rows, notes = read_rows(run, job, data, Options(**asdict(reading)), labelled=labelled)
     for note in notes:
         typer.echo(note, err=True)
     return rows
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[IO[bytes]]:
-    """A stream to the path. A file there is replaced only once the new one is whole."""
-    from workers.runs.directory import replacing
-
-    if path == Path("-"):
-        yield sys.stdout.buffer
-    elif path.exists() and not path.is_file():  # a pipe or a device
-        with path.open("wb") as stream:
-            yield stream
-    else:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path.resolve(), durable=False) as partial, partial.open("wb") as stream:
-            yield stream

@@ -1,6 +1,6 @@
 """A finished run's model, and a file's rows as that run's job takes them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,8 +9,9 @@ import numpy as np
 from tapes import nn
 from workers import Job, digits, load, sources
 from workers.readers import Dataset, as_dataset
+from workers.readers.datasets import Arrays
 from workers.readers.files import naming, read_table
-from workers.readers.table import Options, some_of
+from workers.readers.table import Options, Table, find_column, some_of
 from workers.runs import RunDirectory
 from workers.tabular.encoding import read_new_rows
 
@@ -22,7 +23,7 @@ def restore(run: Path, job_file: Path | None) -> tuple[Job, nn.Module]:
 
 
 def read_rows(
-    run: Path, data: Path, options: Options, *, labelled: bool
+    run: Path, job: Job, data: Path, options: Options, *, labelled: bool
 ) -> tuple[Dataset, list[str]]:
     """The rows, and notes on how they were read."""
     source = RunDirectory(run).settings().get("source") or {}
@@ -31,8 +32,24 @@ def read_rows(
     table = read_table(data, options)
     with naming(data):
         is_digits = source.get("kind") == "digits"
-        columns = digits.from_columns(table.columns) if is_digits else table.columns
+        columns = digits.from_columns(table.columns) if is_digits else _as_in_training(table, job)
     return as_dataset(columns), table.notes
+
+
+def _as_in_training(table: Table, job: Job) -> Arrays:
+    """The columns, with those that the job has under its names. The table notes their gaps."""
+    columns = dict(table.columns)
+    # Other kinds of training data would have to be opened, and need not be here any more.
+    for name in job.train if isinstance(job.train, Mapping) else table.columns:
+        if (found := find_column(name, table.columns)) is None:
+            continue
+        column = columns[name] = table.columns[found]
+        if column.ndim == 1 and column.dtype.kind == "f" and (gaps := np.isnan(column)).any():
+            table.notes.append(
+                f"Column {found!r} has no value in {gaps.sum():,} row(s), from "
+                f"{table.locate(int(gaps.argmax()))} on. The job gets NaN there."
+            )
+    return columns
 
 
 @contextmanager

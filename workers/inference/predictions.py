@@ -48,7 +48,7 @@ def predictions(job: Job, model: Any, data: Dataset) -> Iterator[Arrays]:
         yield columns
     if rows_with_nan:
         logging.getLogger("tapefleet").warning(
-            "%d of %d predictions hold NaN. Look for empty cells in those rows.",
+            "%d of %d predictions hold NaN. Look for empty cells or huge numbers in those rows.",
             *(rows_with_nan, len(data)),
         )
 

@@ -144,16 +144,23 @@ def _adapt(data: Any) -> Dataset:
         if not data.columns.is_unique:
             repeated = data.columns[data.columns.duplicated()][0]
             raise ValueError(f"The DataFrame has several columns named {repeated!r}. Rename them.")
-        return Columns({str(name): column.to_numpy() for name, column in data.items()})
+        return Columns({str(name): _from_series(column) for name, column in data.items()})
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         return from_rows(data)
     is_indexable = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     if not is_indexable or isinstance(data, np.ndarray | list | tuple):
         raise TypeError(
             f"A {type(data).__name__} cannot be used as data. Give a mapping of name to array "
-            "({'x': x, 'y': y}), a path, a DataFrame, or an object with __len__ and __getitem__."
+            "({'x': x, 'y': y}), a path, a DataFrame, or an object with __len__ and __getitem__. "
+            "For a list of pairs, use workers.readers.from_rows(data)."
         )
     return from_rows(data) if _is_instance(data, "torch.utils.data", "Dataset") else Batches(data)
+
+
+def _from_series(column: Any) -> NDArray[Any]:
+    """Missing text is None, as in a file, whichever of its marks pandas has used."""
+    array: NDArray[Any] = column.to_numpy()
+    return np.where(column.isna(), np.array(None), array) if array.dtype.hasobject else array
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:

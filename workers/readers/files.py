@@ -75,21 +75,21 @@ def naming(path: str | os.PathLike[str]) -> Iterator[None]:
 
 def _read_format(path: Path, options: Options) -> Table:
     if path.is_dir():
-        return _table_of(read_folder(path), options)
+        return table_of(read_folder(path), options)
     if path.is_file():  # A pipe can be read only once.
         with path.open("rb") as stream:
             magic = stream.read(6)
         if magic.startswith(b"\x93NUMPY"):
-            return _table_of(read_npy(path), options)
+            return table_of(read_npy(path), options)
         if magic.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            return _table_of(read_npz(path), options)
+            return table_of(read_npz(path), options)
         if magic.startswith(b"PAR1\x15"):
             from workers.readers.parquet import read_parquet
 
             return read_parquet(path, options)
     content = unpacked_bytes(path)
     if is_idx(content):
-        return _table_of(read_idx(path, content), options)
+        return table_of(read_idx(path, content), options)
     for starts, what in _NOT_READ.items():
         if content[:8].startswith(starts):
             raise ValueError(f"It is {what}, and is not read. Save it as CSV, Parquet or .npz.")
@@ -98,6 +98,6 @@ def _read_format(path: Path, options: Options) -> Table:
     return read_delimited(content, options)
 
 
-def _table_of(arrays: Arrays, options: Options) -> Table:
+def table_of(arrays: Arrays, options: Options) -> Table:
     columns = {name: arrays[name] for name in options.select(arrays)}
     return Table(columns, len(Columns(columns or arrays)))

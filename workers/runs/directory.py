@@ -25,14 +25,18 @@ class RunDirectory:
         self.checkpoints = Store(self.path / "checkpoints", durable=durable)
 
     @property
-    def holds_a_run(self) -> bool:
-        paths = (
+    def own_paths(self) -> list[Path]:
+        """What would be missed: all but the status and the lock."""
+        return [
             self.path / "run.json",
             self.history_path,
             self.weights_path,
             self.checkpoints.folder,
-        )
-        return any(path.exists() for path in paths)
+        ]
+
+    @property
+    def holds_a_run(self) -> bool:
+        return any(path.exists() for path in self.own_paths)
 
     @property
     def is_in_use(self) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.readers.datasets import Arrays, Columns, Dataset
-from workers.readers.files import naming, read_table
+from workers.readers.datasets import Arrays, Columns, Dataset, as_dataset
+from workers.readers.files import naming, read_table, table_of
 from workers.readers.table import Options, Table, find_column, some_of
 from workers.tabular.columns import UNKNOWN, Category, Measure, restore_column
 from workers.tabular.targets import Classes, Quantity, labelled_rows, restore_target
@@ -76,9 +76,9 @@ class _Encoded(Dataset):
 
 
 def read_new_rows(
-    recipe: Recipe, path: str | os.PathLike[str], options: Options, *, labelled: bool
+    recipe: Recipe, data: Any, options: Options, *, labelled: bool
 ) -> tuple[Dataset, list[str]]:
-    """Another file, encoded as the training file was, and notes on how it was read."""
+    """A file or columns in memory, encoded as the training file was; and notes on the reading."""
     encoder, trained = Encoder.of(recipe), recipe["options"]
     needed = [*encoder.features, *[encoder.target] * labelled]
     is_headless = options.header_line is None and trained["header_line"] == 0
@@ -90,8 +90,12 @@ def read_new_rows(
         text=trained["text"],
         header_line=0 if is_headless else options.header_line,
     )
-    table = read_table(path, options)
-    with naming(path):
+    if is_file := isinstance(data, str | os.PathLike):
+        table = read_table(data, options)
+    else:
+        given = as_dataset(data)
+        table = table_of(given[np.arange(len(given))], options)
+    with naming(data if is_file else "The data"):
         _match_names(table, [column.name for column in needed])
         for column in encoder.features:
             column.check(table.columns[column.name], table)

@@ -1,6 +1,8 @@
 """The default network for a table, and its job."""
 
 import math
+import warnings
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -10,22 +12,29 @@ from parameter_server import optim
 from tapes import nn
 from workers import Best, Job
 from workers.readers.datasets import Arrays
-from workers.tabular.encoding import Encoder, Recipe
+from workers.readers.table import Options
+from workers.tabular.encoding import Encoder, Recipe, read_new_rows
 from workers.tabular.split import TrainingFile
+from workers.tabular.targets import Classes
+
+_ROWS_AT_ONCE = 4096
 
 
 class TableNetwork(nn.Module):
     """Dense layers over a row's standardised numbers and its categories' embeddings."""
 
-    def __init__(self, encoder: Encoder, hidden: list[int], width: int, dropout: float) -> None:
+    def __init__(self, recipe: Recipe, dropout: float) -> None:
         super().__init__()
+        encoder, width = Encoder.of(recipe), recipe["sizes"]["embedding"]
+        self._target = encoder.target
+        self._read = partial(read_new_rows, recipe, options=Options(), labelled=False)
         inputs = sum(column.width for column in encoder.measures)
         if encoder.categories:
             self.embedding = nn.Embedding(int(encoder.offsets[-1]), width)
             # From zero, a category counts only as far as the data has shown that it should.
             self.embedding.weight.data = np.zeros(self.embedding.weight.shape, np.float32)
             inputs += width * len(encoder.categories)
-        widths = [inputs, *hidden]
+        widths = [inputs, *recipe["hidden"]]
         layers: list[nn.Module] = []
         for before, after in pairwise(widths):
             layers += [nn.Linear(before, after), nn.ReLU(), nn.Dropout(dropout)]
@@ -35,7 +44,21 @@ class TableNetwork(nn.Module):
         inputs = [batch["numbers"]] if "numbers" in batch else []
         if (codes := batch.get("categories")) is not None:
             inputs.append(self.embedding(codes).reshape(len(codes), -1))
+        if not inputs:
+            raise ValueError("A table's rows must be encoded first: use model.predict(data).")
         return self.layers(inputs[0] if len(inputs) == 1 else np.concatenate(inputs, axis=1))
+
+    def predict(self, data: Any) -> Arrays:
+        """The columns of `tapefleet predict`, for a file, a DataFrame or a mapping of columns."""
+        rows, notes = self._read(data)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        chunks = np.array_split(np.arange(len(rows)), math.ceil(len(rows) / _ROWS_AT_ONCE))
+        parts = [self._target.predict(self, rows[chunk]) for chunk in chunks]
+        columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        if isinstance(self._target, Classes):
+            columns["prediction"] = self._target.as_read(columns["prediction"])
+        return columns
 
 
 def choose_sizes(encoder: Encoder, rows: int) -> dict[str, int]:
@@ -63,7 +86,7 @@ def job(
     encoder, data = Encoder.of(recipe), TrainingFile(recipe)
     sizes = recipe["sizes"]
     return Job(
-        model=TableNetwork(encoder, recipe["hidden"], sizes["embedding"], dropout),
+        model=TableNetwork(recipe, dropout),
         loss=encoder.target.loss,
         metrics=encoder.target.metrics,
         predict=encoder.target.predict,

@@ -31,6 +31,11 @@ def plan(
 
     `reading` takes the options of `workers.readers.read`.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"A run goes back to its table, so plan needs a file, not a {type(path).__name__}. "
+            "Save the table first, as with frame.to_parquet(path)."
+        )
     if task not in (None, *TASKS):
         raise ValueError(f"task must be {' or '.join(TASKS)}, not {task!r}.")
     if holdout is not None and not 0 < holdout < 1:

@@ -56,7 +56,11 @@ def split_rows(
     if not is_held.any():
         raise ValueError(
             f"Too few rows to hold any out: {len(rows):,}"
-            + (f" in {len(sizes):,} classes." if task == "classification" else ".")
+            + (
+                f" in {len(sizes):,} classes, such as {str(target[rows[0]])!r}."
+                if task == "classification"
+                else "."
+            )
             + " Add rows, raise --holdout, or check --target and --task."
         )
     return np.sort(rows[~is_held]), np.sort(rows[is_held])

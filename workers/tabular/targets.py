@@ -68,6 +68,14 @@ class Classes:
         prediction = np.array(self.spellings)[probabilities.argmax(axis=1)]
         return {"prediction": prediction, **dict(zip(names, probabilities.T, strict=True))}
 
+    def as_read(self, predicted: NDArray[Any]) -> NDArray[Any]:
+        """Predicted spellings as the values that reading them gives."""
+        if self.kind == "text":
+            return predicted
+        numbers = np.array(self.labels, np.float64)
+        numbers = numbers if (numbers % 1).any() else numbers.astype(np.int64)
+        return numbers[Vocabulary(self.spellings).codes(predicted)]
+
     def baseline(self, column: NDArray[Any]) -> dict[str, float]:
         return {"accuracy": float(np.mean(self.encode(column) == self.commonest))}
 

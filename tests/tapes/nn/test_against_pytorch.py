@@ -57,6 +57,16 @@ def vision(nn):
     )
 
 
+def test_tensors_are_taken_as_host_arrays():
+    twin, x, labels = torch.nn.Linear(4, 3), torch.randn(5, 4), torch.arange(5) % 3
+    model = nn.Linear(4, 3)
+    model.load_state_dict(twin.state_dict())
+    expected = torch.nn.functional.cross_entropy(twin(x), labels).item()
+    assert nn.cross_entropy(model(x), labels) == pytest.approx(expected, 1e-5)
+    assert np.array_equal(tapes.Weight(x).data, x.numpy())
+    assert np.array_equal(nn.Embedding.from_pretrained(x)(labels), x[labels].numpy())
+
+
 def test_safetensors_move_both_ways(tmp_path):
     torch.manual_seed(0)
     batch, path = workloads.pictures((3, 40, 40), 9, 0), tmp_path / "weights.safetensors"

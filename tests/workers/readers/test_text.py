@@ -100,6 +100,8 @@ def test_dates(load, text, moment):
         ('a,b\n"1,234",5\n', {}, [1234]),
         ('a,b\n"1,5",5\n', {}, [1.5]),
         ("a,b\n12.5%,1\n", {}, [0.125]),
+        ("a,b\nCHF 183.50,1\n-7 CHF,1\n", {}, [183.5, -7]),
+        ("a;b\n637,5 kr;1\n", {}, [637.5]),
         ("a,b\n5%,1\n0.07,1\n(50%),1\n", {}, [0.05, 0.07, -0.5]),
         ('a\n1.5\n""\n\n  \n2.5\n', {}, [1.5, np.nan, 2.5]),
         ('a\r\nx\r\n""\r\n\r\ny\r\n', {}, ["x", None, "y"]),
@@ -167,6 +169,31 @@ def test_what_is_skipped_or_assumed_is_reported(tmp_path):
         read(path)
     reported = " ".join(str(warning.message) for warning in caught)
     assert all(words in reported for words in ("leading zeros", "windows-1252", "'Café'"))
+
+
+@pytest.mark.parametrize(
+    ("content", "remark"),
+    [
+        ("n,b,c\nx,1,5\ny,2,5\nz,4,6\n,7,16\n", "line 5 are the sums"),
+        ("a,b\n5%,1\n6,2\n7%,9\n", "'a' mixes percentages"),
+        ("a,b\n123456789012345678,1\n123456789012345679,2\n,9\n", "'a' has gaps.*rounded"),
+        ("a,b\n+123456789012345678,1\nNA,2\n", "'a' has gaps.*rounded"),
+        ("a\n0.1\n\n0.9\n\n", "1 empty row.*line 3"),
+        ("a\r\n\r\n0.9\r\n", "1 empty row.*line 2"),
+    ],
+)
+def test_what_may_not_be_meant_is_reported(tmp_path, content, remark):
+    (tmp_path / "data.csv").write_bytes(content.encode())
+    with pytest.warns(UserWarning, match=remark):
+        read(tmp_path / "data.csv")
+
+
+@pytest.mark.parametrize(
+    "content", ["n,b,c\nx,1,5\ny,2,5\nz,4,6\nw,7,15\n", "a,b\n0,0\n1,1\n0,0\n1,1\n", "a\n1\n2\n\n"]
+)
+def test_an_ordinary_file_gets_no_remark(tmp_path, content):
+    (tmp_path / "data.csv").write_text(content)
+    assert read_table(tmp_path / "data.csv", Options()).notes == []
 
 
 def test_habits_settle_only_what_the_file_leaves_open(tmp_path):

@@ -113,6 +113,52 @@ def test_predictions_never_replace_their_data(runs, customers, save):
         tapefleet("predict", runs / "plan", path := save(customers), "--output", path)
 
 
+def test_no_output_replaces_a_run_or_its_training_file(tmp_path):
+    np.savez(data := tmp_path / "data.npz", x=np.arange(40.0), y=np.arange(40) % 2)
+    run = trained(data, tmp_path / "run", "--target", "y", "--set", "epochs=1")
+    np.savez(new := tmp_path / "new.npz", x=np.arange(3.0))
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    for output in data, run / "weights.safetensors", next(run.glob("checkpoints/*/part*")):
+        with pytest.raises(ValueError, match=r"trained from|part of the run"):
+            tapefleet("export", run, "--output", output)
+    for output in run / "history.jsonl", run / "run.json", tmp_path / "sheet.xlsx":
+        with pytest.raises(ValueError, match=r"part of the run|written as CSV"):
+            tapefleet("predict", run, new, "--output", output)
+    assert files == {path: path.read_bytes() for path in files}
+    for _ in range(2):
+        assert tapefleet("predict", run, new, "--output", run / "mine.csv").exit_code == 0
+
+
+@pytest.mark.parametrize("target", ["plan", "spend"])
+def test_a_loaded_model_predicts_as_the_command_does(runs, customers, save, target):
+    frame = customers.astype({"city": "string"})
+    frame.loc[3, "city"] = pd.NA
+    model, expected = workers.load(runs / target).model, predicted(runs / target, save(frame))
+    for data in save(frame), frame, {name.upper(): customers[name] for name in customers}:
+        found = pd.DataFrame(model.predict(data)).replace("=free", "'=free")
+        kept = found.index != 3 if isinstance(data, dict) else slice(None)
+        pd.testing.assert_frame_equal(found[kept], expected[kept], check_dtype=False)
+    with pytest.raises(ValueError, match=r"model\.predict"):
+        model(frame)
+
+
+@pytest.mark.parametrize("labels", [(3, 10), (False, True), (0.5, 2)])
+def test_numbered_classes_come_back_as_numbers_in_python(save, tmp_path, labels):
+    frame = pd.DataFrame({"x": np.arange(40) % 2, "y": labels * 20})
+    run = trained(save(frame), tmp_path / "run", "--target=y", "--set=lr=0.1", "--set=epochs=9")
+    assert (workers.load(run).model.predict(frame)["prediction"] == frame.y).all()
+
+
+def test_a_job_file_finds_its_columns_in_any_case_and_hears_of_gaps(tmp_path):
+    (tmp_path / "line.py").write_text(JOB_FILE.replace('batch["x"]', 'batch["x"].reshape(-1, 1)'))
+    (tmp_path / "new.csv").write_text("X ;n\n2;1\n;2\n")
+    done = tapefleet(
+        "predict", trained(tmp_path / "line.py", tmp_path / "run"), tmp_path / "new.csv"
+    )
+    assert float(done.stdout.split()[1]) == pytest.approx(7, 1e-3)
+    assert "'X' has no value in 1 row(s), from line 3" in done.stderr
+
+
 @pytest.mark.parametrize(("name", "load"), [("w.npz", np.load), ("w.safetensors", load_file)])
 def test_export(runs, tmp_path, name, load):
     tapefleet("export", runs / "plan", "--output", tmp_path / name)

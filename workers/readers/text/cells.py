@@ -30,6 +30,7 @@ MISSING_NUMBER = (
     "\u2013",
     "\u2014",
 )
+EXACT = 2**53  # beyond it, a float64 cannot tell whole numbers apart
 _PADDING = " \t\r\n\0\u00a0\u202f\u3000"
 _GLANCE = 200
 _NEVER_REPEATING = 2000  # rows, after which a search for repeats is not worth its time
@@ -124,7 +125,12 @@ class Interpreter:
         self._refuse_strays(
             cells, numerals.fits[decimal], f"a number with the decimal mark {decimal!r}"
         )
-        return self._spelled(cells, numerals.parse(decimal))
+        if numerals.mixes_percentages:
+            self._note(cells, "mixes percentages with bare numbers: 5% is 0.05, and 6 is 6")
+        numbers = numerals.parse(decimal)
+        if numbers.dtype.kind == "i" and not cells.is_value.all() and abs(numbers).max() > EXACT:
+            self._note(cells, "has gaps, so its longest numbers are rounded; --text keeps them")
+        return self._spelled(cells, numbers)
 
     def _spelled(self, cells: Cells, numbers: NDArray[Any]) -> NDArray[Any]:
         if cells.name == self.options.target and len(numbers) <= _MOST_SPELLINGS:

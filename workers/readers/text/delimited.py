@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 
 from workers.readers.limits import MEBIBYTE, Content
 from workers.readers.table import Kind, Options, Table, find_column
-from workers.readers.text.cells import MISSING_NUMBER, Cells, Interpreter
+from workers.readers.text.cells import EXACT, MISSING_NUMBER, Cells, Interpreter
 from workers.readers.text.encodings import to_utf8
 from workers.readers.text.layout import Layout, find_layout
 from workers.readers.text.numbers import Numerals, plain_pattern
+from workers.readers.text.totals import check_for_totals
 
 _PLAIN_DATE = re.compile(r"\d{4}-\d\d-\d\d([ t]\d\d:\d\d:\d\d(\.\d+)?z?)?", re.ASCII)
-_TOTAL = re.compile(r"\W*((grand )?totals?|sum|summe|gesamt)\W*", re.IGNORECASE)
+_EMPTY_LINE = re.compile(rb"(^|\n)\r?\n[^\r\n]")
 
 
 def read_delimited(content: Content, options: Options) -> Table:
@@ -45,7 +46,8 @@ def read_delimited(content: Content, options: Options) -> Table:
 
     def convert(name: str) -> Cells | NDArray[Any]:
         column = parsed[name]
-        if pa.types.is_string(column.type):
+        if pa.types.is_string(column.type) or _would_be_rounded(column):
+            column = column.cast(pa.string()).fill_null("") if column.null_count else column
             return Cells(name, column, kinds[name], options)
         dtype = "datetime64[us]" if pa.types.is_temporal(column.type) else None
         return np.require(column.to_numpy(), dtype, requirements="W")
@@ -61,9 +63,14 @@ def read_delimited(content: Content, options: Options) -> Table:
         for name in kinds
         if not (_is_empty(column := table.columns[name]) and name in unnamed and not kinds[name])
     }
-    _refuse_totals(table, parsed)
+    check_for_totals(table, [str(column[-1]) for column in parsed.columns])
     _add_notes(table, layout, assumed_encoding)
     return table
+
+
+def _would_be_rounded(column: Any) -> bool:
+    has_gaps = pa.types.is_integer(column.type) and column.null_count
+    return bool(has_gaps and pc.max(pc.abs(column)).as_py() > EXACT)
 
 
 def _sampled_decimal(layout: Layout) -> str | None:
@@ -106,7 +113,10 @@ def _parse(
 
     has_quotes = layout.content.find(b'"', 0) >= 0
     # pyarrow takes a quote after a space for part of the value.
-    if f'{layout.delimiter} "'.encode() not in layout.content[:MEBIBYTE]:
+    has_padded_quotes = f'{layout.delimiter} "'.encode() in layout.content[:MEBIBYTE]
+    # It also skips empty lines without a word, and in a single column those may have been gaps.
+    may_have_gaps = len(layout.header) == 1 and _EMPTY_LINE.search(layout.body())
+    if not (has_padded_quotes or may_have_gaps):
         try:
             parsed = parse(layout.body(), max(MEBIBYTE, 4096 * len(layout.header)))
             if not _has_blank_rows(parsed) and not (has_quotes and _has_line_breaks(parsed)):
@@ -185,19 +195,6 @@ def _without_sentinels(column: NDArray[Any], missing: Iterable[str]) -> NDArray[
 
 def _is_empty(column: NDArray[Any]) -> bool:
     return column.dtype.kind == "f" and bool(np.isnan(column[0]) and np.isnan(column).all())
-
-
-def _refuse_totals(table: Table, parsed: Any) -> None:
-    last = [str(column[-1]) for column in parsed.columns]
-    if table.rows < 3 or not any(map(_TOTAL.fullmatch, last)):
-        return
-    for name, column in table.columns.items():
-        is_number = column.dtype.kind in "if"
-        if is_number and column[-1] and np.isclose(np.nansum(column[:-1]), column[-1], rtol=1e-3):
-            raise ValueError(
-                f"{table.locate(table.rows - 1).capitalize()} holds the total of column {name!r}, "
-                "not a row of data. Delete it."
-            )
 
 
 def _add_notes(table: Table, layout: Layout, assumed_encoding: str | None) -> None:

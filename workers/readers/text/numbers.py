@@ -1,5 +1,6 @@
 """Numbers as people write them: 1,234.5, 1.234,5, 1 234,5, (12), 12-, $5, 5%."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-_UNITS = "$€£¥₹%"
+_UNITS = *"$€£¥₹%", "CHF", "EUR", "GBP", "USD", "kr", "zł"
 
 
 def matches(values: Any, pattern: str) -> NDArray[np.bool_]:
@@ -62,6 +63,12 @@ class Numerals:
             matches(self.values, r"\d+").all() and matches(self.values, r"0\d+|\d{19,}").any()
         )
 
+    @property
+    def mixes_percentages(self) -> bool:
+        """Whether 5% stands beside a bare 6, which may have been meant as 6%."""
+        bare = self.values.filter(~self._is_percentage)
+        return bool(self._is_percentage.any() and matches(bare, r"[-+]?[1-9].*").any())
+
     def parse(self, decimal: str) -> NDArray[Any]:
         digits = pc.replace_substring_regex(
             self.values, r"^\+|[,' ]" if decimal == "." else r"^\+|[.' ]", ""
@@ -78,7 +85,8 @@ class Numerals:
         units = [unit for unit in _UNITS if pc.any(pc.match_substring(values, unit)).as_py()]
         rewrites = [("[\u2212\u2013]", "-"), ("\u2019", "'")]
         if len(units) == 1:  # Amounts in several currencies are not one column of numbers.
-            rewrites.append((rf"^([-+(]?) ?[{units[0]}] ?| ?[{units[0]}](\)?)$", r"\1\2"))
+            unit = re.escape(units[0])
+            rewrites.append((rf"^([-+(]?) ?{unit} ?| ?{unit}(\)?)$", r"\1\2"))
             self._is_percentage = matches(values, ".*%.*")
         rewrites += [(r"^\((.+)\)$", r"-\1"), (r"^(.+)-$", r"-\1")]
         for pattern, replacement in rewrites:

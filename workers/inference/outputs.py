@@ -1,0 +1,39 @@
+"""Writing a command's output, at no cost to what is stored."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from workers.runs.directory import RunDirectory, replacing
+
+
+def refuse_overwriting(output: Path, run_dir: Path, *inputs: Path | None) -> None:
+    """An earlier output may be replaced, but not the run, nor what it or this command reads."""
+    if not output.is_file():
+        return
+    run = RunDirectory(run_dir)
+    source = run.settings().get("source", {})
+    precious = dict.fromkeys(inputs, "the data itself, or its job") | {
+        source.get("recipe", source).get("path"): "what the run was trained from",
+        **dict.fromkeys(run.own_paths, "a part of the run"),
+    }
+    places = output, *output.resolve().parents
+    for path, what in precious.items():
+        if path and Path(path).exists() and any(place.samefile(path) for place in places):
+            raise ValueError(f"{output} is {what}. Give --output another name.")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """A stream to the path. A file there is replaced only once the new one is whole."""
+    if path == Path("-"):
+        yield sys.stdout.buffer
+    elif path.exists() and not path.is_file():  # a pipe or a device
+        with path.open("wb") as stream:
+            yield stream
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path.resolve(), durable=False) as partial, partial.open("wb") as stream:
+            yield stream
