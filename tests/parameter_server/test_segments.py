@@ -1,13 +1,16 @@
 """Shared memory, in sizes on both sides of a huge page."""
 
+import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from parameter_server.transport import segments
+from parameter_server.transport import pages, segments
 
 pytestmark = pytest.mark.skipif(bool(segments.shortage(16 << 20)), reason="needs shared memory")
 each_size = pytest.mark.parametrize("nbytes", [1, 4097, 2 << 20, (5 << 20) + 3])
@@ -42,3 +45,11 @@ def test_a_segment_is_unmapped_with_its_last_view(nbytes):
     assert (mappings(), view[0]) == (1, 0)
     del view
     assert mappings() == 0
+
+
+def test_more_than_is_free_is_refused_before_any_is_taken():
+    free = shutil.disk_usage("/dev/shm").free
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        with pytest.raises(OSError, match="No space"):
+            pages.create(file.fileno(), 2 * free)
+        assert os.fstat(file.fileno()).st_blocks == 0

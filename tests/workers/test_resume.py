@@ -15,6 +15,7 @@ from parameter_server import LocalSGD, compression, optim
 from tapes import nn
 from tests.workers.jobs import column, rows, small_job, train_here
 from workers import Best, load, simulate
+from workers.batches import shuffled
 
 
 def assert_same_run(result, expected):
@@ -111,6 +112,23 @@ def test_another_job_is_refused_and_changes_nothing(tmp_path, before, after, mes
     with pytest.raises(ValueError, match=message):
         train_here(small_job(**after), run_dir=tmp_path, resume=True)
     assert snapshot(tmp_path) == files
+
+
+def test_a_run_that_fails_when_made_longer_keeps_its_last_result(tmp_path):
+    def fail_late(row):
+        assert row["step"] < 9
+
+    first = train_here(small_job(steps=4), run_dir=tmp_path)
+    with pytest.raises(AssertionError):
+        train_here(small_job(steps=20), run_dir=tmp_path, resume=True, on_step=fail_late)
+    kept = load(tmp_path)
+    assert (kept.steps, kept.fingerprint, kept.history) == (4, first.fingerprint, first.history)
+
+
+@pytest.mark.parametrize("count", [1, 2, 255, 256, 1000])
+def test_the_order_of_rows_is_that_of_raw_draws(count):
+    seed = np.random.SeedSequence(count)
+    assert np.array_equal(shuffled(count, seed), np.random.PCG64(seed).random_raw(count).argsort())
 
 
 def test_a_new_run_never_overwrites_an_old_one(halfway):
