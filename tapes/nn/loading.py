@@ -70,6 +70,8 @@ def load(
 
 
 def _fit(name: str, given: Any, target: Any) -> Array:
+    if hasattr(given, "detach"):  # a tensor of PyTorch's, whose bfloat16 NumPy lacks
+        given = given.detach().float() if "bfloat16" in str(given.dtype) else given.detach()
     array = to_host(value_of(given))
     if array.shape != target.shape:
         raise ValueError(

@@ -34,6 +34,8 @@ class Module:
         if not self._was_called:
             _name_weights("", self)  # its lists may have grown since they were assigned
             self._was_called = True
+        if arguments and hasattr(type(arguments[0]), "detach"):  # a tensor of PyTorch's
+            arguments = np.asarray(arguments[0]), *arguments[1:]
         try:
             return self.forward(*arguments, **options)
         except ValueError as error:

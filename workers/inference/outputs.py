@@ -10,16 +10,16 @@ from workers.runs.directory import RunDirectory, replacing
 
 
 def refuse_overwriting(output: Path, run_dir: Path, *inputs: Path | None) -> None:
-    """An earlier output may be replaced, but not the run, nor what it or this command reads."""
+    """An earlier output may be replaced, but no run's file, nor what this run or command reads."""
     if not output.is_file():
         return
-    run = RunDirectory(run_dir)
-    source = run.settings().get("source", {})
+    places = output, *output.resolve().parents
+    runs = [RunDirectory(place) for place in places if (place / "run.json").is_file()]
+    source = RunDirectory(run_dir).settings().get("source", {})
     precious = dict.fromkeys(inputs, "the data itself, or its job") | {
         source.get("recipe", source).get("path"): "what the run was trained from",
-        **dict.fromkeys(run.own_paths, "a part of the run"),
+        **{path: f"a part of the run {run.path}" for run in runs for path in run.own_paths},
     }
-    places = output, *output.resolve().parents
     for path, what in precious.items():
         if path and Path(path).exists() and any(place.samefile(path) for place in places):
             raise ValueError(f"{output} is {what}. Give --output another name.")

@@ -79,6 +79,8 @@ def read_new_rows(
     recipe: Recipe, data: Any, options: Options, *, labelled: bool
 ) -> tuple[Dataset, list[str]]:
     """A file or columns in memory, encoded as the training file was; and notes on the reading."""
+    from workers.readers.text.cells import interpret_objects  # workers need no pyarrow
+
     encoder, trained = Encoder.of(recipe), recipe["options"]
     needed = [*encoder.features, *[encoder.target] * labelled]
     is_headless = options.header_line is None and trained["header_line"] == 0
@@ -96,6 +98,7 @@ def read_new_rows(
         given = as_dataset(data)
         table = table_of(given[np.arange(len(given))], options)
     with naming(data if is_file else "The data"):
+        interpret_objects(table, options)
         _match_names(table, [column.name for column in needed])
         for column in encoder.features:
             column.check(table.columns[column.name], table)

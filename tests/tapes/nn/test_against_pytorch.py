@@ -67,6 +67,33 @@ def test_tensors_are_taken_as_host_arrays():
     assert np.array_equal(nn.Embedding.from_pretrained(x)(labels), x[labels].numpy())
 
 
+def test_a_state_of_bfloat16_parameters_is_converted():
+    twin, model = torch.nn.Linear(4, 3).bfloat16(), nn.Linear(4, 3)
+    model.load_state_dict(twin.state_dict(keep_vars=True))
+    assert model.weight.data.tolist() == twin.weight.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "rank"),
+    [
+        ("Conv1d", (4, 2, 3), 3),
+        ("Conv2d", (4, 2, 3), 4),
+        ("MaxPool2d", (2,), 4),
+        ("AvgPool2d", (2,), 4),
+        ("AdaptiveAvgPool2d", (2,), 4),
+        ("BatchNorm2d", (4,), 4),
+        ("LayerNorm", (4,), 3),
+        ("GELU", (), 2),
+        ("Flatten", (), 3),
+        ("Dropout", (0.0,), 2),
+        ("TransformerEncoderLayer", (4, 2, 8, 0.0), 3),
+    ],
+)
+def test_a_layer_takes_a_tensor_as_its_array(name, settings, rank):
+    layer, x = getattr(nn, name)(*settings), torch.randn((4,) * rank)
+    np.testing.assert_array_equal(layer(x), layer(x.numpy()), strict=True)
+
+
 def test_safetensors_move_both_ways(tmp_path):
     torch.manual_seed(0)
     batch, path = workloads.pictures((3, 40, 40), 9, 0), tmp_path / "weights.safetensors"

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -124,6 +125,9 @@ def test_no_output_replaces_a_run_or_its_training_file(tmp_path):
     for output in run / "history.jsonl", run / "run.json", tmp_path / "sheet.xlsx":
         with pytest.raises(ValueError, match=r"part of the run|written as CSV"):
             tapefleet("predict", run, new, "--output", output)
+    other = shutil.copytree(run, tmp_path / "other")
+    with pytest.raises(ValueError, match=r"part of the run .*other"):
+        tapefleet("export", run, "--output", other / "weights.safetensors")
     assert files == {path: path.read_bytes() for path in files}
     for _ in range(2):
         assert tapefleet("predict", run, new, "--output", run / "mine.csv").exit_code == 0
@@ -140,6 +144,24 @@ def test_a_loaded_model_predicts_as_the_command_does(runs, customers, save, targ
         pd.testing.assert_frame_equal(found[kept], expected[kept], check_dtype=False)
     with pytest.raises(ValueError, match=r"model\.predict"):
         model(frame)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda frame: frame.assign(joined=frame.joined.dt.strftime("%d %b %Y")),
+        lambda frame: frame.assign(joined=frame.joined.dt.date),
+        lambda frame: frame.assign(joined=frame.joined.dt.tz_localize("UTC").dt.tz_convert("CET")),
+        lambda frame: frame.assign(income=frame.income.astype(object)),
+        lambda frame: frame.astype(object).where(frame.notna(), None).to_dict("list"),
+    ],
+)
+def test_numbers_and_dates_may_be_text_or_objects_with_gaps_anywhere(runs, customers, change):
+    frame, model = customers[:5].copy(), workers.load(runs / "spend").model
+    frame.loc[[0, 3], ["joined", "income"]] = None
+    np.testing.assert_equal(model.predict(change(frame)), model.predict(frame))
+    with pytest.raises(ValueError, match="Row 2, column 'joined': 'soon' is not a date"):
+        model.predict(frame.assign(joined=[None, "soon", None, None, None]))
 
 
 @pytest.mark.parametrize("labels", [(3, 10), (False, True), (0.5, 2)])

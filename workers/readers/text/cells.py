@@ -125,6 +125,8 @@ class Interpreter:
         self._refuse_strays(
             cells, numerals.fits[decimal], f"a number with the decimal mark {decimal!r}"
         )
+        if cells.kind is None and numerals.unit.isalpha():
+            self._note(cells, f"is read as amounts of {numerals.unit}; if not, pass --text")
         if numerals.mixes_percentages:
             self._note(cells, "mixes percentages with bare numbers: 5% is 0.05, and 6 is 6")
         numbers = numerals.parse(decimal)
@@ -205,3 +207,14 @@ class Interpreter:
 
     def _note(self, cells: Cells, remark: str) -> None:
         self.table.notes.append(f"Column {cells.name!r} {remark}.")
+
+
+def interpret_objects(table: Table, options: Options) -> None:
+    """Read as a file's cells the text and Python objects in columns of known numbers or dates."""
+    found = []
+    for name, kind in options.select(table.columns).items():
+        column = table.columns[name]
+        if kind in ("number", "date") and column.ndim == 1 and column.dtype.kind in "OU":
+            texts = ["" if value is None else str(value) for value in column.tolist()]
+            found.append(Cells(name, pa.chunked_array([texts], pa.string()), kind, options))
+    Interpreter(table, options, ",").add(found)

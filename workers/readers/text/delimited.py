@@ -23,7 +23,7 @@ from workers.readers.text.numbers import Numerals, plain_pattern
 from workers.readers.text.totals import check_for_totals
 
 _PLAIN_DATE = re.compile(r"\d{4}-\d\d-\d\d([ t]\d\d:\d\d:\d\d(\.\d+)?z?)?", re.ASCII)
-_EMPTY_LINE = re.compile(rb"(^|\n)\r?\n[^\r\n]")
+_EMPTY_LINE = re.compile(rb"(^[\r\n]|\n[\r\n]|\r\r)[\r\n]*[^\r\n]")
 
 
 def read_delimited(content: Content, options: Options) -> Table:

@@ -33,7 +33,7 @@ class Numerals:
     """Distinct texts, and which of them are numbers under each decimal mark."""
 
     def __init__(self, values: Any) -> None:
-        self.values = values
+        self.values, self.unit = values, ""
         self._is_percentage = np.zeros(len(values), dtype=bool)
         self.fits = {mark: matches(values, _pattern(mark)) for mark in ".,"}
         if not self.fit_either.all():
@@ -85,8 +85,9 @@ class Numerals:
         units = [unit for unit in _UNITS if pc.any(pc.match_substring(values, unit)).as_py()]
         rewrites = [("[\u2212\u2013]", "-"), ("\u2019", "'")]
         if len(units) == 1:  # Amounts in several currencies are not one column of numbers.
-            unit = re.escape(units[0])
-            rewrites.append((rf"^([-+(]?) ?{unit} ?| ?{unit}(\)?)$", r"\1\2"))
+            self.unit, unit = units[0], re.escape(units[0])
+            gap = " " if self.unit.isalpha() else " ?"  # EUR-1 and EUR2 are codes
+            rewrites.append((rf"^([-+(]?) ?{unit}{gap}| ?{unit}(\)?)$", r"\1\2"))
             self._is_percentage = matches(values, ".*%.*")
         rewrites += [(r"^\((.+)\)$", r"-\1"), (r"^(.+)-$", r"-\1")]
         for pattern, replacement in rewrites:
