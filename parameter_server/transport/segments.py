@@ -17,7 +17,7 @@ from parameter_server.transport import pages
 Name: TypeAlias = list[int]  # pid, file descriptor, inode
 
 _FOLDER = "/dev/shm"
-_places: dict[int, tuple[Name, int]] = {}  # with the address, by the id of a segment's array
+_names: dict[int, Name] = {}  # by the id of a segment's array
 _attached: weakref.WeakValueDictionary[tuple[int, bool], np.ndarray] = weakref.WeakValueDictionary()
 
 
@@ -69,15 +69,14 @@ def attach(name: Name, *, writable: bool = False) -> np.ndarray:
 def locate(array: np.ndarray) -> tuple[Name, int] | None:
     """The segment that a view lies in, and its offset there."""
     segment = array.base if isinstance(array.base, np.ndarray) else array
-    if (place := _places.get(id(segment))) is None or not array.flags.c_contiguous:
+    if (name := _names.get(id(segment))) is None or not array.flags.c_contiguous:
         return None
-    name, start = place
-    return name, 0 if array.nbytes == segment.nbytes else _address(array) - start
+    return name, _address(array) - _address(segment)
 
 
 def _named(segment: np.ndarray, name: Name) -> np.ndarray:
-    _places[id(segment)] = name, _address(segment)
-    weakref.finalize(segment, _places.pop, id(segment))
+    _names[id(segment)] = name
+    weakref.finalize(segment, _names.pop, id(segment))
     return segment
 
 

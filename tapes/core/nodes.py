@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tapes.core.tape import NOTHING, ReferenceCount, SemigroupTape, Tape, work_list
+from tapes.core.tape import NOTHING, SemigroupTape, Tape, work_list
 from tapes.devices import Array, array_module
 from tapes.semigroups import SPARSE_ROWS, SparseRows
 
@@ -53,8 +53,7 @@ class Node(SemigroupTape[None, Array]):
     value = None
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, buffer: Array | None = None) -> None:
-        ReferenceCount.__init__(self)
-        self._accumulated = NOTHING
+        SemigroupTape.__init__(self)
         self.shape = shape
         self.dtype = dtype
         self._buffer = buffer
@@ -110,7 +109,7 @@ class Leaf(Node):
         sink: Callable[[Any], object],
         buffer: Array | None = None,
     ) -> None:
-        Node.__init__(self, shape, dtype, buffer)
+        super().__init__(shape, dtype, buffer)
         self._sink = sink
 
     def raw_backward(self, delta: Array) -> None:
