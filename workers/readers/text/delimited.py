@@ -23,7 +23,7 @@ from workers.readers.text.numbers import Numerals, plain_pattern
 from workers.readers.text.totals import check_for_totals
 
 _PLAIN_DATE = re.compile(r"\d{4}-\d\d-\d\d([ t]\d\d:\d\d:\d\d(\.\d+)?z?)?", re.ASCII)
-_EMPTY_LINE = re.compile(rb"(^[\r\n]|\n[\r\n]|\r\r)[\r\n]*[^\r\n]")
+_EMPTY_LINE = re.compile(rb"(^[\r\n]|\n[\r\n]|\r\r)\n?[^\r\n]")
 
 
 def read_delimited(content: Content, options: Options) -> Table:
@@ -46,8 +46,9 @@ def read_delimited(content: Content, options: Options) -> Table:
 
     def convert(name: str) -> Cells | NDArray[Any]:
         column = parsed[name]
-        if pa.types.is_string(column.type) or _would_be_rounded(column):
-            column = column.cast(pa.string()).fill_null("") if column.null_count else column
+        if _would_be_rounded(column):  # as text, so that it is reported
+            column = column.cast(pa.string()).fill_null("")
+        if pa.types.is_string(column.type):
             return Cells(name, column, kinds[name], options)
         dtype = "datetime64[us]" if pa.types.is_temporal(column.type) else None
         return np.require(column.to_numpy(), dtype, requirements="W")

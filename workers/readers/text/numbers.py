@@ -66,8 +66,9 @@ class Numerals:
     @property
     def mixes_percentages(self) -> bool:
         """Whether 5% stands beside a bare 6, which may have been meant as 6%."""
-        bare = self.values.filter(~self._is_percentage)
-        return bool(self._is_percentage.any() and matches(bare, r"[-+]?[1-9].*").any())
+        if not self._is_percentage.any():
+            return False
+        return bool(matches(self.values.filter(~self._is_percentage), r"[-+]?[1-9].*").any())
 
     def parse(self, decimal: str) -> NDArray[Any]:
         digits = pc.replace_substring_regex(
