@@ -8,8 +8,8 @@ import shutil
 import tempfile
 import warnings
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
@@ -95,12 +95,10 @@ def _conduct(
         with Interrupts() as interrupts:
             if reason := standing.stop_reason(plan.steps, job.best):
                 run.write_status(run.status() | {"state": "finished", "workers": [], "servers": []})
+                _write_result(run, plan, settings, standing, reason)
             else:
-                start = _Start(plan, run, settings, checkpoint)
-                standing, reason = _supervise(start, fleet, controls, interrupts)
-            _write_result(run, plan, settings, standing, reason)
-            if reason == "interrupted":
-                logger.warning("Saved step %s. %s", f"{standing.step:,}", _resuming(run, settings))
+                with _telling_how_to_resume(run, settings):
+                    _supervise(_Start(plan, run, settings, checkpoint), fleet, controls, interrupts)
             if interrupts.received:
                 interrupts.raise_received()
         return Result(run, lambda: job.model)
@@ -119,7 +117,8 @@ def _supervise(
     opening: AbstractContextManager[Fleet],
     controls: Controls,
     interrupts: Interrupts,
-) -> tuple[Standing, str]:
+) -> None:
+    """The result is written before the fleet is closed, so a hung shutdown costs no weights."""
     plan, run = start.plan, start.run
     with opening as fleet, showing_progress(plan.steps, enabled=controls.progress) as progress:
         interrupts.install()
@@ -134,14 +133,31 @@ def _supervise(
         interrupts.stop_gently = stop_gently
         try:
             standing, reason = Supervisor(plan, fleet, run, journal, controls).run(start.checkpoint)
+            _write_result(run, plan, start.settings, standing, reason)
         except BaseException as error:
             with suppress(OSError):  # a full disk has been told of already
                 is_failure = isinstance(error, Exception)
                 more = {"error": f"{type(error).__name__}: {error}"} if is_failure else {}
                 journal.write_status("failed" if is_failure else "stopped", **more)
             raise
+        finally:
+            interrupts.stop_gently = lambda: False  # nothing is left to save
         journal.write_status("stopped" if reason in ("on_step", "interrupted") else "finished")
-        return standing, reason
+        if reason == "interrupted":
+            logger.warning(
+                "Saved step %s. %s", f"{standing.step:,}", _resuming(run, start.settings)
+            )
+
+
+@contextmanager
+def _telling_how_to_resume(run: RunDirectory, settings: dict[str, Any]) -> Iterator[None]:
+    """A fleet raises a plain `ConnectionError` when Ray itself has died or frozen."""
+    try:
+        yield
+    except ConnectionError as error:
+        if type(error) is ConnectionError and run.durable and run.holds_a_run:
+            error.args = (f"{str(error).rstrip('.')}. {_resuming(run, settings)}",)
+        raise
 
 
 def _stored_settings(run: RunDirectory, *, resume: bool) -> dict[str, Any]:
