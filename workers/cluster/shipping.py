@@ -20,6 +20,7 @@ import numpy as np
 
 from workers.job import Job
 from workers.packages import OUR_PACKAGES
+from workers.readers.mapped import reduce_mapped
 
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib", "scripts"))
 _LEASE_SECONDS = 120  # for which the head keeps a package that no run renews
@@ -38,6 +39,8 @@ class Crate(NamedTuple):
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        if (by_path := reduce_mapped(value)) is not NotImplemented:
+            return by_path
         if type(value) is np.ndarray and not value.flags.forc:  # which would go inside the pickle
             return np.ascontiguousarray(value).__reduce_ex__(5)
         if type(value) is CodeType:  # cloudpickle drops its file's name, which a traceback needs

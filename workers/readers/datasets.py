@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.readers.mapped import MappedArray, mapping_behind
+from workers.readers.mapped import MappedArray, mapped_column
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -37,10 +37,7 @@ class Columns(Dataset):
     def __init__(self, columns: Mapping[str, Any]) -> None:
         arrays = _as_arrays(columns)
         self._length = _common_length(arrays)
-        self._columns = {
-            name: array if (root := mapping_behind(array)) is None else MappedArray(array, root)
-            for name, array in arrays.items()
-        }
+        self._columns = {name: mapped_column(array) or array for name, array in arrays.items()}
 
     @property
     def columns(self) -> Arrays | None:

@@ -15,10 +15,15 @@ GREATEST_EXPANSION = 250
 ALWAYS_UNPACKED = 256 * MEBIBYTE
 
 
-def check_memory(size: int) -> None:
+def memory_limit() -> int:
+    """The most bytes of data that are loaded."""
     import psutil
 
-    if size > (limit := psutil.virtual_memory().total // 2):
+    return int(psutil.virtual_memory().total) // 2
+
+
+def check_memory(size: int) -> None:
+    if size > (limit := memory_limit()):
         raise ValueError(
             f"It holds {size // MEBIBYTE:,} MiB or more, and the limit is half of this machine's "
             f"memory, {limit // MEBIBYTE:,} MiB. A folder of .npy files can be of any size."
