@@ -1,6 +1,7 @@
 """Checkpoints on disk: safetensors parts and a msgpack manifest. See docs/formats.md."""
 
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -10,7 +11,6 @@ from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 FORMAT = 1
@@ -62,6 +62,7 @@ class Checkpoint:
         self.facts: dict[str, Any] = manifest["facts"]
         self.arrays: dict[str, dict[str, Any]] = manifest["arrays"]
         self._files: dict[str, str] = manifest["files"]
+        self._spans: dict[str, dict[str, range]] = {}
 
     def verify(self) -> None:
         for name, digest in self._files.items():
@@ -77,9 +78,21 @@ class Checkpoint:
         """The array `key`, in order."""
         entry = self.arrays[key]
         for start, name in sorted(entry["chunks"]):
-            with safetensors.safe_open(self.path / name, "np") as part:
-                values = part.get_tensor(f"{key}@{start}")
-            yield Chunk(key, tuple(entry["shape"]), start, values)
+            span = self._spans_in(name)[f"{key}@{start}"]
+            data = np.fromfile(self.path / name, np.uint8, len(span), offset=span.start)
+            yield Chunk(key, tuple(entry["shape"]), start, data.view(entry["dtype"]))
+
+    def _spans_in(self, name: str) -> dict[str, range]:
+        """Where each tensor lies in a part. Its header lists them all, so it is parsed once."""
+        if name not in self._spans:
+            with (self.path / name).open("rb") as file:
+                size = int.from_bytes(file.read(8), "little")
+                header = json.loads(file.read(size))
+            self._spans[name] = {
+                tensor: range(*(8 + size + offset for offset in entry["data_offsets"]))
+                for tensor, entry in header.items()
+            }
+        return self._spans[name]
 
     def read(self, prefix: str) -> dict[str, np.ndarray]:
         """Whole arrays whose keys start with `prefix`, by the rest of their keys."""
@@ -107,13 +120,13 @@ class Store:
         return self.folder / f"step-{step:09d}"
 
     def write(self, step: int, facts: dict[str, Any], chunks: Iterable[Chunk]) -> None:
+        """`facts` is read after the last chunk, so it may say what was found in them."""
         partial, final = self.folder / "partial", self.path(step)
         shutil.rmtree(partial, ignore_errors=True)
         try:
             partial.mkdir(parents=True)
-            body = msgpack.packb(
-                {"step": step, "facts": facts, **self._write_parts(partial, chunks)}
-            )
+            parts = self._write_parts(partial, chunks)
+            body = msgpack.packb({"step": step, "facts": facts, **parts})
             envelope = {"format": FORMAT, "body": body, "sha256": hashlib.sha256(body).hexdigest()}
             self._write_file(partial / _MANIFEST, msgpack.packb(envelope))
             self._sync(partial)
@@ -129,6 +142,14 @@ class Store:
             ) from error
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+    def verified(self, step: int) -> Checkpoint:
+        """That step's checkpoint, with every checksum checked."""
+        checkpoint = Checkpoint(self.path(step))
+        if checkpoint.step != step:
+            raise DamagedCheckpointError(f"{checkpoint.path} holds step {checkpoint.step}")
+        checkpoint.verify()
+        return checkpoint
 
     def set_aside(self, step: int, reason: str) -> None:
         aside = self.path(step).with_suffix(f".{reason}")

@@ -31,6 +31,7 @@ class Holdings:
             | {f"{_OPTIMIZER}{name}/{key}": array for key, array in weight.state.items()}
             for name, weight in weights.items()
         }
+        self._by_key = {key: each for own in self._live.values() for key, each in own.items()}
         self._kept: dict[str, dict[str, Array]] = {}
 
     def shapes(self) -> dict[str, dict[str, tuple[int, ...]]]:
@@ -54,9 +55,8 @@ class Holdings:
         self._kept = {}
 
     def write(self, chunks: list[Chunk]) -> None:
-        live = {key: array for arrays in self._live.values() for key, array in arrays.items()}
         for key, _, start, values in chunks:
-            flat = live[key].reshape(-1)
+            flat = self._by_key[key].reshape(-1)
             flat[start : start + len(values)] = to_device(values, array_module(flat))
 
 
@@ -125,7 +125,7 @@ def _shares(
 ) -> Iterator[Chunk]:
     by_name = {piece.name: piece for piece in pieces}
     for name, held in shapes.items():
-        if missing := sorted(held.keys() - checkpoint.arrays.keys()):
+        if missing := [key for key in held if key not in checkpoint.arrays]:
             raise ValueError(f"{checkpoint.path} has no {missing[0]}: the optimizer has changed.")
         piece = by_name.get(name)
         alike, others = _partition(held, piece.spec if piece else layout.table_spec(name))

@@ -15,11 +15,19 @@ import numpy as np
 from parameter_server.optim.base import Optimizer, State
 from parameter_server.optim.schedules import Rate, rate_at
 from parameter_server.optim.settings import check_fractions, check_numbers, number
-from tapes.devices import Array, aligned_zeros
+from tapes.devices import Array, aligned_zeros, array_module
+
+
+def _is_half(array: Array) -> bool:
+    """In float16, `eps` and the square of a small gradient round to 0, and a rule divides by it."""
+    return hasattr(array, "dtype") and array.dtype == np.float16  # a traced symbol has no dtype
 
 
 def _zeros(weight: Array, **wanted: object) -> State:
-    """An array for each name that is wanted."""
+    """An array for each name that is wanted, in at least float32."""
+    if _is_half(weight):
+        xp = array_module(weight)
+        return {name: xp.zeros(weight.shape, np.float32) for name in wanted if wanted[name]}
     return {name: aligned_zeros(weight) for name in wanted if wanted[name]}
 
 
@@ -32,7 +40,9 @@ class _Rule(Optimizer):
         check_numbers(self, *names, *([] if callable(self.lr) else ["lr"]))
 
     def _descent(self, delta: Array, weight: Array, weight_decay: float) -> Array:
-        """The gradient of what is minimised, with its L2 penalty."""
+        """The gradient of what is minimised, with its L2 penalty, in at least float32."""
+        if _is_half(delta):
+            delta = delta.astype(np.float32)
         if self.maximize:
             delta = -delta
         return delta + weight_decay * weight if weight_decay else delta
