@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tapes.core.array_tape import UnaryTape
 from tapes.core.dispatch import array_of
+from tapes.core.zero_deltas import along, keeping_zeros
 from tapes.devices import Array, array_module
 from tapes.nn.kernels import exponentials, masks
 from tapes.nn.module import Module
@@ -35,7 +36,8 @@ def elu(input: Any, alpha: float = 1.0) -> Any:
     x, alpha = array_of(input), float(alpha)
     xp, below = array_module(x), np.minimum(x, 0)
     y = xp.where(x > 0, x, alpha * xp.expm1(below))
-    return UnaryTape.of(y, input, lambda delta: delta * xp.where(x > 0, 1, alpha * xp.exp(below)))
+    rule = keeping_zeros(lambda delta: delta * xp.where(x > 0, 1, alpha * xp.exp(below)))
+    return UnaryTape.of(y, input, rule)
 
 
 def gelu(input: Any, approximate: str = "none") -> Any:
@@ -46,7 +48,7 @@ def gelu(input: Any, approximate: str = "none") -> Any:
     if approximate != "none":
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}.")
     y, slope = exponentials.gelu(array_of(input))
-    return UnaryTape.of(y, input, lambda delta: delta * slope)
+    return UnaryTape.of(y, input, keeping_zeros(lambda delta: delta * slope))
 
 
 def _logistic(x: Array) -> Array:
@@ -58,21 +60,22 @@ def _logistic(x: Array) -> Array:
 def sigmoid(input: Any) -> Any:
     """`1 / (1 + exp(-x))`, without overflow."""
     y = _logistic(array_of(input))
-    return UnaryTape.of(y, input, lambda delta: delta * y * (1 - y))
+    return UnaryTape.of(y, input, keeping_zeros(lambda delta: delta * y * (1 - y)))
 
 
 def silu(input: Any) -> Any:
     """`x * sigmoid(x)`."""
     x = array_of(input)
     gate = _logistic(x)
-    return UnaryTape.of(x * gate, input, lambda delta: delta * gate * (1 + x * (1 - gate)))
+    rule = keeping_zeros(lambda delta: delta * gate * (1 + x * (1 - gate)))
+    return UnaryTape.of(x * gate, input, rule)
 
 
 def softplus(input: Any, beta: float = 1.0) -> Any:
     """`log(1 + exp(beta * x)) / beta`, without overflow."""
     x = array_of(input) * float(beta)
     y = (np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))) / float(beta)
-    return UnaryTape.of(y, input, lambda delta: delta * _logistic(x))
+    return UnaryTape.of(y, input, keeping_zeros(lambda delta: delta * _logistic(x)))
 
 
 def softmax(input: Any, dim: int = -1) -> Any:
@@ -85,7 +88,8 @@ def softmax(input: Any, dim: int = -1) -> Any:
 def scaled_softmax(scores: Any, scale: float = 1.0, causal: bool = False) -> Any:
     """The softmax of `scale * scores` over the last axis; with `causal`, up to the diagonal."""
     y, _, _ = exponentials.softmax(array_of(scores), scale, causal)
-    return UnaryTape.of(y, scores, lambda delta: exponentials.softmax_delta(y, delta, scale))
+    rule = keeping_zeros(lambda delta: exponentials.softmax_delta(y, delta, scale), along(-1))
+    return UnaryTape.of(y, scores, rule)
 
 
 def log_softmax(input: Any, dim: int = -1) -> Any:
@@ -95,9 +99,8 @@ def log_softmax(input: Any, dim: int = -1) -> Any:
     shares, top, log_total = (
         part.swapaxes(axis, -1) for part in exponentials.softmax(x.swapaxes(axis, -1))
     )
-    return UnaryTape.of(
-        x - top - log_total, input, lambda delta: delta - shares * delta.sum(axis, keepdims=True)
-    )
+    rule = keeping_zeros(lambda delta: delta - shares * delta.sum(axis, keepdims=True), along(axis))
+    return UnaryTape.of(x - top - log_total, input, rule)
 
 
 class _WithoutSettings(Module):

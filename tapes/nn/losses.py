@@ -6,6 +6,7 @@ import numpy as np
 
 from tapes.core.array_tape import UnaryTape
 from tapes.core.dispatch import array_of, needs_delta, value_of
+from tapes.core.zero_deltas import keeping_zeros
 from tapes.devices import Array, array_module, fail_if, to_device
 from tapes.nn.activations import log_softmax, softplus
 from tapes.nn.kernels import exponentials
@@ -78,8 +79,11 @@ def _surprise(input: Any, logits: Array, labels: Array, axis: int, *, averaged: 
         pulls = exponentials.surprise_delta(shares, labels, by_row).reshape(*shape, classes)
         return pulls if is_last else xp.moveaxis(pulls, -1, axis)
 
+    def reach(delta: Array) -> Array:
+        return (delta if averaged else delta.reshape(*shape[:axis], 1, *shape[axis:])) != 0
+
     value = losses.sum() / len(labels) if averaged else losses.reshape(shape)
-    return UnaryTape.of(value, input, rule)
+    return UnaryTape.of(value, input, keeping_zeros(rule, reach))
 
 
 def accuracy(input: Any, target: Any, *, ignore_index: int | None = None) -> Any:
@@ -171,8 +175,8 @@ def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 
     errors = np.subtract(*_pair("huber_loss", input, target))
     error = array_of(errors)
     slope = error.clip(-float(delta), float(delta))
-    losses = UnaryTape.of(slope * (error - slope / 2), errors, lambda given: given * slope)
-    return _reduce(losses, reduction)
+    rule = keeping_zeros(lambda given: given * slope)
+    return _reduce(UnaryTape.of(slope * (error - slope / 2), errors, rule), reduction)
 
 
 def _pair(function: str, input: Any, target: Any) -> tuple[Any, Any]:

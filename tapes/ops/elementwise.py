@@ -21,6 +21,8 @@ from tapes.core.dispatch import (
     value_of,
     values_of,
 )
+from tapes.core.nodes import Rule
+from tapes.core.zero_deltas import keeping_zeros
 from tapes.devices import Array, array_module, on_host
 
 LOG_2, LOG_10 = math.log(2), math.log(10)
@@ -60,14 +62,14 @@ def _by_input(ufunc: Any, rule: Callable[[Array, Array], Array]) -> None:
     @implements(ufunc)
     def op(operand: Any) -> Any:
         x = value_of(operand)
-        return UnaryTape.of(ufunc(x), operand, lambda delta: rule(delta, x))
+        return UnaryTape.of(ufunc(x), operand, keeping_zeros(lambda delta: rule(delta, x)))
 
 
 def _by_output(ufunc: Any, rule: Callable[[Array, Array], Array]) -> None:
     @implements(ufunc)
     def op(operand: Any) -> Any:
         y = ufunc(value_of(operand))
-        return UnaryTape.of(y, operand, lambda delta: rule(delta, y))
+        return UnaryTape.of(y, operand, keeping_zeros(lambda delta: rule(delta, y)))
 
 
 def _linear(ufunc: Any) -> None:
@@ -76,10 +78,18 @@ def _linear(ufunc: Any) -> None:
         return UnaryTape.of(ufunc(value_of(operand)), operand, ufunc)
 
 
-def _over(delta: Array, divisor: Array) -> Array:
-    """`delta / divisor`, where a zero delta stays zero: `np.where` may have masked a pole."""
-    with np.errstate(divide="ignore"):
-        return delta / array_module(delta).where(delta == 0, 1, divisor)
+def _scaling(ufunc: Any, factor: Array) -> Rule:
+    """The rule that multiplies or divides by `factor`. An ordinary number cannot make a NaN."""
+
+    def rule(delta: Array) -> Array:
+        return ufunc(delta, factor)
+
+    is_ordinary = isinstance(factor, int | float) and 1e-4 < abs(factor) < 1e4  # in float16 too
+    return rule if is_ordinary else keeping_zeros(rule)
+
+
+def _binary(value: Array, left: Any, right: Any, left_rule: Rule, right_rule: Rule) -> Any:
+    return BinaryTape.of(value, left, right, keeping_zeros(left_rule), keeping_zeros(right_rule))
 
 
 def only(mask: Array, delta: Array) -> Array:
@@ -93,25 +103,25 @@ for _ufunc in np.negative, np.positive, np.deg2rad, np.radians, np.rad2deg, np.d
 _by_input(np.absolute, lambda delta, x: delta * np.sign(x))
 _by_input(np.fabs, lambda delta, x: delta * np.sign(x))
 _by_input(np.square, lambda delta, x: delta * (2 * x))
-_by_input(np.log, _over)
-_by_input(np.log2, lambda delta, x: _over(delta, x * LOG_2))
-_by_input(np.log10, lambda delta, x: _over(delta, x * LOG_10))
-_by_input(np.log1p, lambda delta, x: _over(delta, 1 + x))
+_by_input(np.log, np.divide)
+_by_input(np.log2, lambda delta, x: delta / (x * LOG_2))
+_by_input(np.log10, lambda delta, x: delta / (x * LOG_10))
+_by_input(np.log1p, lambda delta, x: delta / (1 + x))
 _by_input(np.expm1, lambda delta, x: delta * np.exp(x))
 _by_input(np.sin, lambda delta, x: delta * np.cos(x))
 _by_input(np.cos, lambda delta, x: -delta * np.sin(x))
-_by_input(np.arcsin, lambda delta, x: _over(delta, np.sqrt((1 - x) * (1 + x))))
-_by_input(np.arccos, lambda delta, x: _over(-delta, np.sqrt((1 - x) * (1 + x))))
+_by_input(np.arcsin, lambda delta, x: delta / np.sqrt((1 - x) * (1 + x)))
+_by_input(np.arccos, lambda delta, x: -delta / np.sqrt((1 - x) * (1 + x)))
 _by_input(np.arctan, lambda delta, x: delta / (1 + x * x))
 _by_input(np.sinh, lambda delta, x: delta * np.cosh(x))
 _by_input(np.cosh, lambda delta, x: delta * np.sinh(x))
 _by_input(np.arcsinh, lambda delta, x: delta / np.hypot(x, 1))
-_by_input(np.arccosh, lambda delta, x: _over(delta, np.sqrt((x - 1) * (x + 1))))
-_by_input(np.arctanh, lambda delta, x: _over(delta, (1 - x) * (1 + x)))
+_by_input(np.arccosh, lambda delta, x: delta / np.sqrt((x - 1) * (x + 1)))
+_by_input(np.arctanh, lambda delta, x: delta / ((1 - x) * (1 + x)))
 _by_output(np.exp, lambda delta, y: delta * y)
 _by_output(np.exp2, lambda delta, y: delta * y * LOG_2)
-_by_output(np.sqrt, lambda delta, y: _over(delta, 2 * y))
-_by_output(np.cbrt, lambda delta, y: _over(delta, 3 * y * y))
+_by_output(np.sqrt, lambda delta, y: delta / (2 * y))
+_by_output(np.cbrt, lambda delta, y: delta / (3 * y * y))
 _by_output(np.reciprocal, lambda delta, y: -delta * y * y)
 _by_output(np.tan, lambda delta, y: delta * (1 + y * y))
 _by_output(np.tanh, lambda delta, y: delta * (1 - y * y))
@@ -132,20 +142,22 @@ def subtract(left: Any, right: Any) -> Any:
 @implements(np.multiply)
 def multiply(left: Any, right: Any) -> Any:
     a, b = promote(left, right)
-    return BinaryTape.of(a * b, left, right, lambda delta: delta * b, lambda delta: delta * a)
+    return BinaryTape.of(a * b, left, right, _scaling(np.multiply, b), _scaling(np.multiply, a))
 
 
 @implements(np.divide)
 def divide(left: Any, right: Any) -> Any:
     a, b = promote(left, right)
     y = a / b
-    return BinaryTape.of(y, left, right, lambda delta: delta / b, lambda delta: -delta * y / b)
+    return BinaryTape.of(
+        y, left, right, _scaling(np.divide, b), keeping_zeros(lambda delta: -delta * y / b)
+    )
 
 
 @implements(np.remainder)
 def remainder(left: Any, right: Any) -> Any:
     a, b = promote(left, right)
-    return BinaryTape.of(a % b, left, right, _same, lambda delta: -delta * (a // b))
+    return BinaryTape.of(a % b, left, right, _same, keeping_zeros(lambda delta: -delta * (a // b)))
 
 
 @implements(np.power)
@@ -155,13 +167,12 @@ def power(base: Any, exponent: Any) -> Any:
     def base_rule(delta: Array) -> Array:
         if isinstance(b, int | float) and b >= 1:
             return delta * (b * (a if b == 2 else a ** (b - 1)))
-        # Keep off the pole at 0 where the slope is multiplied by zero anyway.
-        return delta * b * (a + ((a == 0) & ((b == 0) | (delta == 0)))) ** (b - 1)
+        return delta * b * (a + ((a == 0) & (b == 0))) ** (b - 1)  # 0**0 has no pole
 
     def exponent_rule(delta: Array) -> Array:
         return delta * a**b * np.log(nonzero(a))
 
-    return BinaryTape.of(a**b, base, exponent, base_rule, exponent_rule)
+    return _binary(a**b, base, exponent, base_rule, exponent_rule)
 
 
 def _extremum(ufunc: Any, beats: Any) -> None:
@@ -193,7 +204,7 @@ def _log_sum(ufunc: Any, exponential: Any) -> None:
     def op(left: Any, right: Any) -> Any:
         a, b = promote(left, right)
         y = ufunc(a, b)
-        return BinaryTape.of(y, left, right, lambda d: d * share(a, y), lambda d: d * share(b, y))
+        return _binary(y, left, right, lambda d: d * share(a, y), lambda d: d * share(b, y))
 
 
 _log_sum(np.logaddexp, np.exp)
@@ -204,13 +215,13 @@ _log_sum(np.logaddexp2, np.exp2)
 def hypot(left: Any, right: Any) -> Any:
     a, b = promote(left, right)
     y = np.hypot(a, b)
-    return BinaryTape.of(y, left, right, lambda d: d * a / nonzero(y), lambda d: d * b / nonzero(y))
+    return _binary(y, left, right, lambda d: d * a / nonzero(y), lambda d: d * b / nonzero(y))
 
 
 @implements(np.arctan2)
 def arctan2(left: Any, right: Any) -> Any:
     a, b = promote(left, right)
-    return BinaryTape.of(
+    return _binary(
         np.arctan2(a, b),
         left,
         right,

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tapes.core.array_tape import UnaryTape
 from tapes.core.dispatch import array_of, implements, value_of, without_rule
+from tapes.core.zero_deltas import keeping_zeros
 from tapes.devices import Array, array_module
 from tapes.ops.elementwise import nonzero
 
@@ -28,6 +29,9 @@ class _Axes:
 
     def spread(self, reduced: Array) -> Array:
         return array_module(reduced).broadcast_to(reduced.reshape(self.kept), self.shape)
+
+    def reach(self, delta: Array) -> Array:
+        return delta.reshape(self.kept) != 0
 
 
 @implements(np.sum)
@@ -56,7 +60,9 @@ def var(
         centred = x - x.mean(over.axes, keepdims=True)
         return centred * (2 * delta.reshape(over.kept) / (over.count - ddof))
 
-    return UnaryTape.of(x.var(over.axes, dtype, ddof=ddof, keepdims=keepdims), a, rule)
+    return UnaryTape.of(
+        x.var(over.axes, dtype, ddof=ddof, keepdims=keepdims), a, keeping_zeros(rule, over.reach)
+    )
 
 
 @implements(np.std)
@@ -70,7 +76,7 @@ def _root(total: Any, degree: float) -> Any:
     """The root of a sum of powers. At zero that has a kink, where the gradient is taken as 0."""
     x = value_of(total)
     y = np.sqrt(x) if degree == 2 else x ** (1 / degree)
-    return UnaryTape.of(y, total, lambda delta: delta * (y / (degree * nonzero(x))))
+    return UnaryTape.of(y, total, keeping_zeros(lambda delta: delta * (y / (degree * nonzero(x)))))
 
 
 @implements(np.prod)
@@ -85,7 +91,9 @@ def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False)
         others = factors.prod(over.axes, keepdims=True) / factors
         return delta.reshape(over.kept) * others * no_other_zero
 
-    return UnaryTape.of(x.prod(over.axes, dtype, keepdims=keepdims), a, rule)
+    return UnaryTape.of(
+        x.prod(over.axes, dtype, keepdims=keepdims), a, keeping_zeros(rule, over.reach)
+    )
 
 
 def _extremum(name: str, a: Any, axis: Any, keepdims: bool) -> Any:

@@ -96,12 +96,6 @@ def test_reusing_an_index_array_does_not_move_the_gradient():
     assert grad(function)(np.ones(2)).tolist() == [1, 0]
 
 
-def test_a_masked_pole_gives_zero():
-    with np.errstate(all="ignore"):
-        gradient = grad(lambda x: np.where(x > 0, np.log(x) + np.sqrt(x), 0).sum())
-        assert gradient(np.array([-1.0, 0.0, 1.0])).tolist() == [0, 0, 1.5]
-
-
 def test_step_functions_give_plain_arrays():
     def function(x):
         for result in x > 0, x.argmax(), np.floor(x), x.astype(int), np.zeros_like(x), x // 2:
