@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tapes.devices import Array, array_module, to_device, to_host
-from tapes.weight import Weight, seed_for
+from tapes.weight import Reading, Weight, sampled_places, seed_for
 
 _CHUNK = 1 << 14  # elements drawn at a time, so that the temporaries stay in cache
 
@@ -59,6 +60,7 @@ class Table(Weight):
     is_sparse = True
     source: Callable[[Array], Array] | None = None
     """From sorted, unique ids to their current rows, on the host. A run sets it."""
+    _was_dense = False  # a plain `Weight`, until a sparse layer was given it
 
     @property
     def data(self) -> Array:
@@ -77,14 +79,27 @@ class Table(Weight):
         """The current rows for these sorted, unique host ids."""
         if self.source is not None:
             return self.source(ids)
-        if self._data is None:
-            return self.initial_rows(0, self.name, ids)
-        return self._data.take(to_device(ids, array_module(self._data)), axis=0)
+        if self._data is not None or not isinstance(self._initialiser, NormalRows):
+            data = self.value
+            return data.take(to_device(ids, array_module(data)), axis=0)
+        name = self._local_name
+        if self._reading is None:
+            rows, columns = np.divmod(sampled_places(self.size), self.shape[1])
+            sample = self._draw_rows(0, name, rows)[np.arange(len(rows)), columns]
+            self._note(Reading(name, sample.astype(np.float32).tobytes()))
+        return self._draw_rows(0, name, ids)
 
     def initial_rows(self, seed: int, name: str, ids: Array) -> np.ndarray[Any, Any]:
         """`initial(seed, name)[ids]`, without building the table."""
-        ids = np.asarray(ids, np.int64)
+        return to_host(self.initial_lookup(seed, name)(np.asarray(ids, np.int64)))
+
+    def initial_lookup(self, seed: int, name: str) -> Callable[[Array], Array]:
+        """`initial_rows` for many calls: whether the table was changed is found out only once."""
         if self.is_given or not isinstance(self._initialiser, NormalRows):
-            return to_host(self.initial(seed, name)[ids])
+            return self.initial(seed, name).__getitem__
+        return partial(self._draw_rows, *self._stream(seed, name))
+
+    def _draw_rows(self, seed: int, name: str, ids: Array) -> Array:
+        assert isinstance(self._initialiser, NormalRows)
         rng = np.random.default_rng(seed_for(seed, name))
-        return to_host(self._initialiser.rows(rng, ids, self.shape[1], self.dtype))
+        return self._initialiser.rows(rng, np.asarray(ids, np.int64), self.shape[1], self.dtype)

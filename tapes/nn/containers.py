@@ -1,11 +1,12 @@
 """Modules that hold other modules."""
 
+import itertools
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
 from tapes.nn.activations import ReLU
 from tapes.nn.dense import Linear, dense_layer
-from tapes.nn.module import Module, _name_weights
+from tapes.nn.module import Module
 from tapes.nn.pooling import MaxPool1d, MaxPool2d
 
 
@@ -17,18 +18,19 @@ class _Container(Module):
 
     def _members(self) -> Iterable[tuple[str, object]]:
         others = (item for item in vars(self).items() if item[0] != "_held")
-        return *self._held.items(), *others
+        return *vars(self).get("_held", {}).items(), *others
 
-    def _hold(self, name: str, module: Module) -> None:
-        if not isinstance(module, Module):
-            raise TypeError(
-                f"{type(self).__name__} holds modules, but entry {name} is {module!r}. Pass "
-                "instances one by one, such as nn.ReLU(); wrap a function in a Module subclass."
-            )
-        if not isinstance(name, str) or not name or "." in name:
-            raise ValueError(f"A module's name must be a string without dots, not {name!r}.")
-        self._held[name] = module
-        _name_weights(name, module)
+    def _hold(self, modules: Mapping[str, Module]) -> None:
+        for name, module in modules.items():
+            if not isinstance(module, Module):
+                raise TypeError(
+                    f"{type(self).__name__} holds modules, but entry {name} is {module!r}. Pass "
+                    "instances one by one, such as nn.ReLU(); wrap a function in a Module subclass."
+                )
+            if not isinstance(name, str) or not name or "." in name:
+                raise ValueError(f"A module's name must be a string without dots, not {name!r}.")
+        self._held.update(modules)
+        self._adopt(modules)
 
     def __getattr__(self, name: str) -> Any:
         held = vars(self).get("_held", {})
@@ -36,7 +38,7 @@ class _Container(Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_held", ()) and not hasattr(Module, name):
-            self._hold(name, value)
+            self._hold({name: value})
         else:
             super().__setattr__(name, value)
 
@@ -53,16 +55,13 @@ class ModuleList(_Container):
 
     def append(self, module: Module) -> Self:
         """Add a module at the end."""
-        position = len(self)
-        while str(position) in self._held:  # a slice keeps its modules' numbers
-            position += 1
-        self._hold(str(position), module)
-        return self
+        return self.extend([module])
 
     def extend(self, modules: Iterable[Module]) -> Self:
         """Add several modules at the end."""
-        for module in modules:
-            self.append(module)
+        # A slice keeps its modules' numbers, so some may be taken.
+        names = (name for name in map(str, itertools.count(len(self))) if name not in self._held)
+        self._hold(dict(zip(names, modules, strict=False)))
         return self
 
     def __iter__(self) -> Iterator[Module]:
@@ -72,7 +71,7 @@ class ModuleList(_Container):
         return ModuleList(list(self)[index]) if isinstance(index, slice) else list(self)[index]
 
     def __setitem__(self, index: int, module: Module) -> None:
-        self._hold(list(self._held)[index], module)
+        self._hold({list(self._held)[index]: module})
 
 
 class Sequential(ModuleList):
@@ -82,8 +81,7 @@ class Sequential(ModuleList):
         super().__init__()
         named = modules[0] if len(modules) == 1 else None
         entries: Any = named.items() if isinstance(named, Mapping) else enumerate(modules)
-        for name, module in entries:
-            self._hold(str(name), module)
+        self._hold({str(name): module for name, module in entries})
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
@@ -120,11 +118,10 @@ class ModuleDict(_Container):
 
     def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
         """Add or replace modules."""
-        for name, module in dict(modules).items():
-            self._hold(name, module)
+        self._hold(dict(modules))
 
     def __setitem__(self, name: str, module: Module) -> None:
-        self._hold(name, module)
+        self._hold({name: module})
 
     def __getitem__(self, name: str) -> Module:
         return self._held[name]

@@ -1,6 +1,6 @@
 """Layers that look rows up in a table."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from tapes.core.nodes import Into
 from tapes.devices import Array, array_module, check_range, on_host, to_device, to_host
 from tapes.nn.kernels.scatter import distinct, sum_by_id, take_rows
 from tapes.nn.module import Module
+from tapes.nn.naming import warn
 from tapes.nn.parameters import arrays_of, as_matrix, require_sizes
 from tapes.semigroups import SparseRows
 from tapes.tables import NormalRows, Table
@@ -21,6 +22,8 @@ class Embedding(Module):
 
     The row `padding_idx` starts at zero and gets no delta.
     """
+
+    _looks_up_rows = True
 
     def __init__(
         self,
@@ -39,6 +42,18 @@ class Embedding(Module):
         self.padding_idx, self.sparse = padding_idx, sparse
         shape = num_embeddings, embedding_dim
         self.weight = (Table if sparse else Weight).lazy(shape, NormalRows(padding_idx), dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and vars(self).get("sparse") and isinstance(value, Weight):
+            if type(value) is Weight:
+                table = cast(Table, value)  # changed in place, as the caller may hold on to it
+                table.__class__, table._was_dense = Table, True
+            elif not isinstance(value, Table):
+                warn(
+                    f"A {type(value).__name__} cannot be a sparse table, so this layer gets dense "
+                    "deltas. Assign a tapes.Weight, or build the layer with sparse=False."
+                )
+        super().__setattr__(name, value)
 
     @classmethod
     def from_pretrained(cls, embeddings: Array, freeze: bool = True, **options: Any) -> Self:

@@ -27,7 +27,7 @@ def values(weight: Weight) -> Array:
     """A host copy of the weight's current values."""
     if isinstance(weight, Table):
         return to_host(weight.rows(np.arange(len(weight))))
-    return to_host(weight.data).copy()
+    return to_host(weight.value).copy()
 
 
 def load(

@@ -8,7 +8,8 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from tapes.devices import Array, array_module, to_host
-from tapes.nn import buffers, loading
+from tapes.nn import buffers, loading, naming
+from tapes.tables import Table
 from tapes.weight import Weight
 
 Part = TypeVar("Part")
@@ -23,6 +24,7 @@ class Module:
     training = True
     _is_frozen = False
     _was_called = False
+    _looks_up_rows = False  # of its `weight`, and never needs it whole
     _buffers: Mapping[str, Array] = {}  # replaced, never changed, so the default can be shared
     _unsaved: frozenset[str] = frozenset()
 
@@ -32,7 +34,7 @@ class Module:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if not self._was_called:
-            _name_weights("", self)  # its lists may have grown since they were assigned
+            self._name_weights()  # its lists may have grown since they were assigned
             self._was_called = True
         if arguments and hasattr(type(arguments[0]), "detach"):  # a tensor of PyTorch's
             arguments = np.asarray(arguments[0]), *arguments[1:]
@@ -49,7 +51,7 @@ class Module:
 
     def named_weights(self) -> dict[str, Weight]:
         """Each weight once, under its first name. Frozen ones are included; nothing is drawn."""
-        return _name_weights("", self)
+        return self._name_weights()
 
     def weight_aliases(self) -> dict[str, str]:
         """The other names of tied weights, each with its first name."""
@@ -83,7 +85,7 @@ class Module:
 
     def state_dict(self) -> dict[str, np.ndarray[Any, Any]]:
         """Host copies of the weights and buffers, under all their names."""
-        _name_weights("", self)
+        self._name_weights()
         state = {name: loading.values(weight) for name, weight in self._parts(Weight)}
         for name, (module, buffer) in self._buffer_places().items():
             if buffer not in module._unsaved:
@@ -111,6 +113,22 @@ class Module:
         for weight in self.named_weights().values():
             weight.is_trainable = not frozen
         return self
+
+    def _name_weights(self) -> dict[str, Weight]:
+        found = _weights_in("", self)
+        weights = _once(found)
+        if len(weights) < len(found):
+            _keep_tied_tables_dense(self)
+        naming.name_weights(weights)
+        return weights
+
+    def _adopt(self, parts: Mapping[str, object]) -> None:
+        """Name the weights of new parts. The other parts are visited only if they can matter."""
+        weights = _once(pair for name, part in parts.items() for pair in _weights_in(name, part))
+        if any(map(naming.has_history, weights.values())):
+            self._name_weights()
+        else:
+            naming.name_weights(weights)
 
     def _members(self) -> Iterable[tuple[str, object]]:
         return vars(self).items()
@@ -146,7 +164,7 @@ class Module:
             )
         object.__setattr__(self, name, value)
         if isinstance(value, _HOLDERS):
-            _name_weights(name, value)
+            self._adopt({name: value})
 
     def __repr__(self) -> str:
         lines = [type(self).__name__]
@@ -185,13 +203,21 @@ def _once(parts: Iterable[tuple[str, Part]]) -> dict[str, Part]:
     return dict(first.values())
 
 
-def _name_weights(path: str, holder: object) -> dict[str, Weight]:
-    """Find the weights, and tell each its name, which seeds its values outside a run.
+def _weights_in(path: str, holder: object) -> list[tuple[str, Weight]]:
+    return [(name, part) for name, part in _walk(path, holder) if isinstance(part, Weight)]
 
-    A name only gets longer, so the outermost module decides it, whichever is asked first.
-    """
-    weights = _once((name, part) for name, part in _walk(path, holder) if isinstance(part, Weight))
-    for name, weight in weights.items():
-        if not weight.name or name.count(".") > weight.name.count("."):
-            weight.name = name
-    return weights
+
+def _keep_tied_tables_dense(model: Module) -> None:
+    """A weight that a sparse layer made a table of is needed whole if others hold it too."""
+    looked_up = {
+        buffers.join(path, "weight")
+        for path, module in model._parts(Module)
+        if module._looks_up_rows
+    }
+    for name, table in model._parts(Table):
+        if table._was_dense and name not in looked_up:
+            table.__class__ = Weight  # type: ignore[assignment]
+            naming.warn(
+                f"The weight of a sparse embedding is also {name!r}, which needs all of it, so it "
+                "is trained as a dense weight. Build the embedding with sparse=False."
+            )
