@@ -1,11 +1,9 @@
 """The processes that a run asks for, and what each needs."""
 
-import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from pathlib import Path
 from typing import Self
 
 import psutil
@@ -13,6 +11,7 @@ import psutil
 from parameter_server.checks import require_whole_number
 from parameter_server.weights import state_copies
 from tapes.devices import load_device
+from workers import cgroups
 from workers.plan import Plan
 
 MOST_DEFAULT_WORKERS = 8
@@ -89,17 +88,11 @@ def _resources(argument: str, given: Mapping[str, float] | None) -> dict[str, fl
 
 def cpus_at_hand() -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # no container, or one without a limit
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cpus = min(cpus, max(1, quota // period))
-    return cpus
+    return max(1, int(min(cpus, cgroups.cpu_limit())))
 
 
 def available_memory() -> int:
-    available = int(psutil.virtual_memory().available)
-    with contextlib.suppress(OSError, ValueError):
-        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return available
+    return int(min(psutil.virtual_memory().available, cgroups.memory_limit()))
 
 
 def require_memory(plan: Plan, nodes: Mapping[str, tuple[int, int]]) -> None:

@@ -5,9 +5,10 @@ import re
 import time
 from enum import Enum, auto
 
-import ray
 from ray._private import ray_constants
 from ray.experimental import internal_kv
+
+from workers.cluster import liveness, ray_internals
 
 _RECENT_SECONDS = 300
 # A cluster started by hand has an autoscaler too, which only watches, and names its nodes so.
@@ -22,9 +23,10 @@ class Growth(Enum):
 
 
 def growth() -> Growth:
-    node = ray._private.worker._global_node
-    if node and node.is_head():  # this process started the Ray
-        return Growth.NEVER
+    return Growth.NEVER if ray_internals.is_head() else liveness.bounded(_reported)
+
+
+def _reported() -> Growth:
     from ray.autoscaler.v2.utils import is_autoscaler_v2
 
     return _second_version() if is_autoscaler_v2(fetch_from_server=True) else _first_version()

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import ray
 
+from workers.cluster import liveness, private
 from workers.cluster.autoscaler import Growth, growth
 from workers.placement import Placement, available_memory, require_memory
 from workers.plan import Plan
@@ -21,8 +22,12 @@ _AUTOSCALER_SECONDS = 20.0  # four of its rounds: if it has begun no node by the
 def live_nodes() -> dict[str, dict[str, Any]]:
     """The driver's node comes first: it is the least likely to be taken away."""
     own = ray.get_runtime_context().get_node_id()
-    known = ray.nodes()  # type: ignore[no-untyped-call]
+    known = liveness.bounded(ray.nodes)
     nodes = sorted((node for node in known if node["Alive"]), key=lambda n: n["NodeID"] != own)
+    if not nodes or nodes[0]["NodeID"] != own:
+        raise ConnectionError(
+            "The raylet of this node has died, and the run cannot go on without it."
+        )
     return {node["NodeID"]: node for node in nodes}
 
 
@@ -35,6 +40,9 @@ class Capacity:
             **_gpu_share(placement),
             **placement.worker_resources,
         }
+        if private.current:  # it has room for any number, as runs in other threads may share it
+            self.server_needs = {**self.server_needs, "CPU": 0}
+            self.worker_needs = {**self.worker_needs, "CPU": 0}
         self._first_asked_at = time.monotonic()
         self._asked_at = self._hope_until = -math.inf
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import psutil
@@ -15,15 +16,19 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from parameter_server.protocol import failures
 from parameter_server.protocol.messages import server_address
 from parameter_server.transport.actor import PULSE_SECONDS
+from workers.cluster import liveness, private
 from workers.cluster.actors import Actor, Briefing, Identity
-from workers.cluster.capacity import Capacity, Resources, require_server_memory
+from workers.cluster.capacity import Capacity, Resources, live_nodes, require_server_memory
 from workers.fleets.fleet import Joined, Lost
 from workers.plan import Plan
 
 _ROUND_SECONDS = 0.5
 _SUSPECT_SECONDS = 90.0  # Ray itself takes over a minute to give up on a silent node
 _FAR_SILENCE_SECONDS = 12.0
+_START_SECONDS = 30.0  # then doubling, as an actor may merely be slow, or waiting for room
 _FAILED_STARTS = 8
+_PING_SECONDS = 5.0
+_FAREWELL_SECONDS = 5.0
 
 _RemoteActor: Any = ray.remote(Actor)
 
@@ -34,6 +39,7 @@ class Member:
     handle: Any
     pending: Any  # its start, and from then on its pulse
     home: str | None
+    patience: float  # the seconds that its start may take
     identity: Identity | None = None
     silence: float = 0.0
     lost: Lost | None = None
@@ -79,6 +85,7 @@ class Crew:
         self._suspects: dict[str, float] = {}
         self._far_silence = _FAR_SILENCE_SECONDS
         self._failed_starts: set[int] = set()  # the moments, as a lost node takes many at once
+        self._scanned_at = 0.0
         self._lock = threading.RLock()
         self._is_over = False
         self._watcher = threading.Thread(target=self._watch, name="crew", daemon=True)
@@ -93,9 +100,9 @@ class Crew:
         except MemoryError:
             self.has_room_for_snapshots = False
         for shard, home in enumerate(homes):
-            self._hire_server(shard, home)
+            self._hire_server(shard, home, _START_SECONDS)
         for _ in range(self._size):  # those without room wait, which is what an autoscaler sees
-            self._hire_worker()
+            self._hire_worker(_START_SECONDS)
         if self._briefing.shared_bytes is not None:  # a successor needs only its own share
             self._briefing = self._briefing._replace(shared_bytes=self._plan.layout.nbytes)
         self._watcher.start()
@@ -120,38 +127,46 @@ class Crew:
             if member.lost:
                 return member.lost
             member.lost = Lost(member.address, cause)
-            self._dismiss(member)
             if self._is_over:
                 return member.lost
+            liveness.bounded(partial(self._dismiss, [member]))
+            patience = member.patience * (2 if member.silence > member.patience else 1)
             if was_worker := self._workers.pop(member.address, None):
-                self._hire_worker()
+                self._hire_worker(patience)
             else:
-                self._move_server(member)
+                self._move_server(member, patience)
         if member.identity:
             self._tell(member.lost if was_worker else None)
         return member.lost
 
     def disband(self) -> None:
-        with self._lock:
-            self._is_over = True
-            for member in self.members():
+        def dismiss_all() -> None:
+            members = self.members()  # in here, as the lock's holder may be waiting for Ray
+            for member in members:
                 self.lose(member, "was stopped")
             # Or the job's data would stay in the object store until the next garbage collection.
             self._kit = replace(self._kit, worker_crate=None, server_crate=None)
+            self._dismiss(members)
+
+        self._is_over = True
+        with suppress(ConnectionError):  # the actors end with this process's connection
+            liveness.bounded(dismiss_all, _FAREWELL_SECONDS)
         if self._watcher.is_alive():
-            self._watcher.join(5)
+            self._watcher.join(_FAREWELL_SECONDS)
 
-    def _hire_worker(self) -> None:
+    def _hire_worker(self, patience: float) -> None:
         address, needs = f"worker-{next(self._numbers)}", self._capacity.worker_needs
-        self._workers[address] = self._hire(address, needs, self._kit.worker_crate, None, threads=8)
+        crate = self._kit.worker_crate
+        self._workers[address] = self._hire(address, needs, crate, None, patience, threads=8)
 
-    def _hire_server(self, shard: int, home: str | None) -> None:
+    def _hire_server(self, shard: int, home: str | None, patience: float) -> None:
         # A held call for each client, as many on their way out, and the driver's.
         threads = 2 * (self._size + self._plan.layout.shards) + 8
         needs, crate = self._capacity.server_needs, self._kit.server_crate
-        self._servers[shard] = self._hire(server_address(shard), needs, crate, home, threads)
+        address = server_address(shard)
+        self._servers[shard] = self._hire(address, needs, crate, home, patience, threads)
 
-    def _move_server(self, member: Member) -> None:
+    def _move_server(self, member: Member, patience: float) -> None:
         shard = next(shard for shard, each in self._servers.items() if each is member)
         now = time.monotonic()
         if member.home:
@@ -160,13 +175,19 @@ class Crew:
             node for node, since in self._suspects.items() if now - since < _SUSPECT_SECONDS
         }
         taken = [each.home for each in self._servers.values() if each.home and each is not member]
-        self._hire_server(shard, self._capacity.server_node(taken, suspects))
+        self._hire_server(shard, self._capacity.server_node(taken, suspects), patience)
 
     def _hire(
-        self, address: str, needs: Resources, crate: Any, home: str | None, threads: int
+        self,
+        address: str,
+        needs: Resources,
+        crate: Any,
+        home: str | None,
+        patience: float,
+        threads: int,
     ) -> Member:
         custom = dict(needs)
-        handle = _RemoteActor.options(
+        actor = _RemoteActor.options(
             num_cpus=custom.pop("CPU"),
             num_gpus=custom.pop("GPU", None),
             memory=custom.pop("memory", None),
@@ -176,26 +197,35 @@ class Crew:
             runtime_env=self._kit.runtime_env,
             max_concurrency=threads,
             enable_task_events=False,
-        ).remote()
-        return Member(address, handle, handle.start.remote(address, self._briefing, crate), home)
+        )
+        handle = liveness.bounded(actor.remote)
+        start = handle.start.remote(address, self._briefing, crate)
+        return Member(address, handle, start, home, patience)
 
     @staticmethod
-    def _dismiss(member: Member) -> None:
-        process = member.process()
-        ray.kill(member.handle)
-        with suppress(psutil.Error):  # Ray would wait five seconds for a frozen one
-            if process and process.status() == psutil.STATUS_STOPPED:
-                process.kill()
+    def _dismiss(members: list[Member]) -> None:
+        for member in members:
+            process = member.process()
+            ray.kill(member.handle)
+            if process and private.is_stopped(process):  # for which Ray would wait five seconds
+                with suppress(psutil.Error):
+                    process.kill()
 
     def _watch(self) -> None:
+        pinged_at = time.monotonic()
         try:
             while not self._is_over:
+                liveness.check()
+                if not private.current and time.monotonic() - pinged_at > _PING_SECONDS:
+                    live_nodes()  # which raises if the head or this node's raylet is gone
+                    pinged_at = time.monotonic()
+                    continue
                 pending = {member.pending: member for member in self.members()}
                 started = time.monotonic()
                 ready, silent = ray.wait(list(pending), timeout=_ROUND_SECONDS)
                 # Time in which this process itself stood still is nobody's silence.
                 waited = min(time.monotonic() - started, _ROUND_SECONDS)
-                for reference in ready:
+                for reference in () if self._is_over else ready:
                     self._hear(pending[reference])
                 for reference in silent:
                     self._miss(pending[reference], waited)
@@ -216,6 +246,7 @@ class Crew:
         member.pending, member.silence = member.handle.invoke.remote("pulse"), 0.0
         if answer:
             member.identity, member.home = answer, answer.node
+            member.patience = _START_SECONDS
             self._failed_starts.clear()
             self._tell(Joined(member.address) if member in self.workers() else None)
 
@@ -231,12 +262,14 @@ class Crew:
 
     def _miss(self, member: Member, seconds: float) -> None:
         member.silence += seconds
-        if not member.identity or member.is_answering:
+        if member.silence < 2 * PULSE_SECONDS:
+            return
+        if not member.identity:
+            self._miss_start(member)
             return
         if process := member.process():  # one that is merely busy may be holding Python's lock
-            with suppress(psutil.Error):
-                if process.status() == psutil.STATUS_STOPPED:
-                    self.lose(member, "froze")
+            if private.is_stopped(process):
+                self.lose(member, "froze")
             return
         # From afar, busy and cut off look the same. Wait longer each time, and only where no
         # other worker could take over.
@@ -246,3 +279,16 @@ class Crew:
             cause = f"did not answer for {member.silence:.0f} s"
             self._far_silence *= 1.5
             self.lose(member, cause)
+
+    def _miss_start(self, member: Member) -> None:
+        """Its process is not known yet. In a private Ray, any frozen one may be it."""
+        if not (own := private.current):
+            if member.silence > member.patience:
+                self.lose(member, "did not start")
+        elif time.monotonic() - self._scanned_at > PULSE_SECONDS:
+            self._scanned_at = time.monotonic()
+            known = {each.identity.pid for each in self.members() if each.identity}
+            for process in own.stopped_actors():
+                with suppress(psutil.Error):
+                    if process.pid not in known:
+                        process.kill()

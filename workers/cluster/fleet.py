@@ -14,6 +14,7 @@ from parameter_server.protocol.blueprint import Start
 from parameter_server.protocol.messages import DRIVER, LEADER, Orders, Report
 from parameter_server.transport.endpoint import Card, Endpoint
 from workers import arithmetic
+from workers.cluster import liveness
 from workers.cluster.actors import library_versions
 from workers.cluster.capacity import Capacity
 from workers.cluster.crew import Crew, Kit, Member
@@ -47,10 +48,8 @@ class RayFleet(Fleet):
         self._warned: set[str] = set()
 
     def __enter__(self) -> "RayFleet":
-        if shortfall := self._capacity.shortfall(self._placement.least, self._plan.layout.shards):
-            self._endpoint.close()
-            raise RuntimeError(shortfall)
         try:
+            self._worth_waiting_for(self._placement.least, waited=0)
             self._crew.start()
         except BaseException:
             self.__exit__()
@@ -184,6 +183,7 @@ class RayFleet(Fleet):
         self._endpoint.wake()
 
     def _raise_errors(self) -> None:
+        liveness.check()
         if self._error:
             raise self._error
 

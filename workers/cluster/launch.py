@@ -1,15 +1,17 @@
 """From a plan to a fleet on Ray."""
 
-import math
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tapes.devices import load_device
-from workers.cluster import shipping
-from workers.cluster.session import ONE_HEAP, is_own_machine_only, is_private, ray_session
+from workers import arithmetic
+from workers.cluster import liveness, shipping
+from workers.cluster.session import is_private, is_started_here, ray_session
 from workers.fleets.fleet import Fleet
 from workers.packages import refuse_shadows
 from workers.placement import Placement, available_memory, require_memory
@@ -20,6 +22,7 @@ _WITHIN_CALLS = {
     "RAY_max_direct_call_object_size": str(32 << 20),
     "RAY_task_rpc_inlined_bytes_limit": str(64 << 20),
 }
+_SLOWEST_PUT = 10e6  # bytes a second
 
 
 def prepare_on_ray(plan: Plan, placement: Placement) -> AbstractContextManager[Fleet]:
@@ -27,9 +30,9 @@ def prepare_on_ray(plan: Plan, placement: Placement) -> AbstractContextManager[F
     if is_private(placement.address):
         load_device(placement.device)
         require_memory(plan, {"this machine": (available_memory(), plan.layout.shards)})
-    refuse_shadows(Path.cwd())  # which Ray puts first on its actors' path
+    crate = partial(shipping.crate, across_nodes=not is_started_here(placement.address))
     try:
-        crates = shipping.crate(plan), shipping.crate(plan.blueprint)
+        crates = crate(plan), crate(plan.blueprint)
     except Exception as error:
         raise shipping.unpicklable(plan.job, error) from None
     return _launch(plan, placement, *crates)
@@ -39,20 +42,25 @@ def prepare_on_ray(plan: Plan, placement: Placement) -> AbstractContextManager[F
 def _launch(
     plan: Plan, placement: Placement, for_workers: shipping.Crate, for_servers: shipping.Crate
 ) -> Iterator[Fleet]:
-    with ray_session(placement.address, _private_cpus(plan, placement)), ExitStack() as stack:
+    # A private Ray starts as many processes in advance as it has CPUs.
+    with ray_session(placement.address, placement.most + plan.layout.shards), ExitStack() as stack:
         import ray
 
+        from workers.cluster import ray_internals
         from workers.cluster.actors import Briefing
+        from workers.cluster.capacity import live_nodes
         from workers.cluster.crew import Kit
         from workers.cluster.fleet import RayFleet
 
+        if ray_internals.puts_current_folder_first():
+            refuse_shadows(Path.cwd())
         runtime_env, search_path = None, list(map(os.path.abspath, sys.path))
-        if not is_own_machine_only():
+        if not ray_internals.is_head() or len(live_nodes()) > 1:
             inherited = ray.get_runtime_context().runtime_env.get("py_modules", [])
             shipped = stack.enter_context(shipping.shipped_code())
             runtime_env = {
                 "py_modules": [*shipped, *inherited],
-                "env_vars": _WITHIN_CALLS | ONE_HEAP,
+                "env_vars": _WITHIN_CALLS | arithmetic.ACTOR_VARIABLES,
             }
             search_path = []
         briefing = Briefing(
@@ -61,13 +69,13 @@ def _launch(
             search_path,
             {name: value for name, value in os.environ.items() if name.startswith("CUPY_")},
         )
-        kit = Kit(briefing, ray.put(for_workers), ray.put(for_servers), runtime_env)
+        kit = Kit(briefing, _put(for_workers), _put(for_servers), runtime_env)
         with RayFleet(plan, placement, kit) as fleet:
             yield fleet
 
 
-def _private_cpus(plan: Plan, placement: Placement) -> int:
-    """Room for all that was asked, whatever the cores. Ray starts as many processes in advance."""
-    workers = placement.most * max(placement.worker_resources.get("CPU", 1), 1)
-    servers = plan.layout.shards * max(placement.server_resources.get("CPU", 1), 1)
-    return math.ceil(workers + servers)
+def _put(crate: shipping.Crate) -> Any:
+    import ray
+
+    size = len(crate.pickled) + sum(array.nbytes for array in crate.arrays)
+    return liveness.bounded(partial(ray.put, crate), liveness.ANSWER_SECONDS + size / _SLOWEST_PUT)

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from workers.cluster import liveness
 from workers.job import Job
 from workers.packages import OUR_PACKAGES
 from workers.readers.mapped import reduce_mapped
@@ -38,9 +39,11 @@ class Crate(NamedTuple):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    across_nodes = False
+
     def reducer_override(self, value: Any) -> Any:
-        if (by_path := reduce_mapped(value)) is not NotImplemented:
-            return by_path
+        if (mapped := reduce_mapped(value, across_nodes=self.across_nodes)) is not NotImplemented:
+            return mapped
         if type(value) is np.ndarray and not value.flags.forc:  # which would go inside the pickle
             return np.ascontiguousarray(value).__reduce_ex__(5)
         if type(value) is CodeType:  # cloudpickle drops its file's name, which a traceback needs
@@ -50,7 +53,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def crate(value: Any) -> Crate:
+def crate(value: Any, *, across_nodes: bool = False) -> Crate:
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     with ExitStack() as registered:
         for module in _user_modules():
@@ -58,7 +61,9 @@ def crate(value: Any) -> Crate:
             if not is_known and not _is_importable(module):
                 cloudpickle.register_pickle_by_value(module)
                 registered.callback(cloudpickle.unregister_pickle_by_value, module)
-        _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(value)
+        pickler = _Pickler(stream, protocol=5, buffer_callback=buffers.append)
+        pickler.across_nodes = across_nodes
+        pickler.dump(value)
     return Crate(stream.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers])
 
 
@@ -102,7 +107,7 @@ def shipped_code() -> Iterator[list[str]]:
                 renew()
 
     is_over = threading.Event()
-    renew()
+    liveness.bounded(renew)
     threading.Thread(target=keep_renewing, name="shipping", daemon=True).start()
     try:
         yield list(packages)

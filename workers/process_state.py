@@ -1,0 +1,48 @@
+"""Changing what belongs to the whole process, while runs in other threads rely on it too."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+
+class SharedContext:
+    """One context for all who use it at the same time: the first enters it, the last leaves it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._users = 0
+        self._entered = ExitStack()
+
+    @contextmanager
+    def use(self, context: Callable[[], AbstractContextManager[object]]) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._entered.enter_context(context())
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._entered.close()
+
+
+@contextmanager
+def environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+    """Set variables, or with None unset them. Only these are put back, unlike with `patch.dict`."""
+
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in changes}
+    apply(changes)
+    try:
+        yield
+    finally:
+        apply(before)
