@@ -12,7 +12,9 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from workers.readers.datasets import Arrays
-from workers.readers.limits import check_expansion
+from workers.readers.limits import MEBIBYTE, check_expansion
+
+_LONGEST_HEADER = 4 * MEBIBYTE  # NumPy's own limit leaves room for only some 500 fields
 
 
 def array_files(folder: Path) -> list[Path]:
@@ -51,7 +53,7 @@ def read_npz(path: Path) -> Arrays:
 def _map(path: Path) -> NDArray[Any]:
     with path.open("rb") as stream:
         _check_header(stream, path.name, path.stat().st_size)
-    array: NDArray[Any] = np.load(path, mmap_mode="r", allow_pickle=False)
+    array: NDArray[Any] = np.load(path, "r", allow_pickle=False, max_header_size=_LONGEST_HEADER)
     return array
 
 
@@ -59,15 +61,15 @@ def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
     with archive.open(member) as stream:
         _check_header(stream, member.filename, member.file_size)
         stream.seek(0)
-        return npy.read_array(stream, allow_pickle=False)
+        return npy.read_array(stream, allow_pickle=False, max_header_size=_LONGEST_HEADER)
 
 
 def _check_header(stream: IO[bytes], name: str, size: int) -> None:
     try:
         is_first_version = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, _, dtype = read_header(stream)
-    except (ValueError, SyntaxError, tokenize.TokenError) as error:
+        shape, _, dtype = read_header(stream, _LONGEST_HEADER)
+    except (ValueError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError) as error:
         raise ValueError(f"{name} has no valid .npy header ({error}).") from error
     if dtype.hasobject:
         raise ValueError(

@@ -1,15 +1,25 @@
 """One face for every kind of data: a length, and named arrays for an array of row numbers."""
 
 import os
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from workers.readers.columns import from_frame, is_instance, to_array
+from workers.readers.gaps import dtype_with_gaps, mark_gaps
 from workers.readers.mapped import MappedArray, mapped_column
+from workers.readers.rows import (
+    Names,
+    check_stackable,
+    collate,
+    collate_ids,
+    id_dtypes,
+    name_fields,
+)
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -35,8 +45,15 @@ class Columns(Dataset):
     """Named arrays of one length, in memory or memory-mapped."""
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
-        arrays = _as_arrays(columns)
-        self._length = _common_length(arrays)
+        # The gaps of a masked map are marked a batch at a time, so that it is never loaded whole.
+        self._gaps = {
+            name: (np.asarray(column.mask), dtype_with_gaps(column.data, column.mask))
+            for name, column in columns.items()
+            if isinstance(column, np.ma.MaskedArray) and column.mask.ndim
+            if mapped_column(column.data)
+        }
+        arrays = _as_arrays({**columns, **{name: columns[name].data for name in self._gaps}})
+        self._length = _check_columns(arrays)
         self._columns = {name: mapped_column(array) or array for name, array in arrays.items()}
 
     @property
@@ -48,10 +65,13 @@ class Columns(Dataset):
         return self._length
 
     def __getitem__(self, indices: NDArray[np.int64]) -> Arrays:
-        return {
+        batch = {
             name: _gather(column.open() if isinstance(column, MappedArray) else column, indices)
             for name, column in self._columns.items()
         }
+        for name, (gaps, dtype) in self._gaps.items():
+            batch[name] = mark_gaps(batch[name], gaps[indices], dtype)
+        return batch
 
 
 class Batches(Dataset):
@@ -68,7 +88,7 @@ class Batches(Dataset):
         batch = self._fetch(indices)
         # The source may hand out its own storage, and a transform may write to its batch.
         arrays = {name: np.array(array, order="C") for name, array in _as_arrays(batch).items()}
-        if (length := _common_length(arrays)) != len(indices):
+        if (length := _check_columns(arrays)) != len(indices):
             raise ValueError(
                 f"{type(self._source).__name__} gave {length} rows for {len(indices)} indices. "
                 + _ROW_BY_ROW
@@ -90,31 +110,40 @@ class Batches(Dataset):
         return batch
 
 
-class Rows(Batches):
+class Rows(Dataset):
     """An object of the user's that gives one row at a time, as PyTorch's data sets do."""
 
-    def __init__(self, source: Any, names: Sequence[str]) -> None:
-        super().__init__(source)
-        self._names = tuple(names)
+    def __init__(self, source: Any, names: Names) -> None:
+        self._source, self._length, self._names = source, len(source), tuple(names)
+        self._is_checked = False
 
-    def _fetch(self, indices: NDArray[np.int64]) -> Mapping[str, Any]:
-        rows = [self._named(self._source[index]) for index in indices.tolist()]
-        return {name: [np.asarray(row[name]) for row in rows] for name in rows[0]}
+    def __len__(self) -> int:
+        return self._length
 
-    def _named(self, row: Any) -> Mapping[str, Any]:
-        if isinstance(row, Mapping):
-            return row
-        fields = row if isinstance(row, tuple | list) else (row,)
-        if len(fields) != len(self._names):
-            raise ValueError(
-                f"A row has {len(fields)} fields, but the names are {self._names}. "
-                "Give one name for each: workers.readers.from_rows(data, names=[...])."
-            )
-        return dict(zip(self._names, fields, strict=True))
+    def __getitem__(self, indices: NDArray[np.int64]) -> Arrays:
+        rows = [name_fields(self._source[index], self._names) for index in indices.tolist()]
+        if not self._is_checked:
+            for name, field in rows[0].items():
+                check_stackable(name, field)
+            self._is_checked = True
+        batch = {name: collate(name, rows) for name in rows[0]}
+        for name in self._id_dtypes.keys() & batch.keys():
+            batch[name] = collate_ids(name, rows, self._id_dtypes[name])
+        _check_columns(batch)
+        return batch
+
+    @cached_property
+    def _id_dtypes(self) -> dict[str, np.dtype[Any]]:
+        """Only rows that are in memory can all be looked at."""
+        is_in_memory = isinstance(self._source, list | tuple)
+        return id_dtypes(self._source, self._names) if is_in_memory else {}
 
 
-def from_rows(data: Any, names: Sequence[str] = ("x", "y")) -> Dataset:
-    """Adapt a data set whose `data[i]` is one row: a mapping, or a tuple that `names` labels."""
+def from_rows(data: Any, names: Names = ("x", "y")) -> Dataset:
+    """Adapt a data set whose `data[i]` is one row: a mapping, or a tuple that `names` labels.
+
+    Names nest as the tuples do: `[("user", "item"), "y"]` labels the rows `((user, item), y)`.
+    """
     return Rows(data, names)
 
 
@@ -133,15 +162,18 @@ def _adapt(data: Any) -> Dataset:
         from workers.readers.files import read
 
         return Columns(read(data))
-    if _is_instance(data, "datasets", "DatasetDict"):
+    if is_instance(data, "datasets", "DatasetDict"):
         raise TypeError(f"The data holds the splits {list(data)}. Pick one, as in data['train'].")
     if isinstance(data, Mapping):
         return Columns(data)
-    if _is_instance(data, "pandas", "DataFrame"):
-        if not data.columns.is_unique:
-            repeated = data.columns[data.columns.duplicated()][0]
-            raise ValueError(f"The DataFrame has several columns named {repeated!r}. Rename them.")
-        return Columns({str(name): _from_series(column) for name, column in data.items()})
+    if is_instance(data, "pandas", "DataFrame"):
+        return Columns(from_frame(data))
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        return Columns({name: data[name] for name in data.dtype.names})
+    if hasattr(data, "__arrow_c_stream__") and hasattr(data, "columns"):
+        from workers.readers.arrow import from_table
+
+        return Columns(from_table(data))
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         return from_rows(data)
     is_indexable = hasattr(data, "__len__") and hasattr(data, "__getitem__")
@@ -151,31 +183,13 @@ def _adapt(data: Any) -> Dataset:
             "({'x': x, 'y': y}), a path, a DataFrame, or an object with __len__ and __getitem__. "
             "For a list of pairs, use workers.readers.from_rows(data)."
         )
-    return from_rows(data) if _is_instance(data, "torch.utils.data", "Dataset") else Batches(data)
-
-
-def _from_series(column: Any) -> NDArray[Any]:
-    """Missing text is None, as in a file, whichever of its marks pandas has used."""
-    array: NDArray[Any] = column.to_numpy()
-    return np.where(column.isna(), np.array(None), array) if array.dtype.hasobject else array
-
-
-def _is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance` without an import: no value has a class whose library was never loaded."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+    return from_rows(data) if is_instance(data, "torch.utils.data", "Dataset") else Batches(data)
 
 
 def _as_arrays(columns: Mapping[str, Any]) -> Arrays:
     arrays = {}
     for name, values in columns.items():
-        if not isinstance(name, str):
-            raise TypeError(f"Column names must be strings, not {name!r}.")
-        try:
-            arrays[name] = np.asarray(values)
-        except ValueError as error:
-            raise ValueError(
-                f"The rows of column {name!r} differ in shape. Pad them to one shape."
-            ) from error
+        arrays[name] = to_array(name, values)
         if arrays[name].ndim == 0:
             raise ValueError(
                 f"Column {name!r} is a single {type(values).__name__}, not an array of rows."
@@ -183,9 +197,13 @@ def _as_arrays(columns: Mapping[str, Any]) -> Arrays:
     return arrays
 
 
-def _common_length(arrays: Arrays) -> int:
+def _check_columns(arrays: Arrays) -> int:
+    """Their common length."""
     if not arrays:
         raise ValueError("The data has no columns.")
+    for name in arrays:
+        if not isinstance(name, str):
+            raise TypeError(f"Column names must be strings, not {name!r}.")
     lengths = {len(array) for array in arrays.values()}
     if len(lengths) > 1:
         found = ", ".join(f"{name!r} has {len(array):,}" for name, array in arrays.items())

@@ -1,65 +1,66 @@
-"""Parquet files, and Arrow columns as NumPy arrays."""
+"""Parquet files, read a column at a time so that the data is held only once."""
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from workers.readers.limits import check_expansion, check_memory, check_width
+from workers.readers.arrow import data_columns, from_chunks
+from workers.readers.limits import MEBIBYTE, check_expansion, check_memory, check_width
 from workers.readers.table import Options, Table
+
+_VALUES_AT_ONCE = 2**20
 
 
 def read_parquet(path: Path, options: Options) -> Table:
     try:
         metadata = pq.read_metadata(path)
-        _check_size(metadata, path.stat().st_size)
+        widest = _check_size(metadata, path.stat().st_size)
         schema = metadata.schema.to_arrow_schema()
-        if len(set(schema.names)) < len(schema.names):
-            raise ValueError("Several columns have one name. Rename them.")
-        # pandas stores an unnamed index, which is no part of the data, as such a column.
-        names = options.select(n for n in schema.names if not n.startswith("__index_level_"))
+        names = options.select(data_columns(schema))
         # As a dictionary, a long text that repeats is held once.
-        flat = [column.name for column in schema if not pa.types.is_nested(column.type)]
-        with pq.ParquetFile(path, read_dictionary=flat) as file:
-            table = file.read(list(names))
+        flat = [c.name for c in schema if not getattr(c.type, "storage_type", c.type).num_fields]
+        opening = {"metadata": metadata, "buffer_size": MEBIBYTE, "pre_buffer": False}
+        with (
+            pq.ParquetFile(path, read_dictionary=flat, **opening) as file,
+            pq.ParquetFile(path, coerce_int96_timestamp_unit="us", **opening) as coarse_file,
+        ):
+            columns, coarse_schema = {}, coarse_file.schema_arrow
+            for name in names:
+                kind = schema.field(name).type
+                columns[name] = _read_column(file, name, kind, widest)
+                if coarse_schema.field(name).type != kind:
+                    coarse = _read_column(coarse_file, name, kind, widest)
+                    columns[name] = _without_overflow(columns[name], coarse)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"The Parquet data is damaged or cut short ({error}).") from error
-    columns = {name: _to_numpy(name, table[name].combine_chunks()) for name in names}
+    finally:
+        pa.default_memory_pool().release_unused()
     return Table(columns, metadata.num_rows)
 
 
-def _check_size(metadata: Any, size: int) -> None:
+def _check_size(metadata: Any, size: int) -> int:
+    """The most values that a column has in an average row."""
     check_width(metadata.num_columns)
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-    chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
-    values = max(sum(c.num_values for c in chunks), metadata.num_rows * metadata.num_columns)
-    check_expansion(size, max(values, sum(chunk.total_uncompressed_size for chunk in chunks)))
+    chunks = [(g.column(index), g.num_rows) for g in groups for index in range(g.num_columns)]
+    values = max(sum(c.num_values for c, _ in chunks), metadata.num_rows * metadata.num_columns)
+    check_expansion(size, max(values, sum(c.total_uncompressed_size for c, _ in chunks)))
     check_memory(8 * values)
+    return max([1, *(chunk.num_values // rows for chunk, rows in chunks if rows)])
 
 
-def _to_numpy(name: str, column: Any) -> NDArray[Any]:
-    kind = column.type
-    if pa.types.is_dictionary(kind):
-        gap = pa.nulls(min(column.null_count, 1), kind.value_type)
-        values = _to_numpy(name, pa.concat_arrays([column.dictionary, gap]))
-        codes: NDArray[np.int64] = column.indices.cast(pa.int64()).fill_null(-1).to_numpy()
-        return values[codes]
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        lengths = pc.list_value_length(column).fill_null(-1).to_numpy()
-        if (uneven := np.flatnonzero((lengths != lengths[:1]) | (lengths < 0))).size:
-            raise ValueError(
-                f"The list in row {uneven[0] + 1:,} of column {name!r} is missing, or not as long "
-                f"as the first. Pad the lists, or pass --ignore {name!r}."
-            )
-        values = _to_numpy(name, column.flatten())
-        return values.reshape(len(column), lengths.max(initial=0), *values.shape[1:])
-    if pa.types.is_nested(kind):
-        raise ValueError(f"Column {name!r} holds {kind}. Flatten it, or pass --ignore {name!r}.")
-    if pa.types.is_decimal(kind) or (pa.types.is_boolean(kind) and column.null_count):
-        column = column.cast(pa.float64())
-    array: NDArray[Any] = column.to_numpy(zero_copy_only=False, writable=True)
-    return array
+def _read_column(file: Any, name: str, kind: Any, widest: int) -> NDArray[Any]:
+    is_flat = not getattr(kind, "storage_type", kind).num_fields
+    rows = _VALUES_AT_ONCE if is_flat else max(1, _VALUES_AT_ONCE // widest)
+    batches = file.iter_batches(rows, columns=[name], use_threads=False)
+    column = from_chunks(name, kind, (batch[name] for batch in batches), file.metadata.num_rows)
+    return column if column.flags.writeable else column.copy()
+
+
+def _without_overflow(fine: NDArray[Any], coarse: NDArray[Any]) -> NDArray[Any]:
+    """Spark's INT96 times have any year, but 64 bits of nanoseconds span only 1677 to 2262."""
+    return fine if np.array_equal(fine.astype(coarse.dtype), coarse, equal_nan=True) else coarse
