@@ -1,13 +1,14 @@
 """A slot's rows and random streams: a pure function of (seed, step, slot), whoever asks."""
 
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from tapes.scope import MakeRng
 from workers.job import Job
+from workers.shuffling import EpochOrders
 
 _ORDER, _TRANSFORM, _MODEL, _VALIDATION = range(4)
 
@@ -30,7 +31,11 @@ class Batches:
         first, last = (start - (-size * each // self._slots) for each in (slot, slot + 1))
         if not job.shuffle:
             return np.arange(first, last)
-        return _order(job.seed, epoch, len(job.train))[first:last]
+        return self._orders.rows(epoch, first, last)
+
+    @cached_property
+    def _orders(self) -> EpochOrders:
+        return EpochOrders(len(self._job.train), partial(_order_seed, self._job.seed))
 
     def load(self, rows: np.ndarray, step: int, slot: int) -> Mapping[str, Any]:
         job = self._job
@@ -67,18 +72,5 @@ def _stream(seed: int, purpose: int, step: int, slot: int) -> np.random.Generato
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, step, slot)))
 
 
-@lru_cache(maxsize=2)  # an asynchronous run can straddle two epochs
-def _order(seed: int, epoch: int, rows: int) -> np.ndarray:
-    order = shuffled(rows, np.random.SeedSequence(seed, spawn_key=(_ORDER, epoch, 0)))
-    order.flags.writeable = False
-    return order
-
-
-def shuffled(count: int, seed: np.random.SeedSequence) -> np.ndarray:
-    """A permutation from raw bits, which unlike `permutation` NumPy promises never to change."""
-    keys, low = np.random.PCG64(seed).random_raw(count), np.uint64((1 << count.bit_length()) - 1)
-    keys &= ~low
-    keys |= np.arange(count, dtype=np.uint64)  # sorting values is far quicker than an argsort
-    keys.sort()
-    keys &= low
-    return keys.view(np.int64)
+def _order_seed(seed: int, epoch: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(_ORDER, epoch, 0))

@@ -15,7 +15,7 @@ from parameter_server import LocalSGD, compression, optim
 from tapes import nn
 from tests.workers.jobs import column, rows, small_job, train_here
 from workers import Best, load, simulate
-from workers.batches import shuffled
+from workers.shuffling import shuffled
 
 
 def assert_same_run(result, expected):
