@@ -15,12 +15,16 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from typer.main import get_command
+from typer.testing import CliRunner
 
 from scripts import environment
+from workers.cli import app
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = "tapes", "parameter_server", "workers"
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+PROJECT = PYPROJECT["project"]
 
 
 @pytest.fixture(scope="module")
@@ -66,41 +70,63 @@ def test_the_pins_are_plain_versions_that_meet_every_requirement():
             assert pins[canonicalize_name(requirement.name)] in requirement.specifier
 
 
+def test_the_oldest_environment_pins_every_dependency_to_its_lower_bound():
+    pins = environment.lower_bounds(PYPROJECT).split()
+    assert "ray==2.55" in pins
+    for requirement in map(Requirement, PROJECT["dependencies"]):
+        (bound,) = (each.version for each in requirement.specifier if each.operator == ">=")
+        assert f"{requirement.name}=={bound}" in pins
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in get_command(app).commands)], ids=str)
+def test_every_command_prints_its_help(command):
+    """Old versions of Typer fail here with new ones of Click."""
+    done = CliRunner().invoke(app, [*command, "--help"], catch_exceptions=False)
+    assert done.exit_code == 0 and "Usage:" in done.output
+
+
+@pytest.mark.parametrize("command", get_command(app).commands)
+def test_a_missing_argument_is_a_usage_error(command):
+    done = CliRunner().invoke(app, [command], catch_exceptions=False)
+    assert done.exit_code == 2 and "Missing argument" in done.output
+
+
 class Tools:
     """Stands in for venv and pip, and notes what they were asked."""
 
-    def __init__(self):
-        self.asked, self.pip = [], lambda: 0
+    def __init__(self, folder):
+        self.folder, self.asked, self.pip = folder, [], lambda: 0
 
     def __call__(self, command, **_):
         if "venv" not in command:
             self.asked.append(command[-1])
+            self.pins = command[command.index("--constraint") + 1].read_text()
             return self.pip()
         self.asked.append("venv")
-        (environment.FOLDER / "bin").mkdir(parents=True, exist_ok=True)
-        (environment.FOLDER / "bin" / "python").touch()
+        (self.folder / "bin").mkdir(parents=True, exist_ok=True)
+        (self.folder / "bin" / "python").touch()
         return 0
+
+    def provide(self, *extras, pins=""):
+        environment.Environment(self.folder, PROJECT, pins).provide(set(extras))
 
 
 @pytest.fixture
 def tools(tmp_path, monkeypatch):
-    monkeypatch.setattr(environment, "FOLDER", tmp_path / "venvs" / "3")
-    monkeypatch.setattr(environment, "RECORD", environment.FOLDER / "made.json")
-    monkeypatch.setattr(subprocess, "call", stand_in := Tools())
+    monkeypatch.setattr(subprocess, "call", stand_in := Tools(tmp_path / "venvs" / "3"))
     return stand_in
 
 
 def test_an_environment_is_made_once_and_extras_are_added_to_it(tools):
     for extras in [], [], ["test"], [], ["peers"], ["test"]:
-        environment.provide("recipe", set(extras))
+        tools.provide(*extras)
     assert tools.asked == ["venv", ".", ".[test]", ".[peers,test]"]
 
 
-def test_new_pins_make_a_new_environment(tools, tmp_path, monkeypatch):
-    monkeypatch.setattr(environment, "PINS", tmp_path / "pins")
+def test_new_pins_make_a_new_environment(tools):
     for pins in "numpy==2.1.0", "numpy==2.1.0", "numpy==2.2.0":
-        environment.PINS.write_text(pins)
-        environment.provide(environment.recipe(PROJECT), set())
+        tools.provide(pins=pins)
+        assert tools.pins == pins
     assert tools.asked == ["venv", ".", "venv", "."]
 
 
@@ -108,12 +134,12 @@ def test_new_pins_make_a_new_environment(tools, tmp_path, monkeypatch):
 def test_a_killed_install_is_begun_again_but_a_refused_extra_spoils_nothing(
     tools, status, afterwards
 ):
-    environment.provide("recipe", set())
+    tools.provide()
     tools.pip = lambda: status
     with pytest.raises(SystemExit, match="pip could not install"):
-        environment.provide("recipe", {"peers"})
+        tools.provide("peers")
     tools.asked, tools.pip = [], lambda: 0
-    environment.provide("recipe", set())
+    tools.provide()
     assert tools.asked == afterwards
 
 
@@ -127,8 +153,8 @@ def test_two_commands_at_once_make_one_environment(tools, monkeypatch):
     monkeypatch.setattr(environment, "print", notice, raising=False)
     tools.pip = lambda: 0 if one_is_waiting.wait(30) else 1
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(environment.provide, ["recipe"] * 2, [set()] * 2))
-    assert tools.asked == ["venv", "."]
+        list(pool.map(tools.provide, ["test"] * 2))
+    assert tools.asked == ["venv", ".[test]"]
 
 
 @pytest.mark.parametrize(
