@@ -3,7 +3,14 @@
 #     scripts/cluster/submit.sh job.py --device cuda --workers 1:8 --server-resources steady=1
 # A worker's machine can go at no cost. A server's costs the steps since the last checkpoint, so
 # `steady` keeps the servers on the head.
+#
+# EC2 looks each image up by its public name. The head launches the workers, so after the first
+# `ray up` in an account, let its role do that (or give each ImageId an ami- id of your region):
+#     aws iam put-role-policy --role-name ray-autoscaler-v1 --policy-name public-images \
+#         --policy-document '{"Version": "2012-10-17", "Statement": {"Effect": "Allow",
+#         "Action": "ssm:GetParameters", "Resource": "arn:aws:ssm:*::parameter/aws/service/*"}}'
 cluster_name: tapefleet-spot-gpu
+auth_mode: token # needs Ray 2.61 or newer, on the nodes and where `ray up` is run
 provider: {type: aws, region: us-west-2, cache_stopped_nodes: false}
 auth: {ssh_user: ubuntu}
 max_workers: 8
@@ -14,28 +21,38 @@ available_node_types:
     resources: {CPU: 0, steady: 8}
     node_config:
       InstanceType: m7i.4xlarge
+      ImageId: resolve:ssm:/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
   spot-gpu:
     min_workers: 0
     max_workers: 8
     resources: {CPU: 4, GPU: 1}
-    node_config: # add an ImageId if Ray's default image has too old an NVIDIA driver
+    node_config:
       InstanceType: g5.xlarge
+      ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       InstanceMarketOptions: {MarketType: spot}
 
 # Build the wheel first, with `uv build --wheel`, and run `ray up` from the repository's root.
 file_mounts:
   ~/tapefleet-dist: ./dist
 setup_commands:
-  - test -d ~/tapefleet-env || (pip install uv && python -m uv venv --seed --python 3.12.8 ~/tapefleet-env)
-  - ~/tapefleet-env/bin/pip install "ray[default]==2.61.0" boto3 "cupy-cuda12x[ctk]>=14" ~/tapefleet-dist/*.whl
-  - grep -q tapefleet-env ~/.bashrc || echo '. ~/tapefleet-env/bin/activate' >> ~/.bashrc
+  - test -x ~/.local/bin/uv || curl -LsSf https://astral.sh/uv/install.sh | sh
+  # All nodes need one version of Python, down to the patch, and one of Ray.
+  - PATH=$PATH:~/.local/bin; test -d ~/tapefleet-env || uv venv --seed --python 3.12.8 ~/tapefleet-env
+  - >-
+    PATH=$PATH:~/.local/bin; uv pip install --python ~/tapefleet-env --reinstall-package tapefleet
+    "ray[default]==2.61.0" boto3 "cupy-cuda12x[ctk]>=14" ~/tapefleet-dist/*.whl
+  # For `ray attach`, `ray exec` and `ray down`, whose shells read this file.
+  - grep -qs tapefleet-env ~/.bashrc || printf '\n. ~/tapefleet-env/bin/activate\n' >> ~/.bashrc
 head_setup_commands: []
 head_start_ray_commands:
-  - ray stop
+  - . ~/tapefleet-env/bin/activate && ray stop
   - >-
-    ulimit -n 65536; ray start --head --port=6379 --disable-usage-stats
+    ulimit -n 65536; . ~/tapefleet-env/bin/activate &&
+    ray start --head --port=6379 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
-  - ray stop
-  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+  - . ~/tapefleet-env/bin/activate && ray stop
+  - >-
+    ulimit -n 65536; . ~/tapefleet-env/bin/activate &&
+    ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

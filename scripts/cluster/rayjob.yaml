@@ -1,8 +1,9 @@
-# One run on Kubernetes, on a cluster that grows to fit it and goes when it ends. Needs KubeRay.
+# One run on Kubernetes, on a cluster that grows to fit it and goes when it ends.
+# Needs KubeRay 1.5.1 or newer.
 #
-# Build an image from rayproject/ray:2.61.0 with Tapefleet installed, and put its name below. Then:
+# Build an image from rayproject/ray:2.61.0-py312 with Tapefleet installed (the tag without a suffix
+# has too old a Python), and put its name below. For another Ray, change rayVersion too. Then:
 #     kubectl create configmap tapefleet-job --from-file=job.py --from-file=model.py
-#     kubectl create secret generic tapefleet-token --from-literal=token="$(openssl rand -hex 32)"
 #     kubectl apply -f scripts/cluster/rayjob.yaml
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -19,21 +20,12 @@ spec:
   entrypoint: tapefleet train /job/job.py --workers 2:16 --run-dir /runs/first --resume --no-progress
   backoffLimit: 3
   shutdownAfterJobFinishes: true
-  submitterPodTemplate:
-    spec:
-      restartPolicy: Never
-      containers:
-        - name: submitter
-          image: &image registry.example.com/tapefleet:0.1.0
-          env: &environment
-            - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
-            - {name: RAY_AUTH_MODE, value: token}
-            - name: RAY_AUTH_TOKEN
-              valueFrom: {secretKeyRef: {name: tapefleet-token, key: token}}
   rayClusterSpec:
     rayVersion: "2.61.0"
     enableInTreeAutoscaling: true
-    autoscalerOptions: {env: *environment}
+    # KubeRay makes a token, gives it to every pod, and uses it to ask how the job is doing.
+    # For your own token, add the secretName (KubeRay 1.6) of a secret with the key auth_token.
+    authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:
@@ -41,8 +33,8 @@ spec:
           securityContext: {fsGroup: 100}
           containers:
             - name: head
-              image: *image
-              env: *environment
+              image: &image registry.example.com/tapefleet:0.1.0
+              env: &environment [{name: RAY_USAGE_STATS_ENABLED, value: "0"}]
               resources: {limits: {cpu: "4", memory: 16Gi}}
               volumeMounts:
                 - {name: job, mountPath: /job}

@@ -5,5 +5,12 @@
 #     scripts/cluster/submit.sh job.py --workers 2:8 --run-dir /home/ubuntu/runs/first
 #
 # The run directory is on the head. Give it an absolute path: Ray deletes the job's own folder.
+# Before Ray 2.61, a cluster with a token needs RAY_AUTH_MODE=token here.
 set -eu
-exec ray job submit --working-dir . -- python -m workers train "$@" --no-progress
+
+# A shell on the head reads the command, and old versions of Ray quote only words that have a space.
+command='exec python -m workers train'
+for argument; do
+    command="$command '$(printf %s "$argument" | sed "s/'/'\\\\''/g")'"
+done
+exec ray job submit --working-dir . -- sh -c "$command --no-progress"
