@@ -1,8 +1,9 @@
 """What a run gives back: a view of its directory."""
 
 import copy
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,13 @@ import numpy as np
 from tapes import nn
 from workers.job import Job
 from workers.runs.directory import RunDirectory, with_nans
-from workers.runs.history import Row, read_history
-from workers.runs.weights_file import map_weights
+from workers.runs.history import History, Row, check_history
+from workers.runs.weights_file import fingerprint_of, map_weights
+
+_SHARED_BYTES = 1 << 16  # a snapshot of a model copies only the arrays smaller than this
+_VERIFIED_BYTES = 1 << 28  # `load` reads no larger file just to check it
+
+logger = logging.getLogger("tapefleet")
 
 
 class Result:
@@ -31,11 +37,15 @@ class Result:
         self.steps: int = settings["result"]["steps"]
         self.stop_reason: str = settings["result"]["stop_reason"]
         self.metrics: dict[str, float] = with_nans(settings["result"]["metrics"])
-        # A run that was made longer, and has not ended again, has rows beyond its result.
-        self.history: list[Row] = [row for row in read_history(run) if row["step"] <= self.steps]
-        # Mapped now, so that they stay these weights if the run is given more epochs.
+        # Both are taken now, so that they stay this result's if the run is made longer.
+        self._history = History(run)
         self.weights: dict[str, np.ndarray] = map_weights(run.weights_path)
         self._untrained = model
+
+    @cached_property
+    def history(self) -> list[Row]:
+        """A row for each step. The file has more if the run was made longer and has not ended."""
+        return self._history.rows(self.steps)
 
     @cached_property
     def model(self) -> nn.Module:
@@ -50,7 +60,8 @@ class Result:
         for name in tables:
             weights[name].data = arrays[name]
         aliases = {alias for alias, name in model.weight_aliases().items() if name in tables}
-        rest = {name: array for name, array in arrays.items() if name not in tables | aliases}
+        placed = tables | aliases
+        rest = {name: array for name, array in arrays.items() if name not in placed}
         try:
             report = model.load_state_dict(rest, strict=False)
         except ValueError as error:
@@ -58,7 +69,7 @@ class Result:
             raise ValueError(
                 f"The model is not the one trained in {self.run_dir}. {cause}"
             ) from None
-        missing = set(report.missing_keys) - tables - aliases
+        missing = set(report.missing_keys) - placed
         if missing or report.unexpected_keys:
             raise ValueError(
                 f"The model is not the one trained in {self.run_dir}: the run has no weights for "
@@ -81,4 +92,27 @@ def load(run_dir: str | os.PathLike[str], job: Job | None = None) -> Result:
     if not isinstance(job, Job | None):
         hint = " Call it: load(run_dir, job())." if callable(job) else ""
         raise TypeError(f"job must be a Job, not a {type(job).__name__}.{hint}")
-    return Result(RunDirectory(run_dir), lambda: (job or rebuild(run_dir)).model)
+    run, model = RunDirectory(run_dir), snapshot(job.model) if job else None
+    result = Result(run, lambda: rebuild(run_dir).model if model is None else model)
+    check_history(run, result.steps)
+    path = run.weights_path
+    if path.stat().st_size <= _VERIFIED_BYTES and fingerprint_of(path) != result.fingerprint:
+        logger.warning("%s was altered after the run. Resume the run to write it again.", path)
+    return result
+
+
+def snapshot(model: nn.Module) -> nn.Module:
+    """A copy that later changes to `model` do not reach, except writes into its large arrays."""
+    parts = [*model.named_modules().values(), *model.named_weights().values()]
+    arrays = _arrays_in([vars(part) for part in parts], set())
+    return copy.deepcopy(model, {id(each): each for each in arrays if each.nbytes >= _SHARED_BYTES})
+
+
+def _arrays_in(holder: Any, seen: set[int]) -> Iterator[Any]:
+    if isinstance(holder, dict | list | tuple):
+        if id(holder) not in seen:
+            seen.add(id(holder))
+            for each in holder.values() if isinstance(holder, dict) else holder:
+                yield from _arrays_in(each, seen)
+    elif hasattr(type(holder), "nbytes") and hasattr(holder, "strides"):
+        yield holder

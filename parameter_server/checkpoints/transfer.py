@@ -15,6 +15,7 @@ from parameter_server.weights import INDArrayWeights
 from tapes.devices import Array, array_module, to_device, to_host
 
 WEIGHTS = "weights/"
+BUFFERS = "buffers/"
 _OPTIMIZER = "optimizer/"
 _READ_BYTES = 1 << 19  # a heap that such messages pass through grows to about a dozen of them
 

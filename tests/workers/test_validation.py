@@ -1,10 +1,14 @@
 """Metrics over every row, when they are taken, and `Best`."""
 
+import shutil
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import tapes
-from parameter_server import optim
+from parameter_server import LocalSGD, Sync, optim
+from parameter_server.checkpoints.store import Checkpoint, Store
 from tapes import nn
 from tests.workers.jobs import column, loss, rows, small_job, train_here
 from workers import Best, Job, simulate
@@ -78,6 +82,7 @@ def walk(scores, best):
         ([np.nan, 1, 3, np.nan, 2, 9, 9], Best("score", "max", patience=2), 3, 5),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Best watches")
 def test_best_keeps_its_weights_and_stops_at_one_step_anywhere(scores, best, kept, steps):
     job = walk(scores, best)
     for result in (
@@ -104,6 +109,40 @@ def test_patience_is_remembered_across_a_resume_and_can_be_extended(tmp_path):
         result = train_here(job, **where)
         assert (result.weights["place"], result.steps) == (2, 6)
     assert train_here(walk(scores, Best("score", patience=5)), **where).weights["place"] == 7
+
+
+def as_the_first_release_left_it(run, **facts):
+    """It counted the last step's validation, whether that was scheduled or not."""
+    store = Store(run / "checkpoints", durable=False)
+    last = Checkpoint(shutil.copytree(store.path(store.steps()[0]), run / "copy"))
+    del last.facts["is_finite"]
+    chunks = (chunk for key in last.arrays for chunk in last.chunks(key))
+    store.write(last.step, last.facts | facts, chunks)
+
+
+@pytest.mark.parametrize("score", [0, 9], ids=["the best so far", "a miss"])
+@pytest.mark.parametrize("kind", ["sync", "rounds of 4", "rounds of 5", "first release"])
+def test_the_extra_validation_of_a_last_step_does_not_count_in_a_longer_run(tmp_path, kind, score):
+    scores = [5] * 60
+    scores[7], scores[9] = 4, score
+    mode = LocalSGD(int(kind[-1])) if "rounds" in kind else Sync()
+    job = replace(walk(scores, Best("score", patience=3)), validate_every=4, mode=mode)
+    short = train_here(replace(job, steps=10), run_dir=tmp_path)
+    assert (short.weights["place"] == 10) == (score == 0)
+    if kind == "first release":
+        counted = {"misses": 1} if score else {"best_step": 10, "best_metrics": short.metrics}
+        as_the_first_release_left_it(tmp_path, **counted)
+    again = train_here(replace(job, steps=10), run_dir=tmp_path, resume=True)
+    assert again.summary() == short.summary()
+    resumed, unbroken = train_here(job, run_dir=tmp_path, resume=True), train_here(job)
+    assert (resumed.fingerprint, resumed.steps) == (unbroken.fingerprint, unbroken.steps)
+    assert (resumed.metrics, resumed.stop_reason) == (unbroken.metrics, "early_stopping")
+
+
+def test_best_warns_once_of_a_metric_that_is_nan():
+    with pytest.warns(UserWarning, match="'score', which is NaN after step 1") as caught:
+        assert train_here(walk([np.nan] * 5, Best("score", patience=2))).steps == 2
+    assert len(caught) == 1
 
 
 def test_best_warns_of_keeping_the_lowest_accuracy():

@@ -34,6 +34,7 @@ def sweep(
     where: options.Where,
 ) -> None:
     """Train every combination of the --set values. Run it again to finish what is left."""
+    from workers.driver.streams import forgiving_streams
     from workers.experiments.sweeps import Sweep
     from workers.runs.directory import to_json
     from workers.sources import file_source, job_function
@@ -42,11 +43,12 @@ def sweep(
     path, axes = run_dir or Path("runs", f"{Path(what).stem}-sweep"), _axes(grid or [])
     flags = where.arguments() | options.given(watching)
     arguments = {name: value for name, value in flags.items() if value is not None}
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a job may print
+    # A job may print.
+    with forgiving_streams(), redirect_stdout(sys.stderr if as_json else sys.stdout):
         plan = Sweep(job_function(source), axes, path, arguments, simulate=simulate, source=source)
         typer.echo(f"Sweep directory: {path}", err=True)
         rows = plan.run(with_labels=True)
-    typer.echo(_summary(rows, path), err=as_json)
+        typer.echo(_summary(rows, path))
     if as_json:
         typer.echo(to_json({"run_dir": str(path), "trials": rows}))
     if any(row["status"] == "failed" for row in rows):
@@ -93,7 +95,9 @@ def report(
     """Compare runs on one self-contained HTML page."""
     from workers.experiments.report.page import write_report
     from workers.experiments.report.tensorboard import write_events
+    from workers.runs.directory import local_path
 
+    output, tensorboard = local_path(output), tensorboard and local_path(tensorboard)
     if output.suffix not in (".html", ".htm"):  # and so never one of a run's own files
         raise ValueError(f"--output names a page, such as report.html, not {output}.")
     write_report(runs, output)

@@ -9,23 +9,16 @@ from workers.cli import options
 
 def status(run: options.Run, as_json: options.Json = False) -> None:
     """Show a run's progress, its live processes and its recoveries."""
-    from workers.runs.directory import LIVE_STATES, RunDirectory, to_json
+    from workers.runs.directory import RunDirectory, to_json
+    from workers.runs.history import check_history
 
     directory = RunDirectory(run)
     settings = directory.settings()
-    known = {
-        "state": "starting",
-        "step": 0,
-        "steps": settings["steps"],
-        "workers": [],
-        "servers": [],
-    }
-    known |= directory.status()
-    if known["state"] in LIVE_STATES and not directory.is_in_use:
-        known |= {"state": "killed", "workers": [], "servers": []}
+    known = directory.current_status()
     if "result" in settings and known["state"] in ("finished", "stopped"):
         known["result"] = settings["result"]
     known["checkpoints"] = sorted(directory.checkpoints.steps())
+    check_history(directory, max([known.get("result", {}).get("steps", 0), *known["checkpoints"]]))
     typer.echo(to_json(known) if as_json else "\n".join(_lines(known, "simulated" in settings)))
     if not as_json and known["state"] in ("killed", "stopped", "failed"):
         typer.echo(f"Go on with: tapefleet resume {run}")

@@ -47,13 +47,17 @@ def train(
     reading: options.Reading,
 ) -> None:
     """Train a job file, a table, or the embedded digits."""
+    from workers.driver.streams import forgiving_streams
+    from workers.runs.directory import local_path
     from workers.settings import split_settings
 
     if resume and run_dir is None:
         raise ValueError("--resume needs the --run-dir to resume from.")
+    run_dir = run_dir and local_path(run_dir)
     placement = where.arguments()
     flags = options.given(table) | options.given(reading)
-    source = source_of(what, flags) | {"settings": split_settings(settings or [])}
+    with forgiving_streams():
+        source = source_of(what, flags) | {"settings": split_settings(settings or [])}
     with nullcontext(run_dir) if run_dir else _new_directory(what) as path:
         _run(source, placement, watching, path, resume=resume, as_json=as_json)
 
@@ -69,10 +73,12 @@ def resume(
     where: options.Where,
 ) -> None:
     """Go on with a run from its last checkpoint. --set epochs=N makes it longer."""
+    from workers.driver.streams import forgiving_streams
     from workers.settings import overridden, split_settings
     from workers.sources import stored_source
 
-    source = stored_source(run, job_file)
+    with forgiving_streams():
+        source = stored_source(run, job_file)
     source["settings"] = overridden(source.get("settings", {}), split_settings(settings or []))
     placement = _stored_placement(run) | where.arguments()
     _run(source, placement, watching, run, resume=True, as_json=as_json)
@@ -135,6 +141,7 @@ def _run(
     as_json: bool,
 ) -> None:
     from workers.driver.conduct import conduct
+    from workers.driver.streams import forgiving_streams
     from workers.placement import Placement
     from workers.runs.directory import to_json
     from workers.sources import build
@@ -142,24 +149,27 @@ def _run(
 
     controls = checked_controls(**asdict(watching))
     venue = venue_for(Placement.of(**placement), source=source)
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a job may print
+    # A job may print.
+    with forgiving_streams(), redirect_stdout(sys.stderr if as_json else sys.stdout):
         job = build(source)
         typer.echo(f"Run directory: {run_dir}", err=True)
         result = conduct(job, venue, controls, run_dir, resume=resume)
-    typer.echo(_summary(result, source), err=as_json)
-    if as_json:
+        typer.echo(_summary(result, source))
+    if as_json:  # the one thing whose loss is an error
         typer.echo(to_json(result.summary()))
 
 
 def _summary(result: "Result", source: "Source") -> str:
     from workers.driver.progress import format_metrics
     from workers.runs import RunDirectory
+    from workers.runs.history import last_row
 
-    seconds = result.history[-1]["seconds"] if result.history else 0
+    run = RunDirectory(result.run_dir)
+    seconds = (last_row(run, result.steps) or {}).get("seconds", 0)
     ending = "Stopped early after" if result.stop_reason == "early_stopping" else "Finished"
     lines = [f"{ending} {result.steps:,} steps in {seconds:.1f} s."]
     if result.metrics:
-        step = RunDirectory(result.run_dir).settings()["result"]["weights_step"]
+        step = run.settings()["result"]["weights_step"]
         best = (
             "" if step == result.steps else f" (the best, at step {step:,}, whose weights are kept)"
         )

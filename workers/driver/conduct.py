@@ -16,21 +16,22 @@ from importlib import metadata
 from typing import Any
 
 from parameter_server.checkpoints.store import Checkpoint
-from parameter_server.checkpoints.transfer import WEIGHTS
 from workers import arithmetic, preflight
 from workers.driver.journal import Journal
+from workers.driver.outcome import Outcome
 from workers.driver.progress import showing_progress
-from workers.driver.saver import BUFFERS, latest_checkpoint, standing_at
+from workers.driver.resuming import Resumption
 from workers.driver.signals import Interrupts
-from workers.driver.standing import Standing
+from workers.driver.standing import standing_at
+from workers.driver.streams import forgiving_streams
 from workers.driver.supervisor import Controls, Supervisor
 from workers.fleets.fleet import Fleet
 from workers.job import Job
 from workers.plan import Plan
-from workers.result import Result
-from workers.runs.directory import RunDirectory, replacing
-from workers.runs.identity import differences, identity
-from workers.runs.weights_file import write_weights
+from workers.result import Result, snapshot
+from workers.runs.directory import RunDirectory, state_after
+from workers.runs.history import check_history
+from workers.runs.identity import differences, identity, warn_of_changes
 
 logger = logging.getLogger("tapefleet")
 
@@ -78,6 +79,7 @@ def _conduct(
     job: Job, venue: Venue, controls: Controls, run: RunDirectory, *, resume: bool
 ) -> Result:
     with ExitStack() as stack:
+        stack.enter_context(forgiving_streams(only_closed=True))
         stack.enter_context(arithmetic.one_thread())
         # A new directory is made only for a job that has passed its checks.
         if existed := run.path.exists():
@@ -90,18 +92,28 @@ def _conduct(
         if not existed:
             stack.enter_context(run.locked())
             _stored_settings(run, resume=False)  # another driver may have been quicker
-        checkpoint = latest_checkpoint(run, plan)
-        standing = standing_at(checkpoint)
+        untrained = snapshot(job.model)
+        outcome = Outcome(run, plan, settings)
+        resumption = Resumption(run, plan, outcome)
+        standing, checkpoint = resumption.start()
+        check_history(run, standing.step)
         with Interrupts() as interrupts:
             if reason := standing.stop_reason(plan.steps, job.best):
-                run.write_status(run.status() | {"state": "finished", "workers": [], "servers": []})
-                _write_result(run, plan, settings, standing, reason)
+                outcome.write(standing, reason)
+                _write_final_status(run, standing.step, plan.steps)
             else:
+                start = _Start(plan, run, settings, checkpoint, resumption, outcome)
                 with _telling_how_to_resume(run, settings):
-                    _supervise(_Start(plan, run, settings, checkpoint), fleet, controls, interrupts)
+                    _supervise(start, fleet, controls, interrupts)
             if interrupts.received:
                 interrupts.raise_received()
-        return Result(run, lambda: job.model)
+        return Result(run, lambda: untrained)
+
+
+def _write_final_status(run: RunDirectory, step: int, steps: int) -> None:
+    status = {name: value for name, value in run.status().items() if name != "error"}
+    final = {"state": "finished", "step": step, "steps": steps, "workers": [], "servers": []}
+    run.write_status(status | final)
 
 
 @dataclass(frozen=True)
@@ -110,6 +122,8 @@ class _Start:
     run: RunDirectory
     settings: dict[str, Any]
     checkpoint: Checkpoint | None
+    resumption: Resumption
+    outcome: Outcome
 
 
 def _supervise(
@@ -120,7 +134,11 @@ def _supervise(
 ) -> None:
     """The result is written before the fleet is closed, so a hung shutdown costs no weights."""
     plan, run = start.plan, start.run
-    with opening as fleet, showing_progress(plan.steps, enabled=controls.progress) as progress:
+    with (
+        opening as fleet,
+        forgiving_streams(),
+        showing_progress(plan.steps, enabled=controls.progress) as progress,
+    ):
         interrupts.install()
         run.write_settings(start.settings)
         journal = Journal(plan, fleet, run, progress, controls.on_step)
@@ -132,8 +150,16 @@ def _supervise(
 
         interrupts.stop_gently = stop_gently
         try:
-            standing, reason = Supervisor(plan, fleet, run, journal, controls).run(start.checkpoint)
-            _write_result(run, plan, start.settings, standing, reason)
+            supervisor = Supervisor(plan, fleet, run, journal, controls)
+            standing, reason = supervisor.run(start.checkpoint, start.resumption)
+            # Like any other failure, one of `on_step` leaves an earlier result as it was.
+            if not (journal.failure and reason == "interrupted" and start.outcome.record):
+                start.outcome.write(standing, reason)
+            if reason == "interrupted":
+                advice = _resuming(run, start.settings)
+                logger.warning("Saved step %s. %s", f"{standing.step:,}", advice)
+            if journal.failure:
+                raise journal.failure
         except BaseException as error:
             with suppress(OSError):  # a full disk has been told of already
                 is_failure = isinstance(error, Exception)
@@ -142,11 +168,7 @@ def _supervise(
             raise
         finally:
             interrupts.stop_gently = lambda: False  # nothing is left to save
-        journal.write_status("stopped" if reason in ("on_step", "interrupted") else "finished")
-        if reason == "interrupted":
-            logger.warning(
-                "Saved step %s. %s", f"{standing.step:,}", _resuming(run, start.settings)
-            )
+        journal.write_status(state_after(reason))
 
 
 @contextmanager
@@ -192,14 +214,16 @@ def _settings(
             f"The run in {run.path} was {kind}, and one history cannot mix virtual and real "
             f"seconds. {_resuming(run, stored)}"
         )
-    job = identity(plan)
-    if stored and (changed := differences(stored["job"], job)):
+    given = identity(plan, stored)
+    if stored and (changed := differences(stored, given)):
         listed = "\n".join(f"  - {each}" for each in changed[:10])
         raise ValueError(
             f"This is not the job that was trained in {run.path}, so it cannot be resumed:\n"
             f"{listed}\nChange that back, or use a new run directory."
         )
-    return stored | venue.settings | {"job": job, "steps": plan.steps, "versions": _versions()}
+    if stored:
+        warn_of_changes(stored, given)
+    return stored | venue.settings | given | {"versions": _versions()}
 
 
 @cache
@@ -209,28 +233,6 @@ def _versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
-
-
-def _write_result(
-    run: RunDirectory, plan: Plan, settings: dict[str, Any], standing: Standing, reason: str
-) -> None:
-    step = standing.best_step or standing.step
-    checkpoint, model = Checkpoint(run.checkpoints.path(step)), plan.job.model
-    keys = {name: WEIGHTS + name for name in model.named_weights()}
-    keys |= {alias: keys[name] for alias, name in model.weight_aliases().items()}
-    # The names of `state_dict`, without the copies that it would make of every table.
-    persistent = set(model.load_state_dict({}, strict=False).missing_keys)
-    keys |= {name: BUFFERS + name for name in model.named_buffers() if name in persistent}
-    with replacing(run.weights_path, durable=run.durable) as partial:
-        fingerprint = write_weights(partial, checkpoint, keys)
-    result = {
-        "fingerprint": fingerprint,
-        "steps": standing.step,
-        "weights_step": step,
-        "stop_reason": reason,
-        "metrics": standing.best_metrics or standing.metrics or {},
-    }
-    run.write_settings(settings | {"result": result})
 
 
 def _resuming(run: RunDirectory, settings: dict[str, Any]) -> str:

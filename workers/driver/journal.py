@@ -31,7 +31,8 @@ class Journal:
     ) -> None:
         self.step = 0
         self.is_interrupted = False
-        self._unwanted_from: int | None = None  # the step at which `on_step` returned False
+        self.failure: BaseException | None = None  # what `on_step` raised, held until the save
+        self._unwanted_from: int | None = None  # the step at which `on_step` asked to stop
         self._plan, self._fleet, self._run = plan, fleet, run
         self._progress, self._on_step = progress, on_step
         self._state = "starting"
@@ -55,7 +56,9 @@ class Journal:
         """Why to save and stop. After a rollback, the step that `on_step` saw is regained first."""
         if self.is_interrupted:
             return "interrupted"
-        return "on_step" if self._unwanted_from and self.step >= self._unwanted_from else None
+        if self._unwanted_from and self.step >= self._unwanted_from:
+            return "interrupted" if self.failure else "on_step"
+        return None
 
     def rewind(self, standing: Standing) -> None:
         cut_history(self._run, standing.step)
@@ -149,8 +152,21 @@ class Journal:
         self._loss = rows[-1]["loss"]
         self._progress.show(rows)
         for row in rows:
-            if self._on_step and row["step"] > self._told:
+            if row["step"] > self._told:
                 self._told = row["step"]
-                answer = self._on_step(row)
-                if answer is False or answer is np.False_:
+                if not self._is_wanted(row):
                     self._unwanted_from = self._unwanted_from or row["step"]
+
+    def _is_wanted(self, row: Row) -> bool:
+        """Ask `on_step` whether the run is to go on."""
+        if not self._on_step or self.failure:
+            return True
+        try:
+            answer = self._on_step(row)
+        except BaseException as error:
+            is_second_signal = self.is_interrupted and not isinstance(error, Exception)
+            if is_second_signal or not self._run.durable:
+                raise
+            self.failure = error
+            return False
+        return answer is not False and answer is not np.False_

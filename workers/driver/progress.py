@@ -24,7 +24,7 @@ class Progress:
 
 class _Lines(Progress):
     def __init__(self, steps: int) -> None:
-        self._steps = steps
+        self._steps, self._stream = steps, sys.stderr
         self._recent: deque[Row] = deque(maxlen=_RECENT_STEPS)
         self._validation = ""
         self._shown_at = -_LINE_SECONDS
@@ -40,7 +40,7 @@ class _Lines(Progress):
     def _draw(self, row: Row) -> None:
         if row["step"] == self._steps or time.monotonic() - self._shown_at >= _LINE_SECONDS:
             self._shown_at = time.monotonic()
-            print(self._text(row), file=sys.stderr, flush=True)
+            print(self._text(row), file=self._stream, flush=True)
 
     def _text(self, last: Row) -> str:
         first, *rest = rows = list(self._recent)
@@ -83,7 +83,7 @@ def showing_progress(steps: int, *, enabled: bool) -> Iterator[Progress]:
         with progress.Progress(
             progress.BarColumn(bar_width=16),
             text,
-            console=console.Console(stderr=True),
+            console=console.Console(file=sys.stderr),
             expand=True,
             refresh_per_second=4,
             redirect_stdout=sys.stdout.isatty(),

@@ -1,4 +1,4 @@
-"""When checkpoints are written, what goes into them, and which one a run goes back to."""
+"""When checkpoints are written, what goes into them, and which are kept."""
 
 import logging
 from collections.abc import Iterator
@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from parameter_server.checkpoints.store import Checkpoint, Chunk, DamagedCheckpointError, chunks_of
-from parameter_server.checkpoints.transfer import WEIGHTS, gather
+from parameter_server.checkpoints.transfer import BUFFERS, WEIGHTS, gather
 from parameter_server.protocol.messages import Pause
 from tapes.devices import to_host
-from workers.driver.standing import Standing
+from workers.driver.finite import FiniteCheck
+from workers.driver.standing import Standing, standing_at
 from workers.fleets.fleet import Fleet, Lost
 from workers.plan import Plan
 from workers.runs.directory import RunDirectory
 from workers.runs.history import sync_history
 
-BUFFERS = "buffers/"
 SLOTS = "slots/"
 KEPT = 3
 INTERVAL_SECONDS = 30.0
@@ -27,47 +27,6 @@ _INTERVAL_AFTER_ROLLBACK = 1.0  # then doubling: faults come in bursts, and must
 _RESTS_PER_WRITE = 4  # so that a huge table is not being copied and written all the time
 
 logger = logging.getLogger("tapefleet")
-
-
-def standing_at(checkpoint: Checkpoint | None) -> Standing:
-    return Standing(**checkpoint.facts) if checkpoint else Standing()
-
-
-def latest_checkpoint(run: RunDirectory, plan: Plan) -> Checkpoint | None:
-    """The newest whole checkpoint that the plan can go on from."""
-    store, damaged = run.checkpoints, {}
-    bereft: Checkpoint | None = None
-    for step in store.steps():
-        try:
-            checkpoint = Checkpoint(store.path(step))
-            if step > plan.steps:
-                raise ValueError(
-                    f"{run.path} has reached step {step:,}, but the job ends at step "
-                    f"{plan.steps:,}. Give it more steps or epochs, or use a new run directory."
-                )
-            if plan.boundary(step) != step:  # a last, short round, which a longer job never takes
-                continue
-            checkpoint.verify()
-            bereft = bereft or checkpoint  # whole itself, should its `best` turn out not to be
-            if (best := standing_at(checkpoint).best_step) not in (None, step):
-                Checkpoint(store.path(best or 0)).verify()
-        except DamagedCheckpointError as error:
-            damaged[step] = str(error)
-            continue
-        for bad, cause in damaged.items():
-            logger.warning("%s; going back to the checkpoint of step %d.", cause, step)
-            store.set_aside(bad, "damaged")
-        return checkpoint
-    if bereft:
-        logger.warning("%s, so the best weights so far are lost.", damaged[bereft.step])
-        bereft.facts |= {"best_step": None, "best_metrics": None, "misses": 0}
-        return bereft
-    if damaged:
-        raise DamagedCheckpointError(
-            f"No whole checkpoint is left: {'; '.join(dict.fromkeys(damaged.values()))}. "
-            f"To start from step 0, remove {store.folder}."
-        )
-    return None
 
 
 class Saver:
@@ -79,6 +38,8 @@ class Saver:
         self._writing: Future[None] | None = None
         self._interval = INTERVAL_SECONDS
         self._step, self._due_at = 0, 0.0
+        self._finite = FiniteCheck(plan.job)
+        self._warned: set[str] = set()
 
     def begin(self, step: int, *, after_rollback: bool) -> None:
         if after_rollback:
@@ -142,14 +103,46 @@ class Saver:
             yield from chunks_of(key, to_host(array))
 
     def _write(self, standing: Standing, chunks: Iterator[Chunk]) -> None:
-        store, started = self._run.checkpoints, self._fleet.now()
+        started, facts = self._fleet.now(), asdict(standing)
         sync_history(self._run)  # a checkpoint is never ahead of the history
-        store.write(standing.step, asdict(standing), chunks)
-        recent = [step for step in store.steps() if step <= standing.step][:KEPT]
-        keep = set(recent)
-        for step in recent:
-            with suppress(DamagedCheckpointError):
-                keep.add(standing_at(Checkpoint(store.path(step))).best_step or step)
-        store.prune(keep)
+        try:
+            self._run.checkpoints.write(standing.step, facts, self._checked(chunks, facts))
+        except FloatingPointError as error:
+            if standing.counted(self._plan.job.best).best_step in (None, standing.step):
+                raise
+            self._warn_once("weights", f"{error} The best weights are from before that.")
+        else:
+            self._prune(standing.step)
         ended = self._fleet.now()
         self._due_at = ended + max(self._interval, _RESTS_PER_WRITE * (ended - started))
+
+    def _checked(self, chunks: Iterator[Chunk], facts: dict[str, Any]) -> Iterator[Chunk]:
+        found: list[str] = []
+        yield from self._finite.watch(chunks, facts["step"], found)
+        facts["is_finite"] = not found
+        if found:  # no error: the weights are finite, and a user's rule may keep an infinity
+            self._warn_once(
+                "state",
+                f"After step {facts['step']:,}, {found[0]}. If that is an overflow, those weights "
+                "no longer learn: clip the gradients, or use a wider dtype. The last checkpoint "
+                "with finite state is kept.",
+            )
+
+    def _prune(self, step: int) -> None:
+        """Keep the last few, the last that is all finite, and the best that each refers to."""
+        store, keep, has_finite = self._run.checkpoints, set(), False
+        for place, each in enumerate(each for each in store.steps() if each <= step):
+            if place < KEPT:
+                keep.add(each)
+            with suppress(DamagedCheckpointError):
+                checkpoint = Checkpoint(store.path(each))
+                is_finite = checkpoint.facts.get("is_finite", True)
+                if place < KEPT or (is_finite and not has_finite):
+                    keep |= {each, standing_at(checkpoint).best_step or each}
+                has_finite |= is_finite
+        store.prune(keep)
+
+    def _warn_once(self, subject: str, text: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            logger.warning("%s", text)

@@ -1,19 +1,21 @@
 """The driver's loop: train to the next pause, validate, save; and on a loss, go back."""
 
 import pickle
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from parameter_server.checkpoints.store import Checkpoint
-from parameter_server.checkpoints.transfer import scatter
+from parameter_server.checkpoints.transfer import BUFFERS, scatter
 from parameter_server.protocol import failures
 from parameter_server.protocol.blueprint import Start
 from parameter_server.protocol.messages import Orders, Pause, Report, Task
 from tapes.devices import to_host
 from workers.driver.journal import Journal
-from workers.driver.saver import BUFFERS, SLOTS, Saver, latest_checkpoint, standing_at
-from workers.driver.standing import Standing
+from workers.driver.resuming import Resumption
+from workers.driver.saver import SLOTS, Saver
+from workers.driver.standing import Standing, is_better, is_scheduled, standing_at
 from workers.driver.watchdog import Watchdog
 from workers.evaluation import summarise
 from workers.fleets.fleet import Fleet, Joined, Lost
@@ -26,7 +28,7 @@ FRUITLESS_ROLLBACKS = 5
 
 @dataclass(frozen=True)
 class Controls:
-    """How the user keeps an eye and a hand on a run. None of it changes a weight."""
+    """Callbacks, progress and checkpoint settings of a run. None of it changes a weight."""
 
     on_step: Callable[[dict[str, Any]], object] | None = None
     checkpoint_every: int | None = None
@@ -38,7 +40,7 @@ class Supervisor:
     def __init__(
         self, plan: Plan, fleet: Fleet, run: RunDirectory, journal: Journal, controls: Controls
     ) -> None:
-        self._plan, self._fleet, self._run, self._journal = plan, fleet, run, journal
+        self._plan, self._fleet, self._journal = plan, fleet, journal
         self._saver = Saver(plan, fleet, run, controls.checkpoint_every)
         self._watchdog = Watchdog(fleet, controls.slot_timeout, plan.layout.shards)
         self._window = fleet.steps_ahead if controls.on_step else None
@@ -47,8 +49,9 @@ class Supervisor:
         self._task = Task(0, 0)
         self._workers: list[str] = []
         self._owners: list[str] = []
+        self._has_warned_of_metric = False
 
-    def run(self, checkpoint: Checkpoint | None) -> tuple[Standing, str]:
+    def run(self, checkpoint: Checkpoint | None, resumption: Resumption) -> tuple[Standing, str]:
         """Train until there is a reason to stop, which is returned. The last step is saved."""
         rollbacks: list[int] = []  # the step that each went back to
         try:
@@ -57,10 +60,10 @@ class Supervisor:
                     self._begin(checkpoint, after_rollback=bool(rollbacks))
                     if reason := self._train():
                         return self._standing, reason
-                    checkpoint = Checkpoint(self._run.checkpoints.path(self._standing.step))
+                    checkpoint = resumption.latest_checkpoint()
                 except Lost as lost:
                     self._saver.settle()
-                    checkpoint = latest_checkpoint(self._run, self._plan)
+                    checkpoint = resumption.latest_checkpoint()
                     rollbacks.append(step := standing_at(checkpoint).step)
                     if rollbacks.count(step) > FRUITLESS_ROLLBACKS:
                         raise self._giving_up(lost, step) from None
@@ -109,7 +112,9 @@ class Supervisor:
                 raise self._nonfinite(pause)
             if pause.step == validation:
                 metrics = self._validate()
-                self._standing = self._standing.validated(metrics, best)
+                self._standing = replace(self._standing, metrics=metrics)
+                if is_scheduled(plan, pause.step):
+                    self._standing = self._standing.counted(best)
                 journal.validated(metrics)
             reason = self._standing.stop_reason(plan.steps, best) or journal.stop_reason
             if reason == "on_step" and validation and not self._standing.metrics:
@@ -125,7 +130,17 @@ class Supervisor:
 
     def _validate(self) -> dict[str, float]:
         pause = self._perform(self._standing.step, len(self._plan.batches.validation))
-        return summarise(map(pickle.loads, pause.results))
+        metrics, best = summarise(map(pickle.loads, pause.results)), self._plan.job.best
+        if best and not is_better(metrics, None, best) and not self._has_warned_of_metric:
+            self._has_warned_of_metric = True
+            value = str(metrics.get(best.metric, "missing")).replace("nan", "NaN")
+            warnings.warn(
+                f"Best watches {best.metric!r}, which is {value} after step {pause.step:,}. Such a "
+                "validation is never the best, and uses up patience. Look for NaN in the "
+                "validation data, or a division by zero in the metric.",
+                stacklevel=1,
+            )
+        return metrics
 
     def _perform(self, until: int, validation_slots: int = 0) -> Pause:
         """Give the leader a task, and keep up with it until it pauses."""

@@ -9,21 +9,24 @@ from workers.plan import Plan
 from workers.result import load
 from workers.runs.directory import RunDirectory
 from workers.runs.history import Row
-from workers.runs.identity import differences, identity
+from workers.runs.identity import differences, identity, warn_of_changes
 from workers.training import train
 
 
 def replay(run_dir: str | os.PathLike[str], job: Job, *, progress: bool = False) -> str:
     """The fingerprint that `job` reaches along the run's history. The run is only read."""
-    history, settings = load(run_dir, job).history, RunDirectory(run_dir).settings()
+    result, settings = load(run_dir, job), RunDirectory(run_dir).settings()
     slots, steps = settings["job"]["micro_batches"], settings["result"]["weights_step"]
     plan = Plan(job, job.micro_batches or slots, None, 1)
-    if changed := differences(settings["job"], identity(plan)):
+    if changed := differences(settings, given := identity(plan, settings)):
         raise ValueError(
             f"This is not the job that was trained in {run_dir}: {'; '.join(changed[:10])}. "
             "Change that back, or name the right file with --job FILE."
         )
-    mode = _recorded(history[:steps], steps, slots) if job.mode.updates_per_slot else job.mode
+    warn_of_changes(settings, given)
+    mode = (
+        _recorded(result.history[:steps], steps, slots) if job.mode.updates_per_slot else job.mode
+    )
     # Validation only chose the step whose weights were kept, and that is known now.
     unvalidated = replace(job, validation=None, validate_every=None, best=None)
     again = replace(unvalidated, mode=mode, micro_batches=slots, steps=steps, epochs=None)

@@ -13,23 +13,29 @@ from workers.runs.history import read_history
 _LAST_COLUMNS = "fingerprint", "run_dir", "error"
 
 
-def _result(run: RunDirectory) -> dict[str, Any]:
+def is_readable(run: RunDirectory) -> bool:
     try:
-        return dict(run.settings().get("result", {}))
+        return bool(run.settings())
     except (FileNotFoundError, ValueError):  # not begun; or damaged, which its attempt will say
-        return {}
+        return False
+
+
+def _result(run: RunDirectory) -> dict[str, Any]:
+    return dict(run.settings().get("result", {})) if is_readable(run) else {}
 
 
 def is_finished(run: RunDirectory) -> bool:
     """A trial that `on_step` stopped is over too; one that a signal stopped is not."""
-    return bool(_result(run).get("stop_reason", "interrupted") != "interrupted")
+    has_ended = _result(run).get("stop_reason", "interrupted") != "interrupted"
+    return has_ended and run.weights_path.exists()
 
 
 def outcome(run: RunDirectory, error: str | None = None) -> dict[str, Any]:
     if error or not is_finished(run):
         status = "failed" if error else "pending"
         return {"status": status, "run_dir": str(run.path), "error": error}
-    result, history = _result(run), read_history(run)
+    result = _result(run)
+    history = read_history(run, result["steps"])
     last = history[-1] if history else {}
     measures = {
         "status": "finished",

@@ -10,20 +10,20 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from workers import sources
 from workers.driver.conduct import Venue, conduct
+from workers.driver.streams import forgiving_streams
 from workers.driver.supervisor import Controls
 from workers.experiments.report.page import write_report
-from workers.experiments.results import is_finished, outcome, table_row, write_results
+from workers.experiments.results import is_finished, is_readable, outcome, table_row, write_results
 from workers.experiments.simulation import virtual_venue
 from workers.experiments.trials import Axes, Trial, labelled, trials_of
 from workers.fleets.simulated import Conditions
 from workers.job import Job
 from workers.placement import Placement
-from workers.runs.directory import FORMAT, RunDirectory, replacing
+from workers.runs.directory import FORMAT, RunDirectory, local_path, replacing
 from workers.settings import make_job
 from workers.training import checked_controls, venue_for
 
@@ -53,7 +53,7 @@ def sweep(
         raise TypeError(f"grid must give values by name, as in {{'lr': [0.1, 0.01]}}, not {grid!r}")
     function = (lambda: job) if isinstance(job, Job) else job
     axes = {name: labelled(name, values) for name, values in grid.items()}
-    return Sweep(function, axes, Path(run_dir), arguments, simulate=simulate).run()
+    return Sweep(function, axes, run_dir, arguments, simulate=simulate).run()
 
 
 class Sweep:
@@ -61,14 +61,14 @@ class Sweep:
         self,
         function: Callable[..., Job],
         axes: Axes,
-        path: Path,
+        path: str | os.PathLike[str],
         arguments: dict[str, Any],
         *,
         simulate: bool,
         source: sources.Source | None = None,
     ) -> None:
         """With a `source`, the labels in `axes` are texts that `--set` would take."""
-        self._function, self._path, self._source = function, path, source
+        self._function, self._path, self._source = function, local_path(path), source
         self._arguments, self._is_simulated = arguments, simulate
         known = _CONTROLS | (_CONDITIONS | {"workers", "servers"} if simulate else _PLACEMENT)
         if unknown := sorted(arguments.keys() - known):
@@ -90,7 +90,7 @@ class Sweep:
         if directory.holds_a_run:
             raise FileExistsError(f"{self._path} holds a run. Give the sweep another directory.")
         runs = [RunDirectory(self._path / trial.name) for trial in self._trials]
-        with directory.locked(), ExitStack() as ray:
+        with forgiving_streams(only_closed=True), directory.locked(), ExitStack() as ray:
             slots, has_ray = self._slots(), False
             outcomes = [outcome(run) for run in runs]
             for place, (trial, run) in enumerate(zip(self._trials, runs, strict=True)):
@@ -105,7 +105,7 @@ class Sweep:
                     self._start_ray(ray)
                 outcomes[place] = self._attempt(trial, run, slots)
             self._write(outcomes)
-            if begun := [run.path for run in runs if run.holds_a_run]:
+            if begun := [run.path for run in runs if is_readable(run)]:
                 write_report(begun, self._path / "report.html")
         return self._rows(outcomes, with_labels=with_labels)
 
@@ -183,7 +183,8 @@ class Sweep:
 
     def _say(self, text: str) -> None:
         if self._progress:
-            print(text, file=sys.stderr)
+            with forgiving_streams():
+                print(text, file=sys.stderr)
 
 
 def _venue_settings(function: Callable[..., Job], axes: Axes, known: frozenset[str]) -> set[str]:

@@ -3,7 +3,9 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+import re
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,11 +17,36 @@ from parameter_server.checkpoints.store import Store, sync
 FORMAT = 1
 LIVE_STATES = "starting", "running", "recovering"
 
+_URL = re.compile(r"[a-z][a-z0-9+.-]+:(/|$|:[a-z]+:)", re.IGNORECASE)  # a `Path` folds // to /
+_SETTINGS = {"job": dict, "steps": int}
+_RESULT = {
+    "fingerprint": str,
+    "steps": int,
+    "weights_step": int,
+    "stop_reason": str,
+    "metrics": dict,
+}
+_STATUS = {"state": str, "step": int, "steps": int, "workers": list, "servers": list}
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Refuses a URL, which would otherwise become a local folder with a name such as `s3:`."""
+    local = Path(path)
+    if url := next(filter(_URL.match, [str(path), str(local)]), None):
+        shown = re.sub(r":/(?!/)", "://", url, count=1)
+        if not local.exists():
+            raise ValueError(
+                f"{shown} is a URL, and Tapefleet works only with local paths. Give a local or "
+                "mounted folder, and copy it to or from there."
+            )
+        warnings.warn(f"{shown} is taken as the local path {local.resolve()}.", stacklevel=1)
+    return local
+
 
 class RunDirectory:
     def __init__(self, path: str | os.PathLike[str], *, durable: bool = True) -> None:
         """A directory that is not `durable` is a temporary one: not worth waiting for the disk."""
-        self.path, self.durable = Path(path), durable
+        self.path, self.durable = local_path(path), durable
         self.history_path = self.path / "history.jsonl"
         self.weights_path = self.path / "weights.safetensors"
         self.checkpoints = Store(self.path / "checkpoints", durable=durable)
@@ -76,21 +103,42 @@ class RunDirectory:
             raise FileNotFoundError(
                 f"{self.path} is not a run directory: it has no run.json.{hint}"
             )
-        if settings.get("format", 0) > FORMAT:
+        if isinstance(settings.get("format"), int) and settings["format"] > FORMAT:
             raise ValueError(
                 f"{self.path} is in run format {settings['format']}, newer than the format "
                 f"{FORMAT} that this Tapefleet reads. Upgrade Tapefleet."
             )
+        lacking = _lacking(settings, _SETTINGS)
+        if not lacking and "result" in settings:
+            lacking = _lacking(settings["result"], _RESULT)
+        if lacking:
+            raise ValueError(f"{self.path / 'run.json'} is damaged: it lacks {lacking!r}.")
         return settings
 
     def write_settings(self, settings: dict[str, Any]) -> None:
         self._write("run.json", settings | {"format": FORMAT}, durable=self.durable)
 
     def status(self) -> dict[str, Any]:
+        """Empty if it is missing or damaged. It is not synced, so a power cut can do either."""
         try:
-            return self._read("status.json") or {}
-        except ValueError:  # it is not synced, so a power cut can leave it empty
+            status = self._read("status.json") or {}
+        except ValueError:
             return {}
+        is_damaged = _lacking(status, _STATUS) or not isinstance(status.get("recoveries", []), list)
+        return {} if is_damaged else status
+
+    def current_status(self) -> dict[str, Any]:
+        """The status for a reader: from run.json if it is lost, and `killed` if its driver is."""
+        settings = self.settings()
+        nobody: dict[str, Any] = {"workers": [], "servers": []}
+        result = settings.get("result", {})
+        known = {"state": "starting", "step": result.get("steps", 0), "steps": settings["steps"]}
+        status = self.status() or known | nobody
+        if status["state"] not in LIVE_STATES or self.is_in_use:
+            return status
+        if result and not self.status():
+            return status | {"state": state_after(result["stop_reason"])}
+        return status | nobody | {"state": "killed"}
 
     def write_status(self, status: dict[str, Any]) -> None:
         self._write("status.json", status, durable=False)
@@ -109,6 +157,16 @@ class RunDirectory:
     def _write(self, name: str, content: dict[str, Any], *, durable: bool) -> None:
         with replacing(self.path / name, durable=durable) as partial:
             partial.write_text(to_json(content, indent=1) + "\n", encoding="utf-8")
+
+
+def state_after(stop_reason: str) -> str:
+    return "stopped" if stop_reason in ("on_step", "interrupted") else "finished"
+
+
+def _lacking(content: Any, kinds: Mapping[str, type]) -> str | None:
+    """The first key that is missing, or of another type."""
+    found = content if isinstance(content, dict) else {}
+    return next((key for key, kind in kinds.items() if not isinstance(found.get(key), kind)), None)
 
 
 @contextmanager

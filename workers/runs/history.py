@@ -1,10 +1,13 @@
-"""history.jsonl: a line per committed step, each step once."""
+"""history.jsonl: a line per committed step, each step once. Damage costs only the lines it hits."""
 
+import io
 import json
+import logging
 import math
 import os
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from parameter_server.checkpoints.store import sync
@@ -12,15 +15,55 @@ from workers.runs.directory import RunDirectory, to_json, with_nans
 
 Row: TypeAlias = dict[str, Any]
 
+_BLOCK_BYTES = 1 << 20
+_COUNTS = "step", "epoch", "samples", "bytes_pushed", "bytes_pulled", "staleness"
+_TIMES = "seconds", "compute_seconds", "wait_seconds"
+_GARBAGE_TO_ZERO = bytes(byte if 32 <= byte < 128 or byte == 10 else 0 for byte in range(256))
 
-def read_history(run: RunDirectory) -> list[Row]:
-    rows = [row for row, _ in _lines(run)]
-    for row in rows:
-        if row["loss"] is None:
-            row["loss"] = math.nan
-        if "validation" in row:
-            row["validation"] = with_nans(row["validation"])
-    return rows
+logger = logging.getLogger("tapefleet")
+
+
+class History:
+    """The file's bytes as they are now, whatever later becomes of it. Parsing is what is slow."""
+
+    def __init__(self, run: RunDirectory) -> None:
+        self._path, self._data = run.history_path, b""
+        with suppress(FileNotFoundError):
+            self._data = self._path.read_bytes()
+
+    def rows(self, steps: int | None = None) -> list[Row]:
+        """Those of the first `steps` steps, or all. It warns if any of them is missing."""
+        found = {row["step"]: row for line in io.BytesIO(self._data) if (row := _parse(line))}
+        steps = max(found, default=0) if steps is None else steps
+        rows = [found[step] for step in sorted(found) if 0 < step <= steps]
+        if len(rows) < steps:
+            _warn_of_damage(self._path, steps)
+        return rows
+
+
+def read_history(run: RunDirectory, steps: int | None = None) -> list[Row]:
+    return History(run).rows(steps)
+
+
+def check_history(run: RunDirectory, steps: int) -> None:
+    """Warn if one of the first `steps` steps is missing. A long file's lines are only counted."""
+    if not run.history_path.exists() or run.history_path.stat().st_size <= _BLOCK_BYTES:
+        read_history(run, steps)
+        return
+    lines = 0
+    with run.history_path.open("rb") as file:
+        while lines < steps and (block := file.read(_BLOCK_BYTES) + file.readline()):
+            sound = block.translate(_GARBAGE_TO_ZERO).partition(b"\0")[0]
+            lines += sound.count(b"}\n")
+            if len(sound) < len(block):
+                break
+    if lines < steps:
+        _warn_of_damage(run.history_path, steps)
+
+
+def last_row(run: RunDirectory, step: int) -> Row | None:
+    """The row of `step`, or else the last one before it."""
+    return _find_from_end(run.history_path, step)[0]
 
 
 def append_history(run: RunDirectory, rows: Iterable[Row]) -> None:
@@ -33,25 +76,54 @@ def append_history(run: RunDirectory, rows: Iterable[Row]) -> None:
 
 
 def cut_history(run: RunDirectory, step: int) -> None:
-    """Drop the steps after `step`, unread: they were never synced, and may be garbage."""
+    """Drop the steps after `step`. Only those are read: they may be garbage, as none was synced."""
     run.history_path.touch()
-    kept = islice(_lines(run), step)
-    os.truncate(run.history_path, sum(size for row, size in kept if row["step"] <= step))
+    os.truncate(run.history_path, _find_from_end(run.history_path, step)[1] if step else 0)
 
 
 def sync_history(run: RunDirectory) -> None:
     if run.durable:
+        run.history_path.touch()
         sync(run.history_path)
 
 
-def _lines(run: RunDirectory) -> Iterator[tuple[Row, int]]:
-    if not run.history_path.exists():
-        return
-    with run.history_path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):  # the driver died while writing it
-                return
-            try:
-                yield json.loads(line), len(line)
-            except ValueError:
-                raise ValueError(f"{run.history_path} is damaged at line {number}.") from None
+def _find_from_end(path: Path, step: int) -> tuple[Row | None, int]:
+    """The last row up to `step`, and where its line ends."""
+    with suppress(FileNotFoundError):
+        for line, end in _lines_backwards(path):
+            if (row := _parse(line)) and row["step"] <= step:
+                return row, end
+    return None, 0
+
+
+def _lines_backwards(path: Path) -> Iterator[tuple[bytes, int]]:
+    with path.open("rb") as file:
+        start = end = file.seek(0, os.SEEK_END)
+        while end:
+            start = file.seek(max(start - _BLOCK_BYTES, 0))
+            lines = io.BytesIO(file.read(end - start)).readlines()
+            for line in reversed(lines[1:] if start else lines):  # the first may be cut
+                yield line, end
+                end -= len(line)
+
+
+def _parse(line: bytes) -> Row | None:
+    """None for a damaged line, or one that the driver died while writing."""
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        row: Row = json.loads(line)
+        if row["loss"] is None:
+            row["loss"] = math.nan
+        if "validation" in row:
+            row["validation"] = with_nans(row["validation"])
+        are_numbers = all(isinstance(row[name], int | float) for name in (*_TIMES, "loss"))
+        if are_numbers and all(type(row[name]) is int for name in _COUNTS) and line[-1:] == b"\n":
+            return row
+    return None
+
+
+def _warn_of_damage(path: Path, steps: int) -> None:
+    logger.warning(
+        "%s is damaged or cut short, so the history lacks some of steps 1 to %s. The weights do "
+        "not depend on it.",
+        *(path, f"{steps:,}"),
+    )

@@ -1,25 +1,73 @@
 """What must stay the same for a resumed run to be the same run."""
 
+import warnings
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from parameter_server.modes import LocalSGD
 from parameter_server.optim import describe
 from workers.plan import Plan
 from workers.readers import Dataset
+from workers.runs.captured import schedule_values
+from workers.runs.checksums import checksum, is_mapped
 
 _WHOLE_BYTES = 1 << 30  # larger data, and data on disk, is recognised by a sample of its rows
 _SAMPLE_ROWS = 256
 
 
-def identity(plan: Plan) -> dict[str, Any]:
+def identity(plan: Plan, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """run.json's `job` and `details`. `stored` is what the run has there already, if anything."""
+    job, was = plan.job, stored.get("job", {})
+    described = _describe_job(plan)
+    details: dict[str, Any] = {"columns": {}}
+    # Validation chooses the weights only through `best`.
+    validation = job.validation if job.best else None
+    for name, data in ("training data", job.train), ("validation data", validation):
+        described[name] = None
+        if data is not None:
+            described[name], objects = _describe_data(data, was.get(name))
+            details["columns"][name] = objects
+    captured, lengths = schedule_values(job.optimizer, "optimizer")
+    if isinstance(job.mode, LocalSGD):
+        outer = schedule_values(job.mode.outer, "mode.outer")
+        captured, lengths = captured | outer[0], lengths | outer[1]
+    if job.best:
+        captured["validate_every"] = str(job.validate_every or plan.batches.steps_per_epoch)
+    details |= {"settings": captured, "schedule lengths": lengths}
+    return {"job": described, "details": details, "steps": plan.steps}
+
+
+def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+    """What makes `given` another job. The first release recorded no details."""
+    found = _compare(stored["job"], given["job"])
+    if not found and "columns" in (details := stored.get("details", {})):
+        found = _compare(details["columns"], given["details"]["columns"])
+    return found
+
+
+def warn_of_changes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """These may be meant: a schedule can follow the job's length, or be lowered after a NaN."""
+    was, now = stored.get("details", {}), given["details"]
+    kinds = ["settings", *(["schedule lengths"] if stored["steps"] == given["steps"] else [])]
+    if changed := [each for k in kinds if k in was for each in _compare(was[k], now[k])]:
+        warnings.warn(
+            f"The job has changed since the run was stored: {'; '.join(changed[:10])}. The run "
+            "goes on with the new values, so its weights may differ from an unbroken run's. If "
+            "that is not meant, stop it and change them back.",
+            stacklevel=6,
+        )
+
+
+def _describe_job(plan: Plan) -> dict[str, Any]:
     job, model = plan.job, plan.job.model
     arrays = {}
     for name, weight in model.named_weights().items():
         arrays[name] = f"{weight.dtype} {weight.shape}"
         if not weight.is_trainable:  # its values come from the job, not from a checkpoint
-            given = weight.is_given and f"checksum {_checksum(weight.initial(job.seed, name)):08x}"
+            given = weight.is_given and f"checksum {checksum(weight.initial(job.seed, name)):08x}"
             arrays[name] += f" frozen with {given or 'values from the seed'}"
     arrays |= {name: f"{each.dtype} {each.shape}" for name, each in model.named_buffers().items()}
     return {
@@ -33,18 +81,15 @@ def identity(plan: Plan) -> dict[str, Any]:
         "mode": describe(job.mode),
         "compression": describe(job.compression),
         "best": job.best and f"{job.best.goal} {job.best.metric}",
-        "training data": _describe_data(job.train),
-        # It chooses the weights only through `best`.
-        "validation data": job.best and _describe_data(job.validation),
     }
 
 
-def differences(stored: dict[str, Any], given: dict[str, Any], within: str = "") -> list[str]:
+def _compare(stored: dict[str, Any], given: dict[str, Any], within: str = "") -> list[str]:
     found = []
     for name in stored | given:
         was, now = stored.get(name), given.get(name)
         if isinstance(was, dict) and isinstance(now, dict):
-            found += differences(was, now, f"{name}: ")
+            found += _compare(was, now, f"{name}: ")
         elif was != now:
             found.append(f"{within}{name} was {_shown(was)} and is now {_shown(now)}")
     return found
@@ -54,17 +99,26 @@ def _shown(value: object) -> str:
     return "absent" if value is None else str(value)
 
 
-def _describe_data(data: Dataset) -> str:
-    columns = data.columns
-    if columns is None or sum(column.nbytes for column in columns.values()) > _WHOLE_BYTES:
-        columns = data[np.unique(np.linspace(0, len(data) - 1, _SAMPLE_ROWS).astype(np.int64))]
-    checksum = 0
+def _describe_data(data: Dataset, was: str | None) -> tuple[str, dict[str, str]]:
+    whole = data.columns
+    if whole is not None and sum(column.nbytes for column in whole.values()) > _WHOLE_BYTES:
+        whole = None
+    if whole is not None and not any(map(is_mapped, whole.values())):
+        return _describe_columns(len(data), whole)
+    rows = np.unique(np.linspace(0, len(data) - 1, _SAMPLE_ROWS).astype(np.int64))
+    sampled = _describe_columns(len(data), data[rows])
+    if whole is None or was in (None, sampled[0]):
+        return sampled
+    return _describe_columns(len(data), whole)  # as the first release took a copy-on-write map
+
+
+def _describe_columns(rows: int, columns: Mapping[str, np.ndarray]) -> tuple[str, dict[str, str]]:
+    """One text for all the columns but those of objects, which have one each."""
+    total, objects = 0, {}
     for name, column in sorted(columns.items()):
-        checksum = zlib.crc32(f"{name} {column.dtype} {column.shape[1:]}".encode(), checksum)
-        if not column.dtype.hasobject:
-            checksum = _checksum(column, checksum)
-    return f"{len(data):,} rows with checksum {checksum:08x}"
-
-
-def _checksum(array: np.ndarray, so_far: int = 0) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, so_far)
+        total = zlib.crc32(f"{name} {column.dtype} {column.shape[1:]}".encode(), total)
+        if column.dtype.hasobject:
+            objects[f"column {name!r}"] = f"values with checksum {checksum(column):08x}"
+        else:
+            total = checksum(column, total)
+    return f"{rows:,} rows with checksum {total:08x}", objects

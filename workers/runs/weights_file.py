@@ -43,6 +43,15 @@ def write_weights(path: Path, checkpoint: Checkpoint, keys: Mapping[str, str]) -
     return digest.hexdigest()
 
 
+def fingerprint_of(path: Path) -> str | None:
+    """None if there is no such file."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except FileNotFoundError:
+        return None
+
+
 def map_weights(path: Path) -> dict[str, np.ndarray]:
     """The file's arrays, read from the disk as they are touched. Writes stay in memory."""
     dtypes = {_code(np.dtype(char)): np.dtype(char) for char in "?efdbhiqBHIQ"}
@@ -55,5 +64,7 @@ def map_weights(path: Path) -> dict[str, np.ndarray]:
             .reshape(entry["shape"])
             for name, entry in json.loads(data[8:start].tobytes()).items()
         }
-    except (ValueError, KeyError, IndexError) as error:
+    except FileNotFoundError:
+        raise FileNotFoundError(f"{path} is missing. Resume the run to write it again.") from None
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged. Resume the run to write it again.") from error

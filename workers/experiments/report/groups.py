@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workers.runs.directory import RunDirectory
+from workers.runs.directory import RunDirectory, local_path
 from workers.runs.history import Row, read_history
 
 _SHOWN = "mode", "compression", "optimizer", "batch_size", "micro_batches"
@@ -20,6 +20,15 @@ class Run:
     settings: dict[str, Any]
     status: dict[str, Any]
     history: list[Row]
+
+    @property
+    def places(self) -> list[int]:
+        """Each row's step, from 0. A damaged history has gaps."""
+        return [row.get("step", place) - 1 for place, row in enumerate(self.history, 1)]
+
+    @property
+    def steps(self) -> int:
+        return int(max(self.status.get("step", 0), max(self.places, default=-1) + 1))
 
     @property
     def is_simulated(self) -> bool:
@@ -74,21 +83,19 @@ class Group:
 def read_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
     """A directory of runs, such as a sweep's, stands for all of them."""
     found: list[Path] = []
-    for path in (Path(each).resolve() for each in paths):
+    for path in (local_path(each).resolve() for each in paths):
         inside = [] if (path / "run.json").exists() else sorted(path.glob("*/run.json"))
         found += [each.parent for each in inside] or [path]
     directories = [RunDirectory(path) for path in dict.fromkeys(found)]
     root = os.path.commonpath([each.path.parent for each in directories])
-    return [
-        Run(str(each.path.relative_to(root)), each.settings(), _status(each), read_history(each))
-        for each in directories
-    ]
+    return [_read(each, str(each.path.relative_to(root))) for each in directories]
 
 
-def _status(directory: RunDirectory) -> dict[str, Any]:
-    status = directory.status()
-    has_ended = status.get("state") in ("finished", "stopped", "failed")
-    return status if has_ended or directory.is_in_use else status | {"state": "killed"}
+def _read(directory: RunDirectory, name: str) -> Run:
+    settings, status = directory.settings(), directory.current_status()
+    has_result = status["state"] in ("finished", "stopped") and "result" in settings
+    steps = max(status["step"], settings["result"]["steps"]) if has_result else None
+    return Run(name, settings, status, read_history(directory, steps))
 
 
 def group_seeds(runs: list[Run]) -> list[Group]:

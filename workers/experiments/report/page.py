@@ -144,7 +144,7 @@ def _run_row(run: Run, colour: str, metrics: list[str]) -> list[object]:
     return [
         _key(run.name, colour),
         ": ".join(filter(None, [state, run.status.get("error")])),
-        f"{len(run.history):,}",
+        f"{run.steps:,}",
         *("" if scores.get(name) is None else f"{scores[name]:.4g}" for name in metrics),
         _duration(run.history[-1]["seconds"] if run.history else None, run.is_simulated),
         f"{sum(row['bytes_pushed'] for row in run.history):,}",

@@ -43,9 +43,9 @@ def _value(row: Row, metric: str | None) -> float:
 
 def _by_seed(group: Group, values: Callable[[Run], Iterable[float]]) -> np.ma.MaskedArray:
     """A row for each run and a column for each step, masked where there is no finite value."""
-    table = np.full((len(group.runs), max(len(run.history) for run in group.runs)), np.nan)
+    table = np.full((len(group.runs), max(run.steps for run in group.runs)), np.nan)
     for row, run in zip(table, group.runs, strict=True):
-        row[: len(run.history)] = list(values(run))
+        row[run.places] = list(values(run))
     return np.ma.MaskedArray(table, ~np.isfinite(table))
 
 
