@@ -36,27 +36,38 @@ _pinned = SharedContext()
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
     """BLAS splits sums by its thread count, so that count changes bits."""
-    # OpenMP and Accelerate keep a count for each calling thread; the others, one for the process.
     with (
-        _pinned.use(_process_on_one_thread),
+        _pinned.use(_keeping_thread_counts),
         ThreadpoolController().select(user_api="openmp").limit(limits=1),
         _accelerate_on_one_thread(),
     ):
+        for library in _blas_libraries():  # by every run, as some keep a count for each thread
+            _set_threads(library, 1)
         yield
 
 
 @contextlib.contextmanager
-def _process_on_one_thread() -> Iterator[None]:
+def _keeping_thread_counts() -> Iterator[None]:
     """A BLAS that is loaded meanwhile starts on one thread, and ends with as many as NumPy's."""
-    blas = ThreadpoolController().select(user_api="blas")
-    counts = {each.filepath: each.num_threads for each in blas.lib_controllers}
+    counts = {library.filepath: library.num_threads for library in _blas_libraries()}
     try:
-        with environment(_ONE_THREAD), blas.limit(limits=1):
+        with environment(_ONE_THREAD):
             yield
     finally:
-        for each in ThreadpoolController().select(user_api="blas").lib_controllers:
-            if each.filepath not in counts:
-                each.set_num_threads(max(counts.values(), default=1))
+        for library in _blas_libraries():
+            _set_threads(library, counts.get(library.filepath, max(counts.values(), default=1)))
+
+
+def _blas_libraries() -> list[Any]:
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+def _set_threads(library: Any, count: int) -> None:
+    """Newer threadpoolctl silently ignores all Python threads but the one that last set a count."""
+    release = getattr(library, "clear_controlling_thread", lambda force: None)
+    release(force=True)
+    library.set_num_threads(count)
+    release(force=True)
 
 
 @contextlib.contextmanager

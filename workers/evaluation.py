@@ -1,8 +1,9 @@
 """Validation: each slot is measured on its own, and the measures are joined in row order."""
 
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tapes.devices import fetch, on_host, to_host
 from workers.batches import ValidationSlots
 from workers.job import Job
 from workers.readers import as_dataset
+from workers.seeding import seeded_globals
 
 Measures: TypeAlias = Mapping[str, Mean | list[Collect]]
 
@@ -21,20 +23,46 @@ class _Measures(Semigroup[Any]):
         return MEANS.combine(left, right) if isinstance(left, Mean) else left + right
 
 
+class _MissingColumnError(KeyError):
+    def __str__(self) -> str:
+        name, present = self.args
+        return f"The job reads the column {name!r}, but the data to evaluate has only {present}."
+
+
+class _Batch(dict[str, Any]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise _MissingColumnError(name, list(self))
+
+
 def measure(
-    job: Job, model: nn.Module, batch: Mapping[str, Any], rows: int, rng: scope.MakeRng
+    job: Job,
+    model: nn.Module,
+    batch: Mapping[str, Any],
+    rows: int,
+    rng: scope.MakeRng,
+    on_missing: Callable[[str], None] = lambda _: None,
 ) -> Measures:
-    """The loss and metrics of one slot, on the host."""
+    """The loss and metrics of one slot, on the host.
+
+    A loss that reads a column which the batch lacks is left out, and `on_missing` is told the name.
+    """
+    batch = _Batch(batch)
 
     def run() -> Measures:
-        loss = job.loss(model, batch)
+        try:
+            loss = {"loss": job.loss(model, batch)}
+        except _MissingColumnError as error:
+            if not job.metrics:
+                raise
+            on_missing(error.args[0])
+            loss = {}
         metrics = job.metrics(model, batch) if job.metrics else {}
         if not isinstance(metrics, Mapping):
             raise TypeError(
                 "metrics must return named values, as in {'accuracy': ...}, "
                 f"not {type(metrics).__name__}."
             )
-        return _as_measures({"loss": loss, **metrics}, rows)
+        return _as_measures({**loss, **metrics}, rows)
 
     return scope.evaluate(run, rng=rng, keep_tapes=not all(map(on_host, batch.values())))
 
@@ -68,6 +96,14 @@ def _as_measure(name: str, value: Any, rows: int) -> Mean | list[Collect]:
     return Mean(float(value) * rows, rows)
 
 
+def warn_of_no_loss(column: str) -> None:
+    warnings.warn(
+        f"The data to evaluate lacks the column {column!r}, which the loss reads, so only the "
+        "metrics are computed.",
+        stacklevel=1,
+    )
+
+
 def summarise(slots: Iterable[Measures]) -> dict[str, float]:
     totals = reduce(Named(_Measures()).combine, slots)
     return {
@@ -84,7 +120,12 @@ def _joined(parts: list[Collect]) -> Collect:
 def evaluate(job: Job, model: nn.Module, data: Any) -> dict[str, float]:
     """The job's loss and metrics on `data`, in this process."""
     slots = ValidationSlots(job, as_dataset(data), job.micro_batches or 1)
-    return summarise(
-        measure(job, model, slots.data[rows], len(rows), slots.rng(slot))
-        for slot, rows in enumerate(map(slots.rows, range(len(slots))))
-    )
+
+    def measured(slot: int) -> Measures:
+        with seeded_globals(job.seed, "validation", slot):
+            rows = slots.rows(slot)
+            return measure(
+                job, model, slots.data[rows], len(rows), slots.rng(slot), warn_of_no_loss
+            )
+
+    return summarise(map(measured, range(len(slots))))

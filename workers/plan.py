@@ -27,6 +27,7 @@ class Plan:
         self.job.train = as_dataset(job.train)
         self.job.validation = None if job.validation is None else as_dataset(job.validation)
         self.slots = slots
+        self.first_loss: float | None = None  # what the checks before a run found for slot 0
         self.batches = Batches(self.job, slots)
         self.steps = int(job.steps or (job.epochs or 0) * self.batches.steps_per_epoch)
 

@@ -10,10 +10,10 @@ import numpy as np
 from parameter_server.modes import Async, LocalSGD, Sync
 from parameter_server.weights import check_optimizer
 from tapes.nn.kernels.tuned import plain_only
-from tapes.tables import Table
+from workers import determinism
+from workers.evaluation import warn_of_no_loss
 from workers.plan import Plan
 from workers.readers import Dataset
-from workers.worker.replica import Replica
 
 _HIGHER_IS_BETTER = re.compile(r"(^|_)(acc|accuracy|auc|f1|precision|r2|recall)$")
 
@@ -48,18 +48,7 @@ def _check_combination(plan: Plan) -> None:
 
 def _rehearse(plan: Plan) -> None:
     """Run the user's functions once, forward only, on the rows likeliest to be out of range."""
-    job = plan.job
-
-    def initial_rows(name: str, ids: np.ndarray) -> np.ndarray:
-        table = plan.blueprint.weights[name]
-        assert isinstance(table, Table)
-        return table.initial_rows(job.seed, name, ids)
-
-    replica = Replica(plan, np, initial_rows)
-    weights = plan.blueprint.weights
-    replica.bind_weights(
-        {name: weights[name].initial(job.seed, name) for name in plan.layout.dense}
-    )
+    job, replica = plan.job, determinism.initial_replica(plan)
     slots = _with_extremes(plan.batches.rows(0, 0), job.train)
     passes = [replica.run(rows, 0, 0, backward=False) for rows in slots]
     counted = [each for each in passes if each.value.count]  # a slot may be masked out entirely
@@ -68,11 +57,12 @@ def _rehearse(plan: Plan) -> None:
             "The loss touches no trainable weight, so nothing would be learned. Compute it "
             "from the `model` that it is given, with no .value or .item() on the way."
         )
+    plan.first_loss = determinism.first_loss(plan, replica)
     if job.validation is None:
         return
     names: Mapping[str, Any] = {}
     for rows in _with_extremes(plan.batches.validation.rows(0), job.validation):
-        names = replica.validate(0, rows)
+        names = replica.validate(0, rows, on_missing=warn_of_no_loss)
     if job.best and job.best.metric not in names:
         raise ValueError(f"Best watches {job.best.metric!r}, but the metrics are {list(names)}.")
     if job.best and job.best.goal == "min" and _HIGHER_IS_BETTER.search(job.best.metric.lower()):

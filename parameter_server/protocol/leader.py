@@ -339,4 +339,5 @@ class Leader:
             if self._now - holding.since > STRAGGLER_SECONDS
         ]
         self._reported = ledger.step
-        self._outbox[DRIVER].append(Report(list(ledger.rows), pause, overdue, self._error))
+        report = Report(list(ledger.rows), pause, overdue, self._error, ledger.first_loss)
+        self._outbox[DRIVER].append(report)

@@ -31,6 +31,7 @@ class Ledger:
         self.applied = -1
         self.buffers = start.buffers
         self.rows: deque[dict[str, Any]] = deque()  # those the driver has not yet heard
+        self.first_loss: float | None = None  # of the first slot, from the initial weights
         self.bytes_pulled = 0
         self.bytes_pushed = [0] * blueprint.layout.shards
         self._blueprint = blueprint
@@ -42,6 +43,9 @@ class Ledger:
         work = update.work
         if not skipped:
             self.applied = work.step
+        if work.step == work.first == update.version == 0:
+            first: Outcome = update.results[0][0]
+            self.first_loss = first.loss / first.count if first.count else 0.0
         if self._blueprint.mode.updates_per_slot:
             self._order.append([work.step + 1, work.first, staleness])
         compute = sum(update.seconds) / len(update.seconds)

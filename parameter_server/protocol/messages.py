@@ -204,6 +204,7 @@ class Report(NamedTuple):
     pause: Pause | None
     overdue: list[Overdue]
     error: bytes | None
+    first_loss: float | None = None  # of the first slot, from the initial weights
 
 
 class Frame(NamedTuple):

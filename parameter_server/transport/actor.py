@@ -23,6 +23,7 @@ from parameter_server.transport import segments
 from parameter_server.transport.endpoint import Card, Endpoint
 
 PULSE_SECONDS = 1.5
+_COMPILERS = "numba.", "llvmlite.", "cupy.cuda.compiler", "importlib."
 
 T = TypeVar("T")
 
@@ -56,6 +57,12 @@ class Host:
     def stack(self) -> str:
         frame = sys._current_frames().get(self._thread.ident or 0)
         return "".join(traceback.format_stack(frame)[-12:]) if frame else ""
+
+    def is_compiling(self) -> bool:
+        """Whether the computation is waiting for a compiler, or for an import."""
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        frames = traceback.walk_stack(frame) if frame else ()
+        return any(str(f.f_globals.get("__name__")).startswith(_COMPILERS) for f, _ in frames)
 
     def _in_turn(self, chore: Callable[[], T]) -> T:
         """Run `chore` between two steps."""

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import os
+import signal
 from contextlib import suppress
 
 import numpy as np
@@ -19,6 +21,23 @@ def rows(count, seed=0, dtype=np.float32):
 
 def loss(model, batch):
     return nn.cross_entropy(model(batch["x"]), batch["y"])
+
+
+class FreezingOnArrival:
+    """The usual loss, but the first other process to unpickle it stops."""
+
+    def __init__(self, mark):
+        self.mark, self.maker = mark, os.getpid()
+
+    def __call__(self, model, batch):
+        return loss(model, batch)
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if os.getpid() != self.maker:
+            with suppress(FileExistsError):
+                self.mark.touch(exist_ok=False)
+                os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def metrics(model, batch):

@@ -9,7 +9,8 @@ import pytest
 
 from parameter_server import LocalSGD, compression
 from scripts import chaos
-from tests.workers.jobs import loss, small_job
+from scripts.chaos import Blow
+from tests.workers.jobs import FreezingOnArrival, loss, small_job
 from workers import train
 from workers.driver import watchdog
 from workers.runs import RunDirectory
@@ -46,13 +47,13 @@ def causes(result):
 @pytest.mark.parametrize(
     ("transport", "blows"),
     [
-        ("auto", [("worker", signal.SIGKILL), ("server", signal.SIGSTOP)]),
-        ("ray", [("server", signal.SIGKILL), ("worker", signal.SIGSTOP)]),
+        ("auto", [Blow("worker", signal.SIGKILL), Blow("server", signal.SIGSTOP)]),
+        ("ray", [Blow("server", signal.SIGKILL), Blow("worker", signal.SIGSTOP)]),
+        pytest.param("auto", chaos.BLOWS, marks=[pytest.mark.slow, pytest.mark.timeout(900)]),
     ],
 )
 def test_chaos_ends_with_the_clean_fingerprint(transport, blows):
-    faults = chaos.disturb(transport, blows, seed=1)
-    assert [(fault.victim, fault.signal) for fault in faults] == blows
+    assert [fault.blow for fault in chaos.disturb(transport, blows, seed=1)] == blows
 
 
 def test_a_worker_that_is_stopped_in_mid_step_and_wakes_later_changes_nothing(tmp_path):
@@ -101,6 +102,24 @@ def test_slot_timeout_replaces_the_only_worker(tmp_path):
     result = train(job, workers=1, slot_timeout=0.5, progress=False)
     assert "outlasted slot_timeout" in causes(result)[0]
     assert result.fingerprint == clean_fingerprint()
+
+
+def test_compiling_does_not_count_towards_slot_timeout():
+    def compile_for_a_while():
+        import numba
+
+        started = time.monotonic()
+        while time.monotonic() - started < 3:
+            numba.njit(lambda x: (x * 2).sum()).compile("float32(float32[:])")
+
+    job = small_job(loss=in_an_actor(compile_for_a_while, row=7), shuffle=False, steps=1)
+    assert causes(train(job, workers=1, slot_timeout=0.3, progress=False)) == []
+
+
+def test_an_actor_that_freezes_as_it_starts_is_replaced(tmp_path):
+    job = small_job(loss=FreezingOnArrival(tmp_path / "frozen"))
+    assert train(job, workers=2, progress=False).fingerprint == clean_fingerprint()
+    assert (tmp_path / "frozen").exists()
 
 
 def test_a_slot_that_kills_every_worker_is_named():

@@ -24,7 +24,7 @@ from parameter_server.transport.endpoint import Card, Endpoint
 from tapes.devices import ArrayModule, load_device
 from tapes.nn.kernels.scatter import take_rows
 from workers import arithmetic
-from workers.cluster.shipping import Crate
+from workers.cluster.pickling import Crate
 from workers.plan import Plan
 from workers.worker.slot_state import State
 from workers.worker.worker import Superseded, Worker
@@ -80,7 +80,8 @@ class Actor:
 
     def _start(self, address: str, briefing: Briefing, crate: Crate) -> Identity:
         os.environ.update(briefing.environment)
-        sys.path += [path for path in briefing.search_path if path not in sys.path]
+        if briefing.search_path:  # the driver's own, ahead of the folders that Ray adds
+            sys.path[:] = dict.fromkeys([*briefing.search_path, *sys.path])
         if missing := [name for name in LIBRARIES if not importlib.util.find_spec(name)]:
             raise ModuleNotFoundError(name=missing[0])
         arithmetic.tune_allocator()

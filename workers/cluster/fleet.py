@@ -13,7 +13,7 @@ import ray
 from parameter_server.protocol.blueprint import Start
 from parameter_server.protocol.messages import DRIVER, LEADER, Orders, Report
 from parameter_server.transport.endpoint import Card, Endpoint
-from workers import arithmetic
+from workers import arithmetic, determinism
 from workers.cluster import liveness
 from workers.cluster.actors import library_versions
 from workers.cluster.capacity import Capacity
@@ -46,6 +46,7 @@ class RayFleet(Fleet):
         self._drought: Iterator[bool] = iter(())  # the wait for a worker, when all are lost
         self._signature = arithmetic.signature()
         self._warned: set[str] = set()
+        self._awaits_first_loss = True
 
     def __enter__(self) -> "RayFleet":
         try:
@@ -131,6 +132,13 @@ class RayFleet(Fleet):
             m for each in deliveries for m in each.frame.messages
         ]
         self._raise_errors()
+        for event in events if self._awaits_first_loss else ():
+            if isinstance(event, Report) and event.first_loss is not None:
+                self._awaits_first_loss = False
+                determinism.compare_with_worker(
+                    self._plan, event.first_loss, self._placement.device
+                )
+                break
         while self._news:
             events.append(self._news.popleft())
         events += [member.lost for member in self._serving if member.lost]
@@ -158,6 +166,15 @@ class RayFleet(Fleet):
             if member := self._crew.find(address):
                 return str(ray.get(_invoke(member, "stack")[1], timeout=2))
         return "It does not answer."
+
+    def is_compiling(self, worker: str) -> bool:
+        members = [each for each in (self._crew.find(worker), *self._serving) if each]
+        calls = [_invoke(member, "is_compiling")[1] for member in members]
+        for answer in ray.wait(calls, num_returns=len(calls), timeout=_CHECK_SECONDS)[0]:
+            with suppress(ray.exceptions.RayError):
+                if ray.get(answer):
+                    return True
+        return False
 
     def _has(self, workers: int) -> bool:
         return len(self.workers) >= workers and all(m.identity for m in self._crew.servers())

@@ -10,7 +10,7 @@ from typing import Any
 
 from tapes.devices import load_device
 from workers import arithmetic
-from workers.cluster import liveness, shipping
+from workers.cluster import liveness, pickling, shipping
 from workers.cluster.session import is_private, is_started_here, ray_session
 from workers.fleets.fleet import Fleet
 from workers.packages import refuse_shadows
@@ -30,17 +30,17 @@ def prepare_on_ray(plan: Plan, placement: Placement) -> AbstractContextManager[F
     if is_private(placement.address):
         load_device(placement.device)
         require_memory(plan, {"this machine": (available_memory(), plan.layout.shards)})
-    crate = partial(shipping.crate, across_nodes=not is_started_here(placement.address))
+    crate = partial(pickling.crate, across_nodes=not is_started_here(placement.address))
     try:
         crates = crate(plan), crate(plan.blueprint)
     except Exception as error:
-        raise shipping.unpicklable(plan.job, error) from None
+        raise pickling.unpicklable(plan.job, error) from None
     return _launch(plan, placement, *crates)
 
 
 @contextmanager
 def _launch(
-    plan: Plan, placement: Placement, for_workers: shipping.Crate, for_servers: shipping.Crate
+    plan: Plan, placement: Placement, for_workers: pickling.Crate, for_servers: pickling.Crate
 ) -> Iterator[Fleet]:
     # A private Ray starts as many processes in advance as it has CPUs.
     with ray_session(placement.address, placement.most + plan.layout.shards), ExitStack() as stack:
@@ -74,7 +74,7 @@ def _launch(
             yield fleet
 
 
-def _put(crate: shipping.Crate) -> Any:
+def _put(crate: pickling.Crate) -> Any:
     import ray
 
     size = len(crate.pickled) + sum(array.nbytes for array in crate.arrays)

@@ -166,7 +166,7 @@ def is_head() -> bool:
 
 
 def puts_current_folder_first() -> bool:
-    """Whether actors search there before all else, as they do in a Ray that the user initialised."""
+    """Whether actors search there first, as they do in a Ray that the user initialised."""
     config = ray._private.worker.global_worker.core_worker.get_job_config()
     return os.getcwd() in config.py_driver_sys_path
 

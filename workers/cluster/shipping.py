@@ -1,84 +1,24 @@
-"""Getting a job to its actors: its objects through the object store, its code as packages."""
+"""Getting Tapefleet's code and the user's to the nodes of a cluster, as packages."""
 
 import hashlib
 import importlib.machinery
 import io
 import os
-import pickle
 import sys
 import sysconfig
 import threading
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import CodeType, ModuleType
-from typing import Any, NamedTuple
-
-import cloudpickle
-import numpy as np
+from types import ModuleType
 
 from workers.cluster import liveness
-from workers.job import Job
 from workers.packages import OUR_PACKAGES
-from workers.readers.mapped import reduce_mapped
 
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib", "scripts"))
 _LEASE_SECONDS = 120  # for which the head keeps a package that no run renews
 _RESOURCE_BYTES = 1 << 20  # a larger file in a package is data, which is not shipped
-
-
-class Crate(NamedTuple):
-    """A pickle whose arrays lie beside it, so that a node's actors share one read-only copy."""
-
-    pickled: bytes
-    arrays: list[np.ndarray]
-
-    def open(self) -> Any:
-        return pickle.loads(self.pickled, buffers=self.arrays)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    across_nodes = False
-
-    def reducer_override(self, value: Any) -> Any:
-        if (mapped := reduce_mapped(value, across_nodes=self.across_nodes)) is not NotImplemented:
-            return mapped
-        if type(value) is np.ndarray and not value.flags.forc:  # which would go inside the pickle
-            return np.ascontiguousarray(value).__reduce_ex__(5)
-        if type(value) is CodeType:  # cloudpickle drops its file's name, which a traceback needs
-            make, fields = self.dispatch_table[CodeType](value)
-            name = value.co_filename
-            return make, tuple(name if each == "<dynamic-code>" else each for each in fields)
-        return super().reducer_override(value)
-
-
-def crate(value: Any, *, across_nodes: bool = False) -> Crate:
-    stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    with ExitStack() as registered:
-        for module in _user_modules():
-            is_known = module.__name__ in cloudpickle.list_registry_pickle_by_value()
-            if not is_known and not _is_importable(module):
-                cloudpickle.register_pickle_by_value(module)
-                registered.callback(cloudpickle.unregister_pickle_by_value, module)
-        pickler = _Pickler(stream, protocol=5, buffer_callback=buffers.append)
-        pickler.across_nodes = across_nodes
-        pickler.dump(value)
-    return Crate(stream.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers])
-
-
-def unpicklable(job: Job, error: Exception) -> TypeError:
-    culprit = "job"
-    for name, value in vars(job).items():
-        try:
-            crate(value)
-        except Exception:
-            culprit = name
-            break
-    return TypeError(
-        f"The job's {culprit} cannot be pickled, so it cannot be sent to the workers: {error}. "
-        "Open its files, locks and connections on first use, or run with workers=0."
-    )
 
 
 @contextmanager
@@ -142,16 +82,16 @@ def _files(top: Path) -> Iterator[Path]:
 
 def _user_code() -> Iterator[Path]:
     """Top-level modules and packages: those imported, and those that a script may yet import."""
-    modules = list(_user_modules())
+    modules = list(user_modules())
     for module in modules:
-        if not module.__package__ and not _is_importable(module):  # the script or the job file
+        if not module.__package__ and not is_importable(module):  # the script or the job file
             folder = Path(str(module.__file__)).parent
             beside = [*folder.glob("*.py"), *(each.parent for each in folder.glob("*/__init__.py"))]
             yield from (path for path in beside if path.stem not in OUR_PACKAGES)
-    yield from map(_top, filter(_is_importable, modules))
+    yield from map(_top, filter(is_importable, modules))
 
 
-def _user_modules() -> Iterator[ModuleType]:
+def user_modules() -> Iterator[ModuleType]:
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         is_source = isinstance(file, str) and file.endswith(".py") and Path(file).is_absolute()
@@ -168,7 +108,7 @@ def _top(module: ModuleType) -> Path:
     return [path, *path.parents][min(depth, len(path.parents))]
 
 
-def _is_importable(module: ModuleType) -> bool:
+def is_importable(module: ModuleType) -> bool:
     """Whether a process with this one's search path would find the same file under that name."""
     name = module.__name__.partition(".")[0]
     found = None if name == "__main__" else importlib.machinery.PathFinder.find_spec(name)

@@ -19,6 +19,7 @@ class Watchdog:
         self._moved_at, self._position = fleet.now(), (0, 0)
         self._fleet, self._slot_timeout = fleet, slot_timeout
         self._told_at = -STALLED_SECONDS
+        self._compiled_at: dict[str, float] = {}  # when each late worker was last seen compiling
 
     def review(self, overdue: list[Overdue]) -> None:
         for worker, work, slots, seconds, expected, superseded in overdue:
@@ -26,9 +27,11 @@ class Watchdog:
                 continue
             where = describe(work, slots)
             allowed = (self._slot_timeout or float("inf")) * len(slots) * max(work.steps, 1)
-            if seconds > allowed:
+            hung = max(SILENT_SECONDS, SILENT_FACTOR * expected) if superseded else float("inf")
+            working = self._since_compiling(worker, seconds, min(allowed, hung))
+            if working > allowed:
                 self._fleet.replace(worker, f"outlasted slot_timeout in {where}")
-            elif superseded and seconds > max(SILENT_SECONDS, SILENT_FACTOR * expected):
+            elif working > hung:
                 self._fleet.replace(worker, f"hung in {where}, which another worker finished")
             elif not superseded and seconds > max(STALLED_SECONDS, 3 * expected):
                 self._tell(worker, where, seconds)
@@ -41,6 +44,12 @@ class Watchdog:
         if seconds > 2 * STALLED_SECONDS and self._may_tell(seconds):
             stacks = "".join(f"{to}:\n{self._fleet.stack(to)}" for to in self._servers)
             logger.warning("Step %d has taken %.0f s so far.\n%s", step + 1, seconds, stacks)
+
+    def _since_compiling(self, worker: str, seconds: float, limit: float) -> float:
+        """How much of a lease's age counts against `limit`. Asking costs a call, so it waits."""
+        if seconds > limit / 4 and self._fleet.is_compiling(worker):
+            self._compiled_at[worker] = self._fleet.now()
+        return min(seconds, self._fleet.now() - self._compiled_at.get(worker, -float("inf")))
 
     def _may_tell(self, seconds: float) -> bool:
         if is_time := self._fleet.now() - self._told_at > max(STALLED_SECONDS, seconds / 2):

@@ -76,3 +76,7 @@ class Fleet(ABC):
     def stack(self, address: str) -> str:
         """Where a worker's or server's computation stands, if that can be found out."""
         return ""
+
+    def is_compiling(self, worker: str) -> bool:
+        """Whether a worker, or a server that it may be waiting for, is compiling a kernel."""
+        return False

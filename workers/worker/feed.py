@@ -12,6 +12,7 @@ from tapes.devices import ArrayModule
 from tapes.nn.kernels.scatter import take_rows
 from workers.plan import Plan
 from workers.readers import Dataset
+from workers.seeding import seeded_globals
 
 RESIDENT_SHARE = 1 / 8  # of the free memory; other workers may want as much of the same GPU
 
@@ -27,10 +28,14 @@ class Feed:
     """Loads batches on the host, as a worker on the CPU wants them."""
 
     def __init__(self, plan: Plan) -> None:
-        self._batches = plan.batches
+        self._batches, self._seed = plan.batches, plan.job.seed
+        self._runs_users_code = plan.job.transform is not None or plan.job.train.columns is None
 
     def training(self, rows: np.ndarray, step: int, slot: int) -> Batch:
-        return self._batches.load(rows, step, slot)
+        if not self._runs_users_code:
+            return self._batches.load(rows, step, slot)
+        with seeded_globals(self._seed, "batch", step, slot):
+            return self._batches.load(rows, step, slot)
 
     def validation(self, rows: np.ndarray) -> Batch:
         batch: Batch = self._batches.validation.data[rows]

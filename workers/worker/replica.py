@@ -14,6 +14,7 @@ from tapes.scope import Pass, differentiate
 from tapes.tables import Table
 from workers.evaluation import Measures, measure
 from workers.plan import Plan
+from workers.seeding import seeded_globals
 from workers.worker.buffers import DeltaBuffer
 from workers.worker.crossing import upload_together
 from workers.worker.feed import DeviceFeed, Feed
@@ -82,16 +83,21 @@ class Replica:
         self._feed.look_ahead()
         return found, downloads[0]()
 
-    def run(self, rows: np.ndarray, step: int, slot: int, **options: Any) -> Pass:
-        loss = partial(self._job.loss, self.model, self._feed.training(rows, step, slot))
-        return differentiate(loss, rng=self._batches.rng(step, slot), rows=len(rows), **options)
+    def load(self, rows: np.ndarray, step: int, slot: int) -> Mapping[str, Any]:
+        return self._feed.training(rows, step, slot)
 
-    def validate(self, slot: int, rows: np.ndarray | None = None) -> Measures:
+    def run(self, rows: np.ndarray, step: int, slot: int, **options: Any) -> Pass:
+        loss = partial(self._job.loss, self.model, self.load(rows, step, slot))
+        with seeded_globals(self._job.seed, "loss", step, slot):
+            return differentiate(loss, rng=self._batches.rng(step, slot), rows=len(rows), **options)
+
+    def validate(self, slot: int, rows: np.ndarray | None = None, **options: Any) -> Measures:
         slots = self._batches.validation
         rows = slots.rows(slot) if rows is None else rows
         self.model.eval()
         try:
-            batch = self._feed.validation(rows)
-            return measure(self._job, self.model, batch, len(rows), slots.rng(slot))
+            with seeded_globals(self._job.seed, "validation", slot):
+                batch = self._feed.validation(rows)
+                return measure(self._job, self.model, batch, len(rows), slots.rng(slot), **options)
         finally:
             self.model.train()

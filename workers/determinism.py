@@ -1,0 +1,134 @@
+"""Saying so when a job's own code breaks the promise that the job decides the weights.
+
+One probe serves every check: the loss of the first slot, from the initial weights. It is computed
+twice before the run, once by a worker as part of it, and after it if `on_step` could change it.
+"""
+
+import copy
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from tapes.nn.kernels.tuned import plain_only
+from tapes.tables import Table
+from workers.job import Job
+from workers.plan import Plan
+from workers.runs.captured import schedule_values
+from workers.worker.replica import Replica
+
+_LOADS = 4  # so that a transform which only flips a coin is likely to show it
+
+
+def initial_replica(plan: Plan) -> Replica:
+    """The model at step 0, in this process. No table is built."""
+    seed, weights = plan.job.seed, plan.blueprint.weights
+
+    def initial_rows(name: str, ids: np.ndarray) -> np.ndarray:
+        table = weights[name]
+        assert isinstance(table, Table)
+        return table.initial_rows(seed, name, ids)
+
+    replica = Replica(plan, np, initial_rows)
+    replica.bind_weights({name: weights[name].initial(seed, name) for name in plan.layout.dense})
+    return replica
+
+
+def first_loss(plan: Plan, replica: Replica) -> float | None:
+    """The probe's value; or None, with a warning, if it does not repeat."""
+    rows = plan.batches.rows(0, 0)
+    first = _numeric(replica.load(rows, 0, 0))
+    if any(_numeric(replica.load(rows, 0, 0)) != first for _ in range(_LOADS - 1)):
+        culprit, fix = "transform or data set", "the `rng` that the transform is given"
+    elif not _is_close(loss := _probe(plan, replica), _probe(plan, replica), 0):
+        culprit, fix = "loss or model", "tapes.rng()"
+    else:
+        return loss
+    warnings.warn(
+        f"The job's {culprit} gave two results for the same rows, so the weights will depend on "
+        "the workers, and on crashes. It keeps state between calls, or draws from a generator of "
+        f"its own, whose draws each worker would repeat. Draw from {fix}; tapes.rng(), np.random "
+        "and random are seeded for each slot.",
+        stacklevel=2,
+    )
+    return None
+
+
+def compare_with_worker(plan: Plan, loss: float, device: str) -> None:
+    """The driver's kernels are the plain ones, so the two agree only to rounding."""
+    if plan.first_loss is None:
+        return
+    is_rough = device != "cpu" or any(s.dtype.itemsize < 4 for s in plan.layout.dense.values())
+    if not _is_close(plan.first_loss, loss, 2e-2 if is_rough else 1e-4):
+        warnings.warn(
+            f"A worker found a loss of {loss:.6g} for the first slot, and the driver "
+            f"{plan.first_loss:.6g}, so the weights will not be those of workers=0. The job reads "
+            "something that differs there, such as an environment variable, a file, or the state "
+            "of an installed package. Read it in job(), and let the loss capture the value.",
+            stacklevel=2,
+        )
+
+
+def with_own_optimizers(job: Job) -> Job:
+    """A job whose optimizers are copies, as an actor's are: `on_step` cannot reach them."""
+    job = copy.copy(job)
+    with suppress(Exception):  # what cannot be pickled runs with workers=0 alone
+        parts = job.optimizer, job.mode, job.compression
+        job.optimizer, job.mode, job.compression = cloudpickle.loads(cloudpickle.dumps(parts))
+    return job
+
+
+@contextmanager
+def noticing_changes(job: Job, plan: Plan) -> Iterator[None]:
+    """Warns if `job`, from which `plan` was made, is not the same at the end."""
+    before = _settings(job)
+    yield
+    if changed := [name for name, value in _settings(job).items() if before.get(name) != value]:
+        warnings.warn(
+            f"on_step changed {changed[0]} during the run. A run keeps the optimizer that it began "
+            "with, on any workers. Make the setting a function of the step, or stop and resume.",
+            stacklevel=2,
+        )
+    now = plan.first_loss
+    with suppress(Exception), plain_only():  # the run has ended well, whatever happens here
+        now = None if now is None else _probe(plan, initial_replica(plan))
+    if now is not None and plan.first_loss is not None and not _is_close(now, plan.first_loss, 0):
+        warnings.warn(
+            "Something that the job's loss or transform reads changed during the run, perhaps in "
+            "on_step. Such a change reaches the job with workers=0 only, so the weights depend on "
+            "the workers. To change a job on any workers, stop the run and resume it.",
+            stacklevel=2,
+        )
+
+
+def _settings(job: Job) -> dict[str, str]:
+    optimizers = {"optimizer": job.optimizer, "mode.outer": getattr(job.mode, "outer", None)}
+    return {
+        name: value
+        for path, optimizer in optimizers.items()
+        for found in schedule_values(optimizer, path)
+        for name, value in found.items()
+    }
+
+
+def _probe(plan: Plan, replica: Replica) -> float:
+    value = replica.run(plan.batches.rows(0, 0), 0, 0, backward=False).value
+    return float(value.total) / float(value.count) if value.count else 0.0
+
+
+def _numeric(batch: Mapping[str, Any]) -> dict[str, bytes]:
+    return {
+        name: column.tobytes()
+        for name, column in batch.items()
+        if isinstance(column, np.ndarray) and not column.dtype.hasobject
+    }
+
+
+def _is_close(a: float, b: float, tolerance: float) -> bool:
+    """A loss that is not finite is reported elsewhere. One near zero is mostly rounding."""
+    is_finite = math.isfinite(a) and math.isfinite(b)
+    return not is_finite or math.isclose(a, b, rel_tol=tolerance, abs_tol=tolerance / 100)

@@ -1,0 +1,47 @@
+"""Seeding `np.random` and `random` for a slot, so that code which draws from them repeats too."""
+
+import hashlib
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+_lock = threading.RLock()  # runs in other threads of this process share the generators
+_slot_bits = np.random.MT19937(0)  # swapped in, as copying NumPy's state takes 0.2 ms
+_numpy: Any = np.random
+
+
+@contextmanager
+def seeded_globals(*key: object) -> Iterator[None]:
+    """Their draws follow from the texts of `key`. The caller's states are put back afterwards."""
+    digest = hashlib.blake2s(" ".join(map(str, key)).encode()).digest()
+    with _lock:
+        callers_bits, callers_state = _numpy.get_bit_generator(), random.getstate()
+        try:
+            _numpy.set_bit_generator(_slot_bits)
+            np.random.seed(int.from_bytes(digest[:4]))
+            random.seed(int.from_bytes(digest[4:12]))
+            yield
+        finally:
+            _numpy.set_bit_generator(callers_bits)
+            random.setstate(callers_state)
+
+
+@contextmanager
+def keeping_spare_normal() -> Iterator[None]:
+    """NumPy draws normals in pairs, and a swap drops the spare one. This spans many slots."""
+    with _lock:
+        before = _numpy.get_state(legacy=False)
+    try:
+        yield
+    finally:
+        with _lock:
+            if before["has_gauss"] and _same(before["state"], _numpy.get_bit_generator().state):
+                _numpy.set_state(before)
+
+
+def _same(state: dict[str, Any], now: dict[str, Any]) -> bool:
+    return all(np.array_equal(value, now["state"].get(name)) for name, value in state.items())
