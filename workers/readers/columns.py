@@ -3,6 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -11,15 +12,18 @@ from numpy.typing import NDArray
 
 from workers.readers.gaps import FLOATS_EXACT_TO, mark_gaps, whole_numbers
 
+_SEQUENCES = list, tuple, deque
+_DEEPEST = 64  # the most axes that an array can have
+
 
 def to_array(name: str, values: Any) -> NDArray[Any]:
     """The column `name`, or one row of it. An array that needs no change is not copied."""
+    if isinstance(values, _SEQUENCES):
+        return _from_sequence(name, values)
+    if not _has_own_gaps(values.__class__):
+        return np.asarray(values)
     if isinstance(values, np.ma.MaskedArray):
         return mark_gaps(values.data, np.ma.getmask(values))
-    if isinstance(values, np.ndarray | np.generic | int | float | str | bytes):
-        return np.asarray(values)
-    if isinstance(values, list | tuple | deque):
-        return _from_sequence(name, values)
     if is_instance(values, "pandas", "DataFrame"):  # several columns as one matrix
         matrix = np.asarray(values)
         if matrix.dtype == np.float64 and _reaches_limit(matrix):
@@ -73,17 +77,24 @@ def _from_sequence(name: str, items: Sequence[Any]) -> NDArray[Any]:
 
 def _may_hide_gaps(items: Sequence[Any]) -> bool:
     """Whether there is an array, at any depth, whose gaps `np.asarray` would not see."""
-    kinds = set(map(type, items))
-    if any(issubclass(kind, np.ma.MaskedArray) or _is_typed_column(kind) for kind in kinds):
-        return True
-    if not any(issubclass(kind, list | tuple) for kind in kinds):
-        return False
-    nested = (item for item in items if isinstance(item, list | tuple))
-    return _may_hide_gaps(list(chain.from_iterable(nested)))
+    for depth in range(_DEEPEST):
+        level: Any = items
+        for _ in range(depth):
+            level = chain.from_iterable(each for each in level if isinstance(each, _SEQUENCES))
+        kinds: set[type] = set(map(type, level))
+        if any(map(_has_own_gaps, kinds)):
+            return True
+        if not any(issubclass(kind, _SEQUENCES) for kind in kinds):
+            break
+    return False
 
 
-def _is_typed_column(kind: type) -> bool:
-    return _is_arrow(kind) or (kind.__module__.startswith("pandas") and hasattr(kind, "isna"))
+@lru_cache
+def _has_own_gaps(kind: type) -> bool:
+    """Masked arrays, and the containers of Arrow and pandas."""
+    is_pandas = any(base.__module__.startswith("pandas") for base in kind.__mro__)
+    is_masked = issubclass(kind, np.ma.MaskedArray)
+    return is_masked or _is_arrow(kind) or (is_pandas and hasattr(kind, "isna"))
 
 
 def _is_arrow(kind: type) -> bool:

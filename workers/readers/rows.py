@@ -13,6 +13,7 @@ from workers.readers.gaps import FLOATS_EXACT_TO
 Names: TypeAlias = "Sequence[str | Names]"
 
 _INTEGERS = int, np.integer
+_STACKABLE = np.ndarray, np.generic, int, float, str, list, tuple
 
 
 def name_fields(row: Any, names: Names) -> Mapping[str, Any]:
@@ -41,7 +42,8 @@ def collate(name: str, rows: Sequence[Mapping[str, Any]]) -> NDArray[Any]:
         raise KeyError(f"Some rows have the field {name!r} and others lack it.") from None
     if all(isinstance(field, Mapping) for field in fields):
         return np.fromiter(fields, object, len(fields)).view(Records)
-    return to_array(name, [f if f is np.ma.masked else to_array(name, f) for f in fields])
+    # NumPy finds the array in another library's tensor or image only when given it alone.
+    return to_array(name, [f if isinstance(f, _STACKABLE) else to_array(name, f) for f in fields])
 
 
 class Records(np.ndarray[Any, np.dtype[np.object_]]):

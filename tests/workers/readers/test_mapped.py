@@ -3,13 +3,12 @@
 import io
 import mmap
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from workers.cluster.shipping import crate
+from workers.cluster.pickling import crate
 from workers.readers import as_dataset, mapped
 from workers.readers.mapped import reduce_mapped
 
@@ -56,12 +55,9 @@ def test_a_view_goes_as_its_path(path, view):
 
 def test_a_job_is_pickled_without_loading_its_maps(path):
     held = np.memmap(path, np.float32, "r", offset=128 + 256 * 100)
-    tracemalloc.start()
-    sent = crate(lambda: held)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < WHOLE.nbytes / 2
-    np.testing.assert_array_equal(sent.open()(), WHOLE[100:].ravel())
+    sent = crate({"held": held})
+    assert len(sent.pickled) + sum(map(len, sent.arrays)) < WHOLE.nbytes / 100
+    np.testing.assert_array_equal(sent.open()["held"], WHOLE[100:].ravel())
 
 
 def test_many_views_share_one_map(path):
