@@ -1,6 +1,7 @@
 """From a path to its columns. The content, not the extension, tells the format."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from workers.readers.idx import is_idx, read_idx
 from workers.readers.limits import unpacked_bytes
 from workers.readers.table import Options, Table
 
+_FLAG = re.compile(r" --(delimiter|encoding|decimal|date-order|header-line|missing|text|ignore)\b")
 _NOT_READ = {
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "a pickle, which can run code",
     (b"\xd0\xcf\x11\xe0",): "an Excel workbook",
@@ -47,10 +49,28 @@ def read(
         text=text,
         ignore=ignore,
     )
-    table = read_table(path, options)
+    with keywords_for_flags():
+        table = read_table(path, options)
     for note in table.notes:
-        warnings.warn(f"{path}: {note}", stacklevel=2)
+        warnings.warn(for_python(f"{path}: {note}"), stacklevel=2)
     return table.columns
+
+
+def for_python(message: str) -> str:
+    """A message that names a flag, for a caller who has no command line to put it on."""
+    if flag := _FLAG.search(message):
+        keyword = flag[1].replace("-", "_")
+        return f"{message} (In Python: workers.readers.read(path, {keyword}=...).)"
+    return message
+
+
+@contextmanager
+def keywords_for_flags() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        error.args = (for_python(str(error)),) if type(error) is ValueError else error.args
+        raise
 
 
 def read_table(path: str | os.PathLike[str], options: Options) -> Table:

@@ -80,11 +80,12 @@ class Options:
     def select(self, names: Iterable[str]) -> dict[str, Kind | None]:
         """The columns to read, each with its kind where that is already settled."""
         kinds: dict[str, Kind | None] = dict.fromkeys(names)
-        if self.kinds is not None:
-            found = {find_column(name, kinds): kind for name, kind in self.kinds.items()}
-            return {name: found[name] for name in kinds if name in found}
-        kinds.update({require_column(name, kinds): "text" for name in self.text})
         ignored = {require_column(name, kinds) for name in self.ignore}
+        if self.kinds is None:
+            kinds.update({require_column(name, kinds): "text" for name in self.text})
+        else:
+            found = {find_column(name, kinds): kind for name, kind in self.kinds.items()}
+            kinds = {name: found[name] for name in kinds if name in found}
         return {name: kind for name, kind in kinds.items() if name not in ignored}
 
 
@@ -95,6 +96,6 @@ class Table:
     columns: Arrays
     rows: int
     notes: list[str] = field(default_factory=list)
-    habits: dict[str, str] = field(default_factory=dict)
+    habits: dict[str, str] = field(default_factory=dict)  # empty where the columns differ
     spellings: dict[float, str] = field(default_factory=dict)  # of the target's numbers
     locate: Callable[[int], str] = lambda row: f"row {row + 1:,}"

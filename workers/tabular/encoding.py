@@ -79,8 +79,6 @@ def read_new_rows(
     recipe: Recipe, data: Any, options: Options, *, labelled: bool
 ) -> tuple[Dataset, list[str]]:
     """A file or columns in memory, encoded as the training file was; and notes on the reading."""
-    from workers.readers.text.cells import interpret_objects  # workers need no pyarrow
-
     encoder, trained = Encoder.of(recipe), recipe["options"]
     needed = [*encoder.features, *[encoder.target] * labelled]
     is_headless = options.header_line is None and trained["header_line"] == 0
@@ -89,7 +87,7 @@ def read_new_rows(
         kinds={column.name: column.kind for column in needed},
         habits=recipe["habits"],
         missing=[*trained["missing"], *options.missing],
-        text=trained["text"],
+        text=[*trained["text"], *options.text],
         header_line=0 if is_headless else options.header_line,
     )
     if is_file := isinstance(data, str | os.PathLike):
@@ -98,7 +96,7 @@ def read_new_rows(
         given = as_dataset(data)
         table = table_of(given[np.arange(len(given))], options)
     with naming(data if is_file else "The data"):
-        interpret_objects(table, options)
+        _interpret_objects(table, options)
         _match_names(table, [column.name for column in needed])
         for column in encoder.features:
             column.check(table.columns[column.name], table)
@@ -107,6 +105,20 @@ def read_new_rows(
             rows = labelled_rows(encoder.target.name, table)
             encoder.target.check(table.columns[encoder.target.name], rows, table)
     return encoder.rows_of(table.columns, rows), table.notes
+
+
+def _interpret_objects(table: Table, options: Options) -> None:
+    """Read as a file's cells the text and Python objects in columns of known numbers or dates."""
+    import pyarrow as pa  # which workers have no use for
+
+    from workers.readers.text.cells import Cells
+
+    for name, kind in options.select(table.columns).items():
+        column = table.columns[name]
+        if kind in ("number", "date") and column.ndim == 1 and column.dtype.kind in "OU":
+            texts = ["" if value is None else str(value) for value in column.tolist()]
+            cells = Cells(name, pa.chunked_array([texts], pa.string()), kind, table, options)
+            table.columns[name] = cells.read(",")
 
 
 def _match_names(table: Table, names: list[str]) -> None:

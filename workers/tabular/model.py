@@ -12,6 +12,7 @@ from parameter_server import optim
 from tapes import nn
 from workers import Best, Job
 from workers.readers.datasets import Arrays
+from workers.readers.files import for_python, keywords_for_flags
 from workers.readers.table import Options
 from workers.tabular.encoding import Encoder, Recipe, read_new_rows
 from workers.tabular.split import TrainingFile
@@ -50,9 +51,10 @@ class TableNetwork(nn.Module):
 
     def predict(self, data: Any) -> Arrays:
         """The columns of `tapefleet predict`, for a file, a DataFrame or a mapping of columns."""
-        rows, notes = self._read(data)
+        with keywords_for_flags():
+            rows, notes = self._read(data)
         for note in notes:
-            warnings.warn(note, stacklevel=2)
+            warnings.warn(for_python(note), stacklevel=2)
         chunks = np.array_split(np.arange(len(rows)), math.ceil(len(rows) / _ROWS_AT_ONCE))
         parts = [self._target.predict(self, rows[chunk]) for chunk in chunks]
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -15,6 +15,7 @@ from workers.tabular.split import content_hash, split_rows
 from workers.tabular.targets import TASKS, choose_task, labelled_rows, learn_target
 
 _MOST_DESCRIBED = 200
+_HABITS = ("encoding", "decimal", "date_order")
 
 
 def plan(
@@ -52,13 +53,13 @@ def plan(
     table = read_table(path, options)
     with naming(path):
         learned = _learn(table, options, require_column(target, table.columns), task, holdout, seed)
-    declared = {name: reading.get(name) for name in ("encoding", "decimal", "date_order")}
+    habits = {name: reading.get(name) or table.habits.get(name) for name in _HABITS}
     recipe = {
         "version": 1,
         "path": str(file),
         "sha256": content_hash(file),
         "options": asdict(options),
-        "habits": table.habits | {name: value for name, value in declared.items() if value},
+        "habits": {name: habit for name, habit in habits.items() if habit},
         "hidden": [int(width) for width in widths],
         "seed": seed,
         "notes": table.notes,

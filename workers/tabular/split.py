@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.batches import shuffled
 from workers.readers.arrays import array_files
 from workers.readers.datasets import Arrays, Dataset, as_dataset
 from workers.readers.files import read_table
 from workers.readers.limits import MEBIBYTE
 from workers.readers.table import Options
+from workers.shuffling import shuffled
 from workers.tabular.columns import Vocabulary, count_labels
 from workers.tabular.encoding import Encoder, Recipe
 from workers.tabular.targets import labelled_rows
@@ -81,8 +82,16 @@ class TrainingFile:
         path, encoder = Path(recipe["path"]), Encoder.of(recipe)
         if path.exists() and content_hash(path) != recipe["sha256"]:
             raise ValueError(f"{path} has changed since this run began. Restore it, or train anew.")
-        table = read_table(path, Options(**recipe["options"]))
-        target, rows = encoder.target, labelled_rows(encoder.target.name, table)
+        target, habits = encoder.target, recipe["habits"]
+        # The recipe decides how the file is read, whatever a later release would make of it.
+        options = replace(
+            Options(**recipe["options"]),
+            kinds={column.name: column.kind for column in (target, *encoder.features)},
+            habits=habits,
+            decimal="," if habits.get("decimal") == "," else recipe["options"]["decimal"],
+        )
+        table = read_table(path, options)
+        rows = labelled_rows(target.name, table)
         holdout, seed = recipe["split"]["holdout"], recipe["seed"]
         parts = split_rows(table.columns[target.name], rows, target.task, holdout, seed)
         used = {

@@ -34,7 +34,9 @@ SAVED = {
     "gzip": gzip.compress(CLEAN.encode()),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": EUROPEAN.encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "utf-16, big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "dashes for units": CLEAN.replace("member\n", "member\n,,[-],-,\n"),
     "windows-1252": CLEAN.encode("cp1252"),
     "decomposed accents": CLEAN.replace("ü", "u\u0308"),
     "crlf": CLEAN.replace("\n", "\r\n"),
@@ -79,6 +81,10 @@ def test_every_way_of_saving_gives_the_clean_columns(load, way):
         ("01.02.2024", "2024-02-01"),
         ("2024/1/31", "2024-01-31"),
         ("31-Jan-99", "1999-01-31"),
+        ("31JAN2024", "2024-01-31"),
+        ("Sept. 3, 24", "2024-09-03"),
+        ("Jun-10-12", "2012-06-10"),
+        ("3. 2. 2024 7:05", "2024-02-03T07:05"),
         ("Wednesday, January 31st, 2024", "2024-01-31"),
         ("1/31/2024 12:05 AM", "2024-01-31T00:05"),
         ("1/31/2024 1:05:09.5 PM", "2024-01-31T13:05:09.5"),
@@ -93,12 +99,23 @@ def test_dates(load, text, moment):
 @pytest.mark.parametrize(
     ("content", "options", "expected"),
     [
-        ("a;b\n1,234;0,5\n", {}, [1.234]),
-        ("a;b\n1.234;0,5\n", {}, [1234]),
-        ("a;b\n1.234;0.5\n", {}, [1.234]),
+        ("a;b\n1,234;1\n0,5;1\n", {}, [1.234, 0.5]),
+        ("a;b\n1.234;1\n0,5;1\n", {}, [1234, 0.5]),
+        ("a;b\n1.234;1\n0.5;1\n", {}, [1.234, 0.5]),
+        ("ip,a\n192.168.100.200,1.799\n", {}, [1.799]),
+        ("a,price\n192.168.100.200,1.799\n", {}, ["192.168.100.200"]),
+        ("a;n\n192.168.100.200;1\n", {}, ["192.168.100.200"]),
+        ("a;n\n1.234.567.890;1\n", {}, [1234567890]),
+        ("a,n\n1.234.567,1\n", {}, ["1.234.567"]),
+        ('a,b\n"1,5",5\n', {}, ["1,5"]),
+        ('a,b\n"1,5",5\n', {"decimal": ","}, [1.5]),
+        ('a,b\n"12,34,567.5",5\n', {}, [1234567.5]),
+        ("a,b\n-9.5,1\n2,1\n,1\n", {"missing": "-9.5"}, [np.nan, 2, np.nan]),
+        ("a,b\n-9,1\n2,1\n", {"missing": "-9.0"}, [np.nan, 2]),
+        ("a,b\n-,-\nx,y\n", {}, ["-", "x"]),
+        ("a\n-\n1\n", {}, [np.nan, 1]),
         ("a;b\n1.234;5\n", {"decimal": ","}, [1234]),
         ('a,b\n"1,234",5\n', {}, [1234]),
-        ('a,b\n"1,5",5\n', {}, [1.5]),
         ("a,b\n12.5%,1\n", {}, [0.125]),
         ("a,b\nCHF 183.50,1\n-7 CHF,1\n", {}, [183.5, -7]),
         ("a,b\nEUR-1,1\nEUR2,1\n", {}, ["EUR-1", "EUR2"]),
@@ -143,7 +160,9 @@ def test_values(load, content, options, expected):
         ("5.1,3.5,x\n4.9,3.0,y\n", "--header-line 0"),
         ("a,b\nx,1\ny,2\nTotal,3\n", "Line 4 holds the total"),
         ("a,b,c\n,kg,cm\nx,1,2\ny,3,4\n", "Line 2, column 'b'"),
-        ("a,b\né,1\n".encode() + b"\xff,2\n", "Line 3 is not utf-8"),
+        ("a,b\n-,kg\n1,2\n3,4\n", "Line 2, column 'b'.*units"),
+        (b"a,b\n\x81,2\n", "not text in UTF-8.*--encoding"),
+        (CLEAN.encode("utf-16-be"), "--encoding utf-16-le or utf-16-be"),
         (gzip.compress(CLEAN.encode())[:-9], "cut short"),
         (b"\x89PNG\0\0\0\0", "not text"),
     ],
@@ -156,6 +175,68 @@ def test_what_is_broken_or_ambiguous_is_named(load, content, message):
 def test_a_stray_far_below_the_first_rows_is_found(load):
     with pytest.raises(ValueError, match=r"Line 200,002, column 'b': 'x'"):
         load("a,b\n" + "1,2.5\n" * 200_000 + "1,x\n")
+
+
+@pytest.mark.parametrize(
+    "text", ["Junior 10-12", "June 10-12", "Marble 12 24", "5 Decks 20", "1 Mayor 2024", "40-50-60"]
+)
+def test_what_only_resembles_a_date_stays_text(load, text):
+    assert load(f"a,n\n{text},1\n")["a"].tolist() == [text]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("value", ["1.799", "1,799", "1.5", "1,5", "01/02/2024"])
+def test_a_column_never_changes_how_another_is_read(load, delimiter, value):
+    def outcome(other):
+        try:
+            return load(f'a{delimiter}b\n"{value}"{delimiter}"{other}"\n')["a"].tolist()
+        except ValueError as error:
+            return str(error)
+
+    for other in "0,5", "0.5", "1.234.567", "192.168.100.200", "13/01/2024", "01/13/2024":
+        assert outcome(other) == outcome("x")
+
+
+@pytest.mark.parametrize("rows", [3, 3000])
+def test_a_late_value_counts_as_an_early_one_does(load, rows):
+    start = "a,b\n" + "".join(f"{n},1\n" for n in range(rows))
+    for code in "007", "-9223372036854775807", "18446744073709551615":
+        assert load(f"{start}{code},1\n")["a"][-2:].tolist() == [str(rows - 1), code]
+    for stray in "0x1F", "0X1f", "-0x1F", "1_000":
+        with pytest.raises(ValueError, match=f"Line {rows + 2:,}, column 'a': '{stray}'"):
+            load(f"{start}{stray},1\n")
+    assert load(f"{start}0.5,1\n")["a"][-2:].tolist() == [rows - 1, 0.5]
+
+
+@pytest.mark.parametrize("gap", ["", "NA", " n/a ", "-1", "-1.0"])
+@pytest.mark.parametrize("first", [2**53 + 1, -(2**58) - 1, 2**60 + 1, 2**63 + 1])
+def test_ids_beside_a_gap_keep_every_bit(load, first, gap):
+    missing = [gap] if gap.startswith("-") else []
+    ids = load(f"a,b\n{first},1\n{gap},5\n{first + 1},1\n", missing=missing)["a"]
+    assert [int(ids[0]), ids[1], int(ids[2])] == [first, None, first + 1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["é", "½¼§±", "ÉÈÀÇ", "\u201cx\u201d", "(°C)", "charset=cp1252 é"])
+def test_the_encoding_is_found_from_any_one_value(load, encoding, text):
+    for before in "", "x,1\n" * 40_000:
+        assert load(f"a,b\n{before}{text},1\n".encode(encoding))["a"][-1] == text
+
+
+def test_a_character_may_lie_across_the_blocks_of_an_excerpt(load):
+    for padding in range(4):
+        content = f"a,b\n{'x' * (2**17 - 8 + padding)}日本,1\n" + "x,1\n" * 40_000
+        assert load(content)["a"][0].endswith("x日本")
+
+
+def test_a_training_files_encoding_holds_for_later_ones(tmp_path):
+    (path := tmp_path / "data.csv").write_bytes("a,b\n日本,1\n".encode("shift-jis"))
+    assert read_table(path, Options(habits={"encoding": "shift-jis"})).columns["a"][0] == "日本"
+
+
+def test_python_is_told_the_keyword_for_a_flag(load):
+    with pytest.raises(ValueError, match=r"read\(path, date_order=\.\.\.\)"):
+        load("a,b\n01/02/2024,1\n")
 
 
 def test_a_file_without_a_header(load):
@@ -177,8 +258,11 @@ def test_what_is_skipped_or_assumed_is_reported(tmp_path):
     [
         ("n,b,c\nx,1,5\ny,2,5\nz,4,6\n,7,16\n", "line 5 are the sums"),
         ("a,b\n5%,1\n6,2\n7%,9\n", "'a' mixes percentages"),
-        ("a,b\n123456789012345678,1\n123456789012345679,2\n,9\n", "'a' has gaps.*rounded"),
-        ("a,b\n+123456789012345678,1\nNA,2\n", "'a' has gaps.*rounded"),
+        ("a,b\n-,-\n1,2\n", "Line 2 looks like a row of units, and is skipped"),
+        ("a,b\nname,-\nx,2\n", "Line 2 looks like a row of units, and is read as data"),
+        ('a,b\n2,1\n"1,5",1\n', "Line 3, column 'a': '1,5' .*--decimal ,"),
+        ('a,b\n"1,234",1\n', "Line 2, column 'a': '1,234' .*--decimal ,"),
+        ("a\tb\n1.234\t0,5\n", "Line 2, column 'a': '1.234' .*--decimal ,"),
         ("a,b\nEUR 38,1\nEUR 39,1\n", "'a' is read as amounts of EUR"),
         ("a\r1\r\r2\r", "1 empty row.*line 3"),
         ("a\n0.1\n\n0.9\n\n", "1 empty row.*line 3"),

@@ -1,8 +1,6 @@
-"""From a column of text to numbers, dates, truth values or labels. No cell is guessed at."""
+"""From a column of text to numbers, dates, truth values or labels, by its own values alone."""
 
 import unicodedata
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,211 +8,164 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from workers.readers.gaps import mark_gaps
 from workers.readers.table import Kind, Options, Table
-from workers.readers.text.dates import Dates, parse_iso
-from workers.readers.text.numbers import Numerals, matches
+from workers.readers.text.dates import DATE, parse_dates
+from workers.readers.text.numbers import NUMBER, matches, normalize, parse_numbers
+
+Mask = NDArray[np.bool_]
 
 MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "<na>", "\\n")
 # Among words, these may well be labels.
-MISSING_NUMBER = (
-    *MISSING,
-    "none",
-    "nat",
-    "nil",
-    "n.a.",
-    "-nan",
-    "?",
-    ".",
-    "-",
-    "--",
-    "\u2013",
-    "\u2014",
-)
-EXACT = 2**53  # beyond it, a float64 cannot tell whole numbers apart
+MISSING_NUMBER = (*MISSING, "none", "nat", "nil", "n.a.", "-nan", "--", *"?.-\u2013\u2014")
 _PADDING = " \t\r\n\0\u00a0\u202f\u3000"
+_IP_ADDRESS = r"\.".join([r"(25[0-5]|2[0-4]\d|1?\d?\d)"] * 4)
+_NUMBER = "|".join(NUMBER.values())
 _GLANCE = 200
 _NEVER_REPEATING = 2000  # rows, after which a search for repeats is not worth its time
 _MOST_SPELLINGS = 10_000
 
 
 class Cells:
-    """One column. It is judged by its distinct texts, which are usually few."""
+    """One column, judged by its distinct `texts`; `values` are those that are not missing."""
 
-    def __init__(self, name: str, column: Any, kind: Kind | None, options: Options) -> None:
-        self.name, self.kind = name, kind
+    def __init__(self, name: str, column: Any, kind: Kind | None, table: Table, options: Options):
+        self.name, self.kind, self.table, self.options = name, kind, table, options
+        column = column.cast(pa.large_string())
         if len(column[:_NEVER_REPEATING].unique()) == _NEVER_REPEATING:
-            texts, self.codes = (
-                column.cast(pa.large_string()).combine_chunks(),
-                np.arange(len(column)),
-            )
+            texts, self.codes = column.combine_chunks(), np.arange(len(column))
         else:
-            encoded = column.cast(pa.large_string()).dictionary_encode().combine_chunks()
+            encoded = column.dictionary_encode().combine_chunks()
             texts, self.codes = encoded.dictionary, encoded.indices.to_numpy()
         self.texts = pc.utf8_trim(texts, _PADDING)
-        self._declared_missing = [text.lower() for text in options.missing]
-        self.is_value = self.other_than(MISSING_NUMBER)
-        self.values = self.texts if self.is_value.all() else self.texts.filter(self.is_value)
+        self.is_value = self._other_than(MISSING_NUMBER)
+        self.values = self.texts.filter(self.is_value)
 
-    def other_than(self, spellings: tuple[str, ...]) -> NDArray[np.bool_]:
-        unwanted = [*spellings, *self._declared_missing]
-        longest = max(len(text.encode()) for text in unwanted)
-        differs: NDArray[np.bool_] = pc.binary_length(self.texts).to_numpy() > longest
-        found = pc.is_in(pc.utf8_lower(self.texts.filter(~differs)), pa.array(unwanted))
-        differs[~differs] = ~found.to_numpy(zero_copy_only=False)
-        return differs
+    def read(self, delimiter: str) -> NDArray[Any]:
+        glance, parsed = self.values[:_GLANCE], None
+        if self.kind == "text":
+            return self._labels()
+        if len(glance) == 0:
+            return np.full(len(self.codes), np.nan)
+        if self.kind == "date" or (self.kind is None and matches(glance, DATE).any()):
+            parsed = self._dates()
+        elif matches(glance, "true|false").all() and len(glance) < _GLANCE:
+            parsed = matches(glance, "true")
+        if parsed is None and (self.kind or matches(normalize(glance)[0], _NUMBER).any()):
+            parsed = self._numbers(delimiter)
+        if parsed is None:
+            return self._labels()
+        if self.name == self.options.target and len(parsed) <= _MOST_SPELLINGS:
+            for value, text in zip(parsed.tolist(), self.values.to_pylist(), strict=True):
+                self.table.spellings.setdefault(value, text)
+        padded = np.zeros(len(self.texts), parsed.dtype)
+        padded[self.is_value] = parsed
+        return mark_gaps(padded, ~self.is_value).take(self.codes)
 
-    @cached_property
-    def numerals(self) -> Numerals | None:
-        """The values as numbers, unless a glance shows that they are something else."""
-        if self.kind is None and Numerals(self.values[:_GLANCE]).fit_either.any():
-            return Numerals(self.values)
-        return Numerals(self.values) if self.kind == "number" else None
+    def _labels(self) -> NDArray[Any]:
+        labels = self.texts.to_numpy(zero_copy_only=False)
+        accented = ~np.asarray(pc.string_is_ascii(self.texts), dtype=bool)
+        labels[accented] = [unicodedata.normalize("NFC", label) for label in labels[accented]]
+        labels[~self._other_than(("",) if self.name in self.options.text else MISSING)] = None
+        return np.asarray(labels.take(self.codes))
 
-    def mostly(self, fit: NDArray[np.bool_]) -> bool:
+    def _dates(self) -> NDArray[Any] | None:
+        moments = parse_dates(self.values)
+        fits = {order: ~np.isnat(found) for order, found in moments.items()}
+        if not self._mostly(is_date := fits["dmy"] | fits["mdy"], "dates"):
+            return None
+        is_open = is_date & (moments["dmy"] != moments["mdy"])
+        # Nobody writes the month first between dots.
+        is_sure = bool(matches(self.values, r"\d+\..*")[is_open].all())
+        default = "dmy" if is_sure else self.options.habits.get("date_order")
+        order = self._settle("date_order", fits, is_open, default, is_sure)
+        self._refuse_strays(fits[order], f"a date ({order})" if is_open.any() else "a date")
+        return moments[order]
+
+    def _numbers(self, delimiter: str) -> NDArray[Any] | None:
+        digits, unit = normalize(self.values)
+        fits = {mark: matches(digits, pattern) for mark, pattern in NUMBER.items()}
+        if not self.kind and self._stays_text(digits, fits, delimiter):
+            return None
+        self._refuse_strays(fits["."] | fits[","], "a number")
+        has_comma = matches(digits, ".*,.*").any()
+        habit = "." if delimiter == "," else self.options.habits.get("decimal")
+        default = habit or (None if delimiter == ";" or has_comma else ".")
+        is_sure = delimiter == "," and not has_comma
+        mark = self._settle("decimal", fits, matches(digits, ".*[.,].*"), default, is_sure)
+        self._refuse_strays(fits[mark], f"a number with the decimal mark {mark!r}")
+        numbers = parse_numbers(digits, mark)
+        if unit.isalpha() and not self.kind:
+            self._note(f"is read as amounts of {unit}; if not, pass --text")
+        if unit == "%":
+            is_percentage = matches(self.values, ".*[%\uff05].*")
+            if (abs(numbers[~is_percentage]) >= 1).any():
+                self._note("mixes percentages with bare numbers: 5% is 0.05, and 6 is 6")
+            return np.where(is_percentage, numbers / 100, numbers)
+        return numbers
+
+    def _stays_text(self, digits: Any, fits: dict[str, Mask], delimiter: str) -> bool:
+        if matches(digits, _IP_ADDRESS).all() or not self._mostly(fits["."] | fits[","], "numbers"):
+            return True
+        if matches(digits, r"[-+]?\d+").all():
+            odd, reason = matches(digits, r"0\d+|.?\d{19,}"), "has leading zeros or over 18 digits"
+        elif delimiter == "," and not self.options.decimal and fits[","].sum() > fits["."].sum():
+            odd, reason = fits[","] & ~fits["."], "is a number only if you pass --decimal ,"
+        else:
+            return False
+        if odd.any():
+            self.table.notes.append(f"{self._cite(odd)} {reason} (so the column is read as text).")
+        return bool(odd.any())
+
+    def _settle(
+        self, option: str, fits: dict[str, Mask], is_open: Mask, default: str | None, is_sure: bool
+    ) -> str:
+        """The user's convention, else the one that fits more values, else the default."""
+        choice, other = sorted(fits, key=lambda choice: -fits[choice].sum())
+        if (given := getattr(self.options, option)) or not is_open.any():
+            return given or choice
+        if (fits[choice] == fits[other]).all():
+            flag = "--" + option.replace("_", "-")
+            doubt = f"{self._cite(is_open)} can be read in two ways"
+            if not default:
+                raise ValueError(f"{doubt}. Pass {flag} {choice} or {flag} {other}")
+            choice, other = default, other if default == choice else choice
+            if not is_sure:
+                self.table.notes.append(f"{doubt}; if {choice!r} is wrong, pass {flag} {other}")
+        if self.table.habits.setdefault(option, choice) != choice:
+            self.table.habits[option] = ""  # The file has no one habit.
+        return choice
+
+    def _mostly(self, fit: Mask, what: str) -> bool:
         """Whether the values that do not fit are strays, rather than signs of a column of text."""
+        if self.kind or fit.all():
+            return True
         counts = np.bincount(self.codes, minlength=len(self.texts))[self.is_value]
         share = counts[fit].sum() / counts.sum()
-        return bool(share >= 0.9 or ((~fit).sum() <= 3 and (share >= 0.5 or fit.sum() >= 10)))
+        if share >= 0.9 or ((~fit).sum() <= 3 and (share >= 0.5 or fit.sum() >= 10)):
+            return True
+        self._note(f"mixes {what} with other text, so it is read as text")
+        return False
 
-    def spread(self, values: NDArray[Any], missing: Any) -> NDArray[Any]:
-        """One entry a row, from one entry for each of `self.values`."""
-        if not self.is_value.all():
-            padded = np.full(len(self.texts), missing)
-            padded[self.is_value] = values
-            values = padded
-        return values.take(self.codes)
+    def _refuse_strays(self, fit: Mask, wanted: str) -> None:
+        if not fit.all():
+            reason = "as in training" if self.kind else "as others in the column are"
+            labels = "" if self.kind else f", or --text {self.name!r} if the column holds labels"
+            raise ValueError(
+                f"{self._cite(~fit)} is not {wanted}, {reason}. Correct it, delete the line if it "
+                f"holds units, or pass --missing with this value if it stands for none{labels}."
+            )
 
+    def _other_than(self, spellings: tuple[str, ...]) -> Mask:
+        unwanted = pa.array([*spellings, *map(str.lower, self.options.missing)])
+        return ~np.asarray(pc.is_in(pc.utf8_lower(self.texts), unwanted), dtype=bool)
 
-@dataclass
-class Interpreter:
-    """Types the columns of one file, so that one column can settle what another leaves open."""
+    def _cite(self, among: Mask) -> str:
+        """The first of these values, with its line and column."""
+        place = int(among.argmax())
+        row = int(np.argmax(self.codes == np.flatnonzero(self.is_value)[place]))
+        value = self.values[place].as_py()[:60]
+        return f"{self.table.locate(row).capitalize()}, column {self.name!r}: {value!r}"
 
-    table: Table
-    options: Options
-    delimiter: str
-
-    def add(self, columns: list[Cells]) -> None:
-        for cells in columns:
-            if cells.numerals and cells.numerals.fit_either.all() and cells.numerals.evident_mark:
-                self.table.habits.setdefault("decimal", cells.numerals.evident_mark)
-        dates = {c.name: found for c in columns if (found := self._find_dates(c)) is not None}
-        for cells in columns:
-            self.table.columns[cells.name] = self._typed(cells, dates.get(cells.name))
-
-    def _typed(self, cells: Cells, dates: Dates | NDArray[Any] | None) -> NDArray[Any]:
-        if cells.kind == "text":
-            return self._labels(cells)
-        if dates is not None:
-            moments = self._moments(cells, dates) if isinstance(dates, Dates) else dates
-            return cells.spread(moments, np.datetime64("NaT", "us"))
-        if len(cells.values) == 0:
-            return np.full(len(cells.codes), np.nan)
-        if len(cells.values) < _GLANCE and matches(cells.values, "true|false").all():
-            return self._spelled(cells, matches(cells.values, "true"))
-        numerals = cells.numerals
-        if numerals is None:
-            return self._labels(cells)
-        if cells.kind is None and not cells.mostly(numerals.fit_either):
-            self._note(cells, "mixes numbers with other text, so it is read as text")
-            return self._labels(cells)
-        if cells.kind is None and numerals.are_codes:
-            self._note(cells, "has leading zeros or over 18 digits, so it is read as text")
-            return self._labels(cells)
-        self._refuse_strays(cells, numerals.fit_either, "a number")
-        decimal = self._decimal(cells, numerals)
-        self._refuse_strays(
-            cells, numerals.fits[decimal], f"a number with the decimal mark {decimal!r}"
-        )
-        if cells.kind is None and numerals.unit.isalpha():
-            self._note(cells, f"is read as amounts of {numerals.unit}; if not, pass --text")
-        if numerals.mixes_percentages:
-            self._note(cells, "mixes percentages with bare numbers: 5% is 0.05, and 6 is 6")
-        numbers = numerals.parse(decimal)
-        if numbers.dtype.kind == "i" and not cells.is_value.all() and abs(numbers).max() > EXACT:
-            self._note(cells, "has gaps, so its longest numbers are rounded; --text keeps them")
-        return self._spelled(cells, numbers)
-
-    def _spelled(self, cells: Cells, numbers: NDArray[Any]) -> NDArray[Any]:
-        if cells.name == self.options.target and len(numbers) <= _MOST_SPELLINGS:
-            for number, text in zip(numbers.tolist(), cells.values.to_pylist(), strict=True):
-                self.table.spellings.setdefault(number, text)
-        return cells.spread(numbers, np.nan)
-
-    def _labels(self, cells: Cells) -> NDArray[Any]:
-        labels = cells.texts.to_numpy(zero_copy_only=False)
-        accented = ~pc.string_is_ascii(cells.texts).to_numpy(zero_copy_only=False)
-        labels[accented] = [unicodedata.normalize("NFC", label) for label in labels[accented]]
-        labels[~cells.other_than(("",) if cells.name in self.options.text else MISSING)] = None
-        return np.asarray(labels.take(cells.codes))
-
-    def _decimal(self, cells: Cells, numerals: Numerals) -> str:
-        known = self.options.decimal or numerals.evident_mark or self.table.habits.get("decimal")
-        if known or (place := numerals.first_with_mark) is None:
-            return known or "."
-        value = cells.values[place].as_py()
-        if self.delimiter == "," and "," in value:
-            self._note(cells, f"has {value!r}, read as thousands; if not, pass --decimal ,")
-        if self.delimiter == "," or (self.delimiter != ";" and "." in value):
-            return "."
-        return self._habit(cells, place, "decimal", "a fraction or thousands", ". or --decimal ,")
-
-    def _find_dates(self, cells: Cells) -> Dates | NDArray[Any] | None:
-        if cells.kind not in (None, "date"):
-            return None
-        if cells.kind is None and not Dates(cells.values[:_GLANCE]).fit.any():
-            return None
-        if (moments := parse_iso(cells.values)) is not None:
-            return moments
-        dates = Dates(cells.values)
-        if cells.kind is None and not cells.mostly(dates.fit):
-            self._note(cells, "mixes dates with other text, so it is read as text")
-            return None
-        if dates.evident_order:
-            self.table.habits.setdefault("date_order", dates.evident_order)
-        return dates
-
-    def _moments(self, cells: Cells, dates: Dates) -> NDArray[Any]:
-        order = (
-            self.options.date_order or dates.evident_order or self.table.habits.get("date_order")
-        )
-        if order is None and (place := dates.first_open) is not None:
-            order = self._habit(cells, place, "date_order", "day or month first", "dmy or mdy")
-        moments = dates.parse(order or "dmy")
-        self._refuse_strays(cells, ~np.isnat(moments), f"a date ({order})" if order else "a date")
-        return moments
-
-    def _habit(self, cells: Cells, place: int, option: str, doubt: str, choices: str) -> str:
-        if option not in self.options.habits:
-            flag = "--" + option.replace("_", "-")
-            raise ValueError(f"{self._cite(cells, place)} could be {doubt}. Pass {flag} {choices}")
-        return self.options.habits[option]
-
-    def _refuse_strays(self, cells: Cells, fit: NDArray[np.bool_], wanted: str) -> None:
-        if fit.all():
-            return
-        place = int(np.argmin(fit))
-        reason = "as in training" if cells.kind else "as others in the column are"
-        otherwise = "" if cells.kind else f", or --text {cells.name!r} if the column holds labels"
-        raise ValueError(
-            f"{self._cite(cells, place)} is not {wanted}, {reason}. Correct it, or pass "
-            f"--missing {cells.values[place].as_py()[:60]!r} if it stands for no value{otherwise}."
-        )
-
-    def _cite(self, cells: Cells, place: int) -> str:
-        row = int(np.argmax(cells.codes == np.flatnonzero(cells.is_value)[place]))
-        value = cells.values[place].as_py()[:60]
-        return f"{self.table.locate(row).capitalize()}, column {cells.name!r}: {value!r}"
-
-    def _note(self, cells: Cells, remark: str) -> None:
-        self.table.notes.append(f"Column {cells.name!r} {remark}.")
-
-
-def interpret_objects(table: Table, options: Options) -> None:
-    """Read as a file's cells the text and Python objects in columns of known numbers or dates."""
-    found = []
-    for name, kind in options.select(table.columns).items():
-        column = table.columns[name]
-        if kind in ("number", "date") and column.ndim == 1 and column.dtype.kind in "OU":
-            texts = ["" if value is None else str(value) for value in column.tolist()]
-            found.append(Cells(name, pa.chunked_array([texts], pa.string()), kind, options))
-    Interpreter(table, options, ",").add(found)
+    def _note(self, remark: str) -> None:
+        self.table.notes.append(f"Column {self.name!r} {remark}.")

@@ -19,6 +19,7 @@ from workers.readers.table import Options
 _DELIMITERS = "\t;|,"  # On a tie the comma loses, as it also occurs within names and numbers.
 _SAMPLE_RECORDS = 100
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+_DASH = re.compile(r"\s*[(\[]?[-\u2013\u2014]+[)\]]?\s*")
 
 
 class Record(NamedTuple):
@@ -65,8 +66,7 @@ class Layout:
     content: Content
     delimiter: str
     header: list[str]  # as written, so empty for a column without a name
-    header_ends: int  # the header's last line
-    titles: list[Record]
+    header_ends: int  # the last line before the rows
     sample: list[Record]
 
     @property
@@ -86,9 +86,12 @@ class Layout:
         return f"line {next(islice(self.rows(), row, None)).line:,}"
 
 
-def find_layout(content: Content, options: Options) -> Layout:
+def find_layout(content: Content, options: Options, notes: list[str]) -> Layout:
     if b"\0" in content[:256].partition(b"\n")[0]:
-        raise ValueError("It is not text, nor Parquet, .npz, .npy or IDX.")
+        raise ValueError(
+            "It is not text, nor Parquet, .npz, .npy or IDX. If it is UTF-16 without a byte-order "
+            "mark, pass --encoding utf-16-le or utf-16-be."
+        )
     declared = re.match(rb'"?sep=([\t -~])"?[\r\n]', content)  # as Excel understands it
     start = options.header_line or (2 if declared else 1)
     delimiter = options.delimiter or (declared[1].decode() if declared else _sniff(content, start))
@@ -97,14 +100,25 @@ def find_layout(content: Content, options: Options) -> Layout:
         raise ValueError(f"It has nothing from line {start} on." if start > 1 else "It is empty.")
     check_width(max(len(record.fields) for record in sample))
     if options.header_line == 0:
-        return Layout(content, delimiter, [""] * len(sample[0].fields), start - 1, [], sample)
+        return Layout(content, delimiter, [""] * len(sample[0].fields), start - 1, sample)
     place = 0 if options.header_line else _header_place(sample)
-    header = sample[place]
+    header, *rows = sample[place:]
+    if place:
+        title = " ".join(sample[0].fields).strip()[:40]
+        notes.append(
+            f"The header is taken to be line {header.line}, and what is above it "
+            f"({title!r}) is skipped; if wrong, pass --header-line."
+        )
     names = [" ".join(unicodedata.normalize("NFC", field).split()) for field in header.fields]
-    layout = Layout(
-        content, delimiter, names, header.last_line, sample[:place], sample[place + 1 :]
-    )
-    if options.header_line is None and _looks_like_data(header, layout.sample):
+    last = header
+    if len(names) > 1 and len(rows) > 1 and _may_be_units(rows[0], rows[1:]):
+        is_bare = all(_DASH.fullmatch(field) for field in rows[0].fields if field.strip())
+        outcome = "is skipped" if is_bare else "is read as data; if it is not, delete it"
+        notes.append(f"Line {rows[0].line} looks like a row of units, and {outcome}.")
+        if is_bare:
+            last, *rows = rows
+    layout = Layout(content, delimiter, names, last.last_line, rows)
+    if options.header_line is None and _looks_like_data(header, rows):
         raise ValueError(
             f"Line {header.line} should name the columns, but looks like data. Pass --header-line "
             "0 if there is no header, or else the number of the header's line."
@@ -144,6 +158,13 @@ def _header_place(sample: list[Record]) -> int:
         if lacks_only_index or not (is_comment or is_sparse):
             return place
     return 0
+
+
+def _may_be_units(row: Record, below: list[Record]) -> bool:
+    """Whether the row has no digit, and a dash above a number. A word there is a stray anyway."""
+    pairs = (pair for other in below for pair in zip(row.fields, other.fields, strict=False))
+    has_dash = any(_DASH.fullmatch(field) and _NUMBER.search(value) for field, value in pairs)
+    return has_dash and not _NUMBER.search("".join(row.fields))
 
 
 def _looks_like_data(header: Record, rows: list[Record]) -> bool:
