@@ -27,7 +27,7 @@ def evaluate(
     *,
     job_file: options.JobFile = None,
     as_json: options.Json = False,
-    reading: options.Reading,
+    reading: options.Rereading,
 ) -> None:
     """Score a finished run on labelled rows."""
     from workers import evaluation
@@ -57,7 +57,7 @@ def predict(
     ] = Path("-"),
     *,
     job_file: options.JobFile = None,
-    reading: options.Reading,
+    reading: options.Rereading,
 ) -> None:
     """Write a run's predictions as CSV, one line for each row of the data, in order."""
     from workers.inference.inputs import explaining_absent_columns, restore
@@ -107,7 +107,7 @@ def export(
 
 
 def _read(
-    run: Path, job: "Job", data: Path, reading: options.Reading, *, labelled: bool
+    run: Path, job: "Job", data: Path, reading: options.Rereading, *, labelled: bool
 ) -> "Dataset":
     from workers.inference.inputs import read_rows
     from workers.readers.table import Options

@@ -85,6 +85,14 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class Rereading(Reading):
+    """A job's columns are not recorded in its run, so its later files need these two as well."""
+
+    text: Annotated[str, _reading("Columns to keep as written.")] = ""
+    ignore: Annotated[str, _reading("Columns to leave out.")] = ""
+
+
+@dataclass(frozen=True)
 class Where:
     workers: Workers = None
     servers: Servers = None

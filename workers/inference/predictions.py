@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tapes import scope
 from workers import Job
+from workers.readers.columns import to_array
 from workers.readers.datasets import Arrays, Dataset
 
 # A spreadsheet may also split a cell at a semicolon or a tab, and run what follows.
@@ -36,7 +37,7 @@ def predictions(job: Job, model: Any, data: Dataset) -> Iterator[Arrays]:
                 f"predict must return named columns, as in {{'prediction': values}}, not "
                 f"{outputs if isinstance(outputs, Mapping) else type(outputs).__name__}."
             )
-        columns = {str(name): np.asarray(values) for name, values in outputs.items()}
+        columns = {str(name): to_array(name, values) for name, values in outputs.items()}
         for name, column in columns.items():
             if column.shape[:1] != rows.shape:
                 raise ValueError(
@@ -72,6 +73,8 @@ def defuse(text: str) -> str:
 
 
 def _texts(column: NDArray[Any]) -> list[str]:
+    if column.dtype.hasobject:
+        column = np.where(np.equal(column, np.array(None)), "", column)
     texts: list[str] = column.astype(str).tolist()
     if column.dtype.kind in "biuf":
         return texts

@@ -11,12 +11,16 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from workers.readers.columns import is_instance
 from workers.readers.table import Table, loosely
+from workers.tabular.outliers import find_bounds
 
 MOST_CATEGORIES = 10_000
 UNKNOWN = -1
 _FAR = 8  # deviations
 _VALUES_AT_ONCE = 2**20
+_SAMPLED_ROWS = 100_000
+_NAN = "nan"  # what NumPy makes of a NaN in a list of strings
 _IDENTIFIER = re.compile(r"(.* )?id|index|row( ?(id|number))?|unnamed: 0|column 1")
 _DAYS_IN_CYCLES = (365.2425, 7, 1)
 
@@ -29,7 +33,9 @@ def chunks(column: NDArray[Any], rows: NDArray[np.int64]) -> Iterator[NDArray[An
 
 def label_of(value: Any) -> str | None:
     """A value as the text that names its category, the same for 1 and 1.0. None if missing."""
-    if value is None or value != value or value == "":
+    if value is None or is_instance(value, "pandas.api.typing", "NAType"):
+        return None
+    if value != value or value == "":
         return None
     if isinstance(value, bytes):
         return value.decode(errors="replace")
@@ -61,8 +67,10 @@ class Vocabulary:
         return np.fromiter(map(known.__getitem__, values), np.int64, len(values))
 
     def _code(self, label: str | None) -> int:
-        if label in self._exact or label is None:
-            return self._exact.get(label, UNKNOWN)
+        if label in self._exact:
+            return self._exact[label]
+        if label is None or label == _NAN:
+            return self._exact.get(None, UNKNOWN)
         return self._near.get(self._key(label), UNKNOWN)
 
     @staticmethod
@@ -72,13 +80,17 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Measure:
-    """Numbers or dates, standardised. A missing one becomes the mean, and raises a flag."""
+    """Numbers or dates, standardised. A missing one becomes the mean, and raises a flag.
+
+    A number outside the `bounds` counts as missing.
+    """
 
     name: str
     kind: Literal["number", "date"]
     mean: list[float]
     deviation: list[float]
     missing: int
+    bounds: list[float] | None = None
 
     @property
     def width(self) -> int:
@@ -86,8 +98,9 @@ class Measure:
 
     def check(self, column: NDArray[Any], table: Table) -> None:
         """Refuse a later file's column if it is not like the training file's."""
-        fits = column.dtype.kind == "M" if self.kind == "date" else column.dtype.kind in "biufm"
-        if not fits and label_of(column.flat[0]) is not None:
+        fits = column.dtype.kind in ("M" if self.kind == "date" else "biufm")
+        is_wide = self.kind == "number" and isinstance(column.flat[0], int)  # see readers.columns
+        if not (fits or is_wide) and label_of(column.flat[0]) is not None:
             raise ValueError(
                 f"Column {self.name!r} held {self.kind}s in training, but holds values such as "
                 f"{label_of(column.flat[0])!r}."
@@ -97,7 +110,8 @@ class Measure:
                 f"Column {self.name!r} has {width} values a row, but had {len(self.mean)}."
             )
         refuse_infinities(self.name, column, table)
-        parts = chunks(column, np.arange(table.rows))
+        note_outliers(self.name, column, self.bounds, table, "Such values count as missing")
+        parts = (_quantities(x, self.kind) for x in chunks(column, np.arange(table.rows)))
         if far := sum(int((abs(self._standard(x)) > _FAR).any(axis=1).sum()) for x in parts):
             table.notes.append(
                 f"Column {self.name!r} is over {_FAR} deviations from its training mean in {far:,} "
@@ -105,16 +119,17 @@ class Measure:
             )
 
     def encode(self, column: NDArray[Any]) -> NDArray[np.float32]:
-        standard = self._standard(column)
+        standard = self._standard(_quantities(column, self.kind, self.bounds))
         is_missing = np.isnan(standard)
         standard[is_missing] = 0
         flags = [is_missing.any(axis=1, keepdims=True)] if self.missing else []
         return np.concatenate([standard, *flags], axis=1, dtype=np.float32)
 
-    def _standard(self, column: NDArray[Any]) -> NDArray[np.float64]:
+    def _standard(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         """What never varied has taught the model nothing, so it is always 0."""
         deviation = np.where(self.deviation, self.deviation, np.inf)
-        return (_quantities(column, self.kind) - self.mean) / deviation
+        with np.errstate(over="ignore"):
+            return (values - self.mean) / deviation
 
     def describe(self) -> str:
         if self.kind == "date":
@@ -143,7 +158,7 @@ class Category:
     def check(self, column: NDArray[Any], table: Table) -> None:
         _refuse_matrix(self.name, column)
         counts = count_labels(column, np.arange(table.rows))
-        labels = np.array([label for label in counts if label is not None], dtype=object)
+        labels = np.array([label for label in counts if label not in (None, _NAN)], dtype=object)
         if (unknown := labels[self.encode(labels) == UNKNOWN]).size:
             table.notes.append(
                 f"Column {self.name!r} has a category that was rare or unseen in training, such as "
@@ -183,27 +198,56 @@ def learn_column(
         is_dense = is_whole and np.ptp(values) < len(column)
         if is_whole and len(np.unique(values)) == len(rows) and (is_dense or name != "column_1"):
             return "an identifier"
-    measure = learn_measure(name, column, rows)
+    bounds = learn_bounds(column, rows)
+    note_outliers(name, column, bounds, table, "Such values count as missing")
+    measure = learn_measure(name, column, rows, bounds)
     if not any(measure.deviation) and measure.missing in (0, len(rows)):
         return "empty" if measure.missing else "constant"
     return measure
 
 
-def learn_measure(name: str, column: NDArray[Any], rows: NDArray[np.int64]) -> Measure:
+def learn_bounds(column: NDArray[Any], rows: NDArray[np.int64]) -> list[float] | None:
+    if column.dtype.kind not in "iuf":
+        return None
+    most = max(1, min(_SAMPLED_ROWS, _VALUES_AT_ONCE // max(1, math.prod(column.shape[1:]))))
+    return find_bounds(_quantities(column[rows[:: math.ceil(len(rows) / most)]], "number"))
+
+
+def note_outliers(
+    name: str, column: NDArray[Any], bounds: list[float] | None, table: Table, outcome: str
+) -> None:
+    if bounds is None:
+        return
+    parts = (_quantities(chunk, "number") for chunk in chunks(column, np.arange(len(column))))
+    rows = np.flatnonzero(np.concatenate([_outside(x, bounds).any(axis=1) for x in parts]))
+    if rows.size:
+        first = _quantities(column[rows[:1]], "number")
+        table.notes.append(
+            f"Column {name!r} has outliers in {rows.size:,} row(s), such as "
+            f"{first[_outside(first, bounds)][0]:g} in {table.locate(int(rows[0]))}. {outcome}."
+        )
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def learn_measure(
+    name: str, column: NDArray[Any], rows: NDArray[np.int64], bounds: list[float] | None = None
+) -> Measure:
     kind: Literal["number", "date"] = "date" if column.dtype.kind == "M" else "number"
     total = count = squares = np.zeros(1)
     missing = 0
     for chunk in chunks(column, rows):
-        values = _quantities(chunk, kind)
+        values = _quantities(chunk, kind, bounds)
         is_missing = np.isnan(values)
         total, count = total + np.nansum(values, axis=0), count + (~is_missing).sum(axis=0)
         missing += int(is_missing.any(axis=1).sum())
     mean = total / np.maximum(count, 1)
     for chunk in chunks(column, rows):
-        squares = squares + np.nansum((_quantities(chunk, kind) - mean) ** 2, axis=0)
+        squares = squares + np.nansum((_quantities(chunk, kind, bounds) - mean) ** 2, axis=0)
     deviation = np.sqrt(squares / np.maximum(count, 1))
+    if not np.isfinite(deviation).all():
+        raise ValueError(f"Column {name!r} has numbers too large to square. Correct or empty them.")
     deviation[deviation <= 1e-12 * np.abs(mean)] = 0  # all that rounding leaves of a constant
-    return Measure(name, kind, mean.tolist(), deviation.tolist(), missing)
+    return Measure(name, kind, mean.tolist(), deviation.tolist(), missing, bounds)
 
 
 def refuse_infinities(name: str, column: NDArray[Any], table: Table) -> None:
@@ -237,8 +281,14 @@ def _refuse_matrix(name: str, column: NDArray[Any]) -> None:
         raise ValueError(f"Column {name!r} has several labels a row. Split it into columns.")
 
 
-def _quantities(column: NDArray[Any], kind: str) -> NDArray[np.float64]:
-    """A matrix of floats, with NaN for what is missing."""
+def _outside(values: NDArray[np.float64], bounds: list[float]) -> NDArray[np.bool_]:
+    return (values < bounds[0]) | (values > bounds[1])
+
+
+def _quantities(
+    column: NDArray[Any], kind: str, bounds: list[float] | None = None
+) -> NDArray[np.float64]:
+    """A matrix of floats, with NaN for what is missing or out of bounds."""
     matrix = column.reshape(len(column), -1)
     if matrix.dtype.kind == "M":
         days = (matrix - np.datetime64(0, "us")) / np.timedelta64(1, "D")
@@ -248,4 +298,7 @@ def _quantities(column: NDArray[Any], kind: str) -> NDArray[np.float64]:
         return _quantities(np.full(matrix.shape, np.datetime64("NaT", "us")), kind)
     if matrix.dtype.kind == "m":
         matrix = matrix / np.timedelta64(1, "s")
-    return matrix.astype(np.float64)
+    values = matrix.astype(np.float64)
+    if bounds:
+        values[_outside(values, bounds)] = np.nan
+    return values

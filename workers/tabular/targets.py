@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 import tapes
 from tapes import nn
+from workers.readers.columns import to_array
 from workers.readers.datasets import Arrays
 from workers.readers.table import Kind, Table, loosely, some_of
 from workers.tabular.columns import (
@@ -20,7 +21,9 @@ from workers.tabular.columns import (
     Vocabulary,
     count_labels,
     label_of,
+    learn_bounds,
     learn_measure,
+    note_outliers,
     refuse_infinities,
 )
 
@@ -72,9 +75,9 @@ class Classes:
         """Predicted spellings as the values that reading them gives."""
         if self.kind == "text":
             return predicted
-        numbers = np.array(self.labels, np.float64)
-        numbers = numbers if (numbers % 1).any() else numbers.astype(np.int64)
-        return numbers[Vocabulary(self.spellings).codes(predicted)]
+        return to_array(self.name, list(map(_number, self.labels)))[
+            Vocabulary(self.spellings).codes(predicted)
+        ]
 
     def baseline(self, column: NDArray[Any]) -> dict[str, float]:
         return {"accuracy": float(np.mean(self.encode(column) == self.commonest))}
@@ -185,6 +188,8 @@ def learn_target(name: str, table: Table, rows: NDArray[np.int64], task: str) ->
     column = table.columns[name]
     if task == "regression":
         measure = learn_measure(name, column, rows)
+        outcome = "In a target they drown the other values: correct or empty any that are wrong"
+        note_outliers(name, column, learn_bounds(column, rows), table, outcome)
         if measure.deviation[0] > 0:
             return Quantity(name, "regression", "number", measure.mean[0], measure.deviation[0])
     elif len(counts := count_labels(_as_labels(column), rows)) > 1:
@@ -193,9 +198,12 @@ def learn_target(name: str, table: Table, rows: NDArray[np.int64], task: str) ->
                 f"{name!r} has {len(counts):,} classes, over the {MOST_CATEGORIES:,} allowed."
             )
         is_text = column.dtype.kind in "OSU"
-        labels = sorted(map(str, counts), key=str if is_text else float)
+        labels = sorted(map(str, counts), key=str if is_text else _number)
         _note_near_twins(labels, table)
-        written = {label_of(float(value)): text for value, text in table.spellings.items()}
+        written = {
+            label_of(int(value) if isinstance(value, bool) else value): text
+            for value, text in table.spellings.items()
+        }
         if column.dtype.kind == "b":
             written = {"0": "False", "1": "True"} | written
         spellings = [written.get(label, label) for label in labels]
@@ -212,6 +220,11 @@ def _note_near_twins(labels: list[str], table: Table) -> None:
         if (twin := first.setdefault(loosely(label), label)) != label:
             table.notes.append(f"{twin!r} and {label!r} are taken as different classes.")
             return
+
+
+def _number(label: str) -> int | float:
+    """A whole number keeps every bit."""
+    return int(label) if label.removeprefix("-").isdecimal() else float(label)
 
 
 def _as_labels(column: NDArray[Any]) -> NDArray[Any]:

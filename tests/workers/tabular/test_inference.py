@@ -1,7 +1,9 @@
 import csv
 import io
 import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,6 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from sklearn.datasets import load_digits
 from sklearn.metrics import r2_score, root_mean_squared_error
+from typer.main import get_command
 from typer.testing import CliRunner
 
 import workers
@@ -169,6 +172,55 @@ def test_numbered_classes_come_back_as_numbers_in_python(save, tmp_path, labels)
     frame = pd.DataFrame({"x": np.arange(40) % 2, "y": labels * 20})
     run = trained(save(frame), tmp_path / "run", "--target=y", "--set=lr=0.1", "--set=epochs=9")
     assert (workers.load(run).model.predict(frame)["prediction"] == frame.y).all()
+
+
+@pytest.mark.parametrize("first", [2**55 + 1, 2**60 + 1, 2**63 + 1])
+@pytest.mark.parametrize("gap_in_training", [False, True])
+def test_ids_keep_every_bit_as_categories_and_as_classes(tmp_path, first, gap_in_training):
+    pairs = [(first + n % 2, first + 2 + n % 2) for n in range(40)]
+    clean = "user,item\n" + "".join(f"{user},{item}\n" for user, item in pairs)
+    (new := tmp_path / "new.csv").write_text(gapped := f"{clean},{first + 2}\n{first},\n")
+    (old := tmp_path / "old.csv").write_text(gapped if gap_in_training else clean)
+    flags = ["--target=item", "--set=lr=0.1", "--set=epochs=9"]
+    run = trained(old, tmp_path / "run", *flags, *["--text=user"] * (not gap_in_training))
+    lines = tapefleet("predict", run, new).stdout.splitlines()
+    assert lines[0] == f"prediction,probability_{first + 2},probability_{first + 3}"
+    assert [int(line.split(",")[0]) for line in lines[1:41]] == [item for _, item in pairs]
+    found = workers.load(run).model.predict(new)["prediction"][:2]
+    assert list(map(int, found)) == [first + 2, first + 3]
+    assert scored(run, new)["accuracy"] > 0.95
+
+
+def test_a_job_passes_ids_and_their_gaps_on_to_its_predictions(tmp_path):
+    passing = JOB_FILE.replace('model(batch["x"])[:, 0]', 'batch["id"], "x": batch["x"]')
+    (tmp_path / "line.py").write_text(passing)
+    (tmp_path / "new.csv").write_text(f"id,x\n{2**55 + 1},1\n,7\n{2**55 + 2},3\n")
+    run = trained(tmp_path / "line.py", tmp_path / "run")
+    lines = tapefleet("predict", run, tmp_path / "new.csv").stdout.splitlines()
+    assert lines[1:] == [f"{2**55 + 1},1", ",7", f"{2**55 + 2},3"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("gap", [np.nan, pd.NA])
+def test_a_gap_in_a_list_of_strings_is_no_category(save, tmp_path, gap):
+    frame = pd.DataFrame({"city": ["Oslo", "Lima", None] * 20, "y": list("abc") * 20})
+    run = trained(save(frame), tmp_path / "run", "--target=y", "--set=lr=0.1", "--set=epochs=9")
+    found = workers.load(run).model.predict({"city": ["Oslo", gap]})
+    assert found["prediction"].tolist() == ["a", "c"]
+
+
+@pytest.mark.parametrize("command", ["predict", "evaluate"])
+def test_the_advice_of_a_readers_message_can_be_followed(tmp_path, command):
+    (tmp_path / "line.py").write_text(JOB_FILE)
+    run, data = trained(tmp_path / "line.py", tmp_path / "run"), tmp_path / "new.parquet"
+    pd.DataFrame({"x": [[1.0], [2.0]], "y": [[4.0], [7.0]], "tags": [[1], []]}).to_parquet(data)
+    with pytest.raises(ValueError, match="--ignore 'tags'"):
+        tapefleet(command, run, data)
+    assert tapefleet(command, run, data, "--ignore", "tags").exit_code == 0
+    sources = Path(workers.__file__).with_name("readers").rglob("*.py")
+    advised = {flag for path in sources for flag in re.findall(r" (--[a-z-]+)", path.read_text())}
+    flags = {flag for option in get_command(app).commands[command].params for flag in option.opts}
+    assert advised <= flags
 
 
 def test_a_job_file_finds_its_columns_in_any_case_and_hears_of_gaps(tmp_path):

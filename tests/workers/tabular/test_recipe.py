@@ -41,6 +41,53 @@ def test_only_training_rows_are_learned_from(save):
     assert tabular.plan(save(frame), target="y")["columns"] == recipe["columns"]
 
 
+@pytest.mark.parametrize("sentinel", [-3.4e38, 1.7e308, -9999])
+@pytest.mark.parametrize("rows", [[0], [1], [2], [3], [4], slice(0, 70)])
+def test_an_outlier_is_named_and_flattens_nothing(save, sentinel, rows):
+    x = np.random.default_rng(0).normal(20, 1, 100)
+    frame = pd.DataFrame({"x": x, "y": x > 20})
+    frame.loc[rows, "x"] = sentinel
+    recipe = json.loads(json.dumps(tabular.plan(save(frame), target="y"), allow_nan=False))
+    assert "Column 'x' has outliers" in tabular.describe(recipe)
+    assert recipe["columns"][0]["mean"] == pytest.approx([20], abs=0.5)
+    assert recipe["columns"][0]["deviation"] == pytest.approx([1], abs=0.3)
+    job = tabular.job(recipe)
+    assert all(abs(whole(part)["numbers"]).max() < 4 for part in (job.train, job.validation))
+
+
+def test_an_outlier_in_a_matrix_or_the_target_is_named(tmp_path):
+    x = np.random.default_rng(0).normal(size=(100, 3)).astype(np.float32)
+    y = x.sum(axis=1)
+    x[5:9, 1] = y[6:10] = -3.4e38
+    np.savez(tmp_path / "data.npz", x=x, y=y)
+    recipe = tabular.plan(tmp_path / "data.npz", target="y")
+    assert recipe["columns"][0]["deviation"] == pytest.approx([1, 1, 1], abs=0.3)
+    assert "'x' has outliers in 4 row(s), such as -3.4e+38 in row 6" in tabular.describe(recipe)
+    assert "'y' has outliers in 4 row(s), such as -3.4e+38 in row 7" in tabular.describe(recipe)
+
+
+def test_heavy_tails_and_sparse_columns_have_no_outliers(save):
+    rng = np.random.default_rng(0)
+    columns = {
+        "lognormal": rng.lognormal(0, 3, 2000),
+        "powers": 10.0 ** rng.integers(-6, 4, 2000),
+        "sparse": np.where(rng.random(2000) < 0.02, rng.uniform(1e3, 1e6, 2000), 0),
+        "y": rng.integers(0, 2, 2000),
+    }
+    assert tabular.plan(save(pd.DataFrame(columns)), target="y")["notes"] == []
+
+
+def test_a_stored_recipe_decides_how_its_file_is_read(tmp_path):
+    rows = "".join(f"1.{n:03};{n % 2}\n" for n in range(50))
+    (path := tmp_path / "data.csv").write_text("count;y\n" + rows)
+    recipe = tabular.plan(path, target="y", decimal=",")
+    expected = whole(tabular.job(recipe).train)
+    recipe["options"]["decimal"] = None  # as where the file's habit was found, not declared
+    for column in recipe["columns"]:
+        del column["bounds"]
+    np.testing.assert_equal(whole(tabular.job(recipe).train), expected)
+
+
 def test_the_split_is_unrelated_to_data_drawn_from_the_same_seed(save):
     x = np.random.default_rng(0).random(500)
     recipe = tabular.plan(save(pd.DataFrame({"x": x, "y": x})), target="y", seed=0)
