@@ -68,13 +68,14 @@ static void run_block() {
             if (!is_done[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
 }
 
-template <typename... Types> void run_grid(void (*kernel)(Types...), Place grid, void** at) {
+template <typename... Types>
+void run_grid(void (*kernel)(Types...), Place grid, unsigned first, void** at) {
     gridDim = grid;
     struct Call { Call(decltype(kernel) f, Types... given) { body = [=] { f(given...); }; } };
     Call{kernel, *(Types*)*at++...};  // braces evaluate in order
     for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++)
         for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++)
-            for (blockIdx.x = 0; blockIdx.x < grid.x; blockIdx.x++) run_block();
+            for (blockIdx.x = first; blockIdx.x < grid.x; blockIdx.x++) run_block();
 }
 """
 
@@ -82,8 +83,8 @@ template <typename... Types> void run_grid(void (*kernel)(Types...), Place grid,
 @functools.cache
 def _library(source):
     entries = [
-        f'extern "C" void run_{name}(unsigned x, unsigned y, unsigned z, void** at)'
-        f"{{ run_grid({name}, {{x, y, z}}, at); }}"
+        f'extern "C" void run_{name}(unsigned x, unsigned y, unsigned z, int first, void** at)'
+        f"{{ run_grid({name}, {{x, y, z}}, first, at); }}"
         for name in re.findall(r"^KERNEL (\w+)", source, re.MULTILINE)
     ]
     with tempfile.TemporaryDirectory() as folder:
@@ -101,16 +102,20 @@ def _by_value(argument):
     return np.array(argument, {int: np.int64, float: np.float64}[type(argument)])
 
 
-def _launch(kernels, name, blocks, *arguments):
+def _launch(kernels, name, blocks, *arguments, last_only):
     values = [_by_value(argument) for argument in arguments]
     pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
-    getattr(_library(kernels.source), f"run_{name}")(*(*blocks, 1, 1)[:3], pointers)
+    first = blocks[0] - 1 if last_only else 0
+    getattr(_library(kernels.source), f"run_{name}")(*(*blocks, 1, 1)[:3], first, pointers)
 
 
-def take_over(monkeypatch):
-    """For one test, the fused routines take and give NumPy arrays."""
+def take_over(monkeypatch, *, last_only=False):
+    """For one test, the fused routines take and give NumPy arrays.
+
+    With `last_only`, only the last block along x runs, which is how a huge array's end is reached.
+    """
     pytest.importorskip("cupy")
     if sys.platform != "linux" or not shutil.which("c++"):
         pytest.skip("needs Linux and a C++ compiler")
     monkeypatch.setattr("tapes.nn.kernels.cuda.operands.cupy", np)
-    monkeypatch.setattr(Kernels, "launch", _launch)
+    monkeypatch.setattr(Kernels, "launch", functools.partialmethod(_launch, last_only=last_only))

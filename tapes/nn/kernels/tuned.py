@@ -15,7 +15,7 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 FLOAT32 = np.dtype(np.float32)  # far quicker to compare with than the type is
-_MOST_FUSED = 1 << 31  # elements: the CUDA kernels divide in 32 bits
+_MOST_FUSED = 1 << 31  # elements in the first argument, which CUDA kernels index in 32 bits
 
 may_compile: ContextVar[bool] = ContextVar("may_compile", default=True)
 

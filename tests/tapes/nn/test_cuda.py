@@ -1,10 +1,13 @@
 """The CUDA kernels: they compile, and they match the plain versions, emulated and on a GPU."""
 
+import math
+import mmap
+
 import numpy as np
 import pytest
 
 from tapes.devices import to_host
-from tapes.nn.kernels import exponentials, masks, moments, products, scatter
+from tapes.nn.kernels import exponentials, masks, moments, products, scatter, windows
 from tests import cuda_emulator
 from tests.tapes.checking import compile_with_nvrtc, cupy_or_skip
 from tests.tapes.nn import test_kernels
@@ -65,3 +68,44 @@ def test_fused_matches_plain(module, routine, arguments, poisoned):
     found = results(routine.fused, *(upload(x) if isinstance(x, np.ndarray) else x for x in given))
     for got, want in zip(found, results(routine.plain, *given), strict=True):
         np.testing.assert_allclose(to_host(got), want, rtol=2e-5, atol=2e-5, strict=True)
+
+
+def untouched(*shape, dtype=np.float32):
+    """Zeros that take no memory until they are written."""
+    size, no_reserve = math.prod(shape) * np.dtype(dtype).itemsize, 0x4000
+    try:
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | no_reserve)
+    except OSError:
+        pytest.skip("needs 32 GiB of address space")
+    return np.ndarray(shape, dtype, memory)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_windows_reach_past_32_bits(monkeypatch, channels):
+    cuda_emulator.take_over(monkeypatch, last_only=True)
+    monkeypatch.setattr("tapes.nn.kernels.cuda.windows.empty", untouched)
+    count, side = (1 << 16) // channels + 2, 256
+    window = windows.Window((2, 2), (side - 2, side - 2), (0, 0), (1, 1), (2, 2))
+    delta, places = normal(count, 2, 2, channels), np.full((count, 2, 2, channels), 3, np.uint8)
+    images = windows.max_pool_delta.fused(delta, places, window, (side, side))
+    assert images.size > 1 << 32
+    np.testing.assert_array_equal(images[-1, -1, -1], delta[-1, -1, -1])
+
+    patches = normal(count, 2, 2, 2, 2, channels)
+    images = windows.fold.fused(patches, window, (side, side))
+    np.testing.assert_array_equal(images[-1, -1, -2:], patches[-1, -1, -1, -1])
+
+    padded = windows.Window((1, 1), (1, 1), (side - 2, side - 2), (1, 1), (side, side))
+    np.testing.assert_array_equal(
+        windows.unfold.fused(delta, padded)[-1, -1, -2:, 0, 0], delta[-1, -1]
+    )
+    np.testing.assert_array_equal(
+        windows.max_pool.fused(delta, padded)[0][-1, -1, -2:], delta[-1, -1]
+    )
+
+
+def test_a_product_of_views_reaches_past_32_bits(monkeypatch):
+    cuda_emulator.take_over(monkeypatch)
+    left, right = untouched(1, 1, 40, 1 << 27)[..., :5], normal(1, 1, 5, 3)
+    left[...] = normal(40, 5)
+    np.testing.assert_allclose(products.batched_product.fused(left, right), left @ right, atol=1e-5)

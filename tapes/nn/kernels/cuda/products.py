@@ -24,7 +24,7 @@ KERNELS = Kernels(
 
 // Copies a DEPTH x TILE corner to shared memory, in the order in which it lies in memory.
 __device__ void load_strip(
-    In matrix, int depth, int width, int down, int across, float (*strip)[TILE + SIDE]
+    In matrix, int depth, int width, Int down, Int across, float (*strip)[TILE + SIDE]
 ) {
     #pragma unroll
     for (int turn = 0; turn < DEPTH * TILE / THREADS; turn++) {

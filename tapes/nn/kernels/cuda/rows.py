@@ -25,7 +25,7 @@ KERNELS = Kernels("""
 #define TAKE_ROW \\
     const Int row = (Int)blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP, first = row * width; \\
     if (row >= count) return
-#define ALONG(j) for (int j = LANE; j < width; j += WARP)
+#define ALONG(j) for (unsigned j = LANE; j < width; j += WARP)
 
 KERNEL take_rows(Int count, Int width, In table, Int height, const Int* ids, Out out) {
     TAKE_ROW;

@@ -20,13 +20,19 @@ KERNELS = Kernels("""
 struct Pair { int y, x; };
 struct Geometry { Pair size, stride, padding, dilation, output, image; int channels; };
 
-// Where element `i` of an array shaped (N, extent.y, extent.x, C) lies.
+// Where element `i` of an array shaped (N, extent.y, extent.x, C) lies. The array that is written
+// can be far larger than the one that is read, which alone is known to fit 32 bits.
 struct Element {
-    unsigned pixel, channel, n, y, x;
-    __device__ Element(unsigned i, Pair extent, unsigned channels) {
-        pixel = i / channels, channel = i % channels;
-        const unsigned line = pixel / extent.x;
-        x = pixel % extent.x, n = line / extent.y, y = line % extent.y;
+    Int pixel;
+    unsigned channel, n, y, x;
+    __device__ Element(Int i, Pair extent, unsigned channels) {
+        if (i >> 32) locate(i, extent, channels);
+        else locate((unsigned)i, extent, channels);  // a 64-bit division is many times slower
+    }
+    template <typename Index> __device__ void locate(Index i, Pair extent, unsigned channels) {
+        const Index at = i / channels, line = at / extent.x;
+        pixel = at, channel = i % channels;
+        x = at % extent.x, n = line / extent.y, y = line % extent.y;
     }
 };
 
@@ -70,9 +76,9 @@ template <typename Term> __device__ float sum_over_windows(
 KERNEL unfold(Int count, Geometry g, In images, double fill, Out patches) {
     EACH(i, count) {
         const Element e(i, g.output, g.channels);
-        float* patch = patches + (Int)e.pixel * g.size.y * g.size.x * g.channels + e.channel;
+        float* patch = patches + e.pixel * g.size.y * g.size.x * g.channels + e.channel;
         scan_window(g, e, images, fill, [&](int place, float value) {
-            patch[place * g.channels] = value;
+            patch[(Int)place * g.channels] = value;
         });
     }
 }
