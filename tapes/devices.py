@@ -43,15 +43,41 @@ def on_host(array: object) -> bool:
     return array_module(array) is np
 
 
+@functools.cache
+def _is_tensor_type(kind: type) -> bool:
+    return hasattr(kind, "detach") and hasattr(kind, "__array__")
+
+
+def from_tensor(value: Any) -> Any:
+    """A PyTorch tensor as a host array, and anything else as it is. bfloat16 becomes float32."""
+    kind: type = type(value)
+    if kind is np.ndarray or not _is_tensor_type(kind):
+        return value
+    return np.asarray(value.float() if "bfloat16" in str(value.dtype) else value)
+
+
+def as_array(values: Any) -> Array:
+    """Given values as an array on their own device. bfloat16, which NumPy lacks, is widened."""
+    array = array_module(values).asarray(from_tensor(values))
+    if array.dtype.kind != "V":
+        return array
+    if array.dtype.name == "void16":
+        raise TypeError(
+            "The values are raw pairs of bytes, which is how a .npy file holds bfloat16. Convert "
+            "them with (x.view(np.uint16).astype(np.uint32) << 16).view(np.float32)."
+        )
+    return array.astype(np.float32) if "float" in array.dtype.name else array
+
+
 def to_host(array: Array) -> np.ndarray[Any, Any]:
     """The array as NumPy's. Coming from a device, this copies and synchronises."""
     module = array_module(array)
-    return np.asarray(array if module is np else module.asnumpy(array))
+    return np.asarray(from_tensor(array) if module is np else module.asnumpy(array))
 
 
 def to_device(array: Array, module: ArrayModule) -> Array:
     """The array as one of `module`'s; no copy if it is one already."""
-    return to_host(array) if module is np else module.asarray(array)
+    return to_host(array) if module is np else module.asarray(from_tensor(array))
 
 
 def read_only(array: Array) -> Array:

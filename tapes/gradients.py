@@ -11,7 +11,7 @@ import numpy as np
 from tapes.core.array_tape import Literal, require_floating, stop_gradient
 from tapes.core.dispatch import value_of
 from tapes.core.recording import active, emit_statistics, local_rng
-from tapes.devices import Array, array_module
+from tapes.devices import Array, array_module, as_array
 from tapes.scope import differentiate
 from tapes.semigroups import Mean, SparseRows
 from tapes.weight import Weight
@@ -110,7 +110,7 @@ class _Argument(Weight):
     """A plain argument, which is a weight for the length of one call."""
 
     def __init__(self, data: Array) -> None:
-        array = array_module(data).asarray(data)
+        array = as_array(data)
         require_floating(array.dtype, "An argument to differentiate by")
         self._declare(array.shape, array.dtype)
         self._data = stop_gradient(Literal(array))

@@ -11,6 +11,7 @@ import numpy as np
 from tapes.core.dispatch import node_for, value_of
 from tapes.core.recording import Scope, active, inside
 from tapes.core.tape import Duplicate, release
+from tapes.core.untaped import imitating_tapes
 from tapes.devices import Array, array_module, deferred_checks
 from tapes.semigroups import Mean
 from tapes.weight import Weight
@@ -53,7 +54,7 @@ def differentiate(
     scope = Scope(rng, is_recording=True, into=into)
     with deferred_checks(), inside(scope):
         try:
-            value, is_trainable = _start_backward(function(), rows, scope)
+            value, is_trainable = _start_backward(imitating_tapes(function), rows, scope)
             if after_forward:
                 after_forward(value, scope.statistics or {})
         except BaseException:
@@ -68,15 +69,15 @@ def differentiate(
 
 
 def evaluate(function: Callable[[], T], *, rng: MakeRng, keep_tapes: bool = False) -> T:
-    """Run `function` without gradients: weights act as plain arrays.
+    """Run `function` without gradients: what is computed from weights is an `Untaped` array.
 
-    With `keep_tapes`, what is computed from a weight is a constant tape instead. A tape uploads
+    With `keep_tapes`, it is a constant tape instead. A tape uploads
     the NumPy constants that it meets, which a device's own array refuses.
     """
     scope = Scope(rng, is_recording=False, keeps_tapes=keep_tapes)
     with deferred_checks(), inside(scope):
         try:
-            return function()
+            return imitating_tapes(function, rebinds=False)
         finally:
             _close(scope, flush=False)
 

@@ -15,7 +15,7 @@ from tapes.core.methods import ArrayMethods
 from tapes.core.nodes import Leaf, Node, SparseLeaf
 from tapes.core.recording import Scope, active
 from tapes.core.tape import Duplicate
-from tapes.devices import Array, array_module, to_host
+from tapes.devices import Array, as_array, to_host
 from tapes.semigroups import ARRAYS, SPARSE_ROWS
 
 Initialiser: TypeAlias = Callable[[np.random.Generator, tuple[int, ...], np.dtype[Any]], Array]
@@ -82,7 +82,7 @@ class Weight(ArrayMethods):
 
     def __init__(self, data: Array) -> None:
         # Optimizers update in place, and the caller's array must not change.
-        array = array_module(data).asarray(data).copy(order="C")
+        array = as_array(data).copy(order="C")
         self._declare(array.shape, array.dtype)
         self._data = array
 
@@ -121,8 +121,8 @@ class Weight(ArrayMethods):
 
     @data.setter
     def data(self, array: Array) -> None:
-        if type(array) is not np.ndarray:
-            array = array_module(array).asarray(array)
+        if type(array) is not np.ndarray or array.dtype != self._dtype:
+            array = as_array(array)
         if array.shape != self._shape:
             raise ValueError(f"A weight of shape {self._shape} cannot take shape {array.shape}.")
         if array.dtype != self._dtype:

@@ -17,6 +17,7 @@ from tapes.core.methods import ArrayMethods
 from tapes.core.nodes import JointOperation, Leaf, Node, Operation, Rule
 from tapes.core.recording import Scope, active
 from tapes.core.tape import Duplicate, ReferenceCount, SemigroupTape, Tape
+from tapes.core.untaped import plain, untaped
 from tapes.devices import Array, array_module, read_only, to_device
 
 
@@ -123,7 +124,7 @@ class _OpTape(ArrayTape):
 
     def _link(self, value: Array, edges: Iterable[tuple[Any, Any]]) -> tuple[list[Node], list[Any]]:
         """Take the value; return the trainable upstreams' nodes, and what came with each."""
-        if isinstance(value, ArrayMethods):
+        if isinstance(value, ArrayMethods) and not isinstance(value, np.ndarray):
             raise TypeError(
                 "An op's value must be a plain array: compute it from tapes.stop_gradient(x)."
             )
@@ -143,11 +144,12 @@ class _OpTape(ArrayTape):
         if self._node is not None:
             return self
         scope = active.get()
-        kinds = UNWRAPPED if scope and scope.keeps_tapes else Tape
+        kinds, is_plain = UNWRAPPED if scope and scope.keeps_tapes else Tape, True
         for upstream in upstreams:
             if isinstance(upstream, kinds):
                 return self
-        return self.value
+            is_plain = is_plain and not isinstance(upstream, ArrayMethods)
+        return self.value if is_plain else untaped(self.value)
 
 
 class UnaryTape(_OpTape):
@@ -234,11 +236,17 @@ class Throw(Literal):
 
 def stop_gradient(operand: Any) -> Array:
     """The plain value of a tape or weight, read-only, as the backward pass may still need it."""
+    operand = plain(operand)
     value = value_of(operand)
     return value if value is operand else read_only(value)
 
 
 def require_floating(dtype: np.dtype[Any], subject: str) -> None:
+    if dtype.kind == "c":
+        raise TypeError(
+            f"{subject} is {dtype}, but gradients of complex numbers are not supported. Keep the "
+            "real and the imaginary part in two floating-point arrays."
+        )
     if dtype.kind != "f":
         raise TypeError(
             f"{subject} must be floating-point, not {dtype}: convert it with .astype(np.float32)."

@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tapes.core.nodes import Leaf, Node
+from tapes.core.porting import NUMPYS_NAMES
 from tapes.core.recording import Scope, active
 from tapes.core.tape import Tape, closing_intermediates
-from tapes.devices import Array, array_module, read_only
+from tapes.devices import Array, array_module, from_tensor, read_only, to_host
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPS: dict[Any, Callable[..., Any]] = {}
-_NUMPYS_NAMES = {"dim": "axis", "keepdim": "keepdims"}  # for PyTorch's
+CONSTANT_OPS: set[Any] = set()  # those among them that give plain arrays
 
 IN_PLACE = (
     "A tape or weight cannot be written to, nor be the source of an in-place write: the gradient "
@@ -51,7 +52,7 @@ class Operand:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "__call__":
             return call(ufunc, inputs, options) if options else apply(ufunc, *inputs)
-        if method == "at" and isinstance(inputs[0], Operand):
+        if method == "at" and _is_unwritable(inputs[0]):
             raise TypeError(IN_PLACE)
         return without_rule(getattr(ufunc, method), inputs, options)
 
@@ -79,12 +80,12 @@ def value_of(operand: Any) -> Array:
 def array_of(operand: Any) -> Array:
     """The operand's value with an array's methods, even if it is a number, a list or a tensor."""
     value = value_of(operand)
-    return value if isinstance(getattr(value, "dtype", None), np.dtype) else np.asarray(value)
+    return value if isinstance(getattr(value, "dtype", None), np.dtype) else to_host(value)
 
 
 def values_of(*operands: Any) -> list[Array]:
     """The operands' values on one device: host arrays that meet a device's are uploaded."""
-    values = [x.value if isinstance(x, UNWRAPPED) else x for x in operands]
+    values = [x.value if isinstance(x, UNWRAPPED) else from_tensor(x) for x in operands]
     module = array_module(*values)
     foreign = (list, tuple) if module is np else (list, tuple, np.ndarray)
     return [module.asarray(value) if isinstance(value, foreign) else value for value in values]
@@ -132,16 +133,16 @@ def apply(function: Any, *arguments: Any, **options: Any) -> Any:
 def call(function: Any, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
     """Like `apply`, for options that come from the user and that the op may not have."""
     if options.get("out") is not None:
-        if any(isinstance(x, Operand) for x in _flatten([options["out"]])) or any(
+        if any(map(_is_unwritable, _flatten([options["out"]]))) or any(
             map(needs_delta, _flatten(arguments))
         ):
             raise TypeError(IN_PLACE)
         return call_on_values(function, arguments, options)
     options = {name: option for name, option in options.items() if name != "out"}
     if function in OPS and (unknown := _unknown_options(OPS[function], options)):
-        if unknown[0] in _NUMPYS_NAMES:
+        if unknown[0] in NUMPYS_NAMES:
             raise TypeError(
-                f"{function.__name__} takes {_NUMPYS_NAMES[unknown[0]]}=, not {unknown[0]}=."
+                f"{function.__name__} takes {NUMPYS_NAMES[unknown[0]]}=, not {unknown[0]}=."
             )
         return without_rule(function, arguments, options, f" with {unknown[0]}=")
     return apply(function, *arguments, **options)
@@ -155,7 +156,7 @@ def call_on_values(function: Any, arguments: Any, options: Mapping[str, Any]) ->
         if type(argument) in (list, tuple):
             parts = type(argument)(map(plain, argument))
             return module.asarray(parts) if isinstance(function, np.ufunc) else parts
-        value = value_of(argument)
+        value = from_tensor(value_of(argument))
         return module.asarray(value) if type(value) is np.ndarray else value
 
     options = {name: x if name == "out" else plain(x) for name, x in options.items()}
@@ -164,7 +165,7 @@ def call_on_values(function: Any, arguments: Any, options: Mapping[str, Any]) ->
 
 def without_rule(function: Any, arguments: Any, options: Mapping[str, Any], how: str = "") -> Any:
     operands = list(_flatten([*arguments, *options.values()]))
-    if function in _WRITERS and isinstance(operands[0], Operand):
+    if function in _WRITERS and _is_unwritable(operands[0]):
         raise TypeError(IN_PLACE)
     if any(map(needs_delta, operands)):
         owner = getattr(function, "__self__", None)
@@ -177,6 +178,10 @@ def without_rule(function: Any, arguments: Any, options: Mapping[str, Any], how:
 
 
 _WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
+
+
+def _is_unwritable(operand: Any) -> bool:
+    return isinstance(operand, Operand) and not isinstance(operand, np.ndarray)
 
 
 def _unknown_options(op: Callable[..., Any], options: Mapping[str, Any]) -> list[str]:

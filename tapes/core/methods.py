@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from tapes.core.dispatch import IN_PLACE, Operand, apply, call, needs_delta
+from tapes.core.porting import INSTEAD, advice
 from tapes.core.recording import active
 from tapes.core.tape import closing_intermediates
 
@@ -42,6 +43,8 @@ def _reduction(function: Any) -> Callable[..., Any]:
     def method(self: Any, *dimensions: Any, **options: Any) -> Any:
         if not dimensions or dimensions[0] is None:
             return call(function, (self,), options)
+        if len(dimensions) > 1 and isinstance(dimensions[-1], bool):
+            raise TypeError(f"{function.__name__} takes axes: write keepdims={dimensions[-1]}.")
         return call(function, (self, _integers(dimensions)), options)
 
     return method
@@ -177,3 +180,13 @@ class ArrayMethods(Operand):
 
     def __format__(self, specification: str) -> str:
         return format(self.value, specification) if specification else repr(self)
+
+    if not TYPE_CHECKING:  # which would then accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            if name in INSTEAD:
+                raise AttributeError(
+                    f"There is no attribute {name!r}.{advice(name, INSTEAD[name])}"
+                )
+            # Failing the ordinary way lets an error from inside a property speak for itself.
+            return object.__getattribute__(self, name)

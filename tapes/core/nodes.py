@@ -113,7 +113,7 @@ class Leaf(Node):
         self._sink = sink
 
     def raw_backward(self, delta: Array) -> None:
-        self._sink(np.asarray(delta) if isinstance(delta, np.generic) else delta)
+        self._sink(np.asarray(delta) if isinstance(delta, np.generic | np.ndarray) else delta)
 
     def close_upstreams(self) -> None:
         self._accumulated, self._buffer = NOTHING, None

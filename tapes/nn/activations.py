@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from tapes.core.array_tape import UnaryTape
 from tapes.core.dispatch import array_of
 from tapes.core.zero_deltas import along, keeping_zeros
-from tapes.devices import Array, array_module
+from tapes.devices import Array, array_module, from_tensor
 from tapes.nn.kernels import exponentials, masks
 from tapes.nn.module import Module
 
@@ -43,6 +43,7 @@ def elu(input: Any, alpha: float = 1.0) -> Any:
 def gelu(input: Any, approximate: str = "none") -> Any:
     """`x * P(N(0, 1) < x)`, or its approximation with `approximate="tanh"`."""
     if approximate == "tanh":
+        input = from_tensor(input)
         cubic = input + 0.044715 * input * input * input
         return input * sigmoid(math.sqrt(8 / math.pi) * cubic)
     if approximate != "none":

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tapes.core.dispatch import array_of
+from tapes.devices import from_tensor
 from tapes.nn.activations import gelu, relu
 from tapes.nn.dense import Linear, linear
 from tapes.nn.heads import attend
@@ -166,7 +167,7 @@ class MultiheadAttention(Module):
                     f"MultiheadAttention: {name} has shape {mask.shape}, but these inputs need "
                     f"{' or '.join(map(str, fits))}."
                 )
-            mask = mask.reshape(fits[mask.shape])
+            mask = from_tensor(mask).reshape(fits[mask.shape])
             masks.append(~array_of(mask) if mask.dtype.kind == "b" else mask)
         return masks
 

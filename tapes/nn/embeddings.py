@@ -7,7 +7,16 @@ import numpy as np
 from tapes.core.array_tape import UnaryTape
 from tapes.core.dispatch import array_of
 from tapes.core.nodes import Into
-from tapes.devices import Array, array_module, check_range, on_host, to_device, to_host
+from tapes.devices import (
+    Array,
+    array_module,
+    as_array,
+    check_range,
+    from_tensor,
+    on_host,
+    to_device,
+    to_host,
+)
 from tapes.nn.kernels.scatter import distinct, sum_by_id, take_rows
 from tapes.nn.module import Module
 from tapes.nn.naming import warn
@@ -58,7 +67,7 @@ class Embedding(Module):
     @classmethod
     def from_pretrained(cls, embeddings: Array, freeze: bool = True, **options: Any) -> Self:
         """A layer over a copy of the matrix `embeddings`; `options` go to the constructor."""
-        array = to_host(embeddings)
+        array = to_host(as_array(embeddings))
         if array.ndim != 2:
             raise ValueError(f"from_pretrained needs a matrix, not shape {array.shape}.")
         layer = cls(len(array), array.shape[1], **{"dtype": array.dtype, **options})
@@ -159,7 +168,7 @@ class EmbeddingBag(Embedding):
                     f"EmbeddingBag: per_sample_weights need mode='sum' and the ids' shape "
                     f"{ids.shape}, not {self.mode!r} and {np.shape(per_sample_weights)}."
                 )
-            scales = np.reshape(per_sample_weights, (-1, 1)).astype(rows.dtype)
+            scales = np.reshape(from_tensor(per_sample_weights), (-1, 1)).astype(rows.dtype)
             rows = rows * (to_device(scales, xp) if isinstance(scales, np.ndarray) else scales)
 
         if offsets is None:

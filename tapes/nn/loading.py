@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tapes.core.dispatch import value_of
-from tapes.devices import Array, to_host
+from tapes.devices import Array, as_array, to_host
 from tapes.tables import Table
 from tapes.weight import Weight
 
@@ -70,9 +70,7 @@ def load(
 
 
 def _fit(name: str, given: Any, target: Any) -> Array:
-    if hasattr(given, "detach"):  # a tensor of PyTorch's, whose bfloat16 NumPy lacks
-        given = given.detach().float() if "bfloat16" in str(given.dtype) else given.detach()
-    array = to_host(value_of(given))
+    array = to_host(as_array(given.detach() if hasattr(given, "detach") else value_of(given)))
     if array.shape != target.shape:
         raise ValueError(
             f"{name!r} has shape {target.shape} in the model but {array.shape} in the state. "

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from tapes.devices import Array, array_module, to_host
+from tapes.core.untaped import imitating_tapes
+from tapes.devices import Array, array_module, from_tensor, to_host
 from tapes.nn import buffers, loading, naming
 from tapes.tables import Table
 from tapes.weight import Weight
@@ -36,10 +38,10 @@ class Module:
         if not self._was_called:
             self._name_weights()  # its lists may have grown since they were assigned
             self._was_called = True
-        if arguments and hasattr(type(arguments[0]), "detach"):  # a tensor of PyTorch's
-            arguments = np.asarray(arguments[0]), *arguments[1:]
+        if arguments:
+            arguments = from_tensor(arguments[0]), *arguments[1:]
         try:
-            return self.forward(*arguments, **options)
+            return imitating_tapes(partial(self.forward, *arguments, **options))
         except ValueError as error:
             if self._buffers and "read-only" in str(error):
                 error.add_note(buffers.READ_ONLY.format(type(self).__name__))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tapes.devices import from_tensor
 from tapes.nn.kernels.windows import Pair, Window
 
 Sizes = int | Sequence[int]
@@ -73,6 +74,7 @@ def channels_last(operation: Callable[[Any], Any], input: Any, rank: int) -> Any
     The transposes are views. A result stays channels-last in memory, so the next layer copies
     nothing.
     """
+    input = from_tensor(input)
     is_batched = np.ndim(input) == rank + 2
     images = input if is_batched else input[None]
     images = images if rank == 2 else images[:, :, None]

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.dispatch import call_on_values, implements, needs_delta
+from tapes.core.dispatch import CONSTANT_OPS, call_on_values, implements, needs_delta
 
 
 def _plain(function: Any) -> None:
+    CONSTANT_OPS.add(function)
+
     @implements(function)
     def op(*arguments: Any, **options: Any) -> Any:
         return call_on_values(function, arguments, options)
@@ -41,6 +43,9 @@ def ndim(a: Any) -> Any:
 @implements(np.size)
 def size(a: Any, axis: Any = None) -> Any:
     return a.size if axis is None else a.shape[axis]
+
+
+CONSTANT_OPS.add(np.full_like)  # unless it is filled with a tape
 
 
 @implements(np.full_like)

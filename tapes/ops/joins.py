@@ -69,7 +69,7 @@ def dstack(tup: Any) -> Any:
 
 @implements(np.column_stack)
 def column_stack(tup: Any) -> Any:
-    return concatenate([a if np.ndim(a) > 1 else reshape(a, (np.size(a), 1)) for a in tup], 1)
+    return concatenate([a if np.ndim(a) > 1 else reshape(a, (-1, 1)) for a in tup], 1)
 
 
 @implements(np.append)

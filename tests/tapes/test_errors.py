@@ -39,7 +39,7 @@ MISTAKES = [
     (lambda x: np.pad(x, 1, "mean"), TypeError, "pad with mode='mean'"),
     (lambda x: np.linalg.norm(x, 2), TypeError, "norm with ord=2"),
     (lambda x: np.nan_to_num(x, True), TypeError, "nan_to_num.*positional"),
-    (lambda x: x * 1j, TypeError, "floating-point"),
+    (lambda x: x * 1j, TypeError, "complex numbers are not supported"),
     (np.asarray, TypeError, "drop its gradient"),
     (lambda x: np.array([x[0, 0], x[0, 1]]), TypeError, "np.stack"),
     (lambda x: np.ones((2, 2)).dot(x), TypeError, "drop its gradient"),

@@ -1,0 +1,180 @@
+"""What is computed from weights when no gradient is taken: real arrays with a tape's methods.
+
+Code that was written for tapes must also run in validation and prediction, and so must code that
+was written for arrays, which hands them to SciPy or writes into them. These serve both.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tapes.core.dispatch import CONSTANT_OPS, OPS, apply
+from tapes.core.methods import ArrayMethods
+from tapes.core.porting import explain
+from tapes.core.tape import Tape
+from tapes.devices import from_tensor
+
+T = TypeVar("T")
+
+_rebinds: ContextVar[bool | None] = ContextVar("rebinds", default=None)
+"""Whether `a += b` makes a new value, as on a tape. None where results are plain arrays."""
+
+
+def imitating_tapes(function: Callable[[], T], *, rebinds: bool = True) -> T:
+    """Call `function`, in which what is computed from a weight is `Untaped` if it is no tape.
+
+    `rebinds` is for code that also runs on tapes. The outermost call returns plain arrays.
+    """
+    outer = _rebinds.get()
+    if outer is rebinds:
+        return function()
+    token = _rebinds.set(rebinds)
+    try:
+        result: T = function() if outer is not None else _map(plain, function())
+        return result
+    except Exception as error:
+        explain(error)
+        raise
+    finally:
+        _rebinds.reset(token)
+
+
+def untaped(value: Any) -> Any:
+    """A host array or scalar of floats with a tape's methods, where tapes are imitated."""
+    kind = type(value)
+    if _rebinds.get() is None:
+        return value
+    if kind is np.ndarray:
+        return value.view(Untaped) if value.dtype.kind == "f" else value
+    return _SCALARS[kind](value) if kind in _SCALARS else value
+
+
+def plain(value: Any) -> Any:
+    """The opposite of `untaped`."""
+    return value.value if isinstance(value, _Imitation) else value
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `function` inside lists, tuples and dicts. One in which nothing changes is kept."""
+    kind = type(tree)
+    if kind not in (list, tuple, dict) and not (isinstance(tree, tuple) and hasattr(kind, "_make")):
+        return function(tree)
+    old = tree.values() if kind is dict else tree
+    new = [_map(function, branch) for branch in old]
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return tree
+    return dict(zip(tree, new, strict=True)) if kind is dict else getattr(kind, "_make", kind)(new)
+
+
+def _call(function: Any, arguments: Any, options: Any, like: Any) -> Any:
+    """Call `function` on plain values. The result is untaped if `like` gives tapes on tapes."""
+    result = function(*_map(plain, arguments), **_map(plain, options))
+    return _map(untaped, result) if like in OPS and like not in CONSTANT_OPS else result
+
+
+def _ufunc(self: Any, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+    result = _call(getattr(ufunc, method), tuple(map(from_tensor, inputs)), options, ufunc)
+    return out[0] if len(out := options.get("out", ())) == 1 else result
+
+
+def _method(name: str, like: Any) -> Callable[..., Any]:
+    def method(self: Any, *arguments: Any, **options: Any) -> Any:
+        return _call(getattr(self.value, name), tuple(map(from_tensor, arguments)), options, like)
+
+    return method
+
+
+def _reduction(name: str) -> Callable[..., Any]:
+    def method(self: Any, *arguments: Any, **options: Any) -> Any:
+        if len(arguments) > 1 and all(isinstance(x, int | np.integer | Tape) for x in arguments):
+            arguments = (arguments,)  # a tape's `sum(0, 1)`, and not an array's `sum(0, dtype)`
+        elif arguments and isinstance(arguments[0], list):
+            arguments = tuple(arguments[0]), *arguments[1:]
+        return _call(getattr(self.value, name), arguments, options, getattr(np, name))
+
+    return method
+
+
+def _in_place(ufunc: Any) -> Callable[[Any, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
+        if getattr(other, "__array_ufunc__", True) is None:
+            return NotImplemented
+        fits = self.flags.writeable and ufunc.signature is None
+        if (
+            _rebinds.get()
+            or not fits
+            or np.broadcast_shapes(self.shape, np.shape(other)) != self.shape
+        ):
+            return apply(ufunc, self, other)
+        return ufunc(self, other, out=(self,))
+
+    return method
+
+
+class _Imitation:
+    """The members of a constant tape that arrays and scalars lack."""
+
+    __slots__ = ()
+
+    value: Any
+    is_trainable = False
+    backward, duplicate, close = Tape.backward, Tape.duplicate, Tape.close
+    __enter__, __exit__ = Tape.__enter__, Tape.__exit__
+
+
+class Untaped(np.ndarray[Any, Any], _Imitation, ArrayMethods):  # type: ignore[misc]
+    """An array that would be a tape in training."""
+
+    @property
+    def value(self) -> Any:
+        return self.view(np.ndarray)
+
+    __array_ufunc__ = _ufunc
+    __array_priority__ = 2000  # above a tensor's, so that `array + tensor` is ours to compute
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        if (
+            _map(plain, given := (arguments, options)) is given
+        ):  # it lies in another kind of container
+            return super().__array_function__(function, types, arguments, options)
+        return _call(function, arguments, options, function)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.value.__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def _scalar(base: Any) -> type:
+    members = {
+        "value": property(lambda self: base.__getitem__(self, ...).view(np.ndarray)[()]),
+        "__array_ufunc__": _ufunc,
+        "__reduce__": lambda self: self.value.__reduce__(),
+    }
+    for name in "add", "sub", "mul", "truediv", "pow":
+        members |= {f"__{side}{name}__": _method(f"__{side}{name}__", np.add) for side in ("", "r")}
+    members |= {name: _method(name, np.add) for name in ("__neg__", "__abs__")}
+    return type(base.__name__, (base, _Imitation), members)
+
+
+_SCALARS = {base: _scalar(base) for base in (np.float16, np.float32, np.float64)}
+
+for _name in "sum", "mean", "prod", "max", "min":
+    setattr(Untaped, _name, _reduction(_name))
+for _name in "var", "std", "dot", "trace", "astype", "round", "argmax", "argmin", "argsort":
+    setattr(Untaped, _name, _method(_name, getattr(np, _name)))
+for _name, _operation in {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "pow": np.power,
+    "mod": np.remainder,
+    "matmul": np.matmul,
+}.items():
+    setattr(Untaped, f"__i{_name}__", _in_place(_operation))
