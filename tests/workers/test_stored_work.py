@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,9 @@ from tests.workers.test_resume import snapshot
 from tests.workers.test_validation import walk
 from workers import Best, Job, load, simulate, sweep
 from workers.cli import app
+from workers.driver.conduct import Venue, conduct
+from workers.driver.supervisor import Controls
+from workers.fleets.local import LocalFleet
 from workers.runs import RunDirectory, directory, history
 
 SCORES = [5, 4, 2, 3, 4, 5, 6, 7, 8]
@@ -230,6 +234,18 @@ def test_when_on_step_raises_the_run_saves_and_then_raises(tmp_path, error):
     result = train_here(small_job(), run_dir=tmp_path, resume=True, on_step=heard.append)
     assert heard[0]["step"] == saved.steps + 1 > 4
     assert result.fingerprint == train_here(small_job()).fingerprint
+
+
+def test_a_fleet_that_fails_as_it_closes_costs_no_weights(tmp_path):
+    @contextmanager
+    def dying(plan):
+        yield LocalFleet(plan, np)
+        raise ConnectionError("Ray has died")
+
+    with pytest.raises(ConnectionError, match=r"Ray has died\. Go on with train\(job, run_dir"):
+        conduct(small_job(steps=2), Venue(0, None, dying), Controls(), tmp_path)
+    assert load(tmp_path).fingerprint == train_here(small_job(steps=2)).fingerprint
+    assert RunDirectory(tmp_path).status()["state"] == "finished"
 
 
 class Broken:

@@ -4,7 +4,6 @@ The servers refuse a gradient that is not finite, but a finite one can still ove
 """
 
 from collections.abc import Iterable, Iterator
-from functools import cache
 
 import numpy as np
 
@@ -19,7 +18,7 @@ _TESTS = {"NaN": np.isnan, "infinity": np.isinf}
 class FiniteCheck:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._at_start = cache(self._initial_kinds)
+        self._at_start: dict[str, set[str]] = {}
 
     def watch(self, chunks: Iterable[Chunk], step: int, found: list[str]) -> Iterator[Chunk]:
         """Raises for a weight or buffer. Other state that is not finite is added to `found`."""
@@ -28,12 +27,17 @@ class FiniteCheck:
             if kinds := _kinds(values):
                 if not key.startswith((WEIGHTS, BUFFERS)):
                     found.append(f"{key} holds {min(kinds)}")
-                elif kinds := kinds - self._at_start(key):
+                elif kinds := kinds - self._allowed(key):
                     raise _diverged(key, min(kinds), values.dtype, step)
             yield chunk
 
-    def _initial_kinds(self, key: str) -> set[str]:
+    def _allowed(self, key: str) -> set[str]:
         """A model may begin with such values, as a mask of -inf does."""
+        if key not in self._at_start:
+            self._at_start[key] = self._initial_kinds(key)
+        return self._at_start[key]
+
+    def _initial_kinds(self, key: str) -> set[str]:
         model, name = self._job.model, key.partition("/")[2]
         if key.startswith(BUFFERS):
             return _kinds(to_host(model.named_buffers()[name]))

@@ -116,7 +116,9 @@ class RunDirectory:
         return settings
 
     def write_settings(self, settings: dict[str, Any]) -> None:
-        self._write("run.json", settings | {"format": FORMAT}, durable=self.durable)
+        self._write(
+            "run.json", to_json(settings | {"format": FORMAT}, indent=1), durable=self.durable
+        )
 
     def status(self) -> dict[str, Any]:
         """Empty if it is missing or damaged. It is not synced, so a power cut can do either."""
@@ -141,7 +143,8 @@ class RunDirectory:
         return status | nobody | {"state": "killed"}
 
     def write_status(self, status: dict[str, Any]) -> None:
-        self._write("status.json", status, durable=False)
+        # With an indent, `json` would leave cycles for the garbage collector every second.
+        self._write("status.json", to_json(status), durable=False)
 
     def _read(self, name: str) -> dict[str, Any] | None:
         try:
@@ -154,9 +157,9 @@ class RunDirectory:
             raise ValueError(f"{self.path / name} is damaged: it is not a JSON object.")
         return content
 
-    def _write(self, name: str, content: dict[str, Any], *, durable: bool) -> None:
+    def _write(self, name: str, text: str, *, durable: bool) -> None:
         with replacing(self.path / name, durable=durable) as partial:
-            partial.write_text(to_json(content, indent=1) + "\n", encoding="utf-8")
+            partial.write_text(text + "\n", encoding="utf-8")
 
 
 def state_after(stop_reason: str) -> str:
