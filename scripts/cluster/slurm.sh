@@ -71,9 +71,11 @@ start() {
         --max-worker-port=0 --dashboard-agent-listen-port=0 "${@:2}" &
 }
 
+# It gives up as soon as one of the nodes' Rays has ended. Ray would try to reach it for minutes.
 wait_for_nodes() {
-    for _ in $(seq 60); do
-        if python -c 'import ray, sys
+    local deadline=$((SECONDS + 600))
+    while ((SECONDS < deadline && $(jobs -pr | wc -l) == $1)); do
+        if timeout -k 5 60 python -c 'import ray, sys
 ray.init(sys.argv[1])
 sys.exit(sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[2]))' "$address" "$1" 2>/dev/null
         then return; fi

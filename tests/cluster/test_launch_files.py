@@ -228,6 +228,15 @@ def test_a_slurm_job_that_fails_after_its_warning_is_not_requeued(slurm_with):
     assert slurm.requests() == []
 
 
+def test_a_slurm_job_ends_when_ray_fails_to_start(slurm_with, tmp_path, capfd):
+    slurm = slurm_with("exit 0")
+    write_command(tmp_path / "bin/srun", "exit 1")
+    write_command(tmp_path / "bin/timeout", "exit 124")
+    assert slurm.start(7, "job.py").wait() == 1
+    assert "Ray did not come up on 1 node(s) at one:20007" in capfd.readouterr().err
+    assert not (tmp_path / "arguments").exists()
+
+
 def test_the_users_flags_override_those_of_the_slurm_script(slurm_with):
     slurm = slurm_with("exit 0")
     assert slurm.run(1, "job.py") == "slurm-1"
