@@ -4,6 +4,7 @@ scripts/python scripts/soak.py --minutes 60
 """
 
 import argparse
+import re
 import statistics
 import sys
 import time
@@ -29,8 +30,14 @@ def role(process: psutil.Process) -> str:
     return scripts[0] if scripts else Path(command[0]).name.split(".")[0]
 
 
+def mebibytes_of(process: psutil.Process) -> float:
+    """Its heaps and shared memory. Pages of files come and go with other programs' use of them."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return sum(map(int, re.findall(r"^Rss(?:Anon|Shmem):\s*(\d+)", status, re.MULTILINE))) / 1024
+
+
 class Meter:
-    """`mebibytes` has each process's readings, as (hours since the first step, private memory)."""
+    """`mebibytes` has each process's readings, as (hours since the first step, memory)."""
 
     def __init__(self, seconds: float) -> None:
         self.mebibytes: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
@@ -41,9 +48,9 @@ class Meter:
             self._next_at += self._seconds / _SAMPLES
             driver = psutil.Process()
             for process in driver, *driver.children(recursive=True):
-                with suppress(psutil.Error, IndexError):  # it has just ended
+                with suppress(psutil.Error, OSError, IndexError):  # it has just ended
                     name = "driver" if process is driver else f"{role(process)} {process.pid}"
-                    reading = row["seconds"] / 3600, process.memory_full_info().uss / 2**20
+                    reading = row["seconds"] / 3600, mebibytes_of(process)
                     self.mebibytes[name].append(reading)
         return bool(row["seconds"] < self._seconds)
 

@@ -3,18 +3,23 @@
 import ipaddress
 import json
 import os
+import pkgutil
 import signal
 import socket
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
 import psutil
 import pytest
+import ray
 
+from tests.cluster.nodes import eventually
 from tests.workers.jobs import small_job
-from workers import train
+from workers import load, train
+from workers.cluster import ray_internals
 from workers.runs import RunDirectory
 
 ROOT = Path(__file__).parents[2]
@@ -82,6 +87,29 @@ def resumed_fingerprint(run, steps):
 
 def clean_fingerprint(steps):
     return train(small_job(steps=steps), workers=0, progress=False).fingerprint
+
+
+def named(name, processes):
+    return next((each for each in processes if each.name() == name), None)
+
+
+def private_folder(processes):
+    return Path(named("raylet", processes).environ()["RAY_AUTH_TOKEN_PATH"]).parent
+
+
+def run_script(folder, script, cwd=None, **environment):
+    """What it prints."""
+    (folder / "script.py").write_text(textwrap.dedent(script))
+    ended = subprocess.run(
+        [sys.executable, folder / "script.py"],
+        cwd=cwd or folder,
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
+        capture_output=True,
+        text=True,
+        timeout=220,
+    )
+    assert ended.returncode == 0, ended.stderr
+    return ended.stdout.strip()
 
 
 def is_loopback(address):
@@ -157,3 +185,135 @@ def test_with_too_little_shared_memory_it_says_so_and_uses_ray_calls(tmp_path):
         output, errors = run.driver.communicate(timeout=120)
     assert "falls back to Ray calls" in errors
     assert json.loads(output)["fingerprint"] == clean_fingerprint(6)
+
+
+@linux_only
+@pytest.mark.parametrize("daemon", ["raylet", "gcs_server"])
+def test_a_dead_daemon_ends_the_run_with_how_to_resume_and_leaves_nothing(tmp_path, daemon):
+    with Run(tmp_path, "--workers=1", "--checkpoint-every=10") as run:
+        processes = run.processes_once_training()
+        folder = private_folder(processes)
+        named(daemon, processes).kill()
+        _, errors = run.driver.communicate(timeout=60)
+    assert run.driver.returncode == 1
+    assert "was killed by signal 9" in errors
+    assert "tapefleet resume run" in errors
+    assert survivors(processes) == []
+    assert not folder.exists()
+    steps = run.directory.checkpoints.steps()[0] + 5
+    assert resumed_fingerprint(run, steps) == clean_fingerprint(steps)
+
+
+@linux_only
+def test_with_frozen_daemons_a_signal_still_saves_and_ends_the_run(tmp_path):
+    with Run(tmp_path, "--workers=1", "--checkpoint-every=10") as run:
+        processes = run.processes_once_training()
+        for daemon in "raylet", "gcs_server":
+            named(daemon, processes).suspend()
+        run.driver.terminate()
+        run.driver.communicate(timeout=60)
+    assert run.driver.returncode == 143
+    assert survivors(processes) == []
+    result = load(run.directory.path)
+    assert result.fingerprint == clean_fingerprint(result.steps)
+
+
+@linux_only
+def test_a_driver_that_is_killed_while_ray_starts_leaves_nothing(tmp_path):
+    with Run(tmp_path, "--workers=1") as run:
+        eventually(lambda: named("raylet", run.driver.children()))
+        eventually(named("raylet", run.driver.children()).children)
+        processes = run.driver.children(recursive=True)
+        folder = private_folder(processes)
+        run.driver.kill()
+        assert survivors(processes) == []
+    eventually(lambda: not folder.exists())
+
+
+@linux_only
+def test_the_shells_settings_and_folders_do_not_reach_it(tmp_path):
+    """No token mode, a home that cannot be written, and a file named like a package."""
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (elsewhere / "ml_dtypes.py").write_text("raise SystemExit('the wrong module')")
+    (elsewhere / "workers.py").write_text("raise SystemExit('the wrong module')")
+    script = """
+        import os, psutil, ray  # so Ray has read its settings already
+        from tests.workers.jobs import loss, small_job
+        from workers import train
+
+        def importing(model, batch):
+            import ml_dtypes
+            return loss(model, batch)
+
+        def on_step(row):
+            (raylet,) = (each for each in psutil.Process().children() if each.name() == "raylet")
+            assert raylet.environ()["RAY_AUTH_MODE"] == "token"
+            assert "RAY_AUTH_TOKEN" not in raylet.environ()
+
+        before = dict(os.environ)
+        print(train(small_job(loss=importing, steps=3), workers=1, on_step=on_step).fingerprint)
+        assert before.items() <= os.environ.items()
+        """
+    settings = {"RAY_AUTH_MODE": "disabled", "RAY_AUTH_TOKEN": "old", "HOME": "/proc/nowhere"}
+    assert run_script(tmp_path, script, cwd=elsewhere, **settings) == clean_fingerprint(3)
+
+
+@linux_only
+def test_runs_that_overlap_in_threads_share_one_ray(tmp_path):
+    script = """
+        import subprocess, threading, psutil, ray
+        from concurrent.futures import ThreadPoolExecutor
+        from unittest import mock
+        from tests.workers.jobs import small_job
+        from workers import train
+
+        first_runs, second_runs, first_is_over = (threading.Event() for _ in range(3))
+
+        def run(workers, reached, awaited):
+            def on_step(row):
+                reached.set()
+                assert awaited.wait(120)
+            return train(small_job(steps=40), workers=workers, on_step=on_step).fingerprint
+
+        def guarded(*arguments, usual=ray.init, **options):
+            assert options.get("_temp_dir"), "Ray was about to start with its defaults"
+            return usual(*arguments, **options)
+
+        with mock.patch("ray.init", side_effect=guarded) as init, ThreadPoolExecutor(1) as other:
+            results = []
+            # A thread that ends with its run, and so before Ray does.
+            first = threading.Thread(target=lambda: results.append(run(1, first_runs, second_runs)))
+            first.start()
+            while first.is_alive() and not psutil.Process().children():
+                pass
+            bystander = subprocess.Popen(["sleep", "300"])
+            assert first_runs.wait(120)
+            second = other.submit(run, 3, second_runs, first_is_over)
+            first.join()
+            first_is_over.set()
+            assert results == [second.result()]
+        assert init.call_count == 1 and not ray.is_initialized()
+        assert [each.pid for each in psutil.Process().children()] == [bystander.pid]
+        assert bystander.poll() is None
+        bystander.kill()
+        print(results[0])
+        """
+    assert run_script(tmp_path, script) == clean_fingerprint(40)
+
+
+def test_ray_does_not_start_by_itself_during_a_run(monkeypatch):
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray started by itself"))
+    with ray_internals.no_auto_start(), pytest.raises(Exception, match="not been started"):
+        ray.nodes()
+
+
+@pytest.mark.parametrize("name", ray_internals.PRIVATE_RAY_NEEDS)
+def test_a_ray_without_one_of_the_private_names_is_not_started(monkeypatch, name):
+    owner, _, attribute = name.rpartition(".")
+    if name.startswith("ray._raylet.Config."):  # a compiled class cannot be changed
+        monkeypatch.setattr(owner, object)
+    else:
+        monkeypatch.delattr(pkgutil.resolve_name(owner), attribute)
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
+    with pytest.raises(RuntimeError, match=f"has no {name}.*none is started"):
+        train(small_job(), workers=1)
