@@ -58,6 +58,7 @@ def explaining_absent_columns(rows: Dataset) -> Iterator[None]:
         yield
     except KeyError as error:
         names = some_of(rows[np.zeros(1, np.int64)])
+        asked = error.args[0] if error.args else None
         raise ValueError(
-            f"The job asked for {error}, but the data's columns are {names}."
+            f"The job asked for {asked!r}, but the data's columns are {names}."
         ) from error

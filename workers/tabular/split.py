@@ -82,13 +82,12 @@ class TrainingFile:
         path, encoder = Path(recipe["path"]), Encoder.of(recipe)
         if path.exists() and content_hash(path) != recipe["sha256"]:
             raise ValueError(f"{path} has changed since this run began. Restore it, or train anew.")
-        target, habits = encoder.target, recipe["habits"]
+        target = encoder.target
         # The recipe decides how the file is read, whatever a later release would make of it.
         options = replace(
             Options(**recipe["options"]),
             kinds={column.name: column.kind for column in (target, *encoder.features)},
-            habits=habits,
-            decimal="," if habits.get("decimal") == "," else recipe["options"]["decimal"],
+            habits=recipe["habits"],
         )
         table = read_table(path, options)
         rows = labelled_rows(target.name, table)

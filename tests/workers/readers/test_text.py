@@ -289,6 +289,8 @@ def test_habits_settle_only_what_the_file_leaves_open(tmp_path):
     options = Options(habits={"decimal": ",", "date_order": "mdy"})
     columns = read_table(path, options).columns
     assert (columns["a"][0], columns["day"][0]) == (1.234, np.datetime64("2024-01-02"))
+    path.write_text('a,b\n"1,234",1.234\n')
+    np.testing.assert_equal(read_table(path, options).columns, {"a": [1.234], "b": [1.234]})
     path.write_text("a;day\n1.5;13/02/2024\n")
     columns = read_table(path, options).columns
     assert (columns["a"][0], columns["day"][0]) == (1.5, np.datetime64("2024-02-13"))

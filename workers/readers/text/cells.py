@@ -89,9 +89,10 @@ class Cells:
             return None
         self._refuse_strays(fits["."] | fits[","], "a number")
         has_comma = matches(digits, ".*,.*").any()
-        habit = "." if delimiter == "," else self.options.habits.get("decimal")
-        default = habit or (None if delimiter == ";" or has_comma else ".")
         is_sure = delimiter == "," and not has_comma
+        is_usually_point = delimiter == "," or (delimiter != ";" and not has_comma)
+        habit = None if is_sure else self.options.habits.get("decimal")
+        default = habit or ("." if is_usually_point else None)
         mark = self._settle("decimal", fits, matches(digits, ".*[.,].*"), default, is_sure)
         self._refuse_strays(fits[mark], f"a number with the decimal mark {mark!r}")
         numbers = parse_numbers(digits, mark)

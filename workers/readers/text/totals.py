@@ -33,5 +33,6 @@ def check_for_totals(table: Table, last_fields: list[str]) -> None:
         )
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _ends_in_its_sum(column: NDArray[Any]) -> bool:
     return bool(np.isclose(np.nansum(column[:-1]), column[-1], rtol=1e-3))
