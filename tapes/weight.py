@@ -131,8 +131,9 @@ class Weight(ArrayMethods):
 
     @property
     def value(self) -> Array:
-        was_exposed, data = self._was_exposed, self.data
-        self._was_exposed = was_exposed  # ops only read
+        if self._was_exposed:
+            return self.data
+        data, self._was_exposed = self.data, False  # ops only read
         return data
 
     @property

@@ -80,6 +80,8 @@ def value_of(operand: Any) -> Array:
 def array_of(operand: Any) -> Array:
     """The operand's value with an array's methods, even if it is a number, a list or a tensor."""
     value = value_of(operand)
+    if type(value) is np.ndarray:
+        return value
     return value if isinstance(getattr(value, "dtype", None), np.dtype) else to_host(value)
 
 

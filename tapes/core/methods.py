@@ -57,7 +57,8 @@ class ArrayMethods(Operand):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape: tuple[int, ...] = np.shape(self.value)
+        value = self.value
+        shape: tuple[int, ...] = value.shape if type(value) is np.ndarray else np.shape(value)
         return shape
 
     @property

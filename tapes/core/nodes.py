@@ -14,6 +14,8 @@ from tapes.semigroups import SPARSE_ROWS, SparseRows
 Rule: TypeAlias = Callable[[Array], Any]
 """From the delta of an op's result to that of an upstream. It must not write to its argument."""
 
+_HOST_VALUES = np.generic, np.ndarray
+
 
 class Into(NamedTuple):
     """A delta that can be computed in place: `write(out)`, as in `matmul(a, b, out=out)`.
@@ -113,7 +115,7 @@ class Leaf(Node):
         self._sink = sink
 
     def raw_backward(self, delta: Array) -> None:
-        self._sink(np.asarray(delta) if isinstance(delta, np.generic | np.ndarray) else delta)
+        self._sink(np.asarray(delta) if isinstance(delta, _HOST_VALUES) else delta)
 
     def close_upstreams(self) -> None:
         self._accumulated, self._buffer = NOTHING, None

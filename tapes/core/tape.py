@@ -10,6 +10,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
+
 from tapes.core.recording import active
 from tapes.semigroups import ARRAYS, Monoid, Semigroup
 
@@ -143,7 +145,9 @@ def release(handles: list[ReferenceCount[Any, Any]], *, flush: bool) -> None:
     work: list[ReferenceCount[Any, Any]] = []
     token = work_list.set(work)
     try:
-        _drain(handles, work, flush)
+        # Rules meet 0 * inf wherever a pole is masked out; see `zero_deltas`.
+        with np.errstate(divide="ignore", invalid="ignore"):
+            _drain(handles, work, flush)
     except BaseException:
         _drain(handles, work, False)
         raise

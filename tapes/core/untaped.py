@@ -77,7 +77,10 @@ def _call(function: Any, arguments: Any, options: Any, like: Any) -> Any:
 
 
 def _ufunc(self: Any, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-    result = _call(getattr(ufunc, method), tuple(map(from_tensor, inputs)), options, ufunc)
+    given = [x.value if isinstance(x, _Imitation) else from_tensor(x) for x in inputs]
+    if method == "__call__" and not options and ufunc in OPS:  # the usual case, kept quick
+        return ufunc(*given) if ufunc in CONSTANT_OPS else untaped(ufunc(*given))
+    result = _call(getattr(ufunc, method), given, options, ufunc)
     return out[0] if len(out := options.get("out", ())) == 1 else result
 
 

@@ -33,12 +33,11 @@ def along(axis: int) -> Reach:
     return lambda delta: (delta != 0).any(axis, keepdims=True)
 
 
-@np.errstate(all="ignore")
 def _apply(rule: Rule, reach: Reach, delta: Array) -> Array:
     share = rule(delta)
-    module = array_module(share)
+    module = np if type(share) is np.ndarray else array_module(share)
     if module is np:  # A device would have to be waited for, so there the mask is always applied.
         flat = share.ravel("K")
-        if not math.isnan(flat.dot(flat)):  # the quickest way to look for a NaN
+        if not flat.size or not math.isnan(flat.item(flat.argmax())):  # a NaN is the maximum
             return share
     return module.where(reach(delta), share, 0)

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from tapes.core.dispatch import Operand
 from tapes.core.untaped import imitating_tapes
 from tapes.devices import Array, array_module, from_tensor, to_host
 from tapes.nn import buffers, loading, naming
@@ -38,7 +39,7 @@ class Module:
         if not self._was_called:
             self._name_weights()  # its lists may have grown since they were assigned
             self._was_called = True
-        if arguments:
+        if arguments and not isinstance(arguments[0], _ARRAYS):
             arguments = from_tensor(arguments[0]), *arguments[1:]
         try:
             return imitating_tapes(partial(self.forward, *arguments, **options))
@@ -177,6 +178,7 @@ class Module:
         return "\n".join(lines)
 
 
+_ARRAYS = (np.ndarray, Operand)
 _HOLDERS = (Weight, Module, list, tuple, dict)
 
 

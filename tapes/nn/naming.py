@@ -83,7 +83,8 @@ def _link_clones(weights: Weights) -> None:
                 clone._drawn_as = {**clone._drawn_as, name: leader}
             if first._reading and first._reading != clone._reading and not clone.is_given:
                 clone._read_as(first._reading)
-            clone._is_pinned = first._is_pinned
+            if first._is_pinned:
+                clone._is_pinned = True
 
 
 def _redraw_collisions(weights: Weights) -> None:

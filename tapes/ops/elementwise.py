@@ -33,6 +33,10 @@ def promote(*operands: Any) -> list[Array]:
 
     A NumPy scalar counts as a Python number, and an integer array takes the floats' dtype.
     """
+    if len(operands) == 2:  # the usual case, kept quick
+        a, b = value_of(operands[0]), value_of(operands[1])
+        if type(a) is type(b) is np.ndarray and a.dtype is b.dtype:
+            return [a, b]
     values = values_of(*operands)
     floats, integers = None, []
     for position, value in enumerate(values):
@@ -84,7 +88,7 @@ def _scaling(ufunc: Any, factor: Array) -> Rule:
     def rule(delta: Array) -> Array:
         return ufunc(delta, factor)
 
-    is_ordinary = isinstance(factor, int | float) and 1e-4 < abs(factor) < 1e4  # in float16 too
+    is_ordinary = type(factor) in (int, float) and 1e-4 < abs(factor) < 1e4  # in float16 too
     return rule if is_ordinary else keeping_zeros(rule)
 
 

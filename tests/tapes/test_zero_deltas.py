@@ -55,6 +55,11 @@ def test_a_masked_pole_gives_zero():
     assert gradient(np.array([-1.0, 0.0, 1.0])).tolist() == [0, 0, 0.5]
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_masked_pole_raises_no_warning():
+    assert grad(lambda x: np.sqrt(x)[1] + (x**0.5)[1])(np.array([0.0, 1.0])).tolist() == [0, 1]
+
+
 def by_row(name):
     return lambda x, y: getattr(nn, name)(x, y, reduction="none").sum(1)
 
