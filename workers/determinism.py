@@ -5,11 +5,13 @@ twice before the run, once by a worker as part of it, and after it if `on_step` 
 """
 
 import copy
+import io
 import math
+import pickle
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -19,9 +21,17 @@ from tapes.tables import Table
 from workers.job import Job
 from workers.plan import Plan
 from workers.runs.captured import schedule_values
+from workers.runs.checksums import checksum
 from workers.worker.replica import Replica
 
-_LOADS = 4  # so that a transform which only flips a coin is likely to show it
+_REPEATS_OF_A_TRANSFORM = 3  # so that one which only flips a coin is likely to show it
+
+T = TypeVar("T")
+
+
+class _Probe(NamedTuple):
+    batch: dict[str, int]  # each column's checksum
+    loss: float
 
 
 def initial_replica(plan: Plan) -> Replica:
@@ -40,14 +50,14 @@ def initial_replica(plan: Plan) -> Replica:
 
 def first_loss(plan: Plan, replica: Replica) -> float | None:
     """The probe's value; or None, with a warning, if it does not repeat."""
-    rows = plan.batches.rows(0, 0)
-    first = _numeric(replica.load(rows, 0, 0))
-    if any(_numeric(replica.load(rows, 0, 0)) != first for _ in range(_LOADS - 1)):
-        culprit, fix = "transform or data set", "the `rng` that the transform is given"
-    elif not _is_close(loss := _probe(plan, replica), _probe(plan, replica), 0):
+    repeats = _REPEATS_OF_A_TRANSFORM if plan.job.transform else 1
+    first, *others = (_probe(plan, replica) for _ in range(1 + repeats))
+    if any(each.batch != first.batch for each in others):
+        culprit, fix = "transform or data set", "the `rng` that a transform is given"
+    elif not all(_is_close(each.loss, first.loss, 0) for each in others):
         culprit, fix = "loss or model", "tapes.rng()"
     else:
-        return loss
+        return first.loss
     warnings.warn(
         f"The job's {culprit} gave two results for the same rows, so the weights will depend on "
         "the workers, and on crashes. It keeps state between calls, or draws from a generator of "
@@ -77,9 +87,28 @@ def with_own_optimizers(job: Job) -> Job:
     """A job whose optimizers are copies, as an actor's are: `on_step` cannot reach them."""
     job = copy.copy(job)
     with suppress(Exception):  # what cannot be pickled runs with workers=0 alone
-        parts = job.optimizer, job.mode, job.compression
-        job.optimizer, job.mode, job.compression = cloudpickle.loads(cloudpickle.dumps(parts))
+        job.optimizer, job.mode = _copied((job.optimizer, job.mode))
     return job
+
+
+def _copied(value: T) -> T:
+    """Unlike `deepcopy`, with closures. Classes stay: cloudpickle would rewrite their methods."""
+    classes: list[type] = []
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, each: object) -> int | None:
+            if not isinstance(each, type):
+                return None
+            classes.append(each)
+            return len(classes) - 1
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, place: int) -> type:
+            return classes[place]
+
+    Pickler(stream := io.BytesIO()).dump(value)
+    copied: T = Unpickler(io.BytesIO(stream.getvalue())).load()
+    return copied
 
 
 @contextmanager
@@ -89,14 +118,15 @@ def noticing_changes(job: Job, plan: Plan) -> Iterator[None]:
     yield
     if changed := [name for name, value in _settings(job).items() if before.get(name) != value]:
         warnings.warn(
-            f"on_step changed {changed[0]} during the run. A run keeps the optimizer that it began "
-            "with, on any workers. Make the setting a function of the step, or stop and resume.",
+            f"on_step changed {changed[0]} during the run, but a run trains with its own copy of "
+            "the optimizer. Make the setting a function of the step, or stop the run and resume.",
             stacklevel=2,
         )
-    now = plan.first_loss
+    if (now := plan.first_loss) is None:  # the job was reported before the run
+        return
     with suppress(Exception), plain_only():  # the run has ended well, whatever happens here
-        now = None if now is None else _probe(plan, initial_replica(plan))
-    if now is not None and plan.first_loss is not None and not _is_close(now, plan.first_loss, 0):
+        now = _probe(plan, initial_replica(plan)).loss
+    if not _is_close(now, plan.first_loss, 0):
         warnings.warn(
             "Something that the job's loss or transform reads changed during the run, perhaps in "
             "on_step. Such a change reaches the job with workers=0 only, so the weights depend on "
@@ -115,17 +145,12 @@ def _settings(job: Job) -> dict[str, str]:
     }
 
 
-def _probe(plan: Plan, replica: Replica) -> float:
-    value = replica.run(plan.batches.rows(0, 0), 0, 0, backward=False).value
-    return float(value.total) / float(value.count) if value.count else 0.0
-
-
-def _numeric(batch: Mapping[str, Any]) -> dict[str, bytes]:
-    return {
-        name: column.tobytes()
-        for name, column in batch.items()
-        if isinstance(column, np.ndarray) and not column.dtype.hasobject
-    }
+def _probe(plan: Plan, replica: Replica) -> _Probe:
+    rows = plan.batches.rows(0, 0)
+    batch = replica.load(rows, 0, 0)
+    checksums = {name: checksum(x) for name, x in batch.items() if isinstance(x, np.ndarray)}
+    value = replica.run_on(batch, len(rows), 0, 0, backward=False).value
+    return _Probe(checksums, float(value.total) / float(value.count) if value.count else 0.0)
 
 
 def _is_close(a: float, b: float, tolerance: float) -> bool:

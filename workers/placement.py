@@ -99,7 +99,8 @@ def require_memory(plan: Plan, nodes: Mapping[str, tuple[int, int]]) -> None:
     """`nodes` has each node's free bytes and number of shards."""
     layout, optimizer = plan.layout, plan.blueprint.optimizer
     sizes = {
-        name: spec.nbytes * (1 + state_copies(optimizer, name))
+        # The state of a float16 weight is float32.
+        name: spec.nbytes + spec.size * max(spec.dtype.itemsize, 4) * state_copies(optimizer, name)
         for name, spec in (layout.dense | layout.tables).items()
     }
     for node, (available, shards) in nodes.items():

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from workers.plan import Plan
 from workers.readers import Dataset
 
 _HIGHER_IS_BETTER = re.compile(r"(^|_)(acc|accuracy|auc|f1|precision|r2|recall)$")
+_BLOCK_ELEMENTS = 1 << 20
 
 
 def check(plan: Plan) -> None:
@@ -78,8 +79,16 @@ def _with_extremes(rows: np.ndarray, data: Dataset) -> list[np.ndarray]:
     for column in (data.columns or {}).values():
         # Bytes are pixels or text, and there can be a great many.
         if column.dtype.kind in "iu" and column.size and (column.itemsize > 1 or column.ndim == 1):
-            width = column.size // len(column)
-            extremes |= {int(column.argmin()) // width, int(column.argmax()) // width}
+            extremes |= {_row_of(column, np.min), _row_of(column, np.max)}
     wanted = list(dict.fromkeys([*sorted(extremes), *rows.tolist()]))
     ends = range(len(rows), max(len(extremes), 1) + len(rows), len(rows))
     return [np.array(wanted[:end][-len(rows) :]) for end in ends]
+
+
+def _row_of(column: np.ndarray, extreme: Callable[[np.ndarray], Any]) -> int:
+    """A block at a time, since `argmin` would copy a read-only or strided column whole."""
+    width = column.size // len(column)
+    size = max(_BLOCK_ELEMENTS // width, 1)
+    found = np.array([extreme(column[at : at + size]) for at in range(0, len(column), size)])
+    start = int((found == extreme(found)).argmax()) * size
+    return start + int((column[start : start + size] == extreme(found)).argmax()) // width

@@ -61,7 +61,9 @@ def test_a_wrong_token_is_named_and_not_shown(cluster, address, monkeypatch, tmp
 def test_no_token(address, monkeypatch, tmp_path):
     monkeypatch.delenv("RAY_AUTH_TOKEN_PATH")
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert "authentication token" in refusal(PermissionError, address=address)
+    said = refusal(PermissionError, address=address)
+    assert "authentication token" in said
+    assert "If it has none, set RAY_AUTH_MODE=disabled" in said
 
 
 def test_a_machine_that_is_no_node(address, monkeypatch):

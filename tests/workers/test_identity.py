@@ -125,6 +125,22 @@ def test_a_run_without_details_resumes_in_silence_and_no_text_is_stored(tmp_path
         assert train_here(job, run_dir=tmp_path, resume=True).steps == 2
 
 
+def test_a_first_release_run_whose_gaps_now_read_differently_resumes(tmp_path):
+    def job(ids, steps):
+        return small_job(steps=steps, train=rows(100) | {"id": ids})
+
+    ids = np.ma.array(2**60 + np.arange(100), mask=np.arange(100) == 3)
+    train_here(job(ids.data, 1), run_dir=tmp_path)  # the hidden values, as that release read them
+    settings = json.loads((tmp_path / "run.json").read_text())
+    del settings["details"]
+    (tmp_path / "run.json").write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match="training data was"):
+        train_here(job(ids.data + 1, 2), run_dir=tmp_path, resume=True)
+    with pytest.warns(UserWarning, match="missing values"):
+        resumed = train_here(job(ids, 2), run_dir=tmp_path, resume=True)
+    assert resumed.fingerprint == train_here(job(ids, 2)).fingerprint
+
+
 def test_a_checksum_copies_no_whole_array():
     array = np.arange(6_000_000, dtype=np.float32).reshape(-1, 3).T
     tracemalloc.start()

@@ -301,6 +301,29 @@ def test_runs_that_overlap_in_threads_share_one_ray(tmp_path):
     assert run_script(tmp_path, script) == clean_fingerprint(40)
 
 
+@linux_only
+@pytest.mark.slow
+@pytest.mark.parametrize("daemon", ["raylet", "gcs_server"])
+def test_the_process_that_lost_its_ray_can_resume(tmp_path, daemon):
+    script = f"""
+        import psutil, pytest
+        from tests.workers.jobs import small_job
+        from workers import train
+
+        def strike(row):
+            if row["step"] == 5:
+                next(p for p in psutil.Process().children() if p.name() == {daemon!r}).kill()
+
+        where = dict(workers=1, run_dir="run", resume=True, checkpoint_every=4)
+        with pytest.raises(ConnectionError, match="resume=True"):
+            train(small_job(steps=10**6), on_step=strike, **where)
+        result = train(small_job(steps=10**6), on_step=lambda row: False, **where)
+        print(result.steps, result.fingerprint)
+        """
+    steps, fingerprint = run_script(tmp_path, script).split()
+    assert fingerprint == clean_fingerprint(int(steps))
+
+
 def test_ray_does_not_start_by_itself_during_a_run(monkeypatch):
     monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray started by itself"))
     with ray_internals.no_auto_start(), pytest.raises(Exception, match="not been started"):

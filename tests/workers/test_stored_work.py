@@ -180,6 +180,7 @@ def test_a_url_is_refused_everywhere(tmp_path, monkeypatch, url):
         *(lambda name=name: tapefleet(name, url) for name in ("resume", "status", "report")),
         lambda: tapefleet("report", run.run_dir, "--output", f"{url}/page.html"),
         lambda: tapefleet("report", run.run_dir, "--tensorboard", url),
+        lambda: tapefleet("export", run.run_dir, "--output", f"{url}/weights.npz"),
     ):
         with pytest.raises(ValueError, match=r"://.* is a URL"):
             call()

@@ -70,6 +70,7 @@ def _launch(
             {name: value for name, value in os.environ.items() if name.startswith("CUPY_")},
         )
         kit = Kit(briefing, _put(for_workers), _put(for_servers), runtime_env)
+        del for_workers, for_servers  # which may hold contiguous copies of the data
         with RayFleet(plan, placement, kit) as fleet:
             yield fleet
 

@@ -1,6 +1,7 @@
 """The private names of Ray that starting, joining and leaving it need. Tested from Ray 2.55 on."""
 
 import atexit
+import ctypes
 import logging
 import os
 import pkgutil
@@ -57,6 +58,15 @@ PRIVATE_RAY_NEEDS = (
 
 _raylet: Any = ray._raylet
 _starting = threading.Lock()  # held until `ray.init` returns, even if nobody waits for it any more
+_is_abandoned = False
+
+
+def require_usable() -> None:
+    if _is_abandoned:
+        raise RuntimeError(
+            "An earlier run lost its Ray, and this process is still stuck in it. Go on in a new "
+            "process, or with workers=0."
+        )
 
 
 def require_names() -> None:
@@ -208,10 +218,13 @@ def _shut_down() -> None:
 
 
 def _abandon() -> None:
-    """Keep Ray's exit hooks from waiting for a thread that is stuck in it."""
-    liveness.failure = liveness.failure or "Ray stopped answering."
+    """A thread is stuck in Ray. Its exit hooks would wait for that, and its destructors crash."""
+    global _is_abandoned
+    _is_abandoned, liveness.failure = True, liveness.failure or "Ray stopped answering."
     atexit.unregister(ray.shutdown)
     ray._private.worker.global_worker.set_mode(None)  # type: ignore[no-untyped-call]
+    if hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)  # after Python has finished, and with the same status
 
 
 def _reload_settings() -> None:

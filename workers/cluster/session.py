@@ -42,6 +42,7 @@ def _opened(address: str | None, cpus: int | None) -> Iterator[None]:
     with environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}):  # read at Ray's import
         from workers.cluster import joining, private, ray_internals
 
+    ray_internals.require_usable()
     liveness.failure = None
     with ray_internals.no_auto_start():
         if _is_initialised():

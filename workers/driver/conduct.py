@@ -16,7 +16,7 @@ from importlib import metadata
 from typing import Any
 
 from parameter_server.checkpoints.store import Checkpoint
-from workers import arithmetic, preflight
+from workers import arithmetic, determinism, preflight
 from workers.driver.journal import Journal
 from workers.driver.outcome import Outcome
 from workers.driver.progress import showing_progress
@@ -31,7 +31,8 @@ from workers.plan import Plan
 from workers.result import Result, snapshot
 from workers.runs.directory import RunDirectory, state_after
 from workers.runs.history import check_history
-from workers.runs.identity import differences, identity, warn_of_changes
+from workers.runs.identity import differences, identity, warn_of_changes, with_corrected_data
+from workers.seeding import keeping_spare_normal, seeded_globals
 
 logger = logging.getLogger("tapefleet")
 
@@ -58,7 +59,6 @@ def conduct(
     if not isinstance(job, Job):
         hint = " Call it: train(job())." if callable(job) else ""
         raise TypeError(f"A Job is needed here, not a {type(job).__name__}.{hint}")
-    job.check()
     if run_dir is not None:
         return _conduct(job, venue, controls, RunDirectory(run_dir), resume=resume)
     if resume:
@@ -81,13 +81,20 @@ def _conduct(
     with ExitStack() as stack:
         stack.enter_context(forgiving_streams(only_closed=True))
         stack.enter_context(arithmetic.one_thread())
+        stack.enter_context(keeping_spare_normal())
+        with seeded_globals():
+            job.check()
         # A new directory is made only for a job that has passed its checks.
         if existed := run.path.exists():
             stack.enter_context(run.locked())
         stored = _stored_settings(run, resume=resume)
-        plan = _plan(job, venue, stored)
-        settings = _settings(plan, venue, run, stored)
+        with seeded_globals():  # a data set is read here, and may draw from them
+            own = determinism.with_own_optimizers(job) if controls.on_step else job
+            plan = _plan(own, venue, stored)
+            settings = _settings(plan, venue, run, stored)
         preflight.check(plan)
+        if controls.on_step:
+            stack.enter_context(determinism.noticing_changes(job, plan))
         fleet = venue.prepare(plan)
         if not existed:
             stack.enter_context(run.locked())
@@ -139,7 +146,6 @@ def _supervise(
         forgiving_streams(),
         showing_progress(plan.steps, enabled=controls.progress) as progress,
     ):
-        interrupts.install()
         run.write_settings(start.settings)
         journal = Journal(plan, fleet, run, progress, controls.on_step)
 
@@ -215,7 +221,7 @@ def _settings(
             f"seconds. {_resuming(run, stored)}"
         )
     given = identity(plan, stored)
-    if stored and (changed := differences(stored, given)):
+    if stored and (changed := differences(with_corrected_data(stored, given, plan.job), given)):
         listed = "\n".join(f"  - {each}" for each in changed[:10])
         raise ValueError(
             f"This is not the job that was trained in {run.path}, so it cannot be resumed:\n"

@@ -23,18 +23,14 @@ class Interrupts:
         self._is_main = threading.current_thread() is threading.main_thread()
 
     def __enter__(self) -> Self:
-        self.install()
+        for number in _SIGNALS if self._is_main else ():
+            signal.signal(number, self._on_signal)
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._before.items():
             if self._is_main and handler is not None:
                 signal.signal(number, handler)
-
-    def install(self) -> None:
-        """Needed again after Ray starts, since it takes SIGTERM for itself."""
-        for number in _SIGNALS if self._is_main else ():
-            signal.signal(number, self._on_signal)
 
     def raise_received(self) -> NoReturn:
         if self.received == signal.SIGINT:

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from workers.runs.directory import RunDirectory, replacing
+from workers.runs.directory import RunDirectory, local_path, replacing
 
 
 def refuse_overwriting(output: Path, run_dir: Path, *inputs: Path | None) -> None:
     """An earlier output may be replaced, but no run's file, nor what this run or command reads."""
-    if not output.is_file():
+    if not local_path(output).is_file():
         return
     places = output, *output.resolve().parents
     runs = [RunDirectory(place) for place in places if (place / "run.json").is_file()]

@@ -14,6 +14,7 @@ from tapes import scope
 from workers import Job
 from workers.readers.columns import to_array
 from workers.readers.datasets import Arrays, Dataset
+from workers.seeding import seeded_globals
 
 # A spreadsheet may also split a cell at a semicolon or a tab, and run what follows.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[-+=@])|^(?=[\t\r])")
@@ -31,7 +32,8 @@ def predictions(job: Job, model: Any, data: Dataset) -> Iterator[Arrays]:
     for start in range(0, len(data), job.batch_size):
         rows = np.arange(start, min(start + job.batch_size, len(data)))
         rng = partial(np.random.default_rng, [job.seed, start])
-        outputs = scope.evaluate(partial(job.predict, model, data[rows]), rng=rng)
+        with seeded_globals(job.seed, "prediction", start):
+            outputs = scope.evaluate(partial(job.predict, model, data[rows]), rng=rng)
         if not isinstance(outputs, Mapping) or not outputs:
             raise TypeError(
                 f"predict must return named columns, as in {{'prediction': values}}, not "

@@ -9,6 +9,7 @@ import numpy as np
 
 from parameter_server.modes import LocalSGD
 from parameter_server.optim import describe
+from workers.job import Job
 from workers.plan import Plan
 from workers.readers import Dataset
 from workers.runs.captured import schedule_values
@@ -38,6 +39,39 @@ def identity(plan: Plan, stored: Mapping[str, Any]) -> dict[str, Any]:
         captured["validate_every"] = str(job.validate_every or plan.batches.steps_per_epoch)
     details |= {"settings": captured, "schedule lengths": lengths}
     return {"job": described, "details": details, "steps": plan.steps}
+
+
+def with_corrected_data(
+    stored: dict[str, Any], given: Mapping[str, Any], job: Job
+) -> dict[str, Any]:
+    """The first release misread some columns with gaps, so their stored checksums prove nothing."""
+    if "details" in stored:
+        return stored
+    described = dict(stored["job"])
+    for name, data in ("training data", job.train), ("validation data", job.validation):
+        was, now = described.get(name), given["job"][name]
+        if was and now and was != now and was.split()[0] == now.split()[0] and _has_gaps(data):
+            described[name] = now
+            warnings.warn(
+                f"The {name} has as many rows as when the run was stored, and another checksum. "
+                "It has missing values, which this release reads more exactly, so the run goes "
+                "on. If the data itself has changed, stop the run and change it back.",
+                stacklevel=6,
+            )
+    return stored | {"job": described}
+
+
+def _has_gaps(data: Dataset) -> bool:
+    columns = data.columns or data[_sample_rows(data)]
+    return any(
+        any(each is None for each in x.flat) if x.dtype.hasobject else np.isnan(x.min(initial=0))
+        for x in columns.values()
+        if x.dtype.kind in "fO"
+    )
+
+
+def _sample_rows(data: Dataset) -> np.ndarray:
+    return np.unique(np.linspace(0, len(data) - 1, _SAMPLE_ROWS).astype(np.int64))
 
 
 def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
@@ -105,8 +139,7 @@ def _describe_data(data: Dataset, was: str | None) -> tuple[str, dict[str, str]]
         whole = None
     if whole is not None and not any(map(is_mapped, whole.values())):
         return _describe_columns(len(data), whole)
-    rows = np.unique(np.linspace(0, len(data) - 1, _SAMPLE_ROWS).astype(np.int64))
-    sampled = _describe_columns(len(data), data[rows])
+    sampled = _describe_columns(len(data), data[_sample_rows(data)])
     if whole is None or was in (None, sampled[0]):
         return sampled
     return _describe_columns(len(data), whole)  # as the first release took a copy-on-write map

@@ -87,9 +87,14 @@ class Replica:
         return self._feed.training(rows, step, slot)
 
     def run(self, rows: np.ndarray, step: int, slot: int, **options: Any) -> Pass:
-        loss = partial(self._job.loss, self.model, self.load(rows, step, slot))
+        return self.run_on(self.load(rows, step, slot), len(rows), step, slot, **options)
+
+    def run_on(
+        self, batch: Mapping[str, Any], rows: int, step: int, slot: int, **options: Any
+    ) -> Pass:
+        loss = partial(self._job.loss, self.model, batch)
         with seeded_globals(self._job.seed, "loss", step, slot):
-            return differentiate(loss, rng=self._batches.rng(step, slot), rows=len(rows), **options)
+            return differentiate(loss, rng=self._batches.rng(step, slot), rows=rows, **options)
 
     def validate(self, slot: int, rows: np.ndarray | None = None, **options: Any) -> Measures:
         slots = self._batches.validation

@@ -1,6 +1,7 @@
 """What a slot remembers between steps, and what needs that: local steps and residuals."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -72,14 +73,12 @@ def take_local_steps(
 def compress(
     compressor: Any, deltas: Mapping[str, Array], weights: Mapping[str, Array], state: State
 ) -> dict[str, dict[str, Array]]:
-    payloads = {}
+    payloads, keys = {}, sorted(state)
     for name, delta in deltas.items():
         prefix, module = f"compression/{name}/", array_module(delta)
-        own = {
-            key.removeprefix(prefix): module.array(array)
-            for key, array in state.items()
-            if key.startswith(prefix)
-        } or dict(compressor.init(weights[name]))
+        first, last = bisect_left(keys, prefix), bisect_left(keys, f"{prefix}\U0010ffff")
+        own = {key.removeprefix(prefix): module.array(state[key]) for key in keys[first:last]}
+        own = own or dict(compressor.init(weights[name]))
         payload = compressor.encode(delta, own)
         if not isinstance(payload, Mapping):
             raise TypeError(

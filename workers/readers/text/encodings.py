@@ -1,14 +1,14 @@
 """Bytes in any encoding to bytes in UTF-8."""
 
-import math
-
-import charset_normalizer
+from charset_normalizer import from_bytes
+from charset_normalizer.utils import iana_name
 
 from workers.readers.limits import Content
 from workers.readers.table import Options, Table
 
-# UTF-16 is held to its byte-order mark: without it, many a short UTF-8 file passes for Chinese.
 _UNICODE = ("ascii", "utf_8", "utf_16", "utf_32")
+_UNMARKED = ("utf_16_le", "utf_16_be")
+_MOST_MESS = 3.5  # a table is not prose, so only what is as messy as UTF-16 in bytes (4) is refused
 _BLOCK = 2**16
 
 
@@ -17,18 +17,22 @@ def to_utf8(content: Content, options: Options, table: Table) -> Content:
     if options.encoding:
         return _recode(content, options.encoding)
     legacy = options.habits.get("encoding", "windows-1252")
-    # A table is not prose, so it is not judged as prose: any encoding that decodes it will do.
-    match = charset_normalizer.from_bytes(
+    documented = [*_UNICODE, iana_name(legacy, strict=False), *_UNMARKED]
+    matches = from_bytes(
         _excerpt(content),
-        cp_isolation=[*_UNICODE, legacy],
+        cp_isolation=documented,
         steps=1,
-        chunk_size=1,
-        threshold=math.inf,
+        chunk_size=128,
+        threshold=_MOST_MESS,
         preemptive_behaviour=False,
-    ).best()
+        enable_fallback=False,
+    )
+    # Nearly any bytes pass for Chinese in UTF-16, but then they have no lines.
+    tables = (m for m in matches if m.encoding not in _UNMARKED or "\n" in str(m))
+    match = min(tables, key=lambda m: documented.index(m.encoding), default=None)
     if match is None:
         raise ValueError(f"It is not text in UTF-8, UTF-16 or {legacy}. If text, pass --encoding.")
-    if match.encoding not in _UNICODE:
+    if match.encoding not in (*_UNICODE, *_UNMARKED):
         table.habits["encoding"] = legacy
         table.notes.append(f"Not UTF-8, so read as {legacy}; if wrong, pass --encoding.")
     is_utf8 = match.encoding in ("ascii", "utf_8") and not match.bom
