@@ -38,12 +38,8 @@ def initial_replica(plan: Plan) -> Replica:
     """The model at step 0, in this process. No table is built."""
     seed, weights = plan.job.seed, plan.blueprint.weights
 
-    def initial_rows(name: str, ids: np.ndarray) -> np.ndarray:
-        table = weights[name]
-        assert isinstance(table, Table)
-        return table.initial_rows(seed, name, ids)
-
-    replica = Replica(plan, np, initial_rows)
+    tables = {n: w.initial_lookup(seed, n) for n, w in weights.items() if isinstance(w, Table)}
+    replica = Replica(plan, np, lambda name, ids: tables[name](ids))
     replica.bind_weights({name: weights[name].initial(seed, name) for name in plan.layout.dense})
     return replica
 

@@ -93,11 +93,11 @@ class Shard:
         for name, spec in blueprint.layout.tables.items():
             table, data = blueprint.weights[name], self.weights[name].data
             assert isinstance(table, Table)
+            look_up = table.initial_lookup(blueprint.seed, name)
             for start in range(0, len(data), _ROWS_AT_ONCE):
                 places = np.arange(start, min(start + _ROWS_AT_ONCE, len(data)))
                 ids = np.minimum(blueprint.layout.ids_at(self._index, places), spec.shape[0] - 1)
-                rows = table.initial_rows(blueprint.seed, name, ids)
-                data[start : start + len(ids)] = to_device(rows, module)
+                data[start : start + len(ids)] = to_device(look_up(ids), module)
 
     def handle(self, sender: str, message: Push | PullRows | Command) -> None:
         match message:

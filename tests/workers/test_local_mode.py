@@ -320,7 +320,7 @@ def test_the_process_that_lost_its_ray_can_resume(tmp_path, daemon):
         result = train(small_job(steps=10**6), on_step=lambda row: False, **where)
         print(result.steps, result.fingerprint)
         """
-    steps, fingerprint = run_script(tmp_path, script).split()
+    steps, fingerprint = run_script(tmp_path, script).split()[-2:]  # after what Ray says
     assert fingerprint == clean_fingerprint(int(steps))
 
 
