@@ -1,4 +1,5 @@
 import gzip
+import re
 import warnings
 
 import numpy as np
@@ -108,6 +109,8 @@ def test_dates(load, text, moment):
         ("a,price\n192.168.100.200,1.799\n", {}, ["192.168.100.200"]),
         ("a;n\n192.168.100.200;1\n", {}, ["192.168.100.200"]),
         ("a;n\n1.234.567.890;1\n", {}, [1234567890]),
+        ("a;n\n1.200.100.150;1\n987.654.321;1\n1.000.000;1\n", {}, [1200100150, 987654321, 1e6]),
+        ("a;n\n1.000.000.000;1\n", {}, [10**9]),
         ("a,n\n1.234.567,1\n", {}, ["1.234.567"]),
         ('a,b\n"1,5",5\n', {}, ["1,5"]),
         ('a,b\n"1,5",5\n', {"decimal": ","}, [1.5]),
@@ -164,6 +167,7 @@ def test_values(load, content, options, expected):
         ("a,b,c\n,kg,cm\nx,1,2\ny,3,4\n", "Line 2, column 'b'"),
         ("a,b\n-,kg\n1,2\n3,4\n", "Line 2, column 'b'.*units"),
         (b"a,b\n\x81,2\n", "not text in UTF-8.*--encoding"),
+        ("a,b\n1,あ\n2,あ".encode()[:-1], "not text in UTF-8.*line 3"),
         (gzip.compress(CLEAN.encode())[:-9], "cut short"),
         (b"\x89PNG\0\0\0\0", "not text"),
     ],
@@ -217,6 +221,48 @@ def test_ids_beside_a_gap_keep_every_bit(load, first, gap):
     assert [int(ids[0]), ids[1], int(ids[2])] == [first, None, first + 1]
 
 
+@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("other", ["1.0", "0.5", "inf", "1e3", "2"])
+@pytest.mark.parametrize("ending", ["", ".0", ".00"])
+@pytest.mark.parametrize("first", [2**53, -(2**60) - 2, 2**63 + 1, 10**30])
+def test_ids_keep_their_digits_beside_any_number(load, first, ending, other, rows):
+    content = "a,b\n" + f"{other},1\n" * rows + f"{first}{ending},1\n{first + 1}{ending},1\n"
+    european = content.replace(",", ";").replace(".", ",")
+    for ids in load(content)["a"], load(european)["a"]:
+        assert [int(re.split("[.,]", str(each))[0]) for each in ids[-2:]] == [first, first + 1]
+
+
+@pytest.mark.parametrize("large", ["-3.4e38", "1e+30", f"{-3.4e38:f}", f"{2**60}.0", "inf"])
+def test_a_large_float_stays_a_float(load, large):
+    assert load(f"a,b\n0.5,1\n{large},1\n")["a"].tolist() == [0.5, float(large)]
+
+
+def test_a_models_numbered_classes_keep_their_digits(tmp_path):
+    (path := tmp_path / "data.csv").write_text(f"a,b\n{2**60}.0,1\n{2**60 + 1},1\n")
+    ids = read_table(path, Options(kinds={"a": "number"})).columns["a"]
+    assert ids.tolist() == [2**60, 2**60 + 1]
+
+
+@pytest.mark.parametrize("decimal", [None, ","])
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("other", ["192.168.100.300", "unknown", "0", "192.168.001.010", "::1"])
+def test_addresses_stay_text_beside_any_value(tmp_path, other, delimiter, decimal):
+    values = ["192.168.100.200", other]
+    (path := tmp_path / "data.csv").write_text(f"{delimiter}n\n".join(["a", *values, ""]))
+    table = read_table(path, Options(decimal=decimal))
+    assert table.columns["a"].tolist() == values
+    assert "--decimal" not in " ".join(table.notes)
+
+
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
+@pytest.mark.parametrize("last", [b"caf\xe9\n", b"caf\xc3"])
+def test_damaged_utf8_is_named_by_its_line_and_shown_as_read(tmp_path, last, newline):
+    content = b"n,a\n" + "1,café\n".encode() * 50 + b"1," + last
+    (path := tmp_path / "data.csv").write_bytes(content.replace(b"\n", newline))
+    with pytest.warns(UserWarning, match="Line 52 is not UTF-8.*windows-1252.*'cafÃ©'"):
+        read(path)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("text", ["é", "½¼§±", "ÉÈÀÇ", "\u201cx\u201d", "(°C)", "charset=cp1252 é"])
 def test_the_encoding_is_found_from_any_one_value(load, encoding, text):
@@ -259,8 +305,9 @@ def test_what_is_skipped_or_assumed_is_reported(tmp_path):
     [
         ("n,b,c\nx,1,5\ny,2,5\nz,4,6\n,7,16\n", "line 5 are the sums"),
         ("a,b\n5%,1\n6,2\n7%,9\n", "'a' mixes percentages"),
-        ("a,b\n-,-\n1,2\n", "Line 2 looks like a row of units, and is skipped"),
-        ("a,b\nname,-\nx,2\n", "Line 2 looks like a row of units, and is read as data"),
+        ("a,b\n-,-\n1,2\n", "Line 2 holds only dashes, and is skipped"),
+        (f"a,b\n0.5,1\n{2**60 + 1},1\n", "Line 3, column 'a'.*more digits than a float holds"),
+        ("a;b\n192.168.100.300;1\n", "'a' is read as numbers; if it holds addresses"),
         ('a,b\n2,1\n"1,5",1\n', "Line 3, column 'a': '1,5' .*--decimal ,"),
         ('a,b\n"1,234",1\n', "Line 2, column 'a': '1,234' .*--decimal ,"),
         ("a\tb\n1.234\t0,5\n", "Line 2, column 'a': '1.234' .*--decimal ,"),
@@ -277,7 +324,13 @@ def test_what_may_not_be_meant_is_reported(tmp_path, content, remark):
 
 
 @pytest.mark.parametrize(
-    "content", ["n,b,c\nx,1,5\ny,2,5\nz,4,6\nw,7,15\n", "a,b\n0,0\n1,1\n0,0\n1,1\n", "a\n1\n2\n\n"]
+    "content",
+    [
+        "n,b,c\nx,1,5\ny,2,5\nz,4,6\nw,7,15\n",
+        "a,b\n0,0\n1,1\n0,0\n1,1\n",
+        "a\n1\n2\n\n",
+        "name,score\nbob,-\nann,2\n",
+    ],
 )
 def test_an_ordinary_file_gets_no_remark(tmp_path, content):
     (tmp_path / "data.csv").write_text(content)

@@ -19,7 +19,7 @@ MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "<na>", "\\n")
 # Among words, these may well be labels.
 MISSING_NUMBER = (*MISSING, "none", "nat", "nil", "n.a.", "-nan", "--", *"?.-\u2013\u2014")
 _PADDING = " \t\r\n\0\u00a0\u202f\u3000"
-_IP_ADDRESS = r"\.".join([r"(25[0-5]|2[0-4]\d|1?\d?\d)"] * 4)
+_IP_ADDRESS = r"\.".join([r"(25[0-5]|2[0-4]\d|1?\d?\d|0[1-9]\d|00[1-9])"] * 4)
 _NUMBER = "|".join(NUMBER.values())
 _GLANCE = 200
 _NEVER_REPEATING = 2000  # rows, after which a search for repeats is not worth its time
@@ -95,7 +95,11 @@ class Cells:
         default = habit or ("." if is_usually_point else None)
         mark = self._settle("decimal", fits, matches(digits, ".*[.,].*"), default, is_sure)
         self._refuse_strays(fits[mark], f"a number with the decimal mark {mark!r}")
-        numbers = parse_numbers(digits, mark)
+        numbers, is_rounded = parse_numbers(digits, mark)
+        if not self.kind and self._note_as_text(is_rounded, "has more digits than a float holds"):
+            return None
+        if not self.kind and matches(self.values, r"\d+(\.\d+){3}").all():
+            self._note("is read as numbers; if it holds addresses, pass --text")
         if unit.isalpha() and not self.kind:
             self._note(f"is read as amounts of {unit}; if not, pass --text")
         if unit == "%":
@@ -106,14 +110,25 @@ class Cells:
         return numbers
 
     def _stays_text(self, digits: Any, fits: dict[str, Mask], delimiter: str) -> bool:
-        if matches(digits, _IP_ADDRESS).all() or not self._mostly(fits["."] | fits[","], "numbers"):
+        # 192.168.100.200 is also a number with points between thousands, but few of those are
+        # addresses, so the values with several points decide by majority.
+        is_address = matches(self.values, _IP_ADDRESS)
+        if (is_address & fits[","]).any() and (
+            2 * is_address.sum() >= matches(self.values, r"\d+\.\d+\..*").sum()
+        ):
+            return bool(is_address.all()) or self._note_as_text(is_address, "is an IP address")
+        if not self._mostly(fits["."] | fits[","], "numbers"):
             return True
         if matches(digits, r"[-+]?\d+").all():
-            odd, reason = matches(digits, r"0\d+|.?\d{19,}"), "has leading zeros or over 18 digits"
-        elif delimiter == "," and not self.options.decimal and fits[","].sum() > fits["."].sum():
-            odd, reason = fits[","] & ~fits["."], "is a number only if you pass --decimal ,"
-        else:
-            return False
+            is_code = matches(digits, r"0\d+|.?\d{19,}")
+            return self._note_as_text(is_code, "has leading zeros or over 18 digits")
+        if delimiter == "," and not self.options.decimal and fits[","].sum() > fits["."].sum():
+            needs_comma = fits[","] & ~fits["."]
+            return self._note_as_text(needs_comma, "is a number only if you pass --decimal ,")
+        return False
+
+    def _note_as_text(self, odd: Mask, reason: str) -> bool:
+        """Whether any value is `odd`, and so keeps the column as text. The first is reported."""
         if odd.any():
             self.table.notes.append(f"{self._cite(odd)} {reason} (so the column is read as text).")
         return bool(odd.any())

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from workers.readers.gaps import mark_gaps
+from workers.readers.gaps import FLOATS_EXACT_TO, mark_gaps
 from workers.readers.limits import MEBIBYTE, Content
 from workers.readers.table import Options, Table, find_column
 from workers.readers.text.cells import MISSING_NUMBER, Cells
@@ -44,6 +44,8 @@ def read_delimited(content: Content, options: Options) -> Table:
     numeric = {name for name in kinds if kinds[name] in (None, "number") and name != options.target}
     mark, floats = _float_columns(layout, options)
     parsed = _parse(layout, floats & numeric, mark, options, table.notes)
+    if large := {name for name in floats & numeric if _may_be_rounded(parsed[name])}:
+        parsed = _parse(layout, (floats & numeric) - large, mark, options, [])
     table.rows, table.locate = parsed.num_rows, layout.locate
 
     def convert(name: str) -> Cells | NDArray[Any]:
@@ -76,6 +78,12 @@ def _float_columns(layout: Layout, options: Options) -> tuple[str, set[str]]:
             if any(map(re.compile(pattern.replace(".", mark)).fullmatch, values)):
                 found[mark].add(name)
     return max(found.items(), key=lambda item: len(item[1]))
+
+
+def _may_be_rounded(column: Any) -> bool:
+    """Whether it has floats so large that only their text tells if they were ids."""
+    is_float = pa.types.is_floating(column.type)
+    return is_float and any((np.abs(part) >= FLOATS_EXACT_TO).any() for part in column.chunks)
 
 
 def _integers(column: Any) -> NDArray[Any] | None:
@@ -164,5 +172,5 @@ def _tidy(layout: Layout, notes: list[str]) -> bytes:
 def _without_sentinels(column: NDArray[Any], options: Options) -> NDArray[Any]:
     """A number that stands for no value, such as -999, is matched however it is written."""
     sentinels = [float(text) for text in options.missing if _PLAIN_NUMBER.fullmatch(text)]
-    is_numeric = sentinels and column.dtype.kind in "if"
+    is_numeric = sentinels and column.dtype.kind in "iuf"
     return mark_gaps(column, np.isin(column, sentinels)) if is_numeric else column

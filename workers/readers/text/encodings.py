@@ -1,5 +1,7 @@
 """Bytes in any encoding to bytes in UTF-8."""
 
+import re
+
 from charset_normalizer import from_bytes
 from charset_normalizer.utils import iana_name
 
@@ -10,6 +12,7 @@ _UNICODE = ("ascii", "utf_8", "utf_16", "utf_32")
 _UNMARKED = ("utf_16_le", "utf_16_be")
 _MOST_MESS = 3.5  # a table is not prose, so only what is as messy as UTF-16 in bytes (4) is refused
 _BLOCK = 2**16
+_FIELD_END = rb"[,;|\t\r\n]"
 
 
 def to_utf8(content: Content, options: Options, table: Table) -> Content:
@@ -31,12 +34,33 @@ def to_utf8(content: Content, options: Options, table: Table) -> Content:
     tables = (m for m in matches if m.encoding not in _UNMARKED or "\n" in str(m))
     match = min(tables, key=lambda m: documented.index(m.encoding), default=None)
     if match is None:
-        raise ValueError(f"It is not text in UTF-8, UTF-16 or {legacy}. If text, pass --encoding.")
+        raise ValueError(
+            f"It is not text in UTF-8, UTF-16 or {legacy}. If text, correct line "
+            f"{_first_bad_line(content):,}, or pass --encoding."
+        )
+    if match.encoding in ("ascii", "utf_8") and not match.bom:
+        return content
+    recoded = _recode(content, match.encoding)
     if match.encoding not in (*_UNICODE, *_UNMARKED):
         table.habits["encoding"] = legacy
-        table.notes.append(f"Not UTF-8, so read as {legacy}; if wrong, pass --encoding.")
-    is_utf8 = match.encoding in ("ascii", "utf_8") and not match.bom
-    return content if is_utf8 else _recode(content, match.encoding)
+        start = found.start() if (found := re.search(rb"[\x80-\xff]", recoded)) else 0
+        before = re.split(_FIELD_END, recoded[max(0, start - 20) : start])[-1]
+        value = before + re.split(_FIELD_END, recoded[start : start + 40])[0]
+        table.notes.append(
+            f"Line {_first_bad_line(content):,} is not UTF-8, so the whole file is read as "
+            f"{legacy}, which gives {value.decode(errors='ignore')!r}. If that is garbled, "
+            "correct the line or pass --encoding."
+        )
+    return recoded
+
+
+def _first_bad_line(content: Content) -> int:
+    """The first line that is not UTF-8, for a message."""
+    try:
+        str(content, "utf-8")
+    except UnicodeDecodeError as error:
+        return len(error.object[: error.start + 1].splitlines())
+    return 1
 
 
 def _excerpt(content: Content) -> bytes:

@@ -111,12 +111,9 @@ def find_layout(content: Content, options: Options, notes: list[str]) -> Layout:
         )
     names = [" ".join(unicodedata.normalize("NFC", field).split()) for field in header.fields]
     last = header
-    if len(names) > 1 and len(rows) > 1 and _may_be_units(rows[0], rows[1:]):
-        is_bare = all(_DASH.fullmatch(field) for field in rows[0].fields if field.strip())
-        outcome = "is skipped" if is_bare else "is read as data; if it is not, delete it"
-        notes.append(f"Line {rows[0].line} looks like a row of units, and {outcome}.")
-        if is_bare:
-            last, *rows = rows
+    if len(names) > 1 and _is_dashes_above_numbers(rows):
+        last, *rows = rows
+        notes.append(f"Line {last.line} holds only dashes, and is skipped.")
     layout = Layout(content, delimiter, names, last.last_line, rows)
     if options.header_line is None and _looks_like_data(header, rows):
         raise ValueError(
@@ -160,11 +157,11 @@ def _header_place(sample: list[Record]) -> int:
     return 0
 
 
-def _may_be_units(row: Record, below: list[Record]) -> bool:
-    """Whether the row has no digit, and a dash above a number. A word there is a stray anyway."""
-    pairs = (pair for other in below for pair in zip(row.fields, other.fields, strict=False))
-    has_dash = any(_DASH.fullmatch(field) and _NUMBER.search(value) for field, value in pairs)
-    return has_dash and not _NUMBER.search("".join(row.fields))
+def _is_dashes_above_numbers(rows: list[Record]) -> bool:
+    """Whether the first row is a rule under the header. Above text alone, a dash may be a label."""
+    pairs = (pair for row in rows[1:] for pair in zip(rows[0].fields, row.fields, strict=False))
+    has_number = any(field.strip() and _NUMBER.search(value) for field, value in pairs)
+    return has_number and all(_DASH.fullmatch(field) for field in rows[0].fields if field.strip())
 
 
 def _looks_like_data(header: Record, rows: list[Record]) -> bool:

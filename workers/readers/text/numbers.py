@@ -1,12 +1,15 @@
 """Numbers as people write them: 1,234.5, 1.234,5, 1 234,5, (12), 12-, $5, 5%."""
 
 import re
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+
+from workers.readers.gaps import whole_numbers
 
 _UNITS = *"$€£¥₹%", "CHF", "EUR", "GBP", "USD", "kr", "zł"
 _NUMBER = r"[-+]?(((\d+|{grouped})({mark}\d*)?|{mark}\d+)(e[-+]?\d+)?|inf(inity)?)"
@@ -37,7 +40,17 @@ def normalize(values: Any) -> tuple[Any, str]:
     return values, unit
 
 
-def parse_numbers(digits: Any, mark: str) -> NDArray[Any]:
+def parse_numbers(digits: Any, mark: str) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """The numbers, and which of them are whole numbers that a float cannot hold."""
     digits = pc.replace_substring_regex(digits, r"^\+|[,' ]" if mark == "." else r"^\+|[.' ]", "")
-    kind = pa.int64() if matches(digits, r"-?\d{1,18}").all() else pa.float64()
-    return np.asarray(pc.replace_substring(digits, ",", ".").cast(kind))
+    digits = pc.replace_substring(digits, ",", ".")
+    is_rounded = np.zeros(len(digits), bool)
+    if matches(digits, r"-?\d{1,18}").all():
+        return np.asarray(digits.cast(pa.int64())), is_rounded
+    numbers = np.asarray(digits.cast(pa.float64()))
+    is_long = matches(digits, r"-?\d{16,}(\.0*)?")
+    exact = np.array([Decimal(text) for text in digits.filter(is_long).to_pylist()], object)
+    is_rounded[is_long] = exact != numbers[is_long]
+    if is_rounded.any() and matches(digits, r"-?\d+(\.0*)?").all():
+        numbers = whole_numbers(np.array([int(Decimal(x)) for x in digits.to_pylist()], object))
+    return numbers, is_rounded
