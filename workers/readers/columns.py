@@ -104,6 +104,8 @@ def _is_arrow(kind: type) -> bool:
 def _stack(items: Sequence[Any]) -> NDArray[Any]:
     """NumPy makes floats of integers that lie beside a float, or are signed and unsigned."""
     array = np.asarray(items)
+    if array.dtype.kind in "OSU":
+        return _mark_text_gaps(array, items)
     if array.dtype != np.float64 or not _reaches_limit(array):
         return array
     if all(isinstance(item, np.ndarray) and item.dtype.kind == "f" for item in items):
@@ -115,6 +117,25 @@ def _stack(items: Sequence[Any]) -> NDArray[Any]:
         return mark_gaps(numbers, gaps) if gaps.any() else whole_numbers(numbers)
     is_exact = (gaps | (numbers == array.astype(object))).all()
     return array if is_exact else mark_gaps(numbers, gaps)
+
+
+def _mark_text_gaps(array: NDArray[Any], items: Sequence[Any]) -> NDArray[Any]:
+    """Among text, a NaN or pandas' NA becomes None. NumPy would spell the NaN as 'nan'."""
+    if array.dtype.hasobject:
+        kinds = set(map(type, array.flat))
+        has_text = any(issubclass(kind, str | bytes) for kind in kinds)
+        if not has_text or kinds <= {str, bytes, type(None)}:
+            return array
+    elif not (array == array.dtype.type("nan")).any():
+        return array
+    is_gap = np.vectorize(_is_nan, otypes=[bool])
+    return mark_gaps(array, is_gap(np.array(items, dtype=object)))
+
+
+def _is_nan(item: Any) -> bool:
+    if isinstance(item, float | np.floating):
+        return bool(np.isnan(item))
+    return is_instance(item, "pandas.api.typing", "NAType")
 
 
 def _reaches_limit(floats: NDArray[np.float64]) -> bool:
@@ -137,4 +158,5 @@ def _from_pandas(name: str, column: Any) -> NDArray[Any]:
         values = np.zeros(len(column), plain)
         values[~gaps] = column[~gaps]
         return mark_gaps(values, gaps)
-    return np.asarray(column)
+    array = np.asarray(column)
+    return mark_gaps(array, np.asarray(column.isna())) if array.dtype.hasobject else array

@@ -1,7 +1,8 @@
 """Rows that come one at a time, as PyTorch's data sets give them, collated into columns."""
 
 import warnings
-from collections.abc import Iterator, KeysView, Mapping, Sequence
+from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -99,12 +100,37 @@ def id_dtypes(rows: Sequence[Any], names: Names) -> dict[str, np.dtype[Any]]:
     """The dtype of each column with integers past 2**53, which a batch alone could not tell."""
     dtypes = {}
     for name, first in name_fields(rows[0], names).items():
-        if not _is_gap(first) and not isinstance(first, _INTEGERS):
+        if not (_is_gap(first) or isinstance(first, _INTEGERS)) or _are_small(rows, names, name):
             continue
         fields = [name_fields(row, names).get(name) for row in rows]
         if any(isinstance(f, _INTEGERS) and abs(int(f)) > FLOATS_EXACT_TO for f in fields):
             dtypes[name] = to_array(name, fields).dtype
     return dtypes
+
+
+def _are_small(rows: Sequence[Any], names: Names, name: str) -> bool:
+    """Whether a column surely has no number past 2**53. No Python code runs for each row."""
+    fields: Iterable[Any] = rows
+    for key in _keys_to(name, rows[0], names):
+        fields = map(itemgetter(key), fields)
+    try:
+        return not (np.abs(np.fromiter(fields, np.float64, len(rows))) >= FLOATS_EXACT_TO).any()
+    except (LookupError, OverflowError, TypeError, ValueError):  # The rows are not all alike.
+        return False
+
+
+def _keys_to(name: str, row: Any, names: Names) -> list[str | int]:
+    """The subscripts that lead from a row to the field that `name_fields` calls `name`."""
+    if isinstance(row, Mapping):
+        return [name]
+    if not isinstance(row, tuple | list):
+        return []
+    if len(row) != len(names):  # a named tuple
+        return [list(name_fields(row, names)).index(name)]
+    for place, (inner, field) in enumerate(zip(names, row, strict=True)):
+        if not isinstance(inner, str) and name in name_fields(field, inner):
+            return [place, *_keys_to(name, field, inner)]
+    return [names.index(name)]
 
 
 def collate_ids(name: str, rows: Sequence[Mapping[str, Any]], dtype: np.dtype[Any]) -> NDArray[Any]:

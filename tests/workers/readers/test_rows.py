@@ -1,11 +1,13 @@
 """Rows with parts, against PyTorch's collation."""
 
 from collections import namedtuple
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from workers.readers import as_dataset, from_rows
+from workers.readers.rows import name_fields
 
 A, B, Y = np.arange(8.0).reshape(4, 2), -np.arange(8, dtype=np.float32).reshape(4, 2), np.arange(4)
 INDICES = np.array([3, 1])
@@ -66,6 +68,26 @@ def test_masked_rows_keep_their_gaps_and_their_dtype():
     expected = np.array([[-6, np.nan], [-2, -3]], np.float32)
     np.testing.assert_array_equal(batch["x"], expected, strict=True)
     np.testing.assert_array_equal(batch["y"], expected[:, 1], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("row", "names"),
+    [
+        (lambda n: (0, n), ["a", "y"]),
+        (lambda n: ((0, n), 0), [("a", "y"), "b"]),
+        (lambda n: Sample(0, 0, n), ["x", "y"]),
+        (lambda n: {"a": 0, "y": n}, ["x", "y"]),
+        (lambda n: (0, {"y": n}), ["a", ["b"]]),
+    ],
+)
+def test_a_late_id_sets_the_dtype_and_small_numbers_are_not_named_row_by_row(
+    monkeypatch, row, names
+):
+    rows = [row(n) for n in range(1000)]
+    assert from_rows([*rows, row(2**63 + 1)], names)[INDICES]["y"].dtype == np.uint64
+    monkeypatch.setattr("workers.readers.rows.name_fields", spy := Mock(wraps=name_fields))
+    assert from_rows(rows, names)[INDICES]["y"].dtype == np.int64
+    assert spy.call_count < 50
 
 
 def test_a_field_that_a_row_lacks_is_named():
