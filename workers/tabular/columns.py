@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from workers.readers.columns import is_instance
 from workers.readers.table import Table, loosely
-from workers.tabular.outliers import find_bounds
+from workers.tabular.outliers import find_bounds, find_usual_range
 
 MOST_CATEGORIES = 10_000
 UNKNOWN = -1
@@ -110,7 +110,7 @@ class Measure:
                 f"Column {self.name!r} has {width} values a row, but had {len(self.mean)}."
             )
         refuse_infinities(self.name, column, table)
-        note_outliers(self.name, column, self.bounds, table, "Such values count as missing")
+        _note_sentinels(self.name, column, self.bounds, table)
         parts = (_quantities(x, self.kind) for x in chunks(column, np.arange(table.rows)))
         if far := sum(int((abs(self._standard(x)) > _FAR).any(axis=1).sum()) for x in parts):
             table.notes.append(
@@ -198,34 +198,57 @@ def learn_column(
         is_dense = is_whole and np.ptp(values) < len(column)
         if is_whole and len(np.unique(values)) == len(rows) and (is_dense or name != "column_1"):
             return "an identifier"
-    bounds = learn_bounds(column, rows)
-    note_outliers(name, column, bounds, table, "Such values count as missing")
+    bounds = find_bounds(_sample(column, rows)) if column.dtype.kind in "iuf" else None
+    _note_sentinels(name, column, bounds, table)
+    outcome = "They are kept, and may flatten the rest; if they stand for no value, empty them"
+    note_outliers(name, column, rows, table, outcome, bounds)
     measure = learn_measure(name, column, rows, bounds)
     if not any(measure.deviation) and measure.missing in (0, len(rows)):
         return "empty" if measure.missing else "constant"
     return measure
 
 
-def learn_bounds(column: NDArray[Any], rows: NDArray[np.int64]) -> list[float] | None:
-    if column.dtype.kind not in "iuf":
-        return None
-    most = max(1, min(_SAMPLED_ROWS, _VALUES_AT_ONCE // max(1, math.prod(column.shape[1:]))))
-    return find_bounds(_quantities(column[rows[:: math.ceil(len(rows) / most)]], "number"))
-
-
 def note_outliers(
-    name: str, column: NDArray[Any], bounds: list[float] | None, table: Table, outcome: str
+    name: str,
+    column: NDArray[Any],
+    rows: NDArray[np.int64],
+    table: Table,
+    outcome: str,
+    bounds: list[float] | None = None,
 ) -> None:
-    if bounds is None:
-        return
-    parts = (_quantities(chunk, "number") for chunk in chunks(column, np.arange(len(column))))
-    rows = np.flatnonzero(np.concatenate([_outside(x, bounds).any(axis=1) for x in parts]))
-    if rows.size:
-        first = _quantities(column[rows[:1]], "number")
+    """Report the values far from those in `rows`, but for the sentinels outside `bounds`."""
+    usual = column.dtype.kind in "iuf" and find_usual_range(_sample(column, rows, bounds))
+    if usual and (found := _cite_outside(column, usual, table, bounds)):
+        table.notes.append(f"Column {name!r} has outliers in {found}. {outcome}.")
+
+
+def _note_sentinels(
+    name: str, column: NDArray[Any], bounds: list[float] | None, table: Table
+) -> None:
+    if bounds and (found := _cite_outside(column, bounds, table)):
         table.notes.append(
-            f"Column {name!r} has outliers in {rows.size:,} row(s), such as "
-            f"{first[_outside(first, bounds)][0]:g} in {table.locate(int(rows[0]))}. {outcome}."
+            f"Column {name!r} has outliers in {found}. Such values count as missing."
         )
+
+
+def _sample(
+    column: NDArray[Any], rows: NDArray[np.int64], bounds: list[float] | None = None
+) -> NDArray[np.float64]:
+    most = max(1, min(_SAMPLED_ROWS, _VALUES_AT_ONCE // max(1, math.prod(column.shape[1:]))))
+    return _quantities(column[rows[:: math.ceil(len(rows) / most)]], "number", bounds)
+
+
+def _cite_outside(
+    column: NDArray[Any], limits: list[float], table: Table, bounds: list[float] | None = None
+) -> str | None:
+    """How many rows have a value outside `limits` but within `bounds`, and the first of them."""
+    parts = (_quantities(x, "number", bounds) for x in chunks(column, np.arange(len(column))))
+    rows = np.flatnonzero(np.concatenate([_outside(x, limits).any(axis=1) for x in parts]))
+    if not rows.size:
+        return None
+    first = _quantities(column[rows[:1]], "number", bounds)
+    value = first[_outside(first, limits)][0]
+    return f"{rows.size:,} row(s), such as {value:g} in {table.locate(int(rows[0]))}"
 
 
 @np.errstate(over="ignore", invalid="ignore")

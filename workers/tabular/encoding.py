@@ -92,6 +92,11 @@ def read_new_rows(
     )
     if is_file := isinstance(data, str | os.PathLike):
         table = read_table(data, options)
+        if trained["decimal"] == "," and table.habits.get("decimal") == "." and not options.decimal:
+            table.notes.append(
+                "Training was given --decimal , but this file is read with a decimal point. If its "
+                "1.799 is 1799, pass --decimal , again."
+            )
     else:
         given = as_dataset(data)
         table = table_of(given[np.arange(len(given))], options)

@@ -4,16 +4,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 _GAP = 100
+_SENTINEL_GAP = 1e12  # more than real amounts and counts leap, from one value to the next
+_MOST_SENTINELS = 3
+_LARGEST = float(np.finfo(np.float64).max)  # JSON has no infinity
 
 
 def find_bounds(sample: NDArray[np.float64]) -> list[float] | None:
-    """The least and the greatest plausible value in a matrix of rows. None if nothing varies."""
+    """The bounds past which a value is a sentinel, such as -3.4e38. None if nothing varies.
+
+    Sentinels are a few distinct values, `_SENTINEL_GAP` times the size of all the others and of 1.
+    At least two other values must remain, or there is nothing to flatten.
+    """
+    distinct = np.unique(sample[~np.isnan(sample)])
+    if len(distinct) < 2:
+        return None
+    sizes = np.sort(np.abs(distinct))[1:][-_MOST_SENTINELS - 1 :].clip(min=1)
+    is_before_gap = np.append(sizes[1:] / _SENTINEL_GAP > sizes[:-1], True)
+    reach = min(_SENTINEL_GAP * float(sizes[is_before_gap.argmax()]), _LARGEST)
+    return [-reach, reach]
+
+
+def find_usual_range(sample: NDArray[np.float64]) -> list[float] | None:
+    """The range outside which a value in a matrix of rows is reported, though it may be real."""
     ranges = [found for values in sample.T if (found := _plausible_range(values))]
     if not ranges:
         return None
     lows, highs = zip(*ranges, strict=True)
-    limit = float(np.finfo(np.float64).max)  # JSON has no infinity
-    return [max(min(lows), -limit), min(max(highs), limit)]
+    return [min(lows), max(highs)]
 
 
 def _plausible_range(values: NDArray[np.float64]) -> tuple[float, float] | None:

@@ -21,7 +21,6 @@ from workers.tabular.columns import (
     Vocabulary,
     count_labels,
     label_of,
-    learn_bounds,
     learn_measure,
     note_outliers,
     refuse_infinities,
@@ -189,7 +188,7 @@ def learn_target(name: str, table: Table, rows: NDArray[np.int64], task: str) ->
     if task == "regression":
         measure = learn_measure(name, column, rows)
         outcome = "In a target they drown the other values: correct or empty any that are wrong"
-        note_outliers(name, column, learn_bounds(column, rows), table, outcome)
+        note_outliers(name, column, rows, table, outcome)
         if measure.deviation[0] > 0:
             return Quantity(name, "regression", "number", measure.mean[0], measure.deviation[0])
     elif len(counts := count_labels(_as_labels(column), rows)) > 1:

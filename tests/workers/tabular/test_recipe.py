@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 from workers import tabular
+from workers.readers.table import Options
+from workers.tabular.encoding import read_new_rows
 
 
 def whole(data):
@@ -41,7 +43,7 @@ def test_only_training_rows_are_learned_from(save):
     assert tabular.plan(save(frame), target="y")["columns"] == recipe["columns"]
 
 
-@pytest.mark.parametrize("sentinel", [-3.4e38, 1.7e308, -9999])
+@pytest.mark.parametrize("sentinel", [-3.4e38, 1.7e308, 1e30])
 @pytest.mark.parametrize("rows", [[0], [1], [2], [3], [4], slice(0, 70)])
 def test_an_outlier_is_named_and_flattens_nothing(save, sentinel, rows):
     x = np.random.default_rng(0).normal(20, 1, 100)
@@ -53,6 +55,31 @@ def test_an_outlier_is_named_and_flattens_nothing(save, sentinel, rows):
     assert recipe["columns"][0]["deviation"] == pytest.approx([1], abs=0.3)
     job = tabular.job(recipe)
     assert all(abs(whole(part)["numbers"]).max() < 4 for part in (job.train, job.validation))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [0, 0, 0, 1, 1, 1, 1000, 1000, 1000, 1000],
+        [1, 2, 5, 10_000, 20_000],
+        [0, 1, 2, 5e9],
+        [19.5, 20, 20.5, 21, -9999],
+        [1e-300, 1e-200, 1e-100, 1e-50, 0.5],
+    ],
+)
+def test_far_values_that_may_be_real_are_named_and_kept(save, values):
+    frame = pd.DataFrame({"x": values * 100, "y": [0, 1] * 50 * len(values)})
+    recipe = tabular.plan(save(frame), target="y")
+    assert "Column 'x' has outliers" in tabular.describe(recipe)
+    assert "They are kept" in tabular.describe(recipe)
+    assert recipe["columns"][0]["missing"] == 0
+    assert recipe["columns"][0]["mean"] == pytest.approx([np.mean(values)], rel=0.2)
+
+
+def test_a_column_of_0_and_1_survives_two_sentinels(save):
+    frame = pd.DataFrame({"x": [0, 1, 0, 1, -3.4e38, 1e30] * 50, "y": [0, 1] * 150})
+    column = tabular.plan(save(frame), target="y")["columns"][0]
+    assert [*column["mean"], *column["deviation"]] == pytest.approx([0.5, 0.5], abs=0.05)
 
 
 def test_an_outlier_in_a_matrix_or_the_target_is_named(tmp_path):
@@ -86,6 +113,23 @@ def test_a_stored_recipe_decides_how_its_file_is_read(tmp_path):
     for column in recipe["columns"]:
         del column["bounds"]
     np.testing.assert_equal(whole(tabular.job(recipe).train), expected)
+
+
+def test_a_declared_decimal_comma_that_a_later_file_drops_is_reported(tmp_path):
+    rows = "".join(f"1.{n:03},{n % 2}\n" for n in range(50))
+    (path := tmp_path / "data.csv").write_text("count,y\n" + rows)
+    recipe = tabular.plan(path, target="y", decimal=",")
+    assert "--decimal , again" in read_new_rows(recipe, path, Options(), labelled=False)[1][0]
+    assert read_new_rows(recipe, path, Options(decimal=","), labelled=False)[1] == []
+
+
+def test_ids_written_as_floats_are_told_apart_in_training(tmp_path):
+    ids = [f"{2**60 + 1}.0", f"{2**60 + 2}.0", ""] * 20
+    rows = "".join(f"{each},{n % 2}\n" for n, each in enumerate(ids))
+    (path := tmp_path / "data.csv").write_text("user,y\n" + rows)
+    recipe = tabular.plan(path, target="y")
+    assert set(recipe["columns"][0]["labels"]) == {*ids[:2], None}
+    assert read_new_rows(recipe, path, Options(), labelled=True)[1] == []
 
 
 def test_the_split_is_unrelated_to_data_drawn_from_the_same_seed(save):
