@@ -59,6 +59,8 @@ if __name__ == "__main__":
     host, *flags = sys.argv[1:]
     patches: list[Any] = [
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", True),
+        # Nodes that shared a folder for uploaded code would delete it under each other's jobs.
+        mock.patch.object(ray_constants, "DEFAULT_RUNTIME_ENV_DIR_NAME", f"uploads.{os.getpid()}"),
         mock.patch.object(services, "node_ip_address_from_perspective", return_value=host),
         mock.patch.object(services, "start_ray_process", start_process),
         mock.patch.object(node.Node, "_prepare_socket_file", name_socket),
