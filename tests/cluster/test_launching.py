@@ -9,6 +9,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import ray
+from packaging.version import Version
 
 from tests.cluster.nodes import actor_processes, run, status
 from tests.workers.jobs import rows, small_job
@@ -94,6 +96,8 @@ def launched(cluster, project, tmp_path_factory):
     flags = f"--address={cluster.address}", "--workers=2", "--servers=3", f"--run-dir={run_dir}"
     token = (cluster.files / "token").read_text()
     environment = {"RAY_AUTH_TOKEN": token}  # and nothing else: the address is all that it is told
+    if Version(ray.__version__) < Version("2.61"):
+        environment["RAY_AUTH_MODE"] = "token"
     command = "workers", "train", "job.py", "--json", *flags
     done = run(*command, environment=environment, cwd=project.code)
     assert done.returncode == 0, done.stderr
@@ -122,6 +126,7 @@ def test_the_token_reaches_no_log_and_no_run_directory(cluster, launched):
     assert launched.token not in launched.said
 
 
+@pytest.mark.slow
 def test_a_submitted_job_runs_to_its_end_beside_another_run(
     cluster, address, project, tmp_path, monkeypatch
 ):
