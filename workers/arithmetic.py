@@ -41,25 +41,22 @@ def one_thread() -> Iterator[None]:
         ThreadpoolController().select(user_api="openmp").limit(limits=1),
         _accelerate_on_one_thread(),
     ):
-        for library in _blas_libraries():  # by every run, as some keep a count for each thread
+        # By every run, as some keep a count for each thread.
+        for library in ThreadpoolController().select(user_api="blas").lib_controllers:
             _set_threads(library, 1)
         yield
 
 
 @contextlib.contextmanager
 def _keeping_thread_counts() -> Iterator[None]:
-    """A BLAS that is loaded meanwhile starts on one thread, and ends with as many as NumPy's."""
-    counts = {library.filepath: library.num_threads for library in _blas_libraries()}
+    """A library that is loaded meanwhile starts on one thread, and ends with as many as others."""
+    counts = {each.filepath: each.num_threads for each in ThreadpoolController().lib_controllers}
     try:
         with environment(_ONE_THREAD):
             yield
     finally:
-        for library in _blas_libraries():
+        for library in ThreadpoolController().lib_controllers:
             _set_threads(library, counts.get(library.filepath, max(counts.values(), default=1)))
-
-
-def _blas_libraries() -> list[Any]:
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
 def _set_threads(library: Any, count: int) -> None:

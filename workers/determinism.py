@@ -5,19 +5,18 @@ twice before the run, once by a worker as part of it, and after it if `on_step` 
 """
 
 import copy
-import io
 import math
-import pickle
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
-import cloudpickle
 import numpy as np
 
 from tapes.nn.kernels.tuned import plain_only
 from tapes.tables import Table
+from workers.cluster import pickling
 from workers.job import Job
 from workers.plan import Plan
 from workers.runs.captured import schedule_values
@@ -25,8 +24,9 @@ from workers.runs.checksums import checksum
 from workers.worker.replica import Replica
 
 _REPEATS_OF_A_TRANSFORM = 3  # so that one which only flips a coin is likely to show it
+_CHECK_SECONDS = 2.0
 
-T = TypeVar("T")
+OnStep: TypeAlias = Callable[[dict[str, Any]], object]
 
 
 class _Probe(NamedTuple):
@@ -82,42 +82,36 @@ def compare_with_worker(plan: Plan, loss: float, device: str) -> None:
 def with_own_optimizers(job: Job) -> Job:
     """A job whose optimizers are copies, as an actor's are: `on_step` cannot reach them."""
     job = copy.copy(job)
-    with suppress(Exception):  # what cannot be pickled runs with workers=0 alone
-        job.optimizer, job.mode = _copied((job.optimizer, job.mode))
+    job.optimizer, job.mode = pickling.copied((job.optimizer, job.mode))
     return job
 
 
-def _copied(value: T) -> T:
-    """Unlike `deepcopy`, with closures. Classes stay: cloudpickle would rewrite their methods."""
-    classes: list[type] = []
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, each: object) -> int | None:
-            if not isinstance(each, type):
-                return None
-            classes.append(each)
-            return len(classes) - 1
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, place: int) -> type:
-            return classes[place]
-
-    Pickler(stream := io.BytesIO()).dump(value)
-    copied: T = Unpickler(io.BytesIO(stream.getvalue())).load()
-    return copied
-
-
 @contextmanager
-def noticing_changes(job: Job, plan: Plan) -> Iterator[None]:
-    """Warns if `job`, from which `plan` was made, is not the same at the end."""
-    before = _settings(job)
-    yield
-    if changed := [name for name, value in _settings(job).items() if before.get(name) != value]:
-        warnings.warn(
-            f"on_step changed {changed[0]} during the run, but a run trains with its own copy of "
-            "the optimizer. Make the setting a function of the step, or stop the run and resume.",
-            stacklevel=2,
-        )
+def noticing_changes(job: Job, plan: Plan, on_step: OnStep) -> Iterator[OnStep]:
+    """Gives the `on_step` to call. Warns if it changes `job`, from which `plan` was made."""
+    before, checked_at = _settings(job), time.monotonic()
+
+    def check_settings() -> None:
+        nonlocal checked_at
+        checked_at = time.monotonic()
+        if changed := [name for name, value in _settings(job).items() if before.get(name) != value]:
+            checked_at = math.inf
+            warnings.warn(
+                f"on_step changed {changed[0]} during the run. Workers never see such a change, "
+                "and workers=0 does not as a rule. Make the setting a function of the step, or "
+                "stop the run and resume it.",
+                stacklevel=1,
+            )
+
+    def checked(row: dict[str, Any]) -> object:
+        answer = on_step(row)
+        if time.monotonic() - checked_at > _CHECK_SECONDS:
+            check_settings()
+        return answer
+
+    yield checked
+    if checked_at < math.inf:
+        check_settings()
     if (now := plan.first_loss) is None:  # the job was reported before the run
         return
     with suppress(Exception), plain_only():  # the run has ended well, whatever happens here

@@ -16,7 +16,7 @@ from workers import load
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
-import os, pathlib, sys
+import os, pathlib, sys, time
 from tests.workers.jobs import FreezingOnArrival, small_job
 from workers import train
 from workers.cluster import crew, liveness
@@ -31,6 +31,18 @@ def on_step(row):
 job = small_job(steps=steps, validate_every=10**6)
 if "freeze" in sys.argv:
     job.loss = FreezingOnArrival(pathlib.Path("frozen").resolve())
+if "dawdle" in sys.argv:
+    class Slow:
+        def __call__(self, batch, rng):
+            return batch
+
+        def __setstate__(self, state):
+            with open(state["log"], "a") as log:
+                log.write("started ")
+            time.sleep(25)
+
+    job.transform = Slow()
+    job.transform.log = os.path.abspath("starts")
 train(job, workers=1, address="auto", run_dir="run", on_step=on_step, progress=False)
 """
 
@@ -86,6 +98,12 @@ def test_an_actor_that_freezes_as_it_starts_is_replaced(head, tmp_path):
     assert ended.returncode == 0, ended.stderr
     assert (tmp_path / "frozen").exists()
     assert load(tmp_path / "run").fingerprint == clean_fingerprint()
+
+
+def test_an_actor_that_is_slow_to_start_is_not(head, tmp_path):
+    ended = run(head, tmp_path, None, 0, 30, "dawdle")
+    assert ended.returncode == 0, ended.stderr
+    assert (tmp_path / "starts").read_text() == "started "
 
 
 def test_a_cluster_without_authentication(tmp_path):

@@ -19,6 +19,7 @@ from parameter_server import LocalSGD, optim
 from tests.workers.jobs import loss, rows, small_job, train_here
 from workers import arithmetic, sources, train
 from workers.cluster import pickling
+from workers.process_state import environment
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -99,6 +100,35 @@ def test_the_state_of_the_users_modules_and_cached_helpers_reach_the_workers(pro
     )
     job = sources.build(sources.file_source(folder / "own_job.py"))
     assert train(job, workers=2, progress=False).fingerprint == train_here(job).fingerprint
+
+
+def test_what_belongs_to_a_process_or_a_node_stays_its_own(project):
+    project(
+        own_lazy="""
+            import sqlite3
+            connection, is_open = None, False
+            def query():
+                global connection, is_open
+                if not is_open:
+                    connection, is_open = sqlite3.connect(":memory:"), True
+                return connection.execute("select 7").fetchone()[0]
+            """,
+        own_paths="""
+            import os, threading, types, own_lazy
+            HERE = os.environ["OWN_FOLDER"]
+            SETTINGS = types.SimpleNamespace(lock=threading.Lock(), more={"at": HERE, "scale": 1})
+            def read():
+                return HERE, SETTINGS.more, own_lazy.query()
+            """,
+    )
+    with environment({"OWN_FOLDER": "/driver"}):
+        module = importlib.import_module("own_paths")
+    module.SETTINGS.more["scale"] = 5
+    module.read()
+    crate = pickling.crate(module.read, across_nodes=True)
+    del sys.modules["own_paths"], sys.modules["own_lazy"]
+    with environment({"OWN_FOLDER": "/node"}):
+        assert crate.open()() == ("/node", {"at": "/node", "scale": 5}, 7)
 
 
 def test_only_the_modules_that_a_job_leads_to_are_sent(project):
@@ -207,6 +237,34 @@ def test_on_step_cannot_change_a_schedule_on_one_placement_only(kind, mode):
     assert result.fingerprint == expected
 
 
+def test_on_step_cannot_change_a_global_that_a_schedule_reads(project):
+    project(own_rates="RATE = 0.1\ndef rate(step): return RATE")
+    rates = importlib.import_module("own_rates")
+    job = small_job(optimizer=optim.SGD(rates.rate), steps=8)
+    expected = train_here(job).fingerprint
+    with pytest.warns(UserWarning, match="on_step changed optimizer.*RATE"):
+        result = train_here(job, on_step=lambda row: setattr(rates, "RATE", 0.0))
+    assert result.fingerprint == expected
+
+
+def test_attributes_that_a_schedule_does_not_read_may_change():
+    class Trainer:
+        def __init__(self):
+            self.losses, self.base = [], 0.1
+
+        def scaled(self):
+            return self.base
+
+        def rate(self, step):
+            return self.scaled()
+
+    trainer = Trainer()
+    job = small_job(optimizer=optim.SGD(trainer.rate), steps=3)
+    train_here(job, on_step=lambda row: trainer.losses.append(row["loss"]))
+    with pytest.warns(UserWarning, match="on_step changed optimizer.*base"):
+        train_here(job, on_step=lambda row: setattr(trainer, "base", 0.2))
+
+
 def test_on_step_changing_what_the_loss_reads_is_reported():
     settings = {"weight": 1.0}
     job = small_job(loss=lambda model, batch: loss(model, batch) * settings["weight"], steps=3)
@@ -233,9 +291,9 @@ def test_a_blas_that_is_loaded_in_mid_run_has_one_thread():
         assert during == [[1, 1]], during
         assert counts() == [before, before], counts()
         """
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "2"}
+    two = os.environ | {"OPENBLAS_NUM_THREADS": "2"}
     command = [sys.executable, "-c", textwrap.dedent(script)]
-    subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], check=True)
+    subprocess.run(command, env=two, cwd=Path(__file__).parents[2], check=True)
 
 
 def test_blas_stays_on_one_thread_until_the_last_of_two_runs_ends():

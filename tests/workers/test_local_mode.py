@@ -9,17 +9,19 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 import ray
+from ray._private import auto_init_hook
 
 from tests.cluster.nodes import eventually
 from tests.workers.jobs import small_job
 from workers import load, train
-from workers.cluster import ray_internals
+from workers.cluster import liveness, ray_internals
 from workers.runs import RunDirectory
 
 ROOT = Path(__file__).parents[2]
@@ -328,6 +330,19 @@ def test_ray_does_not_start_by_itself_during_a_run(monkeypatch):
     monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray started by itself"))
     with ray_internals.no_auto_start(), pytest.raises(Exception, match="not been started"):
         ray.nodes()
+
+
+def test_nor_afterwards_while_a_thread_is_stuck_in_ray(monkeypatch):
+    monkeypatch.setattr(auto_init_hook, "enable_auto_connect", True)
+    monkeypatch.setattr(liveness, "unfinished", set())
+    with ray_internals.no_auto_start():
+        liveness.bounded(int)
+    assert auto_init_hook.enable_auto_connect
+    woken = threading.Event()
+    with ray_internals.no_auto_start(), pytest.raises(ConnectionError, match="has not answered"):
+        liveness.bounded(woken.wait, seconds=0.25)
+    woken.set()
+    assert not auto_init_hook.enable_auto_connect
 
 
 @pytest.mark.parametrize("name", ray_internals.PRIVATE_RAY_NEEDS)

@@ -4,6 +4,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +26,7 @@ from workers.plan import Plan
 _ROUND_SECONDS = 0.5
 _SUSPECT_SECONDS = 90.0  # Ray itself takes over a minute to give up on a silent node
 _FAR_SILENCE_SECONDS = 12.0
-_START_SECONDS = 30.0  # then doubling, as an actor may merely be slow, or waiting for room
+_START_SECONDS = 30.0  # then doubling, as an actor may merely be waiting for room
 _FAILED_STARTS = 8
 _PING_SECONDS = 5.0
 _FAREWELL_SECONDS = 5.0
@@ -39,7 +40,8 @@ class Member:
     handle: Any
     pending: Any  # its start, and from then on its pulse
     home: str | None
-    patience: float  # the seconds that its start may take
+    patience: float  # the seconds for which it may be silent as it starts
+    greeting: Any = None  # a call that it answers even then
     identity: Identity | None = None
     silence: float = 0.0
     lost: Lost | None = None
@@ -88,7 +90,7 @@ class Crew:
         self._scanned_at = 0.0
         self._lock = threading.RLock()
         self._is_over = False
-        self._watcher = threading.Thread(target=self._watch, name="crew", daemon=True)
+        self._watcher: futures.Future[None] | None = None
 
     def start(self) -> None:
         homes: list[str | None] = []
@@ -105,7 +107,7 @@ class Crew:
             self._hire_worker(_START_SECONDS)
         if self._briefing.shared_bytes is not None:  # a successor needs only its own share
             self._briefing = self._briefing._replace(shared_bytes=self._plan.layout.nbytes)
-        self._watcher.start()
+        self._watcher = liveness.in_thread(self._watch)
 
     def servers(self) -> list[Member]:
         with self._lock:
@@ -151,8 +153,8 @@ class Crew:
         self._is_over = True
         with suppress(ConnectionError):  # the actors end with this process's connection
             liveness.bounded(dismiss_all, _FAREWELL_SECONDS)
-        if self._watcher.is_alive():
-            self._watcher.join(_FAREWELL_SECONDS)
+        if self._watcher:
+            futures.wait([self._watcher], _FAREWELL_SECONDS)
 
     def _hire_worker(self, patience: float) -> None:
         address, needs = f"worker-{next(self._numbers)}", self._capacity.worker_needs
@@ -283,8 +285,12 @@ class Crew:
     def _miss_start(self, member: Member) -> None:
         """Its process is not known yet. In a private Ray, any frozen one may be it."""
         if not (own := private.current):
-            if member.silence > member.patience:
+            if member.greeting and ray.wait([member.greeting], timeout=0)[0]:
+                member.greeting, member.silence = None, 0.0
+            elif member.silence > member.patience:
                 self.lose(member, "did not start")
+            elif not member.greeting:
+                member.greeting = member.handle.__ray_ready__.remote()
         elif time.monotonic() - self._scanned_at > PULSE_SECONDS:
             self._scanned_at = time.monotonic()
             known = {each.identity.pid for each in self.members() if each.identity}

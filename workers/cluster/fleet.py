@@ -237,10 +237,11 @@ class RayFleet(Fleet):
     def _tell_of_waiting(self, least: int) -> None:
         shards = self._plan.layout.shards
         servers = sum(bool(member.identity) for member in self._crew.servers())
+        needs = {name: amount for name, amount in self._capacity.worker_needs.items() if amount}
         logger.warning(
-            "Waiting for the cluster: %d of at least %d workers and %d of %d servers are up. "
-            "Each worker needs %s, free or on a new node.",
-            *(len(self.workers), least, servers, shards, dict(self._capacity.worker_needs)),
+            "Waiting for the cluster: %d of at least %d workers and %d of %d servers are up.%s",
+            *(len(self.workers), least, servers, shards),
+            f" Each worker needs {needs}, free or on a new node." if needs else "",
         )
 
     def _review(self, member: Member) -> None:

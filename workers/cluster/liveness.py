@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent import futures
-from typing import TypeVar
+from typing import Any, TypeVar
 
 ANSWER_SECONDS = 45.0  # after 60 s without its head, Ray ends the process that it is in
 _CHECK_SECONDS = 0.25
@@ -12,6 +12,9 @@ T = TypeVar("T")
 
 failure: str | None = None
 """Why the Ray in use is known to be lost. Whoever watches it sets this; a new session clears it."""
+
+unfinished: set[futures.Future[Any]] = set()
+"""The threads that may yet call into Ray, whether or not anyone still waits for them."""
 
 
 def check() -> None:
@@ -32,10 +35,15 @@ def bounded(call: Callable[[], T], seconds: float | None = None) -> T:
 def in_thread(call: Callable[[], T], then: Callable[[], object] | None = None) -> futures.Future[T]:
     """The thread is a daemon, so that one that is stuck in Ray does not hold up the exit."""
     future: futures.Future[T] = futures.Future()
+    unfinished.add(future)
 
     def run() -> None:
         try:
-            future.set_result(call())
+            try:
+                result = call()
+            finally:
+                unfinished.discard(future)
+            future.set_result(result)
         except BaseException as error:
             future.set_exception(error)
         if then:

@@ -13,8 +13,12 @@ from functools import reduce
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
-State: TypeAlias = dict[str, dict[tuple[str, ...], bytes]]
-"""By module: the pickle of each global, and of each attribute of the classes defined there."""
+State: TypeAlias = dict[str, dict[tuple[str, ...], bytes | None]]
+"""By module, and by the names that lead to each value: its pickle, or None if it cannot be sent."""
+Dumps: TypeAlias = Callable[[Any], bytes]
+
+_IMPORTS = "IMPORT_NAME", "IMPORT_FROM"
+_DEEPEST = 2
 
 
 class Reach:
@@ -37,17 +41,12 @@ class Reach:
         elif isinstance(wrapped := getattr(value, "__dict__", {}).get("__wrapped__"), FunctionType):
             self.note(wrapped)
 
-    def state(self, dumps: Callable[[Any], bytes]) -> State:
+    def state(self, dumps: Dumps) -> State:
         """`dumps` shows what it pickles to `note`, so one module leads to the next."""
         state: State = {}
         while self._unvisited:
             module = self._unvisited.pop()
-            pickles = state[module.__name__] = {}
-            for path, value in _variables(module):
-                self.note(value)
-                with suppress(Exception):  # such as a lock, of which the actor makes its own
-                    if not path[-1].startswith("__"):
-                        pickles[path] = dumps(value)
+            state[module.__name__] = dict(_pickles(module, dumps))
         return state
 
     def _add(self, name: str) -> None:
@@ -66,33 +65,59 @@ class Reach:
                 self._note_imports(inner)
 
 
-_IMPORTS = "IMPORT_NAME", "IMPORT_FROM"
-
-
-def restore(state: State, dumps: Callable[[Any], bytes]) -> None:
+def restore(state: State, dumps: Dumps) -> None:
     """Import those modules, and set what differs from the driver's. The rest keeps its identity."""
     modules = {}
     for name in state:
         with suppress(ImportError):  # if the job needs it, its own pickle says so
             modules[name] = importlib.import_module(name)
     for name, module in modules.items():
-        for (*owners, attribute), pickled in state[name].items():
-            with suppress(Exception):
-                owner = reduce(getattr, owners, module)
-                if attribute not in vars(owner) or _differs(vars(owner)[attribute], pickled, dumps):
-                    setattr(owner, attribute, pickle.loads(pickled))
-
-
-def _differs(value: Any, pickled: bytes, dumps: Callable[[Any], bytes]) -> bool:
-    """Equal values can pickle differently, but seldom after the same round trip."""
-    own = dumps(value)
-    return own != pickled and dumps(pickle.loads(own)) != dumps(pickle.loads(pickled))
-
-
-def _variables(module: ModuleType) -> Iterator[tuple[tuple[str, ...], Any]]:
-    for name, value in list(vars(module).items()):
-        if name.startswith("__") or not name.isidentifier():
+        own = dict(_pickles(module, dumps))
+        # The driver has opened or loaded something on first use, and may hold a flag that says so.
+        if any(
+            each is None and own.get(path, b"") is not None for path, each in state[name].items()
+        ):
             continue
-        yield (name,), value
-        if isinstance(value, type) and value.__module__ == module.__name__:
-            yield from (((name, each), part) for each, part in list(vars(value).items()))
+        for path, pickled in state[name].items():
+            with suppress(Exception):
+                if pickled and _differs(own.get(path), pickled, dumps):
+                    _assign(module, path, pickle.loads(pickled))
+
+
+def _differs(own: bytes | None, pickled: bytes, dumps: Dumps) -> bool:
+    """Equal values can pickle differently, but seldom after the same round trip."""
+    if own is None or own == pickled:
+        return own is None
+    return dumps(pickle.loads(own)) != dumps(pickle.loads(pickled))
+
+
+def _assign(module: ModuleType, path: tuple[str, ...], value: Any) -> None:
+    owner = reduce(lambda holder, name: _parts(holder)[name], path[:-1], module)
+    if isinstance(owner, dict):
+        owner[path[-1]] = value
+    else:
+        setattr(owner, path[-1], value)
+
+
+def _pickles(
+    holder: Any, dumps: Dumps, path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], bytes | None]]:
+    """Goes into the module's own classes, and into what cannot be pickled whole."""
+    for name, value in list(_parts(holder).items()):
+        is_special = not isinstance(name, str) or name.startswith(("__", "@"))
+        if is_special and not isinstance(value, FunctionType):
+            continue
+        try:
+            pickled = dumps(value)
+        except Exception:
+            pickled = None
+        if is_special:  # a method such as `__call__`, pickled only to see where it leads
+            continue
+        yield (*path, name), pickled
+        is_own_class = not path and isinstance(value, type) and value.__module__ == holder.__name__
+        if (is_own_class or pickled is None) and len(path) < _DEEPEST:
+            yield from _pickles(value, dumps, (*path, name))
+
+
+def _parts(holder: Any) -> Mapping[Any, Any]:
+    return holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})

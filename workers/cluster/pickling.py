@@ -2,13 +2,15 @@
 
 import functools
 import io
+import os
 import pickle
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
-from types import CodeType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import PurePath
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -18,7 +20,10 @@ from workers.cluster.shipping import is_importable, user_modules
 from workers.job import Job
 from workers.readers.mapped import reduce_mapped
 
-_LARGEST_GLOBAL_BYTES = 64 << 20  # a larger one is data, which an actor's own import loads
+Note: TypeAlias = Callable[[object], None]
+T = TypeVar("T")
+
+_LARGEST_GLOBAL_BYTES = 16 << 20  # a larger one is data, which an actor's own import loads
 _CachedFunction = type(functools.cache(len))
 _registry_lock = threading.Lock()  # cloudpickle has one list of the modules that go by value
 
@@ -29,29 +34,65 @@ class Crate(NamedTuple):
     pickled: bytes
     arrays: list[np.ndarray]
     modules: module_state.State
+    across_nodes: bool
 
     def open(self) -> Any:
-        module_state.restore(self.modules, _pickle_global)
+        module_state.restore(
+            self.modules, functools.partial(_pickle_global, across_nodes=self.across_nodes)
+        )
         return pickle.loads(self.pickled, buffers=self.arrays)
 
 
 def crate(value: Any, *, across_nodes: bool = False) -> Crate:
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    with _by_value(lambda module: not is_importable(module)) as importable:
+        reach = module_state.Reach(importable)
+        _Pickler(stream, reach.note, across_nodes, buffers.append).dump(value)
+        modules = reach.state(
+            functools.partial(_pickle_global, across_nodes=across_nodes, note=reach.note)
+        )
+    arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+    return Crate(stream.getvalue(), arrays, modules, across_nodes)
+
+
+def copied(value: T) -> T:
+    """Unlike `deepcopy`, with closures and the user's globals, as far as they can be pickled.
+
+    Classes are not copied: in one process, cloudpickle would rewrite the original's methods.
+    """
+    classes: list[type] = []
+
+    class Pickler(_Pickler):
+        def persistent_id(self, each: object) -> int | None:
+            if not isinstance(each, type):
+                return None
+            classes.append(each)
+            return len(classes) - 1
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, place: int) -> type:
+            return classes[place]
+
+    with suppress(Exception), _by_value(lambda _: True):
+        Pickler(stream := io.BytesIO(), lambda _: None).dump(value)
+        value = Unpickler(io.BytesIO(stream.getvalue())).load()
+    return value
+
+
+@contextmanager
+def _by_value(is_chosen: Callable[[ModuleType], bool]) -> Iterator[dict[str, ModuleType]]:
+    """Has the chosen ones of the user's modules pickled by value. Gives those that go by name."""
     with _registry_lock, ExitStack() as registered:
-        importable = {}
+        by_name = {}
         for module in user_modules():
             if module.__name__ in cloudpickle.list_registry_pickle_by_value():
                 continue
-            if is_importable(module):
-                importable[module.__name__] = module
-            else:
+            if is_chosen(module):
                 cloudpickle.register_pickle_by_value(module)
                 registered.callback(cloudpickle.unregister_pickle_by_value, module)
-        reach = module_state.Reach(importable)
-        _Pickler(stream, reach.note, across_nodes, buffers.append).dump(value)
-        modules = reach.state(functools.partial(_pickle_global, note=reach.note))
-    arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
-    return Crate(stream.getvalue(), arrays, modules)
+            else:
+                by_name[module.__name__] = module
+        yield by_name
 
 
 def unpicklable(job: Job, error: Exception) -> TypeError:
@@ -72,7 +113,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
         self,
         stream: Any,
-        note: Callable[[object], None],
+        note: Note,
         across_nodes: bool = False,
         beside: Callable[[pickle.PickleBuffer], None] | None = None,
     ) -> None:
@@ -115,7 +156,14 @@ class _LimitedStream(io.BytesIO):
         return super().write(data)
 
 
-def _pickle_global(value: Any, note: Callable[[object], None] = lambda _: None) -> bytes:
+class _GlobalPickler(_Pickler):
+    def persistent_id(self, value: object) -> None:
+        """An absolute path, as from `__file__`, may hold on one node only: each keeps its own."""
+        if self._across_nodes and isinstance(value, str | PurePath) and os.path.isabs(value):
+            raise pickle.PicklingError
+
+
+def _pickle_global(value: Any, across_nodes: bool, note: Note = lambda _: None) -> bytes:
     stream = _LimitedStream()
-    _Pickler(stream, note).dump(value)
+    _GlobalPickler(stream, note, across_nodes).dump(value)
     return stream.getvalue()

@@ -25,6 +25,7 @@ _FROZEN_ROUNDS = 8
 _CLEAR_UP_SECONDS = 10.0
 _DAEMONS = {ray_internals.GCS: "GCS", ray_internals.RAYLET: "raylet"}
 _ACTOR = re.compile(r"^ray::(?!\w+Agent)|(default|setup)_worker\.py")
+_ERROR = re.compile(r"^\[\S+ \S+ [ECF] \d+ \d+\] (.*)", re.MULTILINE)
 
 _VARIABLES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address, and every socket's, is loopback
@@ -132,6 +133,12 @@ class PrivateRay:
                 return list(psutil.Process(raylet.pid).children(recursive=True))
         return []
 
+    def _last_words(self, kind: str) -> str:
+        """Its logs go with the folder, so the last error in them is passed on."""
+        logs = self.folder.glob(f"session_latest/logs/{kind}.*")
+        errors = [line for log in logs for line in _ERROR.findall(log.read_text(errors="replace"))]
+        return f"exited ({errors[-1][:300].strip()})" if errors else "exited"
+
     def _watch(self) -> None:
         frozen_for = dict.fromkeys(_DAEMONS, 0)
         while not self._is_over.wait(_WATCH_SECONDS):
@@ -139,7 +146,9 @@ class PrivateRay:
                 if not (daemon := self._children.get(kind)):
                     continue
                 if (status := daemon.poll()) is not None:
-                    how = f"was killed by signal {-status}" if status < 0 else f"exited ({status})"
+                    how = (
+                        f"was killed by signal {-status}" if status < 0 else self._last_words(kind)
+                    )
                     liveness.failure = f"Ray's {name} {how}, and the run cannot go on without it."
                     return
                 frozen_for[kind] = (frozen_for[kind] + 1) * is_stopped(psutil.Process(daemon.pid))

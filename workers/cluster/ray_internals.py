@@ -48,6 +48,8 @@ PRIVATE_RAY_NEEDS = (
     f"{_NODE}.kill_all_processes",
     f"{_SERVICES}.ConsolePopen",
     f"{_SERVICES}.start_ray_process",
+    "ray._private.worker.Worker.set_mode",
+    "ray._private.worker._global_node",
     "ray._raylet.AuthenticationTokenLoader",
     "ray._raylet.Config.initialize",
     "ray._raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME",
@@ -62,7 +64,7 @@ _is_abandoned = False
 
 
 def require_usable() -> None:
-    if _is_abandoned:
+    if _is_abandoned and (liveness.unfinished or ray.is_initialized()):
         raise RuntimeError(
             "An earlier run lost its Ray, and this process is still stuck in it. Go on in a new "
             "process, or with workers=0."
@@ -82,13 +84,13 @@ def require_names() -> None:
 def no_auto_start() -> Iterator[None]:
     """Most calls into Ray would otherwise start one, with its defaults, if there is none.
 
-    After a failure it stays off, as a thread that was stuck in Ray may yet wake.
+    It stays off for good if a thread is still stuck in Ray, and so may yet wake.
     """
     with _patched({_AUTO_START: False}) as patches:
         try:
             yield
         finally:
-            if liveness.failure:
+            if liveness.unfinished:
                 patches.pop_all()
 
 

@@ -10,7 +10,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import metadata
 from typing import Any
@@ -94,7 +94,8 @@ def _conduct(
             settings = _settings(plan, venue, run, stored)
         preflight.check(plan)
         if controls.on_step:
-            stack.enter_context(determinism.noticing_changes(job, plan))
+            noticing = determinism.noticing_changes(job, plan, controls.on_step)
+            controls = replace(controls, on_step=stack.enter_context(noticing))
         fleet = venue.prepare(plan)
         if not existed:
             stack.enter_context(run.locked())
@@ -163,7 +164,8 @@ def _supervise(
                 start.outcome.write(standing, reason)
             if reason == "interrupted":
                 advice = _resuming(run, start.settings)
-                logger.warning("Saved step %s. %s", f"{standing.step:,}", advice)
+                saved = max(run.checkpoints.steps(), default=0)  # a step that overflowed is not
+                logger.warning("Saved step %s. %s", f"{saved:,}", advice)
             if journal.failure:
                 raise journal.failure
         except BaseException as error:

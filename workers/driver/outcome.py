@@ -1,7 +1,8 @@
 """A run's result on disk: weights.safetensors, and its record in run.json.
 
 The weights are replaced only by those of a run that has come at least as far, and under `Best` only
-by better ones. A file that differs from its record is set aside, since its worth is unknown.
+by better ones, unless the best was a last step's extra validation, which a longer run never has. A
+file that differs from its record is set aside, since its worth is unknown.
 """
 
 import logging

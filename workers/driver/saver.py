@@ -84,7 +84,7 @@ class Saver:
             writing.result()
 
     def settle(self) -> None:
-        """Let the checkpoint in hand end, one way or the other."""
+        """Wait for the pending checkpoint to finish or fail."""
         with suppress(Lost):
             self.finish()
 

@@ -110,10 +110,16 @@ def _parts(value: Any, names: set[str]) -> tuple[Mapping[str, Any], set[str]]:
 
 
 def _members(owner: Any, method: Any) -> tuple[Mapping[str, Any], set[str]]:
-    """A callable object's attributes, with what its method reads from its class or elsewhere."""
+    """What a method reads from its object, itself or through other methods, and from elsewhere."""
     variables, names = _parts(method, set()) if isinstance(method, FunctionType) else ({}, set())
-    own = {f".{name}": each for name, each in _attributes(owner).items() if name[:2] != "__"}
-    return {**own, **_named(owner, names), **variables}, names
+    known: set[str] = set()
+    while new := names - known:
+        known |= new
+        for member in _named(owner, new).values():
+            function = member.fget if isinstance(member, property) else inspect.unwrap(member)
+            if isinstance(function, FunctionType):
+                names = names | _names_in(function.__code__)
+    return {**_named(owner, names), **variables}, names
 
 
 def _named(owner: Any, names: set[str]) -> dict[str, Any]:

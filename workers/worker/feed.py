@@ -87,7 +87,7 @@ class DeviceFeed(Feed):
         steps, slot = self._moves[self._phase]
         turn = _Turn(self._last.step + steps, slot)
         if 0 <= turn.step < self._plan.steps and len(rows := self._batches.rows(*turn)):
-            with contextlib.suppress(Exception):  # it is raised again, in the step that it is of
+            with contextlib.suppress(Exception):  # raised again in the step that uses the batch
                 self._ahead = {turn: self._fetch(rows, turn)}
 
     @property
