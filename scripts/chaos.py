@@ -7,7 +7,6 @@ A run that cannot survive one must leave no process or file behind, and is then 
 """
 
 import argparse
-import json
 import logging
 import os
 import random
@@ -92,7 +91,7 @@ def drive(run_dir: str, transport: str) -> None:
     def on_step(row: dict[str, Any]) -> None:
         nonlocal origin
         origin = min(origin, time.monotonic() - row["seconds"])
-        print(json.dumps([row["step"], origin + row["seconds"]]), flush=True)
+        os.write(1, f"step {row['step']} at {origin + row['seconds']}\n".encode())
 
     train(
         job(10**7, slow=True),
@@ -172,8 +171,9 @@ class Driver:
 
     def _read(self, steps: list[tuple[int, float]]) -> None:
         with self.process.stdout as lines:
-            for line in lines:
-                steps.append(tuple(json.loads(line)))
+            for line in lines:  # among which Ray prints its own
+                if found := re.search(rb"^step (\d+) at (\S+)$", line):
+                    steps.append((int(found[1]), float(found[2])))
 
 
 class Saboteur:

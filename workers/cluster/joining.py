@@ -1,7 +1,9 @@
 """Joining a cluster that someone else runs, and saying why that failed."""
 
 import os
+import re
 import socket
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -12,6 +14,7 @@ import ray
 from workers.cluster import ray_internals
 
 CONNECT_SECONDS = 10
+_REJECTED = "InvalidAuthToken|Unauthenticated|AuthenticationError"
 _HTTP2_SETTINGS = b"\4"  # the kind of frame that each side begins with
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _HTTP2_SETTINGS + bytes(5)
 
@@ -56,7 +59,8 @@ def _require_listening(address: str) -> None:
 
 
 def _explained(error: Exception, address: str) -> Exception:
-    if isinstance(error, ray.exceptions.AuthenticationError):
+    causes = "".join(traceback.format_exception(error))  # older versions wrap it in a plain error
+    if isinstance(error, ray.exceptions.AuthenticationError) or re.search(_REJECTED, causes):
         return PermissionError(
             f"This process and the Ray cluster at {address} do not agree on authentication. If the "
             "cluster has an authentication token, set RAY_AUTH_MODE=token and give that token in "

@@ -63,4 +63,10 @@ def _read_column(file: Any, name: str, kind: Any, widest: int) -> NDArray[Any]:
 
 def _without_overflow(fine: NDArray[Any], coarse: NDArray[Any]) -> NDArray[Any]:
     """Spark's INT96 times have any year, but 64 bits of nanoseconds span only 1677 to 2262."""
-    return fine if np.array_equal(fine.astype(coarse.dtype), coarse, equal_nan=True) else coarse
+    rounded = fine.astype(coarse.dtype)
+    turns = np.rint((coarse.view(np.int64) - rounded.view(np.int64)) / (2**64 / 1000))
+    # Older pyarrow writes times before 1970 so that it is `coarse` that is one turn off. A real
+    # time one turn ahead is in whole microseconds, which leaves its mark on `fine`.
+    is_old_arrow = (turns == 1) & (fine.view(np.int64) % 1000 != -(2**64) % 1000)
+    overflowed = (turns != 0) & ~is_old_arrow
+    return np.where(overflowed, coarse, rounded) if overflowed.any() else fine
