@@ -19,9 +19,10 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -269,7 +270,12 @@ def disturb(transport: str, blows: list[Blow], seed: int) -> list[Fault]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=300, help="shared among the transports")
+    parser.add_argument(
+        "--faults",
+        type=int,
+        default=300,
+        help="shared among the transports, which run side by side",
+    )
     parser.add_argument("--transports", nargs="+", default=["auto", "ray"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--drive", help=argparse.SUPPRESS)
@@ -278,12 +284,16 @@ def main() -> None:
         drive(arguments.drive, arguments.transports[0])
         return
     logging.getLogger("tapefleet").setLevel(logging.ERROR)
-    rng, faults = random.Random(arguments.seed), []
-    for transport in arguments.transports:
-        count = arguments.faults // len(arguments.transports)
-        blows = rng.sample(BLOWS, count, counts=[-(-count // len(BLOWS))] * len(BLOWS))
-        faults += disturb(transport, blows, arguments.seed)
+    count = arguments.faults // len(arguments.transports)
+
+    def disturb_evenly(transport: str) -> list[Fault]:
+        rng, repeats = random.Random(f"{arguments.seed} {transport}"), -(-count // len(BLOWS))
+        faults = disturb(transport, rng.sample(BLOWS * repeats, count), arguments.seed)
         print(f"{transport}: {count} faults, and the clean run's fingerprint", file=sys.stderr)
+        return faults
+
+    with ThreadPoolExecutor() as threads:
+        faults = list(chain.from_iterable(threads.map(disturb_evenly, arguments.transports)))
     print("| Fault | Count | Next step: median, worst | Lost steps regained: worst |")
     print("|---|---|---|---|")
     for blow in BLOWS:

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from parameter_server.optim import describe
 from tapes.nn.kernels.tuned import plain_only
 from tapes.tables import Table
 from workers.cluster import pickling
 from workers.job import Job
 from workers.plan import Plan
-from workers.runs.captured import schedule_values
+from workers.runs.captured import generator_states, schedule_values
 from workers.runs.checksums import checksum
 from workers.worker.replica import Replica
 
@@ -47,18 +48,23 @@ def initial_replica(plan: Plan) -> Replica:
 def first_loss(plan: Plan, replica: Replica) -> float | None:
     """The probe's value; or None, with a warning, if it does not repeat."""
     repeats = _REPEATS_OF_A_TRANSFORM if plan.job.transform else 1
+    functions = {"transform": plan.job.transform, "loss": plan.job.loss}
+    before = generator_states(functions)
     first, *others = (_probe(plan, replica) for _ in range(1 + repeats))
-    if any(each.batch != first.batch for each in others):
-        culprit, fix = "transform or data set", "the `rng` that a transform is given"
+    after = generator_states(functions)
+    if drawn := [name for name, state in after.items() if before.get(name) != state]:
+        part, _, name = drawn[0].partition(": ")
+        fault = f"{part} draws from a generator of its own, {name}, as each worker's copy would"
+    elif any(each.batch != first.batch for each in others):
+        fault = "transform or data set gave two results for the same rows"
     elif not all(_is_close(each.loss, first.loss, 0) for each in others):
-        culprit, fix = "loss or model", "tapes.rng()"
+        fault = "loss or model gave two results for the same rows"
     else:
         return first.loss
     warnings.warn(
-        f"The job's {culprit} gave two results for the same rows, so the weights will depend on "
-        "the workers, and on crashes. It keeps state between calls, or draws from a generator of "
-        f"its own, whose draws each worker would repeat. Draw from {fix}; tapes.rng(), np.random "
-        "and random are seeded for each slot.",
+        f"The job's {fault}, so the weights will depend on the workers, and on crashes. Keep no "
+        "state between calls, and draw from tapes.rng(), a transform's `rng`, np.random or random, "
+        "which are seeded for each slot.",
         stacklevel=2,
     )
     return None
@@ -73,8 +79,9 @@ def compare_with_worker(plan: Plan, loss: float, device: str) -> None:
         warnings.warn(
             f"A worker found a loss of {loss:.6g} for the first slot, and the driver "
             f"{plan.first_loss:.6g}, so the weights will not be those of workers=0. The job reads "
-            "something that differs there, such as an environment variable, a file, or the state "
-            "of an installed package. Read it in job(), and let the loss capture the value.",
+            "something that differs there, such as an environment variable, a file, a global that "
+            "cannot be sent, or the state of an installed package. Read it in job(), and let the "
+            "loss capture the value.",
             stacklevel=2,
         )
 
@@ -98,8 +105,8 @@ def noticing_changes(job: Job, plan: Plan, on_step: OnStep) -> Iterator[OnStep]:
             checked_at = math.inf
             warnings.warn(
                 f"on_step changed {changed[0]} during the run. Workers never see such a change, "
-                "and workers=0 does not as a rule. Make the setting a function of the step, or "
-                "stop the run and resume it.",
+                "and workers=0 does not as a rule. Make a rate a function of the step; for "
+                "other changes, stop the run and start another from its weights.",
                 stacklevel=1,
             )
 
@@ -126,13 +133,15 @@ def noticing_changes(job: Job, plan: Plan, on_step: OnStep) -> Iterator[OnStep]:
 
 
 def _settings(job: Job) -> dict[str, str]:
-    optimizers = {"optimizer": job.optimizer, "mode.outer": getattr(job.mode, "outer", None)}
-    return {
-        name: value
-        for path, optimizer in optimizers.items()
-        for found in schedule_values(optimizer, path)
-        for name, value in found.items()
-    }
+    settings: dict[str, str] = {}
+    for path, optimizer in (
+        ("optimizer", job.optimizer),
+        ("mode.outer", getattr(job.mode, "outer", 0)),
+    ):
+        captured, lengths = schedule_values(optimizer, path)
+        settings |= captured | lengths | {f"the {path}": describe(optimizer)}
+    weights = job.model.named_weights().items()
+    return settings | {f"whether {name!r} is frozen": str(w.is_trainable) for name, w in weights}
 
 
 def _probe(plan: Plan, replica: Replica) -> _Probe:

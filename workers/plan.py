@@ -1,7 +1,9 @@
 """A job with nothing left open: its slots, its steps, and where its weights go."""
 
 import copy
+from collections.abc import Iterator
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -18,12 +20,14 @@ from workers.readers import as_dataset
 _BYTES_PER_SHARD = 4 << 20  # below this, a second shard costs more in messages than it saves
 _TABLE_BYTES_PER_SHARD = 1 << 30  # a step touches few rows, so tables are spread only for room
 _MOST_DEFAULT_SHARDS = 8
+_SHARED_BYTES = 1 << 16  # a snapshot of a model copies only the arrays smaller than this
 
 
 class Plan:
     def __init__(self, job: Job, slots: int, shards: int | None, workers: int) -> None:
         """With `shards` left open, they follow the model's size, up to one a worker."""
-        self.job = copy.copy(job)
+        self.job = job = copy.copy(job)
+        self.job.model = snapshot(job.model)  # which nothing that happens in the run can change
         self.job.train = as_dataset(job.train)
         self.job.validation = None if job.validation is None else as_dataset(job.validation)
         self.slots = slots
@@ -78,16 +82,7 @@ class Plan:
 
     def working_model(self) -> nn.Module:
         """A model of one's own to bind weights to. Frozen ones are set; no array is copied."""
-        model, seed = self.job.model, self.job.seed
-        held = (vars(weight).values() for weight in model.named_weights().values())
-        shared = {id(each): each for values in held for each in values if hasattr(each, "shape")}
-        try:
-            model = copy.deepcopy(model, shared)
-        except TypeError as error:
-            raise TypeError(
-                f"The model cannot be pickled or copied, and each worker needs its own: {error}. "
-                "Keep open files, locks and generators out of its attributes."
-            ) from error
+        model, seed = snapshot(self.job.model, shared_from=0), self.job.seed
         for name, weight in model.named_weights().items():
             if not weight.is_trainable:
                 weight.data = weight.initial(seed, name)
@@ -96,3 +91,28 @@ class Plan:
 
 def _spec(weight: Weight) -> Spec:
     return Spec(weight.shape, weight.dtype)
+
+
+def snapshot(model: nn.Module, shared_from: int = _SHARED_BYTES) -> nn.Module:
+    """A copy that later changes to `model` do not reach, except writes into its large arrays."""
+    parts = [*model.named_modules().values(), *model.named_weights().values()]
+    arrays = _arrays_in([vars(part) for part in parts], set())
+    try:
+        return copy.deepcopy(
+            model, {id(each): each for each in arrays if each.nbytes >= shared_from}
+        )
+    except TypeError as error:
+        raise TypeError(
+            f"The model cannot be pickled or copied, and each worker needs its own: {error}. "
+            "Keep open files, locks and generators out of its attributes."
+        ) from error
+
+
+def _arrays_in(holder: Any, seen: set[int]) -> Iterator[Any]:
+    if isinstance(holder, dict | list | tuple):
+        if id(holder) not in seen:
+            seen.add(id(holder))
+            for each in holder.values() if isinstance(holder, dict) else holder:
+                yield from _arrays_in(each, seen)
+    elif hasattr(type(holder), "nbytes") and hasattr(holder, "strides"):
+        yield holder

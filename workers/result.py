@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,11 @@ import numpy as np
 
 from tapes import nn
 from workers.job import Job
+from workers.plan import snapshot
 from workers.runs.directory import RunDirectory, with_nans
 from workers.runs.history import History, Row, check_history
 from workers.runs.weights_file import fingerprint_of, map_weights
 
-_SHARED_BYTES = 1 << 16  # a snapshot of a model copies only the arrays smaller than this
 _VERIFIED_BYTES = 1 << 28  # `load` reads no larger file just to check it
 
 logger = logging.getLogger("tapefleet")
@@ -99,20 +99,3 @@ def load(run_dir: str | os.PathLike[str], job: Job | None = None) -> Result:
     if path.stat().st_size <= _VERIFIED_BYTES and fingerprint_of(path) != result.fingerprint:
         logger.warning("%s was altered after the run. Resume the run to write it again.", path)
     return result
-
-
-def snapshot(model: nn.Module) -> nn.Module:
-    """A copy that later changes to `model` do not reach, except writes into its large arrays."""
-    parts = [*model.named_modules().values(), *model.named_weights().values()]
-    arrays = _arrays_in([vars(part) for part in parts], set())
-    return copy.deepcopy(model, {id(each): each for each in arrays if each.nbytes >= _SHARED_BYTES})
-
-
-def _arrays_in(holder: Any, seen: set[int]) -> Iterator[Any]:
-    if isinstance(holder, dict | list | tuple):
-        if id(holder) not in seen:
-            seen.add(id(holder))
-            for each in holder.values() if isinstance(holder, dict) else holder:
-                yield from _arrays_in(each, seen)
-    elif hasattr(type(holder), "nbytes") and hasattr(holder, "strides"):
-        yield holder

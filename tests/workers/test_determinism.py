@@ -1,6 +1,7 @@
 """The job decides the weights; where its own code breaks that, the run says so."""
 
 import importlib
+import itertools
 import os
 import random
 import subprocess
@@ -17,7 +18,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import tapes
 from parameter_server import LocalSGD, optim
 from tests.workers.jobs import loss, rows, small_job, train_here
-from workers import arithmetic, sources, train
+from workers import arithmetic, load, sources, train
 from workers.cluster import pickling
 from workers.process_state import environment
 
@@ -58,7 +59,8 @@ def test_the_state_of_the_users_modules_and_cached_helpers_reach_the_workers(pro
             import threading
             SCALE, TABLE, LOCK, UNSET = 1.0, {"shift": 0.0}, threading.Lock(), object()
             class Options:
-                power = 1
+                class Inner:
+                    power = 1
             """,
         own_late="FACTOR = 1.0",
         own_losses="""
@@ -70,7 +72,7 @@ def test_the_state_of_the_users_modules_and_cached_helpers_reach_the_workers(pro
                 assert UNSET is own_config.UNSET
                 with own_config.LOCK:
                     value = loss(model, batch) * own_config.SCALE * FACTOR + TABLE["shift"]
-                return value ** own_config.Options.power * own_config.ADDED(1)
+                return value ** own_config.Options.Inner.power * own_config.ADDED(1)
             """,
         own_job="""
             import functools
@@ -91,7 +93,8 @@ def test_the_state_of_the_users_modules_and_cached_helpers_reach_the_workers(pro
                     return self.base * halved(step)
 
             def job():
-                own_config.SCALE, own_late.FACTOR, own_config.Options.power = 3.0, 0.5, 2
+                own_config.SCALE, own_late.FACTOR = 3.0, 0.5
+                own_config.Options.Inner.power = 2
                 own_config.TABLE["shift"] = 0.25
                 own_config.ADDED = lambda x: x / 4
                 loss = lambda model, batch: own_losses.scaled(model, batch) * halved(1)
@@ -206,6 +209,35 @@ def test_a_captured_generator_is_reported(generator, part):
     }
     with pytest.warns(UserWarning, match=rf"job's {part}.*tapes\.rng\(\)"):
         train_here(small_job(steps=1, **{part: functions[part]}))
+
+
+def test_so_is_one_that_seldom_changes_the_result():
+    coin = np.random.default_rng(0)
+    job = small_job(steps=1, transform=lambda batch, _: batch if coin.random() < 2 else {})
+    with pytest.warns(UserWarning, match="transform draws from a generator of its own, coin"):
+        train_here(job)
+
+
+def test_state_between_calls_is_reported():
+    calls = itertools.count(1)
+    with pytest.warns(UserWarning, match="loss or model gave two results"):
+        train_here(small_job(steps=1, loss=lambda model, batch: loss(model, batch) * next(calls)))
+
+
+@pytest.mark.parametrize("frozen_at_first", [False, True])
+def test_on_step_cannot_freeze_or_thaw_a_layer(frozen_at_first):
+    job = small_job(steps=8)
+    job.model[0].freeze(frozen_at_first)
+    expected = train_here(job).fingerprint
+    with pytest.warns(UserWarning, match="on_step changed whether '0.weight' is frozen"):
+        result = train_here(job, on_step=lambda row: job.model[0].freeze(not frozen_at_first))
+    assert result.fingerprint == expected
+
+
+def test_on_step_may_change_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train_here(small_job(steps=3), run_dir="run", on_step=lambda row: os.chdir("/"))
+    assert load(tmp_path / "run").steps == 3
 
 
 def test_the_jobs_own_streams_and_harmless_side_effects_are_not_reported():

@@ -11,6 +11,7 @@ import sys
 import textwrap
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -230,6 +231,23 @@ def test_a_driver_that_is_killed_while_ray_starts_leaves_nothing(tmp_path):
         run.driver.kill()
         assert survivors(processes) == []
     eventually(lambda: not folder.exists())
+
+
+@linux_only
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_process_that_fails_before_it_is_an_actor_is_replaced(tmp_path, number):
+    def newborn():
+        with suppress(psutil.Error):
+            for each in run.driver.children(recursive=True):
+                if any(word.endswith("_worker.py") for word in each.cmdline()[:4]):
+                    each.send_signal(number)
+                    return True
+        return False
+
+    with Run(tmp_path, "--workers=1", "--set=steps=6", "--json") as run:
+        eventually(newborn)
+        output, errors = run.driver.communicate(timeout=120)
+    assert json.loads(output)["fingerprint"] == clean_fingerprint(6), errors
 
 
 @linux_only

@@ -27,6 +27,7 @@ _ROUND_SECONDS = 0.5
 _SUSPECT_SECONDS = 90.0  # Ray itself takes over a minute to give up on a silent node
 _FAR_SILENCE_SECONDS = 12.0
 _START_SECONDS = 30.0  # then doubling, as an actor may merely be waiting for room
+_PRIVATE_START_SECONDS = 4.0
 _FAILED_STARTS = 8
 _PING_SECONDS = 5.0
 _FAREWELL_SECONDS = 5.0
@@ -87,6 +88,7 @@ class Crew:
         self._suspects: dict[str, float] = {}
         self._far_silence = _FAR_SILENCE_SECONDS
         self._failed_starts: set[int] = set()  # the moments, as a lost node takes many at once
+        self._patience = _PRIVATE_START_SECONDS if private.current else _START_SECONDS
         self._scanned_at = 0.0
         self._lock = threading.RLock()
         self._is_over = False
@@ -102,9 +104,9 @@ class Crew:
         except MemoryError:
             self.has_room_for_snapshots = False
         for shard, home in enumerate(homes):
-            self._hire_server(shard, home, _START_SECONDS)
+            self._hire_server(shard, home, self._patience)
         for _ in range(self._size):  # those without room wait, which is what an autoscaler sees
-            self._hire_worker(_START_SECONDS)
+            self._hire_worker(self._patience)
         if self._briefing.shared_bytes is not None:  # a successor needs only its own share
             self._briefing = self._briefing._replace(shared_bytes=self._plan.layout.nbytes)
         self._watcher = liveness.in_thread(self._watch)
@@ -248,7 +250,7 @@ class Crew:
         member.pending, member.silence = member.handle.invoke.remote("pulse"), 0.0
         if answer:
             member.identity, member.home = answer, answer.node
-            member.patience = _START_SECONDS
+            member.patience = self._patience
             self._failed_starts.clear()
             self._tell(Joined(member.address) if member in self.workers() else None)
 
@@ -283,18 +285,26 @@ class Crew:
             self.lose(member, cause)
 
     def _miss_start(self, member: Member) -> None:
-        """Its process is not known yet. In a private Ray, any frozen one may be it."""
+        """Its process is not known yet, and may be slow, frozen, dead or not even begun."""
+        if member.greeting and ray.wait([member.greeting], timeout=0)[0]:
+            member.greeting, member.silence = None, 0.0
+            return
+        member.greeting = member.greeting or member.handle.__ray_ready__.remote()
         if not (own := private.current):
-            if member.greeting and ray.wait([member.greeting], timeout=0)[0]:
-                member.greeting, member.silence = None, 0.0
-            elif member.silence > member.patience:
+            if member.silence > member.patience:
                 self.lose(member, "did not start")
-            elif not member.greeting:
-                member.greeting = member.handle.__ray_ready__.remote()
         elif time.monotonic() - self._scanned_at > PULSE_SECONDS:
             self._scanned_at = time.monotonic()
-            known = {each.identity.pid for each in self.members() if each.identity}
-            for process in own.stopped_actors():
+            self._find_failed_starts(own.actors())
+
+    def _find_failed_starts(self, actors: list[psutil.Process]) -> None:
+        """In a private Ray the processes can be seen. Ray would wait a minute for a missing one."""
+        members = self.members()
+        known = {each.identity.pid for each in members if each.identity}
+        for process in actors:
+            if process.pid not in known and private.is_stopped(process):
                 with suppress(psutil.Error):
-                    if process.pid not in known:
-                        process.kill()
+                    process.kill()
+        for member in members if len(actors) < len(members) else ():
+            if not member.identity and member.silence > member.patience:
+                self.lose(member, "did not start")

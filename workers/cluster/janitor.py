@@ -1,9 +1,12 @@
-"""A script that owns a private Ray's folder and process group, and ends both when the driver ends.
+"""A script that owns a private Ray's folder and process group, and ends both if the driver dies.
 
     python -I -S janitor.py PARENT_FOLDER DRIVER_PID
 
 It leads the group, makes the folder and prints its path, all before Ray starts, so there is no
-moment at which a killed driver leaves something behind. Its output closes when nothing is left.
+moment at which a killed driver leaves something behind.
+
+It also wakes Ray's daemons, whose ids it reads, should they be stopped. A thread of the driver
+could not: Ray waits for them in places with Python's lock held.
 """
 
 import os
@@ -15,6 +18,8 @@ import tempfile
 import time
 from contextlib import suppress
 
+_ROUND_SECONDS = 1.0
+
 
 def main(parent: str, driver: int) -> None:
     for number in signal.SIGHUP, signal.SIGINT, signal.SIGTERM:
@@ -23,8 +28,16 @@ def main(parent: str, driver: int) -> None:
     with suppress(OSError):  # the driver is gone already
         os.write(1, os.fsencode(folder) + b"\n")
     # The end of input alone would not do: a child that the driver forked keeps the pipe open.
-    while os.getppid() == driver and not select.select([sys.stdin], [], [], 0.5)[0]:
-        pass
+    daemons = b""
+    while os.getppid() == driver:
+        if select.select([0], [], [], _ROUND_SECONDS)[0]:
+            if not (more := os.read(0, 4096)):
+                break
+            daemons += more
+        for pid in map(int, daemons.split()):
+            with suppress(OSError):
+                if os.getpgid(pid) == group:
+                    os.kill(pid, signal.SIGCONT)  # which does nothing to one that runs
     if os.fork():
         signal.pause()  # until the child kills the group; its id cannot be reused meanwhile
     os.setpgid(0, 0)

@@ -42,8 +42,7 @@ def prepare_on_ray(plan: Plan, placement: Placement) -> AbstractContextManager[F
 def _launch(
     plan: Plan, placement: Placement, for_workers: pickling.Crate, for_servers: pickling.Crate
 ) -> Iterator[Fleet]:
-    # A private Ray starts as many processes in advance as it has CPUs.
-    with ray_session(placement.address, placement.most + plan.layout.shards), ExitStack() as stack:
+    with ray_session(placement.address), ExitStack() as stack:
         import ray
 
         from workers.cluster import ray_internals

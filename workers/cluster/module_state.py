@@ -103,6 +103,7 @@ def _pickles(
     holder: Any, dumps: Dumps, path: tuple[str, ...] = ()
 ) -> Iterator[tuple[tuple[str, ...], bytes | None]]:
     """Goes into the module's own classes, and into what cannot be pickled whole."""
+    home = getattr(holder, "__module__", None) if path else holder.__name__
     for name, value in list(_parts(holder).items()):
         is_special = not isinstance(name, str) or name.startswith(("__", "@"))
         if is_special and not isinstance(value, FunctionType):
@@ -114,7 +115,7 @@ def _pickles(
         if is_special:  # a method such as `__call__`, pickled only to see where it leads
             continue
         yield (*path, name), pickled
-        is_own_class = not path and isinstance(value, type) and value.__module__ == holder.__name__
+        is_own_class = isinstance(value, type) and value.__module__ == home
         if (is_own_class or pickled is None) and len(path) < _DEEPEST:
             yield from _pickles(value, dumps, (*path, name))
 

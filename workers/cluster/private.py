@@ -1,6 +1,5 @@
 """A Ray of the run's own: on loopback, with its own token, watched, and gone without a trace."""
 
-import logging
 import os
 import re
 import secrets
@@ -21,7 +20,6 @@ from workers import arithmetic
 from workers.cluster import janitor, liveness, ray_internals
 
 _WATCH_SECONDS = 0.25
-_FROZEN_ROUNDS = 8
 _CLEAR_UP_SECONDS = 10.0
 _DAEMONS = {ray_internals.GCS: "GCS", ray_internals.RAYLET: "raylet"}
 _ACTOR = re.compile(r"^ray::(?!\w+Agent)|(default|setup)_worker\.py")
@@ -42,8 +40,6 @@ _CONFIGURATION = {
     "task_events_report_interval_ms": 0,
     "gcs_rpc_server_reconnect_timeout_s": 1_000_000,  # after which Ray would end this process
 }
-
-logger = logging.getLogger("tapefleet")
 
 current: "PrivateRay | None" = None
 
@@ -77,7 +73,7 @@ def private_ray(cpus: int | None) -> Iterator[None]:
 class PrivateRay:
     """The folder and the process group of a private Ray, and a thread that watches its daemons.
 
-    A daemon that is stopped gets woken. One that dies is reported through `liveness`.
+    A daemon's death is reported through `liveness`.
     """
 
     def __init__(self) -> None:
@@ -101,15 +97,17 @@ class PrivateRay:
 
     def watch(self, kind: str, process: subprocess.Popen[bytes]) -> None:
         self._children[kind] = process
+        if kind in _DAEMONS and self._janitor.stdin:
+            os.write(self._janitor.stdin.fileno(), f"{process.pid} ".encode())
 
-    def stopped_actors(self) -> list[psutil.Process]:
-        """The frozen ones among the processes that are actors, or are about to become one."""
-        stopped = []
-        for process in filter(is_stopped, self._descendants()):
+    def actors(self) -> list[psutil.Process]:
+        """The processes that are actors, or are about to become one."""
+        found = []
+        for process in self._descendants():
             with suppress(psutil.Error):
                 if _ACTOR.search(" ".join(process.cmdline())):
-                    stopped.append(process)
-        return stopped
+                    found.append(process)
+        return found
 
     def close(self) -> None:
         self._is_over.set()
@@ -140,22 +138,14 @@ class PrivateRay:
         return f"exited ({errors[-1][:300].strip()})" if errors else "exited"
 
     def _watch(self) -> None:
-        frozen_for = dict.fromkeys(_DAEMONS, 0)
         while not self._is_over.wait(_WATCH_SECONDS):
             for kind, name in _DAEMONS.items():
-                if not (daemon := self._children.get(kind)):
-                    continue
-                if (status := daemon.poll()) is not None:
+                if (daemon := self._children.get(kind)) and (status := daemon.poll()) is not None:
                     how = (
                         f"was killed by signal {-status}" if status < 0 else self._last_words(kind)
                     )
                     liveness.failure = f"Ray's {name} {how}, and the run cannot go on without it."
                     return
-                frozen_for[kind] = (frozen_for[kind] + 1) * is_stopped(psutil.Process(daemon.pid))
-                if frozen_for[kind] == _FROZEN_ROUNDS:
-                    frozen_for[kind] = 0
-                    daemon.send_signal(signal.SIGCONT)
-                    logger.warning("Ray's %s was stopped by a signal, and has been woken.", name)
 
 
 def is_stopped(process: psutil.Process) -> bool:

@@ -20,6 +20,7 @@ from workers.process_state import environment
 
 GCS, RAYLET = "gcs_server", "raylet"
 _HARMLESS_PROCESSES = GCS, RAYLET, "log_monitor", "reaper"
+_ALL_AT_ONCE = "--maximum_startup_concurrency=1000"
 _START_SECONDS = 120.0
 _SHUTDOWN_SECONDS = 10.0
 _NODE_SECONDS = 5  # to find this machine among the cluster's nodes
@@ -116,6 +117,9 @@ def private_init(
                 "so no private Ray is started. Install Ray 2.55 to 2.61."
             )
         settings["env_updates"] = {**variables, **(settings.get("env_updates") or {})}
+        if kind == RAYLET:
+            # `ray.init` would wait for workers started in advance, for ever if one of them dies.
+            command = [*command, "--num_prestart_python_workers=0", _ALL_AT_ONCE]
         started = usual_start(without_dashboard_agent(command, kind), kind, **settings)
         on_start(kind, started.process)
         return started

@@ -28,7 +28,7 @@ from workers.driver.supervisor import Controls, Supervisor
 from workers.fleets.fleet import Fleet
 from workers.job import Job
 from workers.plan import Plan
-from workers.result import Result, snapshot
+from workers.result import Result
 from workers.runs.directory import RunDirectory, state_after
 from workers.runs.history import check_history
 from workers.runs.identity import differences, identity, warn_of_changes, with_corrected_data
@@ -100,7 +100,7 @@ def _conduct(
         if not existed:
             stack.enter_context(run.locked())
             _stored_settings(run, resume=False)  # another driver may have been quicker
-        untrained = snapshot(job.model)
+        untrained = plan.job.model
         outcome = Outcome(run, plan, settings)
         resumption = Resumption(run, plan, outcome)
         standing, checkpoint = resumption.start()

@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import json
 import logging
-import math
 import os
 import sys
 import traceback
@@ -165,8 +164,7 @@ class Sweep:
     def _start_ray(self, stack: ExitStack) -> None:
         from workers.cluster.session import ray_session
 
-        cpus = max(_cpus(Placement.of(**self._where(trial))) for trial in self._trials)
-        stack.enter_context(ray_session(self._arguments.get("address"), cpus))
+        stack.enter_context(ray_session(self._arguments.get("address")))
 
     def _skip(self, run: RunDirectory, heading: str) -> None:
         self._say(f"{heading} is finished already")
@@ -200,13 +198,6 @@ def _venue_settings(function: Callable[..., Job], axes: Axes, known: frozenset[s
             f"{', '.join(sorted(known))}.{hint}"
         )
     return others & known
-
-
-def _cpus(placement: Placement) -> int:
-    """What a private Ray needs for a trial. By default there is at most a shard for each worker."""
-    workers = placement.most * max(placement.worker_resources.get("CPU", 1), 1)
-    servers = (placement.servers or placement.most) * placement.server_resources.get("CPU", 0)
-    return math.ceil(workers + servers)
 
 
 def _words(trial: Trial) -> str:

@@ -44,7 +44,13 @@ def collate(name: str, rows: Sequence[Mapping[str, Any]]) -> NDArray[Any]:
     if all(isinstance(field, Mapping) for field in fields):
         return np.fromiter(fields, object, len(fields)).view(Records)
     # NumPy finds the array in another library's tensor or image only when given it alone.
-    return to_array(name, [f if isinstance(f, _STACKABLE) else to_array(name, f) for f in fields])
+    return to_array(name, [f if isinstance(f, _STACKABLE) else _unboxed(name, f) for f in fields])
+
+
+def _unboxed(name: str, field: Any) -> Any:
+    """An object that is no array, such as a time or a mark for a gap, stays as it is."""
+    array = to_array(name, field)
+    return field if array.dtype.hasobject and not array.ndim else array
 
 
 class Records(np.ndarray[Any, np.dtype[np.object_]]):

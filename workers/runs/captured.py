@@ -1,4 +1,4 @@
-"""The values that a job's schedules capture, by name, as run.json keeps them.
+"""The values that a job's functions capture, by name. Those of schedules go into run.json.
 
 They are found without calling anything: closures, defaults, partials, attributes, and the globals
 that the code names. Text and arrays are kept as checksums, since a text may be a secret.
@@ -6,6 +6,8 @@ that the code names. Text and arrays are kept as checksums, since a text may be 
 
 import dis
 import inspect
+import pickle
+import random
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -24,6 +26,8 @@ _LENGTHS = {Cosine: "steps", StepDecay: "every", Warmup: "steps"}
 _LIBRARIES = "numpy", "scipy", "math", "logging", "tapes", "parameter_server", "workers"
 _MOST_VALUES = 256  # of one schedule, and so of one container
 _DEEPEST = 8
+_GENERATOR = "a generator"
+_GLOBAL_DRAWS = np.random.rand, random.random
 _LARGEST_BYTES = 1 << 24
 
 Found = Iterator[tuple[str, str]]
@@ -40,6 +44,16 @@ def schedule_values(optimizer: Any, name: str) -> tuple[dict[str, str], dict[str
             with suppress(Exception):  # an odd object must not keep the job from training
                 captured.update(islice(_values(schedule, f"{path}:", set(), ()), _MOST_VALUES))
     return captured, lengths
+
+
+def generator_states(functions: Mapping[str, Any]) -> dict[str, str]:
+    """The random generators that those functions capture, each with a checksum of its state."""
+    found: dict[str, str] = {}
+    for name, function in functions.items():
+        with suppress(Exception):
+            values = islice(_values(function, f"{name}:", set(), ()), _MOST_VALUES)
+            found |= {path: text for path, text in values if text.startswith(_GENERATOR)}
+    return found
 
 
 def _schedules(holder: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
@@ -83,6 +97,10 @@ def _plain(value: Any) -> str | None:
             return f"an array of shape {value.shape} with checksum {checksum(value):08x}"
         case list() | tuple() if len(value) > _MOST_VALUES // 8:
             return f"{len(value):,} values with checksum {checksum(np.fromiter(value, object)):08x}"
+        case np.random.Generator() | np.random.RandomState() | random.Random():
+            is_seeded_by_run = any(value is getattr(f, "__self__", None) for f in _GLOBAL_DRAWS)
+            state = 0 if is_seeded_by_run else zlib.crc32(pickle.dumps(value))
+            return f"{_GENERATOR} with checksum {state:08x}"
         case set() | frozenset():
             return f"a set with checksum {checksum(np.fromiter([value], object)):08x}"
     return None

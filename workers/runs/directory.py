@@ -47,15 +47,16 @@ class RunDirectory:
     def __init__(self, path: str | os.PathLike[str], *, durable: bool = True) -> None:
         """A directory that is not `durable` is a temporary one: not worth waiting for the disk."""
         self.path, self.durable = local_path(path), durable
-        self.history_path = self.path / "history.jsonl"
-        self.weights_path = self.path / "weights.safetensors"
-        self.checkpoints = Store(self.path / "checkpoints", durable=durable)
+        self._folder = self.path.absolute()  # a job may change the current folder as it runs
+        self.history_path = self._folder / "history.jsonl"
+        self.weights_path = self._folder / "weights.safetensors"
+        self.checkpoints = Store(self._folder / "checkpoints", durable=durable)
 
     @property
     def own_paths(self) -> list[Path]:
         """What would be missed: all but the status and the lock."""
         return [
-            self.path / "run.json",
+            self._folder / "run.json",
             self.history_path,
             self.weights_path,
             self.checkpoints.folder,
@@ -82,8 +83,8 @@ class RunDirectory:
         """The system drops the lock when its holder dies, so none is ever stale."""
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"The run directory {self.path} is a file.")
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / ".lock")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self._folder / ".lock")
         try:
             lock.acquire(timeout=0.5)  # `is_in_use` holds it for an instant
         except filelock.Timeout:
@@ -148,7 +149,7 @@ class RunDirectory:
 
     def _read(self, name: str) -> dict[str, Any] | None:
         try:
-            content = json.loads((self.path / name).read_bytes())
+            content = json.loads((self._folder / name).read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             return None
         except ValueError as error:
@@ -158,7 +159,7 @@ class RunDirectory:
         return content
 
     def _write(self, name: str, text: str, *, durable: bool) -> None:
-        with replacing(self.path / name, durable=durable) as partial:
+        with replacing(self._folder / name, durable=durable) as partial:
             partial.write_text(text + "\n", encoding="utf-8")
 
 

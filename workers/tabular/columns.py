@@ -217,7 +217,7 @@ def note_outliers(
     bounds: list[float] | None = None,
 ) -> None:
     """Report the values far from those in `rows`, but for the sentinels outside `bounds`."""
-    usual = column.dtype.kind in "iuf" and find_usual_range(_sample(column, rows, bounds))
+    usual = column.dtype.kind in "iufM" and find_usual_range(_sample(column, rows, bounds))
     if usual and (found := _cite_outside(column, usual, table, bounds)):
         table.notes.append(f"Column {name!r} has outliers in {found}. {outcome}.")
 
@@ -235,20 +235,26 @@ def _sample(
     column: NDArray[Any], rows: NDArray[np.int64], bounds: list[float] | None = None
 ) -> NDArray[np.float64]:
     most = max(1, min(_SAMPLED_ROWS, _VALUES_AT_ONCE // max(1, math.prod(column.shape[1:]))))
-    return _quantities(column[rows[:: math.ceil(len(rows) / most)]], "number", bounds)
+    return _magnitudes(column[rows[:: math.ceil(len(rows) / most)]], bounds)
+
+
+def _magnitudes(column: NDArray[Any], bounds: list[float] | None) -> NDArray[np.float64]:
+    """One float for each value. For a date it is the day, without the seasons that follow it."""
+    return _quantities(column, "number", bounds)[:, : math.prod(column.shape[1:])]
 
 
 def _cite_outside(
     column: NDArray[Any], limits: list[float], table: Table, bounds: list[float] | None = None
 ) -> str | None:
     """How many rows have a value outside `limits` but within `bounds`, and the first of them."""
-    parts = (_quantities(x, "number", bounds) for x in chunks(column, np.arange(len(column))))
+    parts = (_magnitudes(x, bounds) for x in chunks(column, np.arange(len(column))))
     rows = np.flatnonzero(np.concatenate([_outside(x, limits).any(axis=1) for x in parts]))
     if not rows.size:
         return None
-    first = _quantities(column[rows[:1]], "number", bounds)
-    value = first[_outside(first, limits)][0]
-    return f"{rows.size:,} row(s), such as {value:g} in {table.locate(int(rows[0]))}"
+    first = column[rows[:1]].reshape(1, -1)
+    value = first[_outside(_magnitudes(first, bounds), limits)][0]
+    shown = value if column.dtype.kind == "M" else f"{value:g}"
+    return f"{rows.size:,} row(s), such as {shown} in {table.locate(int(rows[0]))}"
 
 
 @np.errstate(over="ignore", invalid="ignore")

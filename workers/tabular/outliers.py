@@ -44,7 +44,7 @@ def _plausible_range(values: NDArray[np.float64]) -> tuple[float, float] | None:
         return None
     median = float(distinct[len(distinct) // 2])
     distances = np.sort(np.abs(distinct - median))
-    most_outliers = min(max(3, len(distinct) // 100), (len(distinct) - 1) // 2)
+    most_outliers = min(max(3, len(distinct) // 10), (len(distinct) - 1) // 2)
     farthest = distances[-most_outliers - 1 :]
     is_before_gap = np.append(farthest[1:] / _GAP > farthest[:-1], True)
     reach = _GAP * float(farthest[is_before_gap.argmax()])

@@ -93,3 +93,12 @@ def test_a_late_id_sets_the_dtype_and_small_numbers_are_not_named_row_by_row(
 def test_a_field_that_a_row_lacks_is_named():
     with pytest.raises(KeyError, match="'b' and others lack it"):
         as_dataset([{"a": 1, "b": 2}, {"a": 1}])[np.arange(2)]
+
+
+def test_objects_in_rows_are_not_wrapped_in_arrays():
+    import pandas as pd
+
+    noon = pd.Timestamp("2024-01-31 12:00")
+    batch = from_rows([{"at": noon, "word": "a"}, {"at": noon, "word": pd.NA}])[np.arange(2)]
+    assert [type(each) for each in batch["at"]] == [pd.Timestamp] * 2
+    assert batch["word"].tolist() == ["a", None]

@@ -93,6 +93,16 @@ def test_an_outlier_in_a_matrix_or_the_target_is_named(tmp_path):
     assert "'y' has outliers in 4 row(s), such as -3.4e+38 in row 7" in tabular.describe(recipe)
 
 
+def test_a_sentinel_date_and_a_cluster_of_far_values_are_named(save):
+    rng = np.random.default_rng(0)
+    days, x = np.datetime64("2022-01-01") + rng.integers(0, 400, 400), rng.normal(size=400)
+    days[:3], x[:20] = np.datetime64("9999-12-31"), rng.uniform(1e8, 1e9, 20)
+    frame = pd.DataFrame({"day": days.astype(str), "x": x, "y": rng.integers(0, 2, 400)})
+    said = tabular.describe(tabular.plan(save(frame), target="y"))
+    assert "'day' has outliers in 3 row(s), such as 9999-12-31" in said
+    assert "'x' has outliers in 20 row(s)" in said
+
+
 def test_heavy_tails_and_sparse_columns_have_no_outliers(save):
     rng = np.random.default_rng(0)
     columns = {
