@@ -77,7 +77,7 @@ def evaluate(function: Callable[[], T], *, rng: MakeRng, keep_tapes: bool = Fals
     scope = Scope(rng, is_recording=False, keeps_tapes=keep_tapes)
     with deferred_checks(), inside(scope):
         try:
-            return imitating_tapes(function, rebinds=False)
+            return imitating_tapes(function)
         finally:
             _close(scope, flush=False)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tapes.devices import Array, array_module, to_device, to_host
-from tapes.weight import Reading, Weight, sampled_places, seed_for
+from tapes.weight import Weight, seed_for
 
 _CHUNK = 1 << 14  # elements drawn at a time, so that the temporaries stay in cache
 
@@ -82,22 +82,21 @@ class Table(Weight):
         if self._data is not None or not isinstance(self._initialiser, NormalRows):
             data = self.value
             return data.take(to_device(ids, array_module(data)), axis=0)
-        name = self._local_name
-        if self._reading is None:
-            rows, columns = np.divmod(sampled_places(self.size), self.shape[1])
-            sample = self._draw_rows(0, name, rows)[np.arange(len(rows)), columns]
-            self._note(Reading(name, sample.astype(np.float32).tobytes()))
-        return self._draw_rows(0, name, ids)
-
-    def initial_rows(self, seed: int, name: str, ids: Array) -> np.ndarray[Any, Any]:
-        """`initial(seed, name)[ids]`, without building the table."""
-        return to_host(self.initial_lookup(seed, name)(np.asarray(ids, np.int64)))
+        self._read_as = self._local_name
+        return self._draw_rows(0, self._read_as, ids)
 
     def initial_lookup(self, seed: int, name: str) -> Callable[[Array], Array]:
-        """`initial_rows` for many calls: whether the table was changed is found out only once."""
-        if self.is_given or not isinstance(self._initialiser, NormalRows):
+        """From ids to `initial(seed, name)[ids]`, without building the table."""
+        if self.is_given:
+            return to_host(self._data).__getitem__
+        if not isinstance(self._initialiser, NormalRows):
             return self.initial(seed, name).__getitem__
         return partial(self._draw_rows, *self._stream(seed, name))
+
+    def _first_value(self) -> float:
+        if self._data is None and isinstance(self._initialiser, NormalRows):
+            return float(self._draw_rows(0, self._local_name, [0]).item(0))
+        return float((self.value if self._data is None else self._data).item(0))
 
     def _draw_rows(self, seed: int, name: str, ids: Array) -> Array:
         assert isinstance(self._initialiser, NormalRows)

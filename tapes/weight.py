@@ -6,7 +6,7 @@ import functools
 import hashlib
 import uuid
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
+from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 import numpy as np
 
@@ -21,8 +21,6 @@ from tapes.semigroups import ARRAYS, SPARSE_ROWS
 Initialiser: TypeAlias = Callable[[np.random.Generator, tuple[int, ...], np.dtype[Any]], Array]
 """`(rng, shape, dtype)` to a new array of that shape and dtype."""
 
-_PLACES = np.unique(np.geomspace(1, 1 << 40, 160).astype(np.int64)) - 1
-
 
 def seed_for(seed: int, name: str) -> int:
     """128 bits that depend on nothing but the seed and a weight's name."""
@@ -31,24 +29,6 @@ def seed_for(seed: int, name: str) -> int:
 
 def _digest(array: Array) -> bytes:
     return hashlib.sha256(np.ascontiguousarray(array).data).digest()
-
-
-def sampled_places(size: int) -> Array:
-    """A few flat positions, dense at the start and the same for arrays of any size."""
-    return _PLACES[: _PLACES.searchsorted(size)]
-
-
-def sample_of(array: Array) -> bytes:
-    """Enough of a host array to recognise random values by, as float32."""
-    with np.errstate(over="ignore"):
-        return bytes(array.flat[sampled_places(array.size)].astype(np.float32).data)
-
-
-class Reading(NamedTuple):
-    """A lazy weight's values as they were seen outside a run: those of seed 0 and `name`."""
-
-    name: str
-    sample: bytes
 
 
 class Weight(ArrayMethods):
@@ -65,20 +45,16 @@ class Weight(ArrayMethods):
     _data: Array | None = None
     _initialiser: Initialiser | None = None
     _default_digest: bytes | None = None
-    _was_changed = False  # in place, as `is_given` found
     _open_leaf: Node | None = None
 
-    # A lazy weight's history, from which `tapes.nn.naming` tells copies from coincidences.
+    # A lazy weight's history, for `tapes.nn.naming`.
     _origin: int | None = None  # shared with its clones
-    _drawn_as: Mapping[
-        str, str
-    ] = {}  # for a name of its own, the name of the clone that it follows
-    _readings: tuple[Reading, ...] = ()
-    _reading: Reading | None = None  # the one that holds outside a run
-    _is_pinned = False  # whether that one holds in a run too
-    _was_exposed = False  # through `data`, which can be written to
+    _drawn_as: Mapping[str, str] = {}  # from a name of its own to that of the clone it follows
+    _read_as: str | None = None  # the name under which random values were drawn outside a run
+    _is_pinned = False  # whether a run starts from those too, as they were copied
+    _handed_out: Literal["", "copy", "data"] = ""  # through `state_dict`, or the array itself
+    _was_handed_out_here = False  # by this object, and not by the one that it was cloned from
     _was_reported = False
-    _compared_as: object = None
 
     def __init__(self, data: Array) -> None:
         # Optimizers update in place, and the caller's array must not change.
@@ -93,7 +69,7 @@ class Weight(ArrayMethods):
         """A weight whose values are drawn from `(seed, name)` when they are first needed."""
         weight = cls.__new__(cls)
         weight._declare(shape, dtype)
-        weight._initialiser = initialiser
+        weight._initialiser, weight._origin = initialiser, uuid.uuid4().int
         return weight
 
     def _declare(self, shape: tuple[int, ...], dtype: Any) -> None:
@@ -113,10 +89,12 @@ class Weight(ArrayMethods):
     def data(self) -> Array:
         if self._data is None:
             name = self._local_name
-            self._data = self._draw(0, name)
+            rng = np.random.default_rng(seed_for(0, name))
+            unused = rng.bit_generator.state
+            self._data = self._draw_from(rng, name)
             self._default_digest = _digest(self._data)
-            self._note(Reading(name, sample_of(self._data)))
-        self._was_exposed = True
+            self._read_as = None if rng.bit_generator.state == unused else name
+        self._handed_out, self._was_handed_out_here = "data", True
         return self._data
 
     @data.setter
@@ -127,13 +105,17 @@ class Weight(ArrayMethods):
             raise ValueError(f"A weight of shape {self._shape} cannot take shape {array.shape}.")
         if array.dtype != self._dtype:
             self._declare(array.shape, array.dtype)
+        if not self._was_handed_out_here:  # so the array was not computed from the draw
+            self._read_as = None
         self._data, self._default_digest = array, None
 
     @property
     def value(self) -> Array:
-        if self._was_exposed:
-            return self.data
-        data, self._was_exposed = self.data, False  # ops only read
+        if self._data is not None and type(self) is Weight:
+            return self._data
+        before = self._handed_out, self._was_handed_out_here
+        data = self.data
+        self._handed_out, self._was_handed_out_here = before  # ops only read
         return data
 
     @property
@@ -141,9 +123,7 @@ class Weight(ArrayMethods):
         """Whether the values were given, loaded or changed, rather than left to the seed."""
         if self._data is None:
             return False
-        if self._is_lazy and not self._was_changed:
-            self._was_changed = self._default_digest != _digest(self._data)
-        return self._was_changed or not self._is_lazy
+        return self._default_digest is None or self._default_digest != _digest(self._data)
 
     def initial(self, seed: int, name: str) -> np.ndarray[Any, Any]:
         """The values that a run starts from. Given ones are not copied, so do not write to them."""
@@ -157,33 +137,38 @@ class Weight(ArrayMethods):
     @property
     def _local_name(self) -> str:
         """The name that it is drawn under outside a run."""
-        return self._reading.name if self._reading else self._drawn_as.get(self.name, self.name)
+        return self._read_as or self._drawn_as.get(self.name, self.name)
 
     def _stream(self, seed: int, name: str) -> tuple[int, str]:
         """The seed and name that it is drawn under in a run."""
         return (0, self._local_name) if self._is_pinned else (seed, self._drawn_as.get(name, name))
 
-    def _note(self, reading: Reading) -> None:
-        self._reading = reading
-        if reading not in self._readings:
-            self._readings += (reading,)
+    def _follows_seed(self, seed: int, name: str) -> bool:
+        """Whether a run starts it from the draw of that seed and name, and not from a copy's."""
+        if self.is_given:
+            return False
+        stream = self._stream(seed, name)
+        return stream == (seed, name) or np.array_equal(self._draw(*stream), self._draw(seed, name))
 
-    def _read_as(self, reading: Reading | None) -> None:
-        """Have the values of `reading` from now on or, with None, those of the weight's name."""
-        if reading != self._reading:
-            self._data = self._default_digest = self._reading = None
-        if reading:
-            self._note(reading)
+    def _first_value(self) -> float:
+        data = self.value
+        return float(data.item(0)) if data.size else 0.0
+
+    def _redraw(self, name: str | None) -> None:
+        """Have the values of `name` from now on or, with None, those of the weight's own name."""
+        self._data = self._default_digest = None
+        self._read_as, self._handed_out, self._was_handed_out_here = name, "", False
 
     def __getstate__(self) -> object:
-        """Every way of copying or pickling comes here, and gives both sides one origin."""
-        if self._initialiser is not None and self._origin is None:
-            self._origin = uuid.uuid4().int
-        return super().__getstate__()
+        """A run binds its own values to a copy of the model, and they are not made of the draw."""
+        state = super().__getstate__()
+        return state | {"_was_handed_out_here": False} if isinstance(state, dict) else state
 
     def _draw(self, seed: int, name: str) -> Array:
+        return self._draw_from(np.random.default_rng(seed_for(seed, name)), name)
+
+    def _draw_from(self, rng: np.random.Generator, name: str) -> Array:
         assert self._initialiser is not None
-        rng = np.random.default_rng(seed_for(seed, name))
         values = np.asarray(self._initialiser(rng, self._shape, self._dtype), self._dtype, "C")
         if values.shape != self._shape:
             raise ValueError(f"The initialiser of {name!r} gave {values.shape}, not {self._shape}.")

@@ -2,14 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from tapes import MEANS, Collect, Mean, Named, Semigroup, nn, scope
 from tapes.core.dispatch import value_of
-from tapes.core.untaped import imitating_tapes
 from tapes.devices import fetch, on_host, to_host
 from workers.batches import ValidationSlots
 from workers.job import Job
@@ -51,7 +50,7 @@ def measure(
 
     def run() -> Measures:
         try:
-            loss = {"loss": imitating_tapes(partial(job.loss, model, batch))}
+            loss = {"loss": job.loss(model, batch)}
         except _MissingColumnError as error:
             if not job.metrics:
                 raise

@@ -124,14 +124,17 @@ class _OpTape(ArrayTape):
 
     def _link(self, value: Array, edges: Iterable[tuple[Any, Any]]) -> tuple[list[Node], list[Any]]:
         """Take the value; return the trainable upstreams' nodes, and what came with each."""
-        if isinstance(value, ArrayMethods) and not isinstance(value, np.ndarray):
-            raise TypeError(
-                "An op's value must be a plain array: compute it from tapes.stop_gradient(x)."
-            )
-        self.value = value if hasattr(value, "dtype") else np.asarray(value)
+        if not isinstance(value, np.ndarray):
+            if isinstance(value, ArrayMethods):
+                raise TypeError(
+                    "An op's value must be a plain array: compute it from tapes.stop_gradient(x)."
+                )
+            if not hasattr(value, "dtype"):
+                value = np.asarray(value)
+        self.value = value
         self._node = self._handle = None
         scope, nodes, kept = active.get(), [], []
-        for upstream, rule in edges:
+        for upstream, rule in edges if scope is None or scope.is_recording else ():
             node = node_for(upstream, scope)
             if node is not None:
                 nodes.append(node)

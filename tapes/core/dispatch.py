@@ -74,6 +74,8 @@ UNWRAPPED = (Operand, Tape)
 
 def value_of(operand: Any) -> Array:
     """The plain value of a tape or weight; anything else as it is."""
+    if type(operand) is np.ndarray:
+        return operand
     return operand.value if isinstance(operand, UNWRAPPED) else operand
 
 
@@ -105,7 +107,7 @@ def node_for(operand: Any, scope: Scope | None) -> Node | None:
     """The node to which an op sends this operand's delta, if it wants one."""
     if isinstance(operand, Operand):
         return operand._graph_node(scope) if operand._needs_delta(scope) else None
-    if not isinstance(operand, Tape) or not needs_delta(operand):
+    if type(operand) is np.ndarray or not isinstance(operand, Tape) or not needs_delta(operand):
         return None
     # A tape of the user's own class joins through a leaf, whose only handle will be the op's.
     handle = operand.duplicate()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -182,12 +182,17 @@ class ArrayMethods(Operand):
     def __format__(self, specification: str) -> str:
         return format(self.value, specification) if specification else repr(self)
 
-    if not TYPE_CHECKING:  # which would then accept any name
 
-        def __getattr__(self, name: str) -> Any:
-            if name in INSTEAD:
-                raise AttributeError(
-                    f"There is no attribute {name!r}.{advice(name, INSTEAD[name])}"
-                )
-            # Failing the ordinary way lets an error from inside a property speak for itself.
-            return object.__getattribute__(self, name)
+class _Absent:
+    """A tensor's member that tapes lack. A `__getattr__` would slow every other attribute down."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: object = None) -> NoReturn:
+        name = self._name
+        raise AttributeError(f"There is no attribute {name!r}.{advice(name, INSTEAD[name])}")
+
+
+for _name in INSTEAD.keys() - dir(ArrayMethods):
+    setattr(ArrayMethods, _name, _Absent(_name))

@@ -115,7 +115,9 @@ class Leaf(Node):
         self._sink = sink
 
     def raw_backward(self, delta: Array) -> None:
-        self._sink(np.asarray(delta) if isinstance(delta, _HOST_VALUES) else delta)
+        if type(delta) is not np.ndarray and isinstance(delta, _HOST_VALUES):
+            delta = np.asarray(delta)
+        self._sink(delta)
 
     def close_upstreams(self) -> None:
         self._accumulated, self._buffer = NOTHING, None

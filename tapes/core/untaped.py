@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tapes.core.dispatch import CONSTANT_OPS, OPS, apply
+from tapes.core.dispatch import CONSTANT_OPS, OPS, apply, needs_delta
 from tapes.core.methods import ArrayMethods
 from tapes.core.porting import explain
 from tapes.core.tape import Tape
@@ -20,34 +20,30 @@ from tapes.devices import from_tensor
 
 T = TypeVar("T")
 
-_rebinds: ContextVar[bool | None] = ContextVar("rebinds", default=None)
-"""Whether `a += b` makes a new value, as on a tape. None where results are plain arrays."""
+imitating = ContextVar("imitating", default=False)
+"""Whether what is computed from a weight is `Untaped`, if it is no tape."""
 
 
-def imitating_tapes(function: Callable[[], T], *, rebinds: bool = True) -> T:
-    """Call `function`, in which what is computed from a weight is `Untaped` if it is no tape.
-
-    `rebinds` is for code that also runs on tapes. The outermost call returns plain arrays.
-    """
-    outer = _rebinds.get()
-    if outer is rebinds:
-        return function()
-    token = _rebinds.set(rebinds)
+def imitating_tapes(function: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
+    """Call `function` with `imitating` set. The outermost call returns plain arrays."""
+    was_imitating, token = imitating.get(), imitating.set(True)
     try:
-        result: T = function() if outer is not None else _map(plain, function())
-        return result
+        result: Any = function(*arguments, **options)
     except Exception as error:
         explain(error)
         raise
     finally:
-        _rebinds.reset(token)
+        imitating.reset(token)
+    if not was_imitating:
+        result = result.view(np.ndarray) if type(result) is Untaped else _map(plain, result)
+    return result  # type: ignore[no-any-return]
 
 
 def untaped(value: Any) -> Any:
     """A host array or scalar of floats with a tape's methods, where tapes are imitated."""
-    kind = type(value)
-    if _rebinds.get() is None:
+    if not imitating.get():
         return value
+    kind = type(value)
     if kind is np.ndarray:
         return value.view(Untaped) if value.dtype.kind == "f" else value
     return _SCALARS[kind](value) if kind in _SCALARS else value
@@ -103,17 +99,18 @@ def _reduction(name: str) -> Callable[..., Any]:
 
 
 def _in_place(ufunc: Any) -> Callable[[Any, Any], Any]:
+    """Write in place as an array does. Where that would fail, make a new value as a tape does."""
+
     def method(self: Any, other: Any) -> Any:
         if getattr(other, "__array_ufunc__", True) is None:
             return NotImplemented
-        fits = self.flags.writeable and ufunc.signature is None
-        if (
-            _rebinds.get()
-            or not fits
-            or np.broadcast_shapes(self.shape, np.shape(other)) != self.shape
-        ):
+        if needs_delta(other) or not self.flags.writeable:
             return apply(ufunc, self, other)
-        return ufunc(self, other, out=(self,))
+        if ufunc is np.matmul:
+            fits = np.shape(other) == self.shape[-1:] * 2
+        else:
+            fits = np.broadcast_shapes(self.shape, np.shape(other)) == self.shape
+        return ufunc(self, other, out=(self,)) if fits else apply(ufunc, self, other)
 
     return method
 
@@ -132,17 +129,13 @@ class _Imitation:
 class Untaped(np.ndarray[Any, Any], _Imitation, ArrayMethods):  # type: ignore[misc]
     """An array that would be a tape in training."""
 
-    @property
-    def value(self) -> Any:
-        return self.view(np.ndarray)
-
+    value = property(np.asarray)
     __array_ufunc__ = _ufunc
     __array_priority__ = 2000  # above a tensor's, so that `array + tensor` is ours to compute
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
-        if (
-            _map(plain, given := (arguments, options)) is given
-        ):  # it lies in another kind of container
+        given = arguments, options
+        if _map(plain, given) is given:  # it lies in another kind of container
             return super().__array_function__(function, types, arguments, options)
         return _call(function, arguments, options, function)
 

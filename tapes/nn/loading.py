@@ -26,8 +26,11 @@ class LoadReport(NamedTuple):
 def values(weight: Weight) -> Array:
     """A host copy of the weight's current values."""
     if isinstance(weight, Table):
-        return to_host(weight.rows(np.arange(len(weight))))
-    return to_host(weight.value).copy()
+        copy = to_host(weight.rows(np.arange(len(weight))))
+    else:
+        copy = to_host(weight.value).copy()
+    weight._handed_out, weight._was_handed_out_here = weight._handed_out or "copy", True
+    return copy
 
 
 def load(

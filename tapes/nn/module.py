@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from collections import UserDict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from tapes.core.dispatch import Operand
-from tapes.core.untaped import imitating_tapes
+from tapes.core.untaped import imitating, imitating_tapes
 from tapes.devices import Array, array_module, from_tensor, to_host
 from tapes.nn import buffers, loading, naming
 from tapes.tables import Table
@@ -42,7 +42,9 @@ class Module:
         if arguments and not isinstance(arguments[0], _ARRAYS):
             arguments = from_tensor(arguments[0]), *arguments[1:]
         try:
-            return imitating_tapes(partial(self.forward, *arguments, **options))
+            if imitating.get():
+                return self.forward(*arguments, **options)
+            return imitating_tapes(self.forward, *arguments, **options)
         except ValueError as error:
             if self._buffers and "read-only" in str(error):
                 error.add_note(buffers.READ_ONLY.format(type(self).__name__))
@@ -126,12 +128,11 @@ class Module:
         return weights
 
     def _adopt(self, parts: Mapping[str, object]) -> None:
-        """Name the weights of new parts. The other parts are visited only if they can matter."""
+        """Name the weights of new parts. They meet the others' when the module is next used."""
         weights = _once(pair for name, part in parts.items() for pair in _weights_in(name, part))
-        if any(map(naming.has_history, weights.values())):
-            self._name_weights()
-        else:
+        if weights:
             naming.name_weights(weights)
+            naming.link_to_earlier(weights, vars(self).setdefault("_first_names", _FirstNames()))
 
     def _members(self) -> Iterable[tuple[str, object]]:
         return vars(self).items()
@@ -178,26 +179,42 @@ class Module:
         return "\n".join(lines)
 
 
+class _FirstNames(UserDict[int, str]):
+    """From a weight's origin to its first name in a module. Not a dict, so walks pass over it."""
+
+
 _ARRAYS = (np.ndarray, Operand)
+_SEQUENCES = (list, tuple)
 _HOLDERS = (Weight, Module, list, tuple, dict)
+_PLAIN = frozenset({bool, int, float, str, type(None), _FirstNames})  # quicker than isinstance
 
 
-def _walk(path: str, part: object, above: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
+def _walk(path: str, part: object) -> list[tuple[str, object]]:
     """Every weight and module under every path to it, except paths that go round in a circle."""
+    found: list[tuple[str, object]] = []
+    _visit(path, part, (), found)
+    return found
+
+
+def _visit(path: str, part: object, above: tuple[int, ...], found: list[Any]) -> None:
+    members: Iterable[tuple[Any, object]]
+    if isinstance(part, Weight):
+        found.append((path, part))
     if id(part) in above:
         return
-    members: Iterable[tuple[Any, object]] = ()
-    if isinstance(part, Weight | Module):
-        yield path, part
     if isinstance(part, Module):
+        found.append((path, part))
         members = part._members()
     elif isinstance(part, dict):
         members = part.items()
-    elif isinstance(part, list | tuple):
+    elif isinstance(part, _SEQUENCES):
         members = enumerate(part)
+    else:
+        return
+    above = (*above, id(part))
     for name, member in members:
-        if isinstance(member, _HOLDERS):
-            yield from _walk(buffers.join(path, str(name)), member, (*above, id(part)))
+        if type(member) not in _PLAIN and isinstance(member, _HOLDERS):
+            _visit(buffers.join(path, str(name)), member, above, found)
 
 
 def _once(parts: Iterable[tuple[str, Part]]) -> dict[str, Part]:

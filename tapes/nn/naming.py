@@ -1,21 +1,21 @@
 """Naming a model's weights, and keeping their initial values right as the model is put together.
 
-A lazy weight is drawn from its name, and that name grows each time its layer is nested. Values that
-were copied or read before then would go wrong in two ways: a copy would part from its original, and
-two layers that were both still called "weight" would start alike.
+A lazy weight is drawn from its name, and that name grows each time its layer is nested. So a copy
+would part from its original, and two layers that were read while both were called "weight" would
+start alike. A clone is known by its origin, and any other copy by being exactly equal to values
+that were handed out.
 """
 
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
-from itertools import combinations
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping
 from typing import TypeVar
 
 import numpy as np
 
-from tapes.devices import Array, on_host
-from tapes.weight import Reading, Weight, sample_of
+from tapes.devices import to_host
+from tapes.weight import Weight
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
@@ -24,23 +24,29 @@ Weights = Mapping[str, Weight]
 
 def name_weights(weights: Weights) -> None:
     """Tell each weight its name, and reconcile those that were copied or read under another."""
+    has_history = False
     for name, weight in weights.items():
         # A name only gets longer, so the outermost module decides it, whichever is asked first.
-        if not weight.name or name.count(".") > weight.name.count("."):
+        if weight.name != name and (not weight.name or name.count(".") > weight.name.count(".")):
             weight.name = name
+        if weight._drawn_as or weight._handed_out or weight._read_as not in (None, weight.name):
+            has_history = True
     if len({weight.name for weight in weights.values()}) < len(weights):  # from other models
+        has_history = True
         for name, weight in weights.items():
             weight.name = name
-    if any(map(has_history, weights.values())):
+    if has_history or len({w._origin or id(w) for w in weights.values()}) < len(weights):
         _pin_sources_of_copies(weights)
         _link_clones(weights)
-        _redraw_collisions(weights)
-        _warn_of_kept_collisions(weights)
+        _separate_namesakes(weights)
 
 
-def has_history(weight: Weight) -> bool:
-    """Whether the weight was read or cloned, so that its values depend on the others in a model."""
-    return bool(weight._readings or weight._origin)
+def link_to_earlier(weights: Weights, first_names: MutableMapping[int, str]) -> None:
+    """Draw new clones under the name that their origin first had in a module, without a walk."""
+    for name, weight in weights.items():
+        if weight._origin and (first := first_names.setdefault(weight._origin, name)) != name:
+            leader = weights[first]._drawn_as.get(first, first) if first in weights else first
+            weight._drawn_as = {**weight._drawn_as, name: leader}
 
 
 def warn(message: str) -> None:
@@ -53,151 +59,106 @@ def warn(message: str) -> None:
 
 def _pin_sources_of_copies(weights: Weights) -> None:
     """Given values are kept in a run, so a weight that they were copied from keeps its own too."""
-    sources = _grouped(
-        (reading.sample, (weight, reading))
+    sources = [
+        weight
         for weight in weights.values()
-        if weight._is_lazy and not weight._is_pinned
-        for reading in weight._readings
+        if weight._handed_out and weight._read_as and weight._is_lazy and not weight._is_pinned
+    ]
+    if not sources:
+        return
+    # A training loop comes here at every step, so one element rules most pairs out.
+    copies = _grouped(
+        (weight._data.item(0), weight)
+        for weight in weights.values()
+        if type(weight._data) is np.ndarray and weight._data.size
     )
-    for copy in weights.values() if sources else ():
-        if copy._data is None or not on_host(copy._data):
+    alike = _grouped((source._first_value(), source) for source in sources)
+    for first, group in alike.items():
+        found = copies.get(first, [])
+        if not found or (len(group) == len(found) == 1 and found[0] is group[0]):
             continue
-        own = {reading.sample for reading in copy._readings} if copy._is_lazy else set()
-        for sample in {sample_of(copy._data), sample_of(copy._data.T)} - own:
-            for source, reading in sources.get(sample, ()):
-                if _looks_drawn(sample) and not source.is_given:
-                    source._read_as(reading)
-                    source._is_pinned = True
+        given = {
+            (array.shape, array.astype(np.float64).tobytes())
+            for copy in found
+            if copy.is_given
+            for array in (copy.value, copy.value.T)
+        }
+        for source in group if given else ():
+            if not source.is_given:
+                values = source._draw(0, source._local_name).astype(np.float64)
+                source._is_pinned = (values.shape, values.tobytes()) in given
 
 
 def _link_clones(weights: Weights) -> None:
     """Weights that were cloned from one are drawn under one name."""
     lazy = ((w._origin, name) for name, w in weights.items() if w._origin and w._is_lazy)
     for names in _grouped(lazy).values():
+        if len(names) == 1 and not weights[names[0]]._drawn_as:
+            continue
         # A frozen one lends the name: no checkpoint holds its values, so they must not move.
         leader = min(names, key=lambda name: weights[name].is_trainable)
-        first = min((weights[n] for n in names), key=lambda w: (not w._is_pinned, not w._reading))
+        first = max(
+            (weights[name] for name in names),
+            key=lambda w: (w._is_pinned, w._handed_out == "data", bool(w._read_as)),
+        )
         for name in names:
             clone = weights[name]
             if clone._drawn_as.get(name, name) != leader:
                 clone._drawn_as = {**clone._drawn_as, name: leader}
-            if first._reading and first._reading != clone._reading and not clone.is_given:
-                clone._read_as(first._reading)
-            if first._is_pinned:
+            if first._read_as not in (None, clone._read_as) and _can_be_redrawn(clone):
+                clone._redraw(first._read_as)
+            if first._is_pinned and clone._read_as == first._read_as:
                 clone._is_pinned = True
 
 
-def _redraw_collisions(weights: Weights) -> None:
-    """Unchanged weights that were read under one name go back to their own draws."""
-    readers = _grouped(
-        ((reading, weight.shape), name)
-        for name, weight in weights.items()
-        for reading in weight._readings
-    )
-    for (reading, _), names in readers.items():
-        if len({_lineage(weights[name]) for name in names}) < 2:
-            continue
-        stale = {name: weights[name] for name in names if _is_stale(weights[name], reading)}
-        for weight in stale.values():
-            weight._read_as(None)
-        # Writing one's `data` into the other's changes no value, and so leaves no trace.
-        if len(set(map(_lineage, stale.values()))) > 1 and any(
-            weight._was_exposed for weight in stale.values()
-        ):
-            warn(
-                f"The data of {_listed(stale)} was read while each was still named "
-                f"{reading.name!r}, which gave them the same values. They now get different ones. "
-                "Read it after the layers have joined their model; to make one a copy of another, "
-                "use load_state_dict or copy.deepcopy."
-            )
-
-
-def _is_stale(weight: Weight, reading: Reading) -> bool:
-    return (
-        weight._reading == reading
-        and reading.name != weight._drawn_as.get(weight.name, weight.name)
-        and _looks_drawn(reading.sample)
-        and not _is_kept(weight)
-    )
-
-
-def _warn_of_kept_collisions(weights: Weights) -> None:
-    """Values that were changed cannot be drawn again, as the change cannot be repeated."""
-    readers = _grouped((w._reading.name, name) for name, w in weights.items() if w._reading)
+def _separate_namesakes(weights: Weights) -> None:
+    """Of weights that were drawn under one name, redraw the unchanged and warn of the rest."""
+    readers = _grouped((w._read_as, name) for name, w in weights.items() if w._read_as)
     for early_name, names in readers.items():
-        group = {name: weights[name] for name in names if not weights[name]._was_reported}
-        states = {name: (name, len(group), w._is_lazy, w._is_pinned) for name, w in group.items()}
-        # Comparing takes long, and a training loop names the weights at every step.
-        if len(group) < 2 or all(group[name]._compared_as == states[name] for name in group):
+        if len(names) < 2 or _origins(weights[name] for name in names) < 2:
             continue
-        for name, weight in group.items():
-            weight._compared_as = states[name]
-        kept = [name for name, weight in group.items() if _is_kept(weight)]
-        pairs = (
-            pair for pair in combinations(kept, 2) if _are_alike(*map(group.__getitem__, pair))
-        )
-        if alike := list(dict.fromkeys(name for pair in pairs for name in pair)):
-            for name in alike:
-                group[name]._was_reported = True
+        for twins in _grouped((weights[name].shape, weights[name]) for name in names).values():
+            families = _grouped((weight._origin, weight) for weight in twins)
+            for clones in families.values() if len(families) > 1 else ():
+                # A layer may have been trained on top of a frozen one.
+                if all(w.is_trainable and _was_read_early(w) for w in clones):
+                    for clone in clones if all(map(_can_be_redrawn, clones)) else ():
+                        clone._redraw(None)
+        kept = [n for n in names if not weights[n]._was_reported and _keeps_its_draw(weights[n])]
+        if _origins(weights[name] for name in kept) > 1:
+            for name in kept:
+                weights[name]._was_reported = True
+            *others, last = map(repr, kept if len(kept) < 7 else [*kept[:5], kept[-1]])
+            more = f", {len(kept) - 6} more" if len(kept) > 6 else ""
             warn(
-                f"{_listed(alike)} start from the same random numbers, for any seed: each was "
-                f"read while it was still named {early_name!r}, and then changed or copied. Do "
-                "that after the layers have joined their model, which gives each its own name."
+                f"{', '.join(others)}{more} and {last} start from the same random numbers, for any "
+                f"seed: each was read while it was still named {early_name!r}, and then changed or "
+                "copied. Do that after the layers have joined their model, which gives each its "
+                "own name. To replace all the values, assign weight.data without reading it."
             )
 
 
-def _are_alike(left: Weight, right: Weight) -> bool:
-    """Whether most values are equal or in one ratio, although neither is a copy of the other."""
-    if _lineage(left) == _lineage(right) or not on_host(left._data) or not on_host(right._data):
-        return False
-    if any(
-        source._is_pinned and not copy._is_lazy and np.array_equal(source.value, copy.value)
-        for source, copy in ((left, right), (right, left))
-    ):
-        return False
-    samples = [_values(_sample(weight)) for weight in (left, right)]
-    a, b = (sample[: min(map(len, samples))] for sample in samples)
-    both = _is_informative(a) & _is_informative(b)
-    if not (_looks_drawn(a.tobytes()) and both.any()):
-        return False
-    ratios = a[both] / b[both]
-    usual = np.median(ratios) if len(ratios) > 1 else 1
-    tolerance = 4 * max(np.finfo(dtype).eps for dtype in (left.dtype, right.dtype, np.float32))
-    return bool(np.isclose(ratios, usual, tolerance, 0).mean() > 0.5)
+def _was_read_early(weight: Weight) -> bool:
+    return weight._read_as != weight._drawn_as.get(weight.name, weight.name)
 
 
-def _is_kept(weight: Weight) -> bool:
-    return weight._is_pinned or weight.is_given
+def _can_be_redrawn(weight: Weight) -> bool:
+    """The caller may still hold the array that `data` gave, and write to it."""
+    return not (weight._handed_out == "data" or weight._is_pinned or weight.is_given)
 
 
-def _lineage(weight: Weight) -> Hashable:
-    return weight._origin or id(weight)
+def _keeps_its_draw(weight: Weight) -> bool:
+    """Whether a run would start from the values that were read, or from something made of them."""
+    if not weight._read_as or not weight.is_given:
+        return weight._is_pinned and bool(weight._read_as)
+    values = to_host(weight._data)
+    if not values.any() or (values.size > 1 and values.min() == values.max()):
+        weight._read_as = None  # a constant has replaced the draw
+    return bool(weight._read_as)
 
 
-def _sample(weight: Weight) -> bytes:
-    if weight._data is None:
-        assert weight._reading
-        return weight._reading.sample
-    return sample_of(weight._data)
-
-
-def _values(sample: bytes) -> Array:
-    return np.frombuffer(sample, np.float32)
-
-
-def _is_informative(values: Array) -> Array:
-    return np.isfinite(values) & (values != 0) & (values != 1)
-
-
-def _looks_drawn(sample: bytes) -> bool:
-    """Whether the values are more than a constant or an identity, which weights share by design."""
-    values = _values(sample)
-    return len(set(values[_is_informative(values)].tolist())) >= max(1, min(2, len(values)))
-
-
-def _listed(names: Iterable[str]) -> str:
-    *others, last = map(repr, names)
-    return f"{', '.join(others)} and {last}"
+def _origins(weights: Iterable[Weight]) -> int:
+    return len({weight._origin for weight in weights})
 
 
 def _grouped(pairs: Iterable[tuple[Key, T]]) -> dict[Key, list[T]]:

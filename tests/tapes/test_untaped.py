@@ -18,10 +18,12 @@ X = np.random.default_rng(0).standard_normal((4, 3), np.float32)
 
 
 def residual(h):
-    kept = h
+    h = h * 2
     h += 1
     h /= np.sqrt(2)
-    return h * kept
+    h @= X[:3]
+    h @= X.T
+    return h
 
 
 def widened(h):
@@ -77,11 +79,37 @@ def test_what_works_on_a_tape_works_without_one(use):
     found = [model(X), evaluate(lambda: model(X), rng=None)]
     found.append(in_training(tapes.no_grad()(lambda: model(X))))
     found.append(in_training(lambda: model.freeze()(X)))
-    if use != "residual":
-        found.append(evaluate(lambda: model.use(model.layer(X)), rng=None))
+    found.append(evaluate(lambda: model.use(model.layer(X)), rng=None))
     for result in found:
         assert type(result) is type(expected)
         np.testing.assert_allclose(result, expected, 1e-6, strict=True)
+
+
+def written_through_views(h):
+    for row in h:
+        row -= row.max()
+    left = h[:, :2]
+    left *= 0
+    h += np.ones(3)
+    return h
+
+
+def test_in_place_operators_write_as_on_an_array():
+    model = Model(written_through_views).freeze()
+    expected = written_through_views(model.layer(X))
+    for found in model(X), evaluate(lambda: model(X), rng=None), in_training(lambda: model(X)):
+        np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_a_tape_added_to_a_frozen_layers_result_keeps_its_gradient():
+    frozen, weight = nn.Linear(3, 3).freeze(), tapes.Weight(np.zeros(3, np.float32))
+
+    def loss(weight):
+        h = frozen(X)
+        h += weight
+        return h.sum()
+
+    assert tapes.grad(loss)(weight).tolist() == [4, 4, 4]
 
 
 def test_no_member_of_a_tape_is_missing():

@@ -1,6 +1,7 @@
 """Copies, sparse tables and a tape's methods, through whole runs."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from workers import Job, train
 X = np.random.default_rng(0).standard_normal((8, 2), np.float32)
 
 
-def run(model, loss, folder, seed=0):
+def run(model, loss, folder, seed=0, **options):
     data = {"x": X, "id": np.arange(8) % 3}
     job = Job(
         model=model,
@@ -25,7 +26,7 @@ def run(model, loss, folder, seed=0):
         steps=2,
         seed=seed,
     )
-    return train(job, workers=0, run_dir=folder)
+    return train(job, workers=0, run_dir=folder, **options)
 
 
 def loaded(layer):
@@ -60,6 +61,38 @@ def test_a_frozen_clone_is_where_its_original_started(tmp_path):
     layer = nn.Linear(2, 2)
     result = run(nn.ModuleList([layer, copy.deepcopy(layer).freeze()]), distance, tmp_path, 5)
     assert result.metrics["loss"] == 0
+
+
+def frozen_source():
+    layer = nn.Linear(2, 2)
+    return nn.ModuleList([loaded(layer), layer.freeze()])
+
+
+def frozen_clones():
+    layer = nn.Linear(2, 2)
+    return nn.ModuleList([layer, *(copy.deepcopy(layer).freeze() for _ in range(2))])
+
+
+@pytest.mark.parametrize(("build", "moved"), [(frozen_source, "1"), (frozen_clones, "2")])
+def test_a_frozen_weight_that_was_stored_as_drawn_from_its_name_must_be(tmp_path, build, moved):
+    run(build(), side_by_side, tmp_path, 1)
+    run(build(), side_by_side, tmp_path, 1, resume=True)
+    stored = json.loads((tmp_path / "run.json").read_text())
+    arrays, seeded = stored["job"]["model"], " frozen with values from the seed"
+    summed = [name for name in arrays if "checksum" in arrays[name]]
+    assert summed == [f"{moved}.weight", f"{moved}.bias"]
+    arrays |= {name: arrays[name].split(" frozen")[0] + seeded for name in summed}
+    (tmp_path / "run.json").write_text(json.dumps(stored))
+    with pytest.raises(ValueError, match=f"{moved}.weight was .*from the seed and is now .*checks"):
+        run(build(), side_by_side, tmp_path, 1, resume=True)
+
+
+def test_data_that_was_only_looked_at_gets_no_warning_in_a_run(tmp_path, recwarn):
+    layers = nn.Linear(2, 2), nn.Linear(2, 2)
+    assert all(layer.weight.data.std() for layer in layers)
+    model = run(nn.ModuleList(layers), side_by_side, tmp_path).model
+    assert np.subtract(*(model.state_dict()[f"{i}.weight"] for i in "01")).all()
+    assert not [each for each in recwarn if "same random" in str(each.message)]
 
 
 def test_a_weight_given_to_a_sparse_layer_is_trained_by_row(tmp_path):

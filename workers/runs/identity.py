@@ -101,8 +101,10 @@ def _describe_job(plan: Plan) -> dict[str, Any]:
     for name, weight in model.named_weights().items():
         arrays[name] = f"{weight.dtype} {weight.shape}"
         if not weight.is_trainable:  # its values come from the job, not from a checkpoint
-            given = weight.is_given and f"checksum {checksum(weight.initial(job.seed, name)):08x}"
-            arrays[name] += f" frozen with {given or 'values from the seed'}"
+            source = "values from the seed"
+            if not weight._follows_seed(job.seed, name):
+                source = f"checksum {checksum(weight.initial(job.seed, name)):08x}"
+            arrays[name] += f" frozen with {source}"
     arrays |= {name: f"{each.dtype} {each.shape}" for name, each in model.named_buffers().items()}
     return {
         "model": arrays,

@@ -56,7 +56,7 @@ def starts(model, seed):
         return list(model.state_dict().values())
     weights = pickle.loads(pickle.dumps(model.named_weights()))
     return [
-        weight.initial_rows(seed, name, np.arange(len(weight)))
+        weight.initial_lookup(seed, name)(np.arange(len(weight)))
         if weight.is_sparse
         else weight.initial(seed, name)
         for name, weight in weights.items()
@@ -83,11 +83,15 @@ def set_one(layer):
     weights_of(layer)[0].data[-1, -1] = 7
 
 
+def assign_halved(layer):
+    weights_of(layer)[0].data = weights_of(layer)[0].data * 0.5
+
+
 def reload_halved(layer):
     layer.load_state_dict({name: x / 2 for name, x in layer.state_dict().items()})
 
 
-@pytest.mark.parametrize("change", [halve, halve_in_place, set_one, reload_halved])
+@pytest.mark.parametrize("change", [halve, halve_in_place, set_one, assign_halved, reload_halved])
 def test_layers_changed_before_they_are_named_get_a_warning(build, nest, change):
     def model():
         parts = build(), build()
@@ -95,6 +99,7 @@ def test_layers_changed_before_they_are_named_get_a_warning(build, nest, change)
             change(part)
         with pytest.warns(UserWarning, match=r"0\.\S*' and '\S*1\.\S*' start from.*joined"):
             (whole := nest(*parts)).named_weights()
+        whole.named_weights()  # only once
         return whole
 
     np.testing.assert_equal(starts(model(), 3), starts(model(), 3))
@@ -103,7 +108,7 @@ def test_layers_changed_before_they_are_named_get_a_warning(build, nest, change)
 def test_other_sizes_and_scales_get_the_warning_too():
     users, items = nn.Embedding(50, 4), nn.Embedding(80, 4, sparse=True)
     users.weight.data *= 0.1
-    items.weight.data *= 0.3
+    items.weight.data += 2
     with pytest.warns(UserWarning, match="'users.weight' and 'items.weight'") as caught:
         nn.ModuleDict({"users": users, "items": items})
     assert caught[0].filename == __file__
@@ -113,12 +118,15 @@ def test_layers_changed_afterwards_or_overwritten_get_none(build, nest):
     rng = np.random.default_rng(0)
     late, random, constant = ([build(), build()] for _ in range(3))
     for one, other in zip(random, constant, strict=True):
-        weights_of(one)[0].data[...] = rng.normal(size=weights_of(one)[0].shape)
+        call(one)
+        weights_of(one)[0].data = rng.normal(size=weights_of(one)[0].shape)
         weights_of(other)[0].data.fill(0.1)
     model = nest(*late, *random, *constant)
     model.named_weights()
     for layer in late:
         halve(layer)
+    for layer in constant:
+        set_one(layer)
     assert len(np.unique(by_part(model, 3, 6)[:4], axis=0)) == 4
 
 
@@ -132,12 +140,72 @@ def test_reading_layers_before_they_are_named_changes_nothing(build, nest, read)
         np.testing.assert_equal(starts(model, seed), starts(unread, seed))
 
 
-def test_data_that_may_have_been_copied_in_place_gets_a_warning():
+def test_data_that_was_only_looked_at_is_left_to_the_seed(build, nest):
+    parts = build(), build()
+    for part in parts:
+        weights_of(part)[0].data.std()
+    model = nest(*parts)
+    np.testing.assert_equal(starts(model, 3), starts(nest(build(), build()), 3))
+    bound = copy.deepcopy(model)  # as a worker does
+    for name, weight in bound.named_weights().items():
+        weight.data = weight.initial(3, name)
+    bound.named_weights()
+
+
+def test_an_array_that_data_gave_stays_the_weights(nest):
     a, b = LAYERS["linear"](), LAYERS["linear"]()
-    b.weight.data[...] = a.weight.data
-    with pytest.warns(UserWarning, match="'0.weight' and '1.weight'.*load_state_dict"):
-        model = nn.Sequential(a, b)
-    assert (a.weight.data != b.weight.data).all() and not model[0].weight.is_given
+    held, _ = a.weight.data, b.weight.data
+    nest(a, b).named_weights()
+    held[:] = 7
+    assert (a.weight.data == 7).all()
+
+
+def test_layers_that_were_used_and_then_loaded_get_no_warning(build, nest):
+    rng, parts = np.random.default_rng(0), (build(), build())
+    state = {name: rng.normal(size=x.shape) for name, x in build().state_dict().items()}
+    for part in parts:
+        call(part)
+        part.load_state_dict(state)
+    np.testing.assert_array_equal(*by_part(nest(*parts), 3))
+
+
+def test_constants_have_no_history():
+    parts = nn.LayerNorm(3), nn.LayerNorm(3), nn.LayerNorm(3)
+    parts[0].weight.data[0] = parts[1].weight.data[0] = 7
+    model = nn.Sequential(*parts, loaded(parts[2], nn.LayerNorm(3)))
+    assert not any(weight._is_pinned for weight in weights_of(model))
+
+
+def reassign(layer):
+    weights_of(layer)[0].data = weights_of(layer)[0].data.copy()
+
+
+def load_from_outside(layer):
+    loaded(LAYERS["linear"](), layer)
+
+
+@pytest.mark.parametrize("give", [reassign, load_from_outside])
+def test_a_layer_that_was_only_called_is_nobodys_source(nest, give):
+    a, b = LAYERS["linear"](), LAYERS["linear"]()
+    call(a)
+    give(b)
+    assert np.subtract(*by_part(nest(a, b), 3)).all()
+
+
+def test_used_layers_that_are_frozen_keep_their_values():
+    parts = LAYERS["linear"]().freeze(), LAYERS["linear"]().freeze()
+    before = [part(np.eye(2)) for part in parts]
+    np.testing.assert_equal([part(np.eye(2)) for part in nn.Sequential(*parts)], before)
+
+
+@pytest.mark.parametrize("add", [nn.ModuleList.append, lambda m, x: setattr(m, f"a{id(x)}", x)])
+def test_adding_a_layer_does_not_visit_the_others(monkeypatch, add):
+    template, model = LAYERS["linear"](), nn.ModuleList()
+    clones = [copy.deepcopy(template) for _ in range(5)]
+    monkeypatch.setattr(nn.ModuleList, "_members", None)
+    for clone in clones:
+        add(model, clone)
+    assert len({clone.weight.data.tobytes() for clone in clones}) == 1
 
 
 def test_a_layer_that_was_used_keeps_its_values_when_it_is_nested(build, nest):
@@ -175,11 +243,8 @@ CLONERS = {
 COPIERS = CLONERS | {f.__name__: f for f in (loaded, loaded_after_use, assigned)}
 
 
-@pytest.mark.parametrize(
-    ("before", "copier"),
-    # The pair that is left out cannot be told from two layers that were each halved.
-    [(f, c) for f in (id, call, halve) for c in COPIERS if (f, c) != (halve, "loaded_after_use")],
-)
+@pytest.mark.parametrize("copier", COPIERS)
+@pytest.mark.parametrize("before", [id, call, halve])
 def test_a_copy_is_equal_for_any_seed(build, nest, copier, before):
     original = build()
     before(original)
@@ -209,9 +274,18 @@ def test_single_weights_are_copied_too():
     np.testing.assert_array_equal([transposed.T, *others], [first] * 3)
 
 
+def test_a_copy_leaves_a_third_layer_alone(build, nest):
+    a, other = build(), build()
+    twin = loaded(a, build())
+    call(other)
+    for seed in 3, None:
+        first, second, third = by_part(nest(a, twin, other), seed, 3)
+        assert (first == second).all() and (first != third).any()
+
+
 def test_a_copy_of_one_of_two_equal_layers_gets_a_warning():
     a, other = LAYERS["linear"](), LAYERS["linear"]()
-    call(other)
+    other.state_dict()
     with pytest.warns(UserWarning, match="'0.weight' and '1.weight' start from the same"):
         model = Holder(a, other, loaded(a, LAYERS["linear"]()))
         model.named_weights()
@@ -247,10 +321,10 @@ def test_a_changed_table_is_hashed_once(monkeypatch):
     changed.data[777] = read.data[0]
     sizes, sha256 = [], hashlib.sha256
     monkeypatch.setattr(hashlib, "sha256", lambda x: sizes.append(len(x)) or sha256(x))
-    look_up = read.initial_lookup(3, "weight")
+    in_changed, in_read = (table.initial_lookup(3, "weight") for table in (changed, read))
     for ids in np.arange(1000).reshape(10, -1):
-        np.testing.assert_array_equal(changed.initial_rows(3, "weight", ids), changed.data[ids])
-        look_up(ids)
+        np.testing.assert_array_equal(in_changed(ids), changed.data[ids])
+        in_read(ids)
     assert sizes.count(1000) == 2
 
 

@@ -17,10 +17,10 @@ def test_a_row_depends_on_seed_name_and_id_alone(width):
     ids = np.random.default_rng(0).integers(5000, size=1237)
     for part in ids, ids[:1], ids[:0]:
         np.testing.assert_array_equal(
-            table.initial_rows(3, "users", part), whole[part], strict=True
+            table.initial_lookup(3, "users")(part), whole[part], strict=True
         )
     for seed, name in (4, "users"), (3, "items"):
-        assert (table.initial_rows(seed, name, ids) != whole[ids]).all()
+        assert (table.initial_lookup(seed, name)(ids) != whole[ids]).all()
 
 
 def test_rows_are_independent_standard_normals():
@@ -34,7 +34,7 @@ def test_given_rows_are_kept():
     given = np.arange(12.0).reshape(4, 3)
     table = nn.Embedding.from_pretrained(given, sparse=True).weight
     assert not table.is_trainable
-    np.testing.assert_array_equal(table.initial_rows(1, "any", np.array([1, 3])), given[1::2])
+    np.testing.assert_array_equal(table.initial_lookup(1, "any")(np.array([1, 3])), given[1::2])
 
 
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
