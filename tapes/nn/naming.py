@@ -136,6 +136,27 @@ def _separate_namesakes(weights: Weights) -> None:
                 "copied. Do that after the layers have joined their model, which gives each its "
                 "own name. To replace all the values, assign weight.data without reading it."
             )
+        _warn_of_untraceable_copies({name: weights[name] for name in names})
+
+
+def _warn_of_untraceable_copies(namesakes: Weights) -> None:
+    """Writing one's `data` into another's changes no value, and so leaves no trace."""
+    exposed = _grouped(
+        (weight.shape, name)
+        for name, weight in namesakes.items()
+        if weight._handed_out == "data" and not weight._was_reported and _was_read_early(weight)
+    )
+    for names in (each for each in exposed.values() if len(each) > 1):
+        lazy = {n: w for n in names if not ((w := namesakes[n])._is_pinned or w.is_given)}
+        if _origins(lazy.values()) > 1:
+            for weight in lazy.values():
+                weight._was_reported = True
+            first, *_, last = lazy
+            warn(
+                f"The data of {first!r} and {last!r} was read before they joined their model. They "
+                "are equal for now, but a run draws each anew. Read it afterwards; to make one a "
+                "copy of the other, use load_state_dict or assign to weight.data."
+            )
 
 
 def _was_read_early(weight: Weight) -> bool:

@@ -144,7 +144,9 @@ def test_data_that_was_only_looked_at_is_left_to_the_seed(build, nest):
     parts = build(), build()
     for part in parts:
         weights_of(part)[0].data.std()
-    model = nest(*parts)
+    with pytest.warns(UserWarning, match="equal for now, but a run draws each anew"):
+        model = nest(*parts)
+        model.named_weights()
     np.testing.assert_equal(starts(model, 3), starts(nest(build(), build()), 3))
     bound = copy.deepcopy(model)  # as a worker does
     for name, weight in bound.named_weights().items():
@@ -155,7 +157,8 @@ def test_data_that_was_only_looked_at_is_left_to_the_seed(build, nest):
 def test_an_array_that_data_gave_stays_the_weights(nest):
     a, b = LAYERS["linear"](), LAYERS["linear"]()
     held, _ = a.weight.data, b.weight.data
-    nest(a, b).named_weights()
+    with pytest.warns(UserWarning, match="equal for now"):
+        nest(a, b).named_weights()
     held[:] = 7
     assert (a.weight.data == 7).all()
 
