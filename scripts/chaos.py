@@ -34,7 +34,7 @@ from workers.runs import RunDirectory
 
 WORKERS, SERVERS = 2, 2
 HANG_SECONDS = 180
-_SLOT_SECONDS = 0.01
+_SLOT_SECONDS = 0.02
 _HEALTHY_STEPS = 30
 _COMMANDS = {
     "raylet": r"^\S*/raylet ",
@@ -53,6 +53,11 @@ class Blow(NamedTuple):
     @property
     def is_fatal(self) -> bool:
         return self.signal == signal.SIGKILL and self.victim in ("raylet", "GCS", "driver")
+
+    @property
+    def frequency(self) -> int:
+        """One that takes a restart of the run costs far more time than the others."""
+        return 1 if self.at_start or self.is_fatal else 4
 
     def __str__(self) -> str:
         article = "the" if self.victim in ("raylet", "GCS", "driver") else "a" + "n" * self.at_start
@@ -112,7 +117,7 @@ def wait_for(condition: Callable[[], T | None], otherwise: Callable[[], str]) ->
     while not (found := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(otherwise())
-        time.sleep(0.05)
+        time.sleep(0.1)
     return found
 
 
@@ -286,14 +291,17 @@ def main() -> None:
     logging.getLogger("tapefleet").setLevel(logging.ERROR)
     count = arguments.faults // len(arguments.transports)
 
-    def disturb_evenly(transport: str) -> list[Fault]:
-        rng, repeats = random.Random(f"{arguments.seed} {transport}"), -(-count // len(BLOWS))
-        faults = disturb(transport, rng.sample(BLOWS * repeats, count), arguments.seed)
+    def disturb_at_random(transport: str) -> list[Fault]:
+        mix = [blow for blow in BLOWS for _ in range(blow.frequency)]
+        blows = random.Random(f"{arguments.seed} {transport}").sample(
+            mix * -(-count // len(mix)), count
+        )
+        faults = disturb(transport, blows, arguments.seed)
         print(f"{transport}: {count} faults, and the clean run's fingerprint", file=sys.stderr)
         return faults
 
     with ThreadPoolExecutor() as threads:
-        faults = list(chain.from_iterable(threads.map(disturb_evenly, arguments.transports)))
+        faults = list(chain.from_iterable(threads.map(disturb_at_random, arguments.transports)))
     print("| Fault | Count | Next step: median, worst | Lost steps regained: worst |")
     print("|---|---|---|---|")
     for blow in BLOWS:
