@@ -118,20 +118,21 @@ def test_what_belongs_to_a_process_or_a_node_stays_its_own(project):
             """,
         own_paths="""
             import os, threading, types, own_lazy
-            HERE = os.environ["OWN_FOLDER"]
+            HERE, OUTPUT, HALF = os.environ["OWN_FOLDER"], "out", None
             SETTINGS = types.SimpleNamespace(lock=threading.Lock(), more={"at": HERE, "scale": 1})
             def read():
-                return HERE, SETTINGS.more, own_lazy.query()
+                return HERE, SETTINGS.more, own_lazy.query(), HALF(4)
             """,
     )
     with environment({"OWN_FOLDER": "/driver"}):
         module = importlib.import_module("own_paths")
     module.SETTINGS.more["scale"] = 5
+    module.OUTPUT, module.HALF = "/driver/out", lambda x: x / 2
     module.read()
     crate = pickling.crate(module.read, across_nodes=True)
     del sys.modules["own_paths"], sys.modules["own_lazy"]
     with environment({"OWN_FOLDER": "/node"}):
-        assert crate.open()() == ("/node", {"at": "/node", "scale": 5}, 7)
+        assert crate.open()() == ("/node", {"at": "/node", "scale": 5}, 7, 2)
 
 
 def test_only_the_modules_that_a_job_leads_to_are_sent(project):

@@ -14,7 +14,10 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 State: TypeAlias = dict[str, dict[tuple[str, ...], bytes | None]]
-"""By module, and by the names that lead to each value: its pickle, or None if it cannot be sent."""
+"""By module, and by the names that lead to each value: its pickle.
+
+That is empty for what belongs to its node, and None for what cannot be sent.
+"""
 Dumps: TypeAlias = Callable[[Any], bytes]
 
 _IMPORTS = "IMPORT_NAME", "IMPORT_FROM"
@@ -86,8 +89,8 @@ def restore(state: State, dumps: Dumps) -> None:
 
 def _differs(own: bytes | None, pickled: bytes, dumps: Dumps) -> bool:
     """Equal values can pickle differently, but seldom after the same round trip."""
-    if own is None or own == pickled:
-        return own is None
+    if not own or own == pickled:
+        return not own
     return dumps(pickle.loads(own)) != dumps(pickle.loads(pickled))
 
 
@@ -116,7 +119,7 @@ def _pickles(
             continue
         yield (*path, name), pickled
         is_own_class = isinstance(value, type) and value.__module__ == home
-        if (is_own_class or pickled is None) and len(path) < _DEEPEST:
+        if (is_own_class or not pickled) and len(path) < _DEEPEST:
             yield from _pickles(value, dumps, (*path, name))
 
 

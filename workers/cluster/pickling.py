@@ -156,14 +156,22 @@ class _LimitedStream(io.BytesIO):
         return super().write(data)
 
 
+class _NodesOwnError(Exception):
+    pass
+
+
 class _GlobalPickler(_Pickler):
     def persistent_id(self, value: object) -> None:
         """An absolute path, as from `__file__`, may hold on one node only: each keeps its own."""
-        if self._across_nodes and isinstance(value, str | PurePath) and os.path.isabs(value):
-            raise pickle.PicklingError
+        is_path = self._across_nodes and isinstance(value, str | PurePath) and os.path.isabs(value)
+        if is_path and not str(value).endswith(".py"):  # which every function's code names
+            raise _NodesOwnError
 
 
 def _pickle_global(value: Any, across_nodes: bool, note: Note = lambda _: None) -> bytes:
     stream = _LimitedStream()
-    _GlobalPickler(stream, note, across_nodes).dump(value)
+    try:
+        _GlobalPickler(stream, note, across_nodes).dump(value)
+    except _NodesOwnError:
+        return b""
     return stream.getvalue()
