@@ -119,8 +119,9 @@ def noticing_changes(job: Job, plan: Plan, on_step: OnStep) -> Iterator[OnStep]:
     yield checked
     if checked_at < math.inf:
         check_settings()
-    if (now := plan.first_loss) is None:  # the job was reported before the run
+    if plan.first_loss is None:  # the job was reported before the run
         return
+    now = plan.first_loss
     with suppress(Exception), plain_only():  # the run has ended well, whatever happens here
         now = _probe(plan, initial_replica(plan)).loss
     if not _is_close(now, plan.first_loss, 0):

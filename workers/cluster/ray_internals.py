@@ -60,6 +60,7 @@ PRIVATE_RAY_NEEDS = (
 )
 
 _raylet: Any = ray._raylet
+_worker: Any = ray._private.worker
 _starting = threading.Lock()  # held until `ray.init` returns, even if nobody waits for it any more
 _is_abandoned = False
 
@@ -177,13 +178,13 @@ def connection(init: Callable[[], None]) -> Iterator[None]:
 
 def is_head() -> bool:
     """Whether this process started the Ray that it uses."""
-    node: Any = ray._private.worker._global_node
+    node = _worker._global_node
     return bool(node and node.is_head())
 
 
 def puts_current_folder_first() -> bool:
     """Whether actors search there first, as they do in a Ray that the user initialised."""
-    config = ray._private.worker.global_worker.core_worker.get_job_config()
+    config = _worker.global_worker.core_worker.get_job_config()
     return os.getcwd() in config.py_driver_sys_path
 
 
@@ -228,7 +229,7 @@ def _abandon() -> None:
     global _is_abandoned
     _is_abandoned, liveness.failure = True, liveness.failure or "Ray stopped answering."
     atexit.unregister(ray.shutdown)
-    ray._private.worker.global_worker.set_mode(None)  # type: ignore[no-untyped-call]
+    _worker.global_worker.set_mode(None)
     if hasattr(libc := ctypes.CDLL(None), "on_exit"):
         libc.on_exit(libc._exit, None)  # after Python has finished, and with the same status
 
