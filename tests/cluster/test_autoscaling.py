@@ -58,6 +58,7 @@ def start_head(cluster, version, monkeypatch):
 
 
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.slow
 def test_a_run_waits_for_a_cluster_that_can_grow_and_no_longer(version, monkeypatch, caplog):
     with LocalCluster() as cluster:
         start_head(cluster, version, monkeypatch)

@@ -29,6 +29,7 @@ def fingerprint_after(steps):
     return train(job, workers=0, progress=False).fingerprint
 
 
+@pytest.mark.slow
 def test_a_run_takes_up_a_node_and_outlives_a_workers_and_a_servers(
     cluster, address, tmp_path, monkeypatch, caplog
 ):

@@ -49,9 +49,10 @@ def causes(result):
     [
         ("auto", [Blow("worker", signal.SIGKILL), Blow("server", signal.SIGSTOP)]),
         ("ray", [Blow("server", signal.SIGKILL), Blow("worker", signal.SIGSTOP)]),
-        pytest.param("auto", chaos.BLOWS, marks=[pytest.mark.slow, pytest.mark.timeout(900)]),
+        pytest.param("auto", chaos.BLOWS, marks=pytest.mark.timeout(900)),
     ],
 )
+@pytest.mark.slow
 def test_chaos_ends_with_the_clean_fingerprint(transport, blows):
     assert [fault.blow for fault in chaos.disturb(transport, blows, seed=1)] == blows
 
@@ -104,6 +105,7 @@ def test_slot_timeout_replaces_the_only_worker(tmp_path):
     assert result.fingerprint == clean_fingerprint()
 
 
+@pytest.mark.slow
 def test_compiling_does_not_count_towards_slot_timeout():
     def compile_for_a_while():
         import numba
@@ -116,6 +118,7 @@ def test_compiling_does_not_count_towards_slot_timeout():
     assert causes(train(job, workers=1, slot_timeout=0.3, progress=False)) == []
 
 
+@pytest.mark.slow
 def test_an_actor_that_freezes_as_it_starts_is_replaced(tmp_path):
     job = small_job(loss=FreezingOnArrival(tmp_path / "frozen"))
     assert train(job, workers=2, progress=False).fingerprint == clean_fingerprint()

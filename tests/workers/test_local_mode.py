@@ -192,6 +192,7 @@ def test_with_too_little_shared_memory_it_says_so_and_uses_ray_calls(tmp_path):
 
 @linux_only
 @pytest.mark.parametrize("daemon", ["raylet", "gcs_server"])
+@pytest.mark.slow
 def test_a_dead_daemon_ends_the_run_with_how_to_resume_and_leaves_nothing(tmp_path, daemon):
     with Run(tmp_path, "--workers=1", "--checkpoint-every=10") as run:
         processes = run.processes_once_training()
@@ -208,6 +209,7 @@ def test_a_dead_daemon_ends_the_run_with_how_to_resume_and_leaves_nothing(tmp_pa
 
 
 @linux_only
+@pytest.mark.slow
 def test_with_frozen_daemons_a_signal_still_saves_and_ends_the_run(tmp_path):
     with Run(tmp_path, "--workers=1", "--checkpoint-every=10") as run:
         processes = run.processes_once_training()
@@ -222,6 +224,7 @@ def test_with_frozen_daemons_a_signal_still_saves_and_ends_the_run(tmp_path):
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_driver_that_is_killed_while_ray_starts_leaves_nothing(tmp_path):
     with Run(tmp_path, "--workers=1") as run:
         eventually(lambda: named("raylet", run.driver.children()))
@@ -235,6 +238,7 @@ def test_a_driver_that_is_killed_while_ray_starts_leaves_nothing(tmp_path):
 
 @linux_only
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_a_process_that_fails_before_it_is_an_actor_is_replaced(tmp_path, number):
     def newborn():
         with suppress(psutil.Error):
@@ -251,6 +255,7 @@ def test_a_process_that_fails_before_it_is_an_actor_is_replaced(tmp_path, number
 
 
 @linux_only
+@pytest.mark.slow
 def test_the_shells_settings_and_folders_do_not_reach_it(tmp_path):
     """No token mode, a home that cannot be written, and a file named like a package."""
     (elsewhere := tmp_path / "elsewhere").mkdir()
