@@ -106,6 +106,7 @@ def test_a_step_is_the_serial_step_and_a_stopped_run_goes_on_elsewhere(tmp_path)
 
 
 @pytest.mark.parametrize(("name", "transport"), [("cnn", "auto"), ("gpt", "ray")])
+@pytest.mark.slow
 def test_the_heavier_workloads_have_the_same_bits(name, transport):
     workload = workloads.WORKLOADS[name]
     job = Job(

@@ -70,6 +70,7 @@ def test_a_sweep_of_asynchronous_runs_is_replayed(ray_session, tmp_path):
     assert replay(rows[1]["run_dir"], job) == rows[1]["fingerprint"]
 
 
+@pytest.mark.slow
 def test_train_runs_inside_a_tune_trial(ray_session, tmp_path):
     pytest.importorskip("ray.tune")
     (result,) = runpy.run_path(str(EXAMPLE))["search"]([0.005], tmp_path, epochs=2, workers=2)
