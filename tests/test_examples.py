@@ -46,6 +46,7 @@ def clothes(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "size"), [("fashion_mnist", 247_766), ("cnn", 421_642)])
+@pytest.mark.slow
 def test_pictures_are_learnt_by_the_reference_models(clothes, name, size):
     result = trained(name, folder=clothes, epochs=3, batch_size=32)
     assert result.metrics["accuracy"] == 1

@@ -16,6 +16,8 @@ from tests.cluster.nodes import actor_processes, run, status
 from tests.workers.jobs import rows, small_job
 from workers import train
 
+pytestmark = pytest.mark.slow
+
 JOB = """
 from pathlib import Path
 
@@ -126,7 +128,6 @@ def test_the_token_reaches_no_log_and_no_run_directory(cluster, launched):
     assert launched.token not in launched.said
 
 
-@pytest.mark.slow
 def test_a_submitted_job_runs_to_its_end_beside_another_run(
     cluster, address, project, tmp_path, monkeypatch
 ):

@@ -17,6 +17,8 @@ from tests.workers.jobs import small_job
 from workers import train
 from workers.cluster.session import ray_session
 
+pytestmark = pytest.mark.slow
+
 STEPS = int(os.environ.get("TAPEFLEET_SOAK_STEPS", 300))
 
 

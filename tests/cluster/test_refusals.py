@@ -15,6 +15,8 @@ from tests.workers.jobs import small_job
 from workers import train
 from workers.cluster.session import ray_session
 
+pytestmark = pytest.mark.slow
+
 PROMISED_SECONDS = 30
 
 

@@ -123,6 +123,7 @@ def test_a_run_moves_between_cpu_and_device(device, name, tmp_path):
 
 
 @pytest.mark.usefixtures("ray_session")
+@pytest.mark.slow
 def test_two_workers_share_the_device_and_the_checkpoint_needs_none(device, tmp_path):
     model = nn.Sequential(Lookup(), nn.Tanh(), nn.BatchNorm1d(3))
     job = job_for("transform", model=model, optimizer=optim.SGD(0.1))
@@ -197,6 +198,7 @@ def test_weights_and_deltas_cross_once_a_step():
 
 
 @pytest.mark.usefixtures("server_on_the_host")
+@pytest.mark.slow
 def test_the_buffer_that_crosses_is_pinned_while_the_run_lasts():
     gc.collect()
     seen = set()

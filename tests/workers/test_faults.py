@@ -15,7 +15,7 @@ from workers import train
 from workers.driver import watchdog
 from workers.runs import RunDirectory
 
-pytestmark = pytest.mark.usefixtures("ray_session")
+pytestmark = [pytest.mark.usefixtures("ray_session"), pytest.mark.slow]
 
 
 def clean_fingerprint(**changes):
@@ -52,7 +52,6 @@ def causes(result):
         pytest.param("auto", chaos.BLOWS, marks=pytest.mark.timeout(900)),
     ],
 )
-@pytest.mark.slow
 def test_chaos_ends_with_the_clean_fingerprint(transport, blows):
     assert [fault.blow for fault in chaos.disturb(transport, blows, seed=1)] == blows
 
@@ -105,7 +104,6 @@ def test_slot_timeout_replaces_the_only_worker(tmp_path):
     assert result.fingerprint == clean_fingerprint()
 
 
-@pytest.mark.slow
 def test_compiling_does_not_count_towards_slot_timeout():
     def compile_for_a_while():
         import numba
@@ -118,7 +116,6 @@ def test_compiling_does_not_count_towards_slot_timeout():
     assert causes(train(job, workers=1, slot_timeout=0.3, progress=False)) == []
 
 
-@pytest.mark.slow
 def test_an_actor_that_freezes_as_it_starts_is_replaced(tmp_path):
     job = small_job(loss=FreezingOnArrival(tmp_path / "frozen"))
     assert train(job, workers=2, progress=False).fingerprint == clean_fingerprint()

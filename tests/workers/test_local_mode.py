@@ -154,6 +154,7 @@ def test_it_keeps_to_loopback_and_ctrl_c_saves_and_leaves_nothing(tmp_path):
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_time_limit_saves_although_it_signals_twice_and_the_whole_group(tmp_path):
     with Run(tmp_path, "--workers=1", "--checkpoint-every=10") as run:
         processes = run.processes_once_training()
@@ -179,6 +180,7 @@ def test_a_killed_driver_leaves_no_orphan_and_its_run_resumes(tmp_path):
 
 
 @linux_only
+@pytest.mark.slow
 def test_with_too_little_shared_memory_it_says_so_and_uses_ray_calls(tmp_path):
     mount = 'mount -t tmpfs -o size=4k tmpfs /dev/shm && echo >/dev/shm/x && exec "$@"'
     prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "-"]
@@ -284,6 +286,7 @@ def test_the_shells_settings_and_folders_do_not_reach_it(tmp_path):
 
 
 @linux_only
+@pytest.mark.slow
 def test_runs_that_overlap_in_threads_share_one_ray(tmp_path):
     script = """
         import subprocess, threading, psutil, ray

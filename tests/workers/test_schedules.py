@@ -6,6 +6,7 @@ from scripts import schedules
 
 
 @pytest.mark.parametrize("first", range(0, 200, 50))
+@pytest.mark.slow
 def test_schedules_keep_the_invariants_and_the_bits(first):
     for seed in range(first, first + 50):
         try:

@@ -35,6 +35,7 @@ def assert_same_gradients(model, twin, batch):
         ("embed", 32_016_578),
     ],
 )
+@pytest.mark.slow
 def test_a_workload_and_its_twin_are_one_model(name, size):
     workload, rows = workloads.WORKLOADS[name], ()
     assert sum(weight.size for weight in workload.model().named_weights().values()) == size

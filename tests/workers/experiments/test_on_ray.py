@@ -16,6 +16,8 @@ from workers import digits, simulate, sweep, train
 from workers.experiments.replay import replay
 from workers.runs import RunDirectory
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[3] / "scripts" / "examples" / "ray_tune.py"
 
 
@@ -70,7 +72,6 @@ def test_a_sweep_of_asynchronous_runs_is_replayed(ray_session, tmp_path):
     assert replay(rows[1]["run_dir"], job) == rows[1]["fingerprint"]
 
 
-@pytest.mark.slow
 def test_train_runs_inside_a_tune_trial(ray_session, tmp_path):
     pytest.importorskip("ray.tune")
     (result,) = runpy.run_path(str(EXAMPLE))["search"]([0.005], tmp_path, epochs=2, workers=2)

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from sklearn import datasets
 
+pytestmark = pytest.mark.slow
+
 BENCHMARK = Path(__file__).parents[3] / "scripts" / "benchmarks" / "tables.py"
 
 
