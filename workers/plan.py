@@ -81,8 +81,11 @@ class Plan:
         return self.boundary((step // every + 1) * every)
 
     def working_model(self) -> nn.Module:
-        """A model of one's own to bind weights to. Frozen ones are set; no array is copied."""
-        model, seed = snapshot(self.job.model, shared_from=0), self.job.seed
+        """A model of one's own to bind weights to. Frozen ones are set; no weight is copied."""
+        model, seed = self.job.model, self.job.seed
+        # Any other array is copied: `forward` may write to it, and an actor's arrives read-only.
+        held = [vars(weight) for weight in model.named_weights().values()]
+        model = _copy_sharing(model, _arrays_in(held, set()))
         for name, weight in model.named_weights().items():
             if not weight.is_trainable:
                 weight.data = weight.initial(seed, name)
@@ -93,14 +96,16 @@ def _spec(weight: Weight) -> Spec:
     return Spec(weight.shape, weight.dtype)
 
 
-def snapshot(model: nn.Module, shared_from: int = _SHARED_BYTES) -> nn.Module:
+def snapshot(model: nn.Module) -> nn.Module:
     """A copy that later changes to `model` do not reach, except writes into its large arrays."""
     parts = [*model.named_modules().values(), *model.named_weights().values()]
     arrays = _arrays_in([vars(part) for part in parts], set())
+    return _copy_sharing(model, (each for each in arrays if each.nbytes >= _SHARED_BYTES))
+
+
+def _copy_sharing(model: nn.Module, arrays: Iterator[Any]) -> nn.Module:
     try:
-        return copy.deepcopy(
-            model, {id(each): each for each in arrays if each.nbytes >= shared_from}
-        )
+        return copy.deepcopy(model, {id(each): each for each in arrays})
     except TypeError as error:
         raise TypeError(
             f"The model cannot be pickled or copied, and each worker needs its own: {error}. "

@@ -20,6 +20,7 @@ from parameter_server import LocalSGD, optim
 from tests.workers.jobs import loss, rows, small_job, train_here
 from workers import arithmetic, load, sources, train
 from workers.cluster import pickling
+from workers.plan import Plan
 from workers.process_state import environment
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -233,6 +234,14 @@ def test_on_step_cannot_freeze_or_thaw_a_layer(frozen_at_first):
     with pytest.warns(UserWarning, match="on_step changed whether '0.weight' is frozen"):
         result = train_here(job, on_step=lambda row: job.model[0].freeze(not frozen_at_first))
     assert result.fingerprint == expected
+
+
+def test_a_working_model_may_write_to_its_own_arrays():
+    job = small_job()
+    job.model[0].scratch = np.zeros(1 << 16)
+    job.model[0].scratch.flags.writeable = False  # as it arrives in an actor
+    Plan(job, 1, None, 0).working_model()[0].scratch += 1
+    assert not job.model[0].scratch.any()
 
 
 def test_on_step_may_change_the_current_folder(tmp_path, monkeypatch):
