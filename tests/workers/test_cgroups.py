@@ -5,6 +5,7 @@ import math
 import pytest
 
 from workers import cgroups, placement
+from workers.readers import limits
 
 GIB = 1 << 30
 UNLIMITED = "9223372036854771712"
@@ -54,4 +55,5 @@ def test_the_least_limit_above_this_process_counts(
     monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
     assert (cgroups.cpu_limit(), cgroups.memory_limit()) == (cpus, memory)
     assert placement.available_memory() <= memory
+    assert limits.memory_limit() <= memory / 2
     assert placement.cpus_at_hand() == 1 or cpus == math.inf

@@ -6,6 +6,8 @@ import mmap
 import zlib
 from pathlib import Path
 
+from workers import cgroups
+
 Content = bytes | mmap.mmap
 
 MEBIBYTE = 2**20
@@ -19,7 +21,7 @@ def memory_limit() -> int:
     """The most bytes of data that are loaded."""
     import psutil
 
-    return int(psutil.virtual_memory().total) // 2
+    return int(min(psutil.virtual_memory().total, cgroups.memory_limit())) // 2
 
 
 def check_memory(size: int) -> None:
