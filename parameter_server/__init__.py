@@ -2,7 +2,7 @@
 
 from parameter_server import compression, optim
 from parameter_server.modes import Async, LocalSGD, Sync
-from parameter_server.weights import INDArrayWeight, INDArrayWeights
+from parameter_server.storage.weights import INDArrayWeight, INDArrayWeights
 
 __all__ = [
     "Async",

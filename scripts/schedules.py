@@ -26,11 +26,11 @@ from parameter_server import Async, INDArrayWeights, LocalSGD, compression, opti
 from parameter_server.protocol.messages import Command, Commit, Frame, Lease, Work
 from tapes import nn, value_and_grad
 from workers import Best, Job, Result, train
-from workers.batches import Batches
-from workers.driver.conduct import Venue, conduct
+from workers.backends.simulated import Conditions, SimulatedFleet
+from workers.data.sampling import Batches
+from workers.driver.plan import Plan
+from workers.driver.run import Venue, conduct
 from workers.driver.supervisor import Controls
-from workers.fleets.simulated import Conditions, SimulatedFleet
-from workers.plan import Plan
 
 ROWS, BATCH_SIZE, SLOTS, STEPS = 15, 6, 3, 5  # an epoch's last batch is short
 MOST_CRASHES = 3  # in one driver's life; more of them in one place rightly end a run

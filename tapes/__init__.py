@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 import tapes.ops  # noqa: F401  (registers the rules of NumPy's functions)
+from tapes.autodiff.gradcheck import gradcheck
+from tapes.autodiff.gradients import grad, train_step, value_and_grad
 from tapes.core.array_tape import (
     ArrayTape,
     BinaryTape,
@@ -14,11 +16,8 @@ from tapes.core.array_tape import (
     stop_gradient,
 )
 from tapes.core.cumulative import cumulative
-from tapes.core.recording import no_grad, rng
-from tapes.core.tape import MonoidTape, ReferenceCount, SemigroupTape, Tape
-from tapes.finite_differences import gradcheck
-from tapes.gradients import grad, train_step, value_and_grad
-from tapes.semigroups import (
+from tapes.core.scope import no_grad, rng
+from tapes.core.semigroups import (
     ARRAYS,
     MEANS,
     SPARSE_ROWS,
@@ -29,7 +28,8 @@ from tapes.semigroups import (
     Semigroup,
     SparseRows,
 )
-from tapes.weight import Weight
+from tapes.core.tape import MonoidTape, ReferenceCount, SemigroupTape, Tape
+from tapes.core.weight import Weight
 
 if TYPE_CHECKING:
     from tapes import nn

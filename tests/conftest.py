@@ -1,6 +1,6 @@
 import pytest
 
-from workers.cluster import session
+from workers.backends.ray import session
 
 
 @pytest.fixture(scope="module")

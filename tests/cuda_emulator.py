@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tapes.cuda import Kernels
+from tapes.devices.cuda import Kernels
 
 _RUNTIME = r"""
 #include <algorithm>
@@ -117,5 +117,5 @@ def take_over(monkeypatch, *, last_only=False):
     pytest.importorskip("cupy")
     if sys.platform != "linux" or not shutil.which("c++"):
         pytest.skip("needs Linux and a C++ compiler")
-    monkeypatch.setattr("tapes.nn.kernels.cuda.operands.cupy", np)
+    monkeypatch.setattr("tapes.kernels.cuda.operands.cupy", np)
     monkeypatch.setattr(Kernels, "launch", functools.partialmethod(_launch, last_only=last_only))

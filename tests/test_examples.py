@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from workers import sources, train
+from workers import train
+from workers.runs import sources
 
 EXAMPLES = Path(__file__).parents[1] / "scripts" / "examples"
 

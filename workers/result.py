@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tapes import nn
+from workers.driver.plan import snapshot
 from workers.job import Job
-from workers.plan import snapshot
 from workers.runs.directory import RunDirectory, with_nans
 from workers.runs.history import History, Row, check_history
 from workers.runs.weights_file import fingerprint_of, map_weights
@@ -87,7 +87,7 @@ class Result:
 
 def load(run_dir: str | os.PathLike[str], job: Job | None = None) -> Result:
     """Open a run, without Ray. `model` needs `job`, unless the command line started the run."""
-    from workers.sources import rebuild
+    from workers.runs.sources import rebuild
 
     if not isinstance(job, Job | None):
         hint = " Call it: load(run_dir, job())." if callable(job) else ""

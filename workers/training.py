@@ -9,15 +9,15 @@ from typing import Any
 
 from parameter_server.checks import require_whole_number
 from tapes.devices import load_device
-from workers import arithmetic
-from workers.driver.conduct import Venue, conduct
+from workers.backends.in_process import LocalFleet
+from workers.backends.placement import Placement, available_memory, require_memory
+from workers.driver.backend import Fleet
+from workers.driver.plan import Plan
+from workers.driver.run import Venue, conduct
 from workers.driver.supervisor import Controls
-from workers.fleets.fleet import Fleet
-from workers.fleets.local import LocalFleet
 from workers.job import Job
-from workers.placement import Placement, available_memory, require_memory
-from workers.plan import Plan
 from workers.result import Result
+from workers.worker import arithmetic
 
 
 def train(
@@ -63,7 +63,7 @@ def checked_controls(
 def venue_for(placement: Placement, **settings: Any) -> Venue:
     def prepare(plan: Plan) -> AbstractContextManager[Fleet]:
         if placement.most:
-            from workers.cluster.launch import prepare_on_ray
+            from workers.backends.ray.launch import prepare_on_ray
 
             return prepare_on_ray(plan, placement)
         require_memory(plan, {"this machine": (available_memory(), plan.layout.shards)})

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from parameter_server.optim.combining import Place
 from parameter_server.optim.fusion import cpu, cuda
 from parameter_server.optim.update import Update
-from tapes.cuda import is_cupy
 from tapes.devices import Array, array_module, on_host, to_host
+from tapes.devices.cuda import is_cupy
 
 BLOCK = 4096
 """Squares are summed in blocks this long, so a weight cut between blocks keeps its norm's bits."""

@@ -10,9 +10,9 @@ from parameter_server.optim.combining import Place, require_rowwise
 from parameter_server.optim.fusion import cpu, cuda
 from parameter_server.optim.fusion.tracing import Trace, trace
 from parameter_server.optim.state import Stage, beside
-from tapes.cuda import is_cupy
+from tapes.core.semigroups import SparseRows
 from tapes.devices import Array, on_host, read_only
-from tapes.semigroups import SparseRows
+from tapes.devices.cuda import is_cupy
 
 Delta: TypeAlias = Array | Sequence[Array] | SparseRows
 Kernel: TypeAlias = Callable[[Trace, Sequence[Array], list[Array], Array | None], None]

@@ -16,11 +16,10 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from parameter_server.protocol import failures
-from parameter_server.protocol.agenda import agenda_for
-from parameter_server.protocol.blueprint import Blueprint, Start
-from parameter_server.protocol.ledger import Ledger
-from parameter_server.protocol.log import Log
+from parameter_server.protocol import errors
+from parameter_server.protocol.command_log import Log
+from parameter_server.protocol.config import Blueprint, Start
+from parameter_server.protocol.membership import Member, Roster
 from parameter_server.protocol.messages import (
     DRIVER,
     Commit,
@@ -39,9 +38,10 @@ from parameter_server.protocol.messages import (
     Vote,
     Work,
 )
-from parameter_server.protocol.roster import Member, Roster
+from parameter_server.protocol.scheduler import agenda_for
+from parameter_server.protocol.step_log import Ledger
 from parameter_server.protocol.update import Update, describe
-from parameter_server.weights import rounds
+from parameter_server.storage.weights import rounds
 
 STRAGGLER_FACTOR = 2.5  # a lease this many times as old as usual is offered to idle workers
 STRAGGLER_SECONDS = 0.1  # but never a younger one: that is the scheduler's noise
@@ -194,7 +194,7 @@ class Leader:
             update.deaths.update(slots)
             self._offer(update, slots)
             if fatal := [slot for slot in slots if update.deaths[slot] >= FATAL_DEATHS]:
-                self._error = failures.pack(
+                self._error = errors.pack(
                     RuntimeError(
                         f"{describe(update.work, fatal)} killed every worker that took it "
                         f"({FATAL_DEATHS} of them): it crashes the process, runs out of memory or "

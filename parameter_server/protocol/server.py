@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from parameter_server.protocol import failures
-from parameter_server.protocol.blueprint import Blueprint, Start
+from parameter_server.protocol import errors
+from parameter_server.protocol.config import Blueprint, Start
 from parameter_server.protocol.leader import Leader
 from parameter_server.protocol.messages import (
     LEADER,
@@ -16,8 +16,8 @@ from parameter_server.protocol.messages import (
     Push,
     server_address,
 )
+from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.shard import Shard
-from parameter_server.protocol.wire import Delivery
 from tapes.devices import Array
 
 
@@ -83,6 +83,6 @@ class Server:
                 self.shard.handle(sender, message)
             except Exception as error:  # the user's optimizer or compressor
                 error.add_note(f"Raised while {self.address} was updating the weights.")
-                self._failure = Failed(None, 0, failures.pack(error))
+                self._failure = Failed(None, 0, errors.pack(error))
         if self._failure:
             self._outbox[LEADER].append(self._failure)

@@ -8,9 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from parameter_server.protocol.blueprint import Blueprint
-from parameter_server.protocol.bundles import ShardWeights
-from parameter_server.protocol.layout import Piece
+from parameter_server.protocol.config import Blueprint
 from parameter_server.protocol.messages import (
     LEADER,
     Command,
@@ -26,10 +24,12 @@ from parameter_server.protocol.messages import (
     Weights,
 )
 from parameter_server.protocol.tree import Cover
-from parameter_server.weights import Measure
+from parameter_server.storage.buckets import ShardWeights
+from parameter_server.storage.sharding import Piece
+from parameter_server.storage.weights import Measure
+from tapes.core.semigroups import ARRAYS, SPARSE_ROWS, Named, Semigroup, SparseRows
+from tapes.core.tables import Table
 from tapes.devices import Array, array_module, read_only, to_device
-from tapes.semigroups import ARRAYS, SPARSE_ROWS, Named, Semigroup, SparseRows
-from tapes.tables import Table
 
 _ROWS_AT_ONCE = 1 << 16
 

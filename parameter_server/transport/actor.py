@@ -13,12 +13,12 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from parameter_server.checkpoints.transfer import Holdings
-from parameter_server.protocol import failures
-from parameter_server.protocol.blueprint import Blueprint, Start
+from parameter_server.protocol import errors
+from parameter_server.protocol.config import Blueprint, Start
 from parameter_server.protocol.messages import LEADER
+from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.server import Server
-from parameter_server.protocol.wire import Delivery
+from parameter_server.storage.resharding import Holdings
 from parameter_server.transport import segments
 from parameter_server.transport.endpoint import Card, Endpoint
 
@@ -84,7 +84,7 @@ class Host:
             while True:
                 self._turn()
         except BaseException as error:
-            self._crash.set_result(failures.pack(error))
+            self._crash.set_result(errors.pack(error))
 
     def _turn(self) -> None:
         until = self._party.wake_at if self._party else float("inf")

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parameter_server.protocol.messages import Frame
-from parameter_server.protocol.wire import Delivery
+from parameter_server.protocol.serialization import Delivery
 from parameter_server.transport import segments
-from parameter_server.transport.calls import Line, Mailbox, Parcel, pack, unpack
-from parameter_server.transport.lane import Connection, Listener
+from parameter_server.transport.ray_calls import Line, Mailbox, Parcel, pack, unpack
+from parameter_server.transport.shared_memory import Connection, Listener
 
 _READ, _BOTH = selectors.EVENT_READ, selectors.EVENT_READ | selectors.EVENT_WRITE
 

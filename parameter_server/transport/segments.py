@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from parameter_server.transport import pages
+from parameter_server.transport import huge_pages
 
 Name: TypeAlias = list[int]  # pid, file descriptor, inode
 
@@ -40,7 +40,7 @@ def allocate(nbytes: int) -> np.ndarray:
         return np.zeros(0, np.uint8)
     try:
         file = tempfile.TemporaryFile(dir=_FOLDER)  # noqa: SIM115 (it is closed with its array)
-        segment = pages.create(file.fileno(), nbytes)
+        segment = huge_pages.create(file.fileno(), nbytes)
     except OSError as error:
         logging.getLogger("tapefleet").warning(
             "%.1f MB of shared memory cannot be had (%s), so they are copied, which is slower.",
@@ -59,7 +59,7 @@ def attach(name: Name, *, writable: bool = False) -> np.ndarray:
         try:
             if os.fstat(opened).st_ino != inode:
                 raise FileNotFoundError(f"Process {pid} no longer has that shared memory.")
-            segment = pages.open_whole(opened, writable=writable)
+            segment = huge_pages.open_whole(opened, writable=writable)
         finally:
             os.close(opened)
         _attached[inode, writable] = _named(segment, name)

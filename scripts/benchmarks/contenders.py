@@ -138,7 +138,7 @@ def _pid() -> int:
 
 
 def _start_ray() -> None:
-    from workers.cluster.session import ray_session
+    from workers.backends.ray.session import ray_session
 
     _kept.enter_context(ray_session(address=None, cpus=WORKERS))
 

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from scripts.benchmarks import torch_workloads
 from scripts.benchmarks.timing import TURNS, Timing, Turn, positive
 from scripts.benchmarks.workloads import BY_NAME
-from workers import arithmetic
+from workers.worker import arithmetic
 
 
 def prepare(threads: int) -> None:

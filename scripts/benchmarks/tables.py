@@ -42,9 +42,9 @@ def score_both(frame: Any, is_regression: bool, seed: int, folder: Path) -> tupl
     from sklearn.model_selection import train_test_split
 
     from workers import tabular, train
-    from workers.evaluation import evaluate
-    from workers.readers.table import Options
+    from workers.data.formats.table import Options
     from workers.tabular.encoding import read_new_rows
+    from workers.worker.evaluation import evaluate
 
     classes = None if is_regression else frame["target"]
     known, unseen = train_test_split(frame, random_state=seed, stratify=classes)

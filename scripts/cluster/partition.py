@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from scripts.cluster.local import LocalCluster
-from workers.cluster.shipping import OUR_PACKAGES
+from workers.backends.ray.shipping import OUR_PACKAGES
 
 PROMISED_SECONDS = 30
 DRIVER = """

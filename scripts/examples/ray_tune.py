@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from workers import digits, train
-from workers.cluster.session import ray_session
+from workers.backends.ray.session import ray_session
 
 WORKERS = 2
 

@@ -8,7 +8,7 @@ from drawing import arguments, new_figure, save
 
 from parameter_server import Async, Sync
 from workers import digits, simulate
-from workers.driver.conduct import conduct
+from workers.driver.run import conduct
 from workers.driver.supervisor import Controls
 from workers.experiments.simulation import virtual_venue
 

@@ -15,7 +15,7 @@ import numpy as np
 from tapes.core.dispatch import UNWRAPPED, node_for, value_of
 from tapes.core.methods import ArrayMethods
 from tapes.core.nodes import JointOperation, Leaf, Node, Operation, Rule
-from tapes.core.recording import Scope, active
+from tapes.core.scope import Scope, active
 from tapes.core.tape import Duplicate, ReferenceCount, SemigroupTape, Tape
 from tapes.core.untaped import plain, untaped
 from tapes.devices import Array, array_module, read_only, to_device

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tapes.core.array_tape import ArrayTape
-from tapes.core.recording import Scope, active
+from tapes.core.scope import Scope, active
 from tapes.core.tape import Duplicate, ReferenceCount
 
 

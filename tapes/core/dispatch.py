@@ -10,7 +10,7 @@ import numpy as np
 
 from tapes.core.nodes import Leaf, Node
 from tapes.core.porting import NUMPYS_NAMES
-from tapes.core.recording import Scope, active
+from tapes.core.scope import Scope, active
 from tapes.core.tape import Tape, closing_intermediates
 from tapes.devices import Array, array_module, from_tensor, read_only, to_host
 

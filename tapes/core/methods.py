@@ -11,7 +11,7 @@ import numpy as np
 
 from tapes.core.dispatch import IN_PLACE, Operand, apply, call, needs_delta
 from tapes.core.porting import INSTEAD, advice
-from tapes.core.recording import active
+from tapes.core.scope import active
 from tapes.core.tape import closing_intermediates
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tapes.core.semigroups import SPARSE_ROWS, SparseRows
 from tapes.core.tape import NOTHING, SemigroupTape, Tape, work_list
 from tapes.devices import Array, array_module
-from tapes.semigroups import SPARSE_ROWS, SparseRows
 
 Rule: TypeAlias = Callable[[Array], Any]
 """From the delta of an op's result to that of an upstream. It must not write to its argument."""

@@ -12,8 +12,8 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from tapes.core.recording import active
-from tapes.semigroups import ARRAYS, Monoid, Semigroup
+from tapes.core.scope import active
+from tapes.core.semigroups import ARRAYS, Monoid, Semigroup
 
 Data = TypeVar("Data")
 Delta = TypeVar("Delta")

@@ -10,7 +10,7 @@ from tapes.core.array_tape import UnaryTape
 from tapes.core.dispatch import array_of
 from tapes.core.zero_deltas import along, keeping_zeros
 from tapes.devices import Array, array_module, from_tensor
-from tapes.nn.kernels import exponentials, masks
+from tapes.kernels import exponentials, masks
 from tapes.nn.module import Module
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tapes.core.dispatch import value_of
-from tapes.core.recording import active
+from tapes.core.scope import active
 from tapes.devices import Array, array_module, on_host, read_only, to_device
 
 if TYPE_CHECKING:

@@ -8,10 +8,10 @@ import numpy as np
 from tapes.core.array_tape import NaryTape
 from tapes.core.dispatch import needs_delta
 from tapes.devices import Array, array_module, on_host
-from tapes.nn.kernels.moments import add_to_rows, sum_of_rows
-from tapes.nn.kernels.products import add_product, affine, product
-from tapes.nn.kernels.tuned import may_compile
-from tapes.nn.kernels.windows import Window, fold, unfold
+from tapes.kernels.moments import add_to_rows, sum_of_rows
+from tapes.kernels.products import add_product, affine, product
+from tapes.kernels.routine import may_compile
+from tapes.kernels.windows import Window, fold, unfold
 from tapes.nn.module import Module
 from tapes.nn.parameters import arrays_of, misfit, require_sizes, uniform
 from tapes.nn.windows import Sizes, channels_last, place_window, require_rank, sizes
@@ -150,7 +150,7 @@ def _method(images: Array, matrices: Array, window: Window) -> tuple[Any, list[s
         and channels % 16 == filters % 16 == 0
         and images.size >= _LEAST_PIXELS * channels
     ):
-        from tapes.nn.kernels.winograd import Winograd
+        from tapes.kernels.cpu.winograd import Winograd
 
         return Winograd(matrices, window), [slice(None)]
     return Unfolding(matrices, window), _chunks(images, window, groups * filters)

@@ -10,9 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from tapes.core.array_tape import NaryTape
 from tapes.core.nodes import Into
 from tapes.devices import Array
-from tapes.nn.kernels.masks import where_positive
-from tapes.nn.kernels.moments import sum_of_rows
-from tapes.nn.kernels.products import affine, product
+from tapes.kernels.masks import where_positive
+from tapes.kernels.moments import sum_of_rows
+from tapes.kernels.products import affine, product
 from tapes.nn.module import Module
 from tapes.nn.parameters import arrays_of, as_matrix, misfit, require_sizes, uniform
 

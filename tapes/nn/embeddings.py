@@ -7,6 +7,9 @@ import numpy as np
 from tapes.core.array_tape import UnaryTape
 from tapes.core.dispatch import array_of
 from tapes.core.nodes import Into
+from tapes.core.semigroups import SparseRows
+from tapes.core.tables import NormalRows, Table
+from tapes.core.weight import Weight
 from tapes.devices import (
     Array,
     array_module,
@@ -17,13 +20,10 @@ from tapes.devices import (
     to_device,
     to_host,
 )
-from tapes.nn.kernels.scatter import distinct, sum_by_id, take_rows
+from tapes.kernels.rows import distinct, sum_by_id, take_rows
 from tapes.nn.module import Module
 from tapes.nn.naming import warn
 from tapes.nn.parameters import arrays_of, as_matrix, require_sizes
-from tapes.semigroups import SparseRows
-from tapes.tables import NormalRows, Table
-from tapes.weight import Weight
 
 
 class Embedding(Module):

@@ -9,9 +9,9 @@ import numpy as np
 from tapes.core.array_tape import BinaryTape, NaryTape
 from tapes.core.dispatch import array_of, value_of
 from tapes.devices import Array, array_module, to_device
+from tapes.kernels.products import batched_product, tiles_beat_blas
+from tapes.kernels.routine import Tuned, may_compile
 from tapes.nn.activations import scaled_softmax
-from tapes.nn.kernels.products import batched_product, tiles_beat_blas
-from tapes.nn.kernels.tuned import Tuned, may_compile
 from tapes.nn.noise import dropout
 from tapes.nn.parameters import arrays_of
 
@@ -99,7 +99,7 @@ def _attend_fused(
     is_causal: bool,
 ) -> Any:
     """One op from the sources, which writes their deltas whole instead of slice by slice."""
-    from tapes.nn.kernels import heads
+    from tapes.kernels.cpu import attention as heads
 
     (batch, count, length, _), panels = q.shape, heads.empty_panels(q, k)
     # The next layer wants the heads side by side.

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tapes.core.dispatch import value_of
+from tapes.core.tables import Table
+from tapes.core.weight import Weight
 from tapes.devices import Array, as_array, to_host
-from tapes.tables import Table
-from tapes.weight import Weight
 
 if TYPE_CHECKING:
     from tapes.nn.module import Module

@@ -6,12 +6,12 @@ import numpy as np
 
 from tapes.core.array_tape import UnaryTape
 from tapes.core.dispatch import array_of, needs_delta, value_of
+from tapes.core.semigroups import Mean
 from tapes.core.zero_deltas import keeping_zeros
 from tapes.devices import Array, array_module, fail_if, to_device
+from tapes.kernels import exponentials
 from tapes.nn.activations import log_softmax, softplus
-from tapes.nn.kernels import exponentials
 from tapes.nn.parameters import arrays_of, require_share
-from tapes.semigroups import Mean
 
 
 def cross_entropy(

@@ -9,11 +9,11 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from tapes.core.dispatch import Operand
+from tapes.core.tables import Table
 from tapes.core.untaped import imitating, imitating_tapes
+from tapes.core.weight import Weight
 from tapes.devices import Array, array_module, from_tensor, to_host
 from tapes.nn import buffers, loading, naming
-from tapes.tables import Table
-from tapes.weight import Weight
 
 Part = TypeVar("Part")
 

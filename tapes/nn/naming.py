@@ -14,8 +14,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from tapes.core.weight import Weight
 from tapes.devices import to_host
-from tapes.weight import Weight
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)

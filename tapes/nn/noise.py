@@ -4,8 +4,8 @@ from typing import Any
 
 from tapes.core.array_tape import UnaryTape
 from tapes.core.dispatch import array_of
-from tapes.core.recording import rng
-from tapes.nn.kernels.masks import drop
+from tapes.core.scope import rng
+from tapes.kernels.masks import drop
 from tapes.nn.module import Module
 from tapes.nn.parameters import require_share
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from tapes.core.array_tape import NaryTape
-from tapes.core.recording import emit_statistics
+from tapes.core.scope import emit_statistics
 from tapes.devices import Array, array_module, to_device
+from tapes.kernels import moments
 from tapes.nn.buffers import Statistic
-from tapes.nn.kernels import moments
 from tapes.nn.module import Module
 from tapes.nn.parameters import arrays_of, as_matrix, constant, require_share, require_sizes
 

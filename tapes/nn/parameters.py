@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tapes.core.dispatch import value_of, values_of
+from tapes.core.weight import Weight
 from tapes.devices import Array, array_module
-from tapes.weight import Weight
 
 _HOST_OR_NONE = {np.ndarray, type(None)}
 

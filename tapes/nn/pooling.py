@@ -8,7 +8,7 @@ import numpy as np
 from tapes.core.array_tape import UnaryTape
 from tapes.core.dispatch import array_of
 from tapes.devices import Array, array_module
-from tapes.nn.kernels.windows import Window, fold, max_pool, max_pool_delta, unfold
+from tapes.kernels.windows import Window, fold, max_pool, max_pool_delta, unfold
 from tapes.nn.module import Module
 from tapes.nn.windows import Sizes, channels_last, place_window, require_rank, sizes
 

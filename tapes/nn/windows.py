@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tapes.devices import from_tensor
-from tapes.nn.kernels.windows import Pair, Window
+from tapes.kernels.windows import Pair, Window
 
 Sizes = int | Sequence[int]
 

@@ -14,9 +14,8 @@ import numpy as np
 import pytest
 
 import tapes
-from tapes import cuda
-from tapes.devices import array_module, load_device, to_device, to_host
-from tapes.scope import differentiate
+from tapes.autodiff.passes import differentiate
+from tapes.devices import array_module, cuda, load_device, to_device, to_host
 from tests import strict_array
 
 TOLERANCES = {np.float32: {"rtol": 2e-4, "atol": 2e-5}, np.float64: {"rtol": 1e-9, "atol": 1e-10}}
@@ -185,7 +184,7 @@ def cupy_or_skip():
 
 
 def compile_with_nvrtc(kernels):
-    """The PTX of some `tapes.cuda.Kernels`. This needs no GPU."""
+    """The PTX of some `tapes.devices.cuda.Kernels`. This needs no GPU."""
     nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
     try:
         nvrtc.getVersion()

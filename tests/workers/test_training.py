@@ -13,7 +13,7 @@ import safetensors.numpy
 
 import tapes
 from parameter_server import optim
-from parameter_server.checkpoints.store import Checkpoint
+from parameter_server.storage.checkpoints import Checkpoint
 from tapes import nn
 from tests.workers.jobs import (
     column,
@@ -25,8 +25,8 @@ from tests.workers.jobs import (
     train_here,
 )
 from workers import load, simulate
-from workers.fleets.fleet import Lost
-from workers.fleets.local import LocalFleet
+from workers.backends.in_process import LocalFleet
+from workers.driver.backend import Lost
 
 
 def assorted_model():

@@ -37,7 +37,7 @@ def sweep(
     from workers.driver.streams import forgiving_streams
     from workers.experiments.sweeps import Sweep
     from workers.runs.directory import to_json
-    from workers.sources import file_source, job_function
+    from workers.runs.sources import file_source, job_function
 
     source = {"kind": "digits"} if what == "digits" else file_source(Path(what))
     path, axes = run_dir or Path("runs", f"{Path(what).stem}-sweep"), _axes(grid or [])
@@ -57,7 +57,7 @@ def sweep(
 
 def _axes(assignments: list[str]) -> "Axes":
     from workers.experiments.trials import split_values
-    from workers.settings import parse_value, split_settings
+    from workers.runs.settings import parse_value, split_settings
 
     axes: Axes = {}
     for assignment in assignments:
@@ -117,7 +117,7 @@ def replay(
     from workers.experiments.replay import replay as compute_again
     from workers.result import load
     from workers.runs.directory import to_json
-    from workers.sources import rebuild
+    from workers.runs.sources import rebuild
 
     result = load(run)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):

@@ -30,10 +30,10 @@ def evaluate(
     reading: options.Rereading,
 ) -> None:
     """Score a finished run on labelled rows."""
-    from workers import evaluation
     from workers.inference.inputs import explaining_absent_columns, restore
     from workers.readers import as_dataset
     from workers.runs.directory import to_json
+    from workers.worker import evaluation
 
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a job may print
         job, model = restore(run, job_file)
@@ -109,8 +109,8 @@ def export(
 def _read(
     run: Path, job: "Job", data: Path, reading: options.Rereading, *, labelled: bool
 ) -> "Dataset":
+    from workers.data.formats.table import Options
     from workers.inference.inputs import read_rows
-    from workers.readers.table import Options
 
     rows, notes = read_rows(run, job, data, Options(**asdict(reading)), labelled=labelled)
     for note in notes:

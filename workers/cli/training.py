@@ -13,7 +13,7 @@ from workers.cli import options
 
 if TYPE_CHECKING:
     from workers import Result
-    from workers.sources import Source
+    from workers.runs.sources import Source
 
 
 def _table(text: str) -> Any:
@@ -49,7 +49,7 @@ def train(
     """Train a job file, a table, or the embedded digits."""
     from workers.driver.streams import forgiving_streams
     from workers.runs.directory import local_path
-    from workers.settings import split_settings
+    from workers.runs.settings import split_settings
 
     if resume and run_dir is None:
         raise ValueError("--resume needs the --run-dir to resume from.")
@@ -74,8 +74,8 @@ def resume(
 ) -> None:
     """Go on with a run from its last checkpoint. --set epochs=N makes it longer."""
     from workers.driver.streams import forgiving_streams
-    from workers.settings import overridden, split_settings
-    from workers.sources import stored_source
+    from workers.runs.settings import overridden, split_settings
+    from workers.runs.sources import stored_source
 
     with forgiving_streams():
         source = stored_source(run, job_file)
@@ -111,7 +111,7 @@ def _new_directory(what: str) -> Iterator[Path]:
 
 def source_of(what: str, table: dict[str, Any]) -> "Source":
     """`table` holds the flags for training on a table, of those that were given."""
-    from workers.sources import file_source
+    from workers.runs.sources import file_source
 
     path = Path(what)
     if what == "digits" or path.suffix == ".py":
@@ -140,11 +140,11 @@ def _run(
     resume: bool,
     as_json: bool,
 ) -> None:
-    from workers.driver.conduct import conduct
+    from workers.backends.placement import Placement
+    from workers.driver.run import conduct
     from workers.driver.streams import forgiving_streams
-    from workers.placement import Placement
     from workers.runs.directory import to_json
-    from workers.sources import build
+    from workers.runs.sources import build
     from workers.training import checked_controls, venue_for
 
     controls = checked_controls(**asdict(watching))

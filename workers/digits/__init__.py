@@ -9,8 +9,8 @@ import numpy as np
 from parameter_server import optim
 from tapes import nn
 from workers import Job
-from workers.readers.datasets import Arrays
-from workers.readers.table import find_column
+from workers.data.datasets import Arrays
+from workers.data.formats.table import find_column
 
 __all__ = ["job"]
 

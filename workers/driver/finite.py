@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from parameter_server.checkpoints.store import Chunk
-from parameter_server.checkpoints.transfer import BUFFERS, WEIGHTS
+from parameter_server.storage.checkpoints import Chunk
+from parameter_server.storage.resharding import BUFFERS, WEIGHTS
 from tapes.devices import to_host
 from workers.job import Job
 

@@ -4,10 +4,10 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from parameter_server.checkpoints.store import Checkpoint, DamagedCheckpointError
-from workers.driver.outcome import Outcome
-from workers.driver.standing import Standing, is_scheduled, scheduled_validations, standing_at
-from workers.plan import Plan
+from parameter_server.storage.checkpoints import Checkpoint, DamagedCheckpointError
+from workers.driver.plan import Plan
+from workers.driver.result_writer import Outcome
+from workers.driver.trainer_state import Standing, is_scheduled, scheduled_validations, standing_at
 from workers.runs.directory import RunDirectory
 
 logger = logging.getLogger("tapefleet")

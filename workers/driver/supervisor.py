@@ -6,21 +6,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from parameter_server.checkpoints.store import Checkpoint
-from parameter_server.checkpoints.transfer import BUFFERS, scatter
-from parameter_server.protocol import failures
-from parameter_server.protocol.blueprint import Start
+from parameter_server.protocol import errors
+from parameter_server.protocol.config import Start
 from parameter_server.protocol.messages import Orders, Pause, Report, Task
+from parameter_server.storage.checkpoints import Checkpoint
+from parameter_server.storage.resharding import BUFFERS, scatter
 from tapes.devices import to_host
-from workers.driver.journal import Journal
+from workers.driver.backend import Fleet, Joined, Lost
+from workers.driver.checkpointer import SLOTS, Saver
+from workers.driver.plan import Plan
+from workers.driver.reporter import Journal
 from workers.driver.resuming import Resumption
-from workers.driver.saver import SLOTS, Saver
-from workers.driver.standing import Standing, is_better, is_scheduled, standing_at
+from workers.driver.trainer_state import Standing, is_better, is_scheduled, standing_at
 from workers.driver.watchdog import Watchdog
-from workers.evaluation import summarise
-from workers.fleets.fleet import Fleet, Joined, Lost
-from workers.plan import Plan
 from workers.runs.directory import RunDirectory
+from workers.worker.evaluation import summarise
 
 POLL_SECONDS = 0.25
 FRUITLESS_ROLLBACKS = 5
@@ -185,7 +185,7 @@ class Supervisor:
     def _on_report(self, report: Report) -> Pause | None:
         self._journal.record(report.rows)
         if report.error:
-            raise failures.unpack(report.error)
+            raise errors.unpack(report.error)
         self._watchdog.review(report.overdue)
         return report.pause
 

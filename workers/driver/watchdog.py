@@ -4,7 +4,7 @@ import logging
 
 from parameter_server.protocol.messages import Overdue, server_address
 from parameter_server.protocol.update import describe
-from workers.fleets.fleet import Fleet
+from workers.driver.backend import Fleet
 
 SILENT_SECONDS = 20.0
 SILENT_FACTOR = 20

@@ -8,8 +8,8 @@ from numbers import Real
 from typing import Any
 
 from parameter_server.checks import require_whole_number
-from workers.driver.conduct import Venue, conduct
-from workers.fleets.simulated import Conditions, SimulatedFleet
+from workers.backends.simulated import Conditions, SimulatedFleet
+from workers.driver.run import Venue, conduct
 from workers.job import Job
 from workers.result import Result
 from workers.training import checked_controls

@@ -11,19 +11,19 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from workers import sources
-from workers.driver.conduct import Venue, conduct
+from workers.backends.placement import Placement
+from workers.backends.simulated import Conditions
+from workers.driver.run import Venue, conduct
 from workers.driver.streams import forgiving_streams
 from workers.driver.supervisor import Controls
 from workers.experiments.report.page import write_report
 from workers.experiments.results import is_finished, is_readable, outcome, table_row, write_results
 from workers.experiments.simulation import virtual_venue
 from workers.experiments.trials import Axes, Trial, labelled, trials_of
-from workers.fleets.simulated import Conditions
 from workers.job import Job
-from workers.placement import Placement
+from workers.runs import sources
 from workers.runs.directory import FORMAT, RunDirectory, local_path, replacing
-from workers.settings import make_job
+from workers.runs.settings import make_job
 from workers.training import checked_controls, venue_for
 
 _CONTROLS = frozenset(inspect.signature(checked_controls).parameters)
@@ -162,7 +162,7 @@ class Sweep:
         return int(json.loads(path.read_text())["micro_batches"])
 
     def _start_ray(self, stack: ExitStack) -> None:
-        from workers.cluster.session import ray_session
+        from workers.backends.ray.session import ray_session
 
         stack.enter_context(ray_session(self._arguments.get("address")))
 

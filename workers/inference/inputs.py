@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from tapes import nn
-from workers import Job, digits, load, sources
+from workers import Job, digits, load
+from workers.data.datasets import Arrays
+from workers.data.formats.files import naming, read_table
+from workers.data.formats.table import Options, Table, find_column, some_of
 from workers.readers import Dataset, as_dataset
-from workers.readers.datasets import Arrays
-from workers.readers.files import naming, read_table
-from workers.readers.table import Options, Table, find_column, some_of
-from workers.runs import RunDirectory
+from workers.runs import RunDirectory, sources
 from workers.tabular.encoding import read_new_rows
 
 

@@ -10,11 +10,11 @@ from typing import Any, TextIO
 import numpy as np
 from numpy.typing import NDArray
 
-from tapes import scope
+from tapes.autodiff import passes
 from workers import Job
-from workers.readers.columns import to_array
-from workers.readers.datasets import Arrays, Dataset
-from workers.seeding import seeded_globals
+from workers.data.columns import to_array
+from workers.data.datasets import Arrays, Dataset
+from workers.worker.seeding import seeded_globals
 
 # A spreadsheet may also split a cell at a semicolon or a tab, and run what follows.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[-+=@])|^(?=[\t\r])")
@@ -33,7 +33,7 @@ def predictions(job: Job, model: Any, data: Dataset) -> Iterator[Arrays]:
         rows = np.arange(start, min(start + job.batch_size, len(data)))
         rng = partial(np.random.default_rng, [job.seed, start])
         with seeded_globals(job.seed, "prediction", start):
-            outputs = scope.evaluate(partial(job.predict, model, data[rows]), rng=rng)
+            outputs = passes.evaluate(partial(job.predict, model, data[rows]), rng=rng)
         if not isinstance(outputs, Mapping) or not outputs:
             raise TypeError(
                 f"predict must return named columns, as in {{'prediction': values}}, not "

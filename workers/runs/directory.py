@@ -12,7 +12,7 @@ from typing import Any
 
 import filelock
 
-from parameter_server.checkpoints.store import Store, sync
+from parameter_server.storage.checkpoints import Store, sync
 
 FORMAT = 1
 LIVE_STATES = "starting", "running", "recovering"

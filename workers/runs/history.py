@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from parameter_server.checkpoints.store import sync
+from parameter_server.storage.checkpoints import sync
 from workers.runs.directory import RunDirectory, to_json, with_nans
 
 Row: TypeAlias = dict[str, Any]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from parameter_server.checkpoints.store import Checkpoint
+from parameter_server.storage.checkpoints import Checkpoint
 
 # The library writes only arrays that are whole in memory, which a large table never is.
 _CODES = {"b": "BOOL", "f": "F{}", "i": "I{}", "u": "U{}"}

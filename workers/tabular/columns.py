@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.readers.columns import is_instance
-from workers.readers.table import Table, loosely
+from workers.data.columns import is_instance
+from workers.data.formats.table import Table, loosely
 from workers.tabular.outliers import find_bounds, find_usual_range
 
 MOST_CATEGORIES = 10_000

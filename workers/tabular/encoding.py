@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.readers.datasets import Arrays, Columns, Dataset, as_dataset
-from workers.readers.files import naming, read_table, table_of
-from workers.readers.table import Options, Table, find_column, some_of
+from workers.data.datasets import Arrays, Columns, Dataset, as_dataset
+from workers.data.formats.files import naming, read_table, table_of
+from workers.data.formats.table import Options, Table, find_column, some_of
 from workers.tabular.columns import UNKNOWN, Category, Measure, restore_column
 from workers.tabular.targets import Classes, Quantity, labelled_rows, restore_target
 
@@ -116,7 +116,7 @@ def _interpret_objects(table: Table, options: Options) -> None:
     """Read as a file's cells the text and Python objects in columns of known numbers or dates."""
     import pyarrow as pa  # which workers have no use for
 
-    from workers.readers.text.cells import Cells
+    from workers.data.formats.text.cells import Cells
 
     for name, kind in options.select(table.columns).items():
         column = table.columns[name]

@@ -11,9 +11,9 @@ import numpy as np
 from parameter_server import optim
 from tapes import nn
 from workers import Best, Job
-from workers.readers.datasets import Arrays
-from workers.readers.files import for_python, keywords_for_flags
-from workers.readers.table import Options
+from workers.data.datasets import Arrays
+from workers.data.formats.files import for_python, keywords_for_flags
+from workers.data.formats.table import Options
 from workers.tabular.encoding import Encoder, Recipe, read_new_rows
 from workers.tabular.split import TrainingFile
 from workers.tabular.targets import Classes

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from workers.readers.files import naming, read_table
-from workers.readers.table import Options, Table, as_list, find_column, loosely, require_column
+from workers.data.formats.files import naming, read_table
+from workers.data.formats.table import Options, Table, as_list, find_column, loosely, require_column
 from workers.tabular.columns import learn_column
 from workers.tabular.encoding import Encoder, Recipe
 from workers.tabular.model import choose_sizes

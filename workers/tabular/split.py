@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.readers.arrays import array_files
-from workers.readers.datasets import Arrays, Dataset, as_dataset
-from workers.readers.files import read_table
-from workers.readers.limits import MEBIBYTE
-from workers.readers.table import Options
-from workers.shuffling import shuffled
+from workers.data.datasets import Arrays, Dataset, as_dataset
+from workers.data.formats.files import read_table
+from workers.data.formats.limits import MEBIBYTE
+from workers.data.formats.npy import array_files
+from workers.data.formats.table import Options
+from workers.data.shuffling import shuffled
 from workers.tabular.columns import Vocabulary, count_labels
 from workers.tabular.encoding import Encoder, Recipe
 from workers.tabular.targets import labelled_rows

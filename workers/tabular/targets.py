@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 import tapes
 from tapes import nn
-from workers.readers.columns import to_array
-from workers.readers.datasets import Arrays
-from workers.readers.table import Kind, Table, loosely, some_of
+from workers.data.columns import to_array
+from workers.data.datasets import Arrays
+from workers.data.formats.table import Kind, Table, loosely, some_of
 from workers.tabular.columns import (
     MOST_CATEGORIES,
     UNKNOWN,

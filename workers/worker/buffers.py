@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from parameter_server.protocol.layout import Layout, Spec, Spread
+from parameter_server.storage.sharding import Layout, Spec, Spread
 from tapes import SparseRows, Weight
 from tapes.devices import Array, ArrayModule, array_module, read_only
-from tapes.nn.kernels.scatter import ALL, move_rows
-from workers.worker.crossing import PinnedMemory
+from tapes.kernels.rows import ALL, move_rows
+from workers.worker.transfers import PinnedMemory
 
 
 class DeltaBuffer:

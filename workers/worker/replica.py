@@ -8,16 +8,16 @@ import numpy as np
 
 from parameter_server.protocol.messages import Outcome
 from tapes import Mean
+from tapes.autodiff.passes import Pass, differentiate
+from tapes.core.tables import Table
 from tapes.devices import Array, ArrayModule, start_fetch, to_device
 from tapes.nn.buffers import name_statistics
-from tapes.scope import Pass, differentiate
-from tapes.tables import Table
-from workers.evaluation import Measures, measure
-from workers.plan import Plan
-from workers.seeding import seeded_globals
+from workers.driver.plan import Plan
 from workers.worker.buffers import DeltaBuffer
-from workers.worker.crossing import upload_together
-from workers.worker.feed import DeviceFeed, Feed
+from workers.worker.evaluation import Measures, measure
+from workers.worker.prefetch import DeviceFeed, Feed
+from workers.worker.seeding import seeded_globals
+from workers.worker.transfers import upload_together
 
 _EMPTY = Outcome(0, 0.0, 0.0, {})
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from parameter_server.protocol.messages import Outcome, Work
-from parameter_server.weights import INDArrayWeights
+from parameter_server.storage.weights import INDArrayWeights
 from tapes.devices import Array, array_module, to_device
 from workers.worker.buffers import DeltaBuffer
 from workers.worker.replica import Replica

@@ -10,7 +10,7 @@ import cloudpickle
 import numpy as np
 
 from parameter_server.modes import LocalSGD
-from parameter_server.protocol import failures
+from parameter_server.protocol import errors
 from parameter_server.protocol.messages import (
     LEADER,
     Done,
@@ -23,13 +23,13 @@ from parameter_server.protocol.messages import (
     Weights,
     server_address,
 )
+from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.tree import halves, largest_nodes
 from parameter_server.protocol.update import describe
-from parameter_server.protocol.wire import Delivery
 from tapes import SPARSE_ROWS, Named, Semigroup, SparseRows
 from tapes.devices import Array, ArrayModule, array_module, explaining_errors, to_host
-from tapes.nn.kernels.scatter import ALL, move_rows
-from workers.plan import Plan
+from tapes.kernels.rows import ALL, move_rows
+from workers.driver.plan import Plan
 from workers.worker.buffers import DeltaBuffer, DeltaPool, WeightsBuffer
 from workers.worker.replica import Replica
 from workers.worker.slot_state import SlotStates, State, compress, take_local_steps
@@ -161,7 +161,7 @@ class Worker:
             if not self._port.is_remote:
                 raise
             outbox, results = defaultdict(list), {}
-            outbox[LEADER].append(Failed(lease.update, self._slot, failures.pack(error)))
+            outbox[LEADER].append(Failed(lease.update, self._slot, errors.pack(error)))
         pulled = 0 if lease.work.is_validation else self._bytes_pulled  # it books with a step
         self._bytes_pulled -= pulled
         done = Done(lease.ticket, lease.update, results, time.perf_counter() - started, pulled)

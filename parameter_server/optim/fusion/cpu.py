@@ -13,7 +13,7 @@ import numpy as np
 
 from parameter_server.optim.fusion.tracing import Program, Trace
 from tapes.devices import Array
-from tapes.jit import kernel
+from tapes.devices.jit import kernel
 
 _LANES = 64
 _LEAST_SIZE = 1 << 14
@@ -58,7 +58,7 @@ def _source(program: Program, dtype: np.dtype[Any]) -> str:
 
 @cache
 def _update_kernel(program: Program, dtype: np.dtype[Any]) -> Callable[..., None]:
-    from tapes.lanes import prefetch
+    from tapes.devices.simd import prefetch
 
     # Numba files its cache by source file and function name. Claiming this file, with the text's
     # hash in the name, gives each program an entry of its own that cannot go stale.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import cache
 
 from parameter_server.optim.fusion.tracing import Program, Trace
-from tapes.cuda import THREADS, Kernels
 from tapes.devices import Array, array_module
+from tapes.devices.cuda import THREADS, Kernels
 
 _C_TYPES = {"f": "float", "d": "double"}
 _MOST_BLOCKS = 512  # each warp ends on an atomic addition to one number

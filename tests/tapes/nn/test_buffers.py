@@ -7,9 +7,9 @@ import pytest
 
 import tapes
 from tapes import nn
+from tapes.autodiff.passes import differentiate
 from tapes.devices import to_host
 from tapes.nn.buffers import fold_statistics, name_statistics
-from tapes.scope import differentiate
 from tests import strict_array
 
 ROWS = np.random.default_rng(0).normal(5, 2, (11, 3))

@@ -5,8 +5,8 @@ import pytest
 
 import tapes
 from tapes import nn
+from tapes.autodiff.passes import evaluate
 from tapes.devices import to_host
-from tapes.scope import evaluate
 from tests import strict_array
 from tests.tapes.checking import CHECKS
 from tests.tapes.nn.layer_table import CASES

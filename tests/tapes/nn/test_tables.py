@@ -5,8 +5,8 @@ import pytest
 
 import tapes
 from tapes import nn
+from tapes.autodiff.passes import differentiate
 from tapes.devices import to_host
-from tapes.scope import differentiate
 from tests import strict_array
 
 

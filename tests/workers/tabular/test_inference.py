@@ -217,7 +217,7 @@ def test_the_advice_of_a_readers_message_can_be_followed(tmp_path, command):
     with pytest.raises(ValueError, match="--ignore 'tags'"):
         tapefleet(command, run, data)
     assert tapefleet(command, run, data, "--ignore", "tags").exit_code == 0
-    sources = Path(workers.__file__).with_name("readers").rglob("*.py")
+    sources = Path(workers.__file__).with_name("data").rglob("*.py")
     advised = {flag for path in sources for flag in re.findall(r" (--[a-z-]+)", path.read_text())}
     flags = {flag for option in get_command(app).commands[command].params for flag in option.opts}
     assert advised <= flags

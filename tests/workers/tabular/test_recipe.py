@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from workers import tabular
-from workers.readers.table import Options
+from workers.data.formats.table import Options
 from workers.tabular.encoding import read_new_rows
 
 

@@ -1,0 +1,82 @@
+"""A shard's weights, of which neighbours with the same rule step as one flat array.
+
+Most weights are small, so a step would otherwise spend its time going from one to the next.
+A bundle changes no bit: its rule is elementwise, and its norm is still summed weight by weight.
+"""
+
+import itertools
+from collections.abc import Mapping, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parameter_server.optim.update import Delta, Update, has_kernel
+from parameter_server.storage.sharding import Piece, Spec
+from parameter_server.storage.weights import INDArrayWeight, INDArrayWeights
+from tapes.devices import Array
+
+
+class _Bundle(NamedTuple):
+    whole: Piece
+    members: list[Piece]
+    spans: list[slice]  # the members' elements; the padding between them has no delta
+    weight: INDArrayWeight  # it owns the members' state, and has each counter once for each member
+
+    def is_in_step(self) -> bool:
+        counters = (each for stage in self.weight._stages for each in stage.numbers.values())
+        return all(len(set(each.tolist())) == 1 for each in counters)
+
+
+class ShardWeights(INDArrayWeights):
+    def __init__(
+        self, pieces: list[Piece], stretch: Array, tables: Mapping[str, Array], optimizer: Any
+    ) -> None:
+        super().__init__({each.name: each.of(stretch) for each in pieces} | dict(tables), optimizer)
+        self._loners: list[Piece] = []
+        self._bundles: dict[str, _Bundle] = {}
+        for kind, group in itertools.groupby(pieces, self._kind):
+            members = list(group)
+            if kind and len(members) > 1:
+                bundle = self._bundle(members, stretch)
+                self._bundles[bundle.whole.name] = bundle
+            else:
+                self._loners += members
+
+    def pieces(self, apart: Set[str]) -> list[Piece]:
+        """What to cut a step's dense deltas into, if the weights `apart` need their own."""
+        pieces = self._loners.copy()
+        for bundle in self._bundles.values():
+            is_whole = not apart or apart.isdisjoint(each.name for each in bundle.members)
+            pieces += [bundle.whole] if is_whole and bundle.is_in_step() else bundle.members
+        return pieces
+
+    def _begin(self, name: str, delta: Delta, count: float, step: int) -> Update:
+        if (bundle := self._bundles.get(name)) is None:
+            return super()._begin(name, delta, count, step)
+        update = bundle.weight._begin(delta, count, step)
+        update.spans = bundle.spans
+        return update
+
+    def _kind(self, piece: Piece) -> object:
+        """What neighbours must have in common; None unless one kernel does the whole update."""
+        weight = self[piece.name]
+        is_traced = len(self._agreements) == 1 and all(each.traceable for each in weight._stages)
+        if not (is_traced and has_kernel(weight.data)):
+            return None
+        return piece.spec.dtype, [stage.link.place for stage in weight._stages]
+
+    def _bundle(self, members: list[Piece], stretch: Array) -> _Bundle:
+        first, dtype = members[0], members[0].spec.dtype
+        starts = [(each.offset - first.offset) // dtype.itemsize for each in members]
+        spans = [slice(at, at + each.spec.size) for at, each in zip(starts, members, strict=True)]
+        name = f"{first.name} to {members[-1].name}"
+        whole = Piece(name, 0, first.offset, Spec((spans[-1].stop,), dtype))
+        weight = INDArrayWeight._adopt(whole.of(stretch), self.optimizer, first.name)
+        for stage in weight._stages:
+            stage.numbers = {key: np.full(len(members), n) for key, n in stage.numbers.items()}
+        for index, (member, span) in enumerate(zip(members, spans, strict=True)):
+            for own, shared in zip(self[member.name]._stages, weight._stages, strict=True):
+                shape = member.spec.shape
+                own.arrays = {key: x[span].reshape(shape) for key, x in shared.arrays.items()}
+                own.numbers = {key: x[index, ...] for key, x in shared.numbers.items()}
+        return _Bundle(whole, members, spans, weight)

@@ -1,0 +1,1 @@
+"""Gradients of functions: `grad` and its kin."""

@@ -1,0 +1,222 @@
+"""The trainable leaf."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NoReturn, Self, TypeAlias
+
+import numpy as np
+
+from tapes.core.array_tape import ArrayTape, require_floating
+from tapes.core.methods import ArrayMethods
+from tapes.core.nodes import Leaf, Node, SparseLeaf
+from tapes.core.scope import Scope, active
+from tapes.core.semigroups import ARRAYS, SPARSE_ROWS
+from tapes.core.tape import Duplicate
+from tapes.devices import Array, as_array, to_host
+
+Initialiser: TypeAlias = Callable[[np.random.Generator, tuple[int, ...], np.dtype[Any]], Array]
+"""`(rng, shape, dtype)` to a new array of that shape and dtype."""
+
+
+def seed_for(seed: int, name: str) -> int:
+    """128 bits that depend on nothing but the seed and a weight's name."""
+    return int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:16], "little")
+
+
+def _digest(array: Array) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(array).data).digest()
+
+
+class Weight(ArrayMethods):
+    """A trainable array, usable in expressions. Outside a gradient scope it acts as its `data`."""
+
+    is_trainable = True
+    is_sparse = False
+    """Whether the delta is `SparseRows` instead of an array."""
+    name = ""
+    """What the default draw goes by; the module that holds the weight sets it."""
+    delta: Any = None
+    """The sum of what `backward` has been given."""
+
+    _data: Array | None = None
+    _initialiser: Initialiser | None = None
+    _default_digest: bytes | None = None
+    _open_leaf: Node | None = None
+
+    # A lazy weight's history, for `tapes.nn.naming`.
+    _origin: int | None = None  # shared with its clones
+    _drawn_as: Mapping[str, str] = {}  # from a name of its own to that of the clone it follows
+    _read_as: str | None = None  # the name under which random values were drawn outside a run
+    _is_pinned = False  # whether a run starts from those too, as they were copied
+    _handed_out: Literal["", "copy", "data"] = ""  # through `state_dict`, or the array itself
+    _was_handed_out_here = False  # by this object, and not by the one that it was cloned from
+    _was_reported = False
+
+    def __init__(self, data: Array) -> None:
+        # Optimizers update in place, and the caller's array must not change.
+        array = as_array(data).copy(order="C")
+        self._declare(array.shape, array.dtype)
+        self._data = array
+
+    @classmethod
+    def lazy(
+        cls, shape: tuple[int, ...], initialiser: Initialiser, dtype: Any = np.float32
+    ) -> Self:
+        """A weight whose values are drawn from `(seed, name)` when they are first needed."""
+        weight = cls.__new__(cls)
+        weight._declare(shape, dtype)
+        weight._initialiser, weight._origin = initialiser, uuid.uuid4().int
+        return weight
+
+    def _declare(self, shape: tuple[int, ...], dtype: Any) -> None:
+        require_floating(np.dtype(dtype), "A weight")
+        self._shape = tuple(shape)
+        self._dtype: np.dtype[Any] = np.dtype(dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def data(self) -> Array:
+        if self._data is None:
+            name = self._local_name
+            rng = np.random.default_rng(seed_for(0, name))
+            unused = rng.bit_generator.state
+            self._data = self._draw_from(rng, name)
+            self._default_digest = _digest(self._data)
+            self._read_as = None if rng.bit_generator.state == unused else name
+        self._handed_out, self._was_handed_out_here = "data", True
+        return self._data
+
+    @data.setter
+    def data(self, array: Array) -> None:
+        if type(array) is not np.ndarray or array.dtype != self._dtype:
+            array = as_array(array)
+        if array.shape != self._shape:
+            raise ValueError(f"A weight of shape {self._shape} cannot take shape {array.shape}.")
+        if array.dtype != self._dtype:
+            self._declare(array.shape, array.dtype)
+        if not self._was_handed_out_here:  # so the array was not computed from the draw
+            self._read_as = None
+        self._data, self._default_digest = array, None
+
+    @property
+    def value(self) -> Array:
+        if self._data is not None and type(self) is Weight:
+            return self._data
+        before = self._handed_out, self._was_handed_out_here
+        data = self.data
+        self._handed_out, self._was_handed_out_here = before  # ops only read
+        return data
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the values were given, loaded or changed, rather than left to the seed."""
+        if self._data is None:
+            return False
+        return self._default_digest is None or self._default_digest != _digest(self._data)
+
+    def initial(self, seed: int, name: str) -> np.ndarray[Any, Any]:
+        """The values that a run starts from. Given ones are not copied, so do not write to them."""
+        return to_host(self._data if self.is_given else self._draw(*self._stream(seed, name)))
+
+    @property
+    def _is_lazy(self) -> bool:
+        """Whether `data` was never assigned. It may have been changed in place."""
+        return self._data is None or self._default_digest is not None
+
+    @property
+    def _local_name(self) -> str:
+        """The name that it is drawn under outside a run."""
+        return self._read_as or self._drawn_as.get(self.name, self.name)
+
+    def _stream(self, seed: int, name: str) -> tuple[int, str]:
+        """The seed and name that it is drawn under in a run."""
+        return (0, self._local_name) if self._is_pinned else (seed, self._drawn_as.get(name, name))
+
+    def _follows_seed(self, seed: int, name: str) -> bool:
+        """Whether a run starts it from the draw of that seed and name, and not from a copy's."""
+        if self.is_given:
+            return False
+        stream = self._stream(seed, name)
+        return stream == (seed, name) or np.array_equal(self._draw(*stream), self._draw(seed, name))
+
+    def _first_value(self) -> float:
+        data = self.value
+        return float(data.item(0)) if data.size else 0.0
+
+    def _redraw(self, name: str | None) -> None:
+        """Have the values of `name` from now on or, with None, those of the weight's own name."""
+        self._data = self._default_digest = None
+        self._read_as, self._handed_out, self._was_handed_out_here = name, "", False
+
+    def __getstate__(self) -> object:
+        """A run binds its own values to a copy of the model, and they are not made of the draw."""
+        state = super().__getstate__()
+        return state | {"_was_handed_out_here": False} if isinstance(state, dict) else state
+
+    def _draw(self, seed: int, name: str) -> Array:
+        return self._draw_from(np.random.default_rng(seed_for(seed, name)), name)
+
+    def _draw_from(self, rng: np.random.Generator, name: str) -> Array:
+        assert self._initialiser is not None
+        values = np.asarray(self._initialiser(rng, self._shape, self._dtype), self._dtype, "C")
+        if values.shape != self._shape:
+            raise ValueError(f"The initialiser of {name!r} gave {values.shape}, not {self._shape}.")
+        return values
+
+    def forward(self) -> ArrayTape:
+        """A tape on the weight. All that are open at once share one sum, so it steps once."""
+        scope = active.get()
+        if not self.is_trainable or (scope is not None and not scope.is_recording):
+            return ArrayTape(self.value)
+        if scope is not None:
+            handle = Duplicate(self._graph_node(scope))
+            scope.handles.append(handle)
+            return ArrayTape._on(self.value, handle)
+        if self._open_leaf is not None:
+            return ArrayTape._on(self.value, Duplicate(self._open_leaf))
+        leaf = self._open_leaf = self._new_leaf(self.backward, None)
+        leaf._on_last_close = (functools.partial(delattr, self, "_open_leaf"),)
+        return ArrayTape._on(self.value, leaf)
+
+    def backward(self, delta: Any) -> None:
+        """Take the whole delta of one pass. Subclasses update `data` here."""
+        semigroup = SPARSE_ROWS if self.is_sparse else ARRAYS
+        self.delta = delta if self.delta is None else semigroup.combine(self.delta, delta)
+
+    def _needs_delta(self, scope: Scope | None) -> bool:
+        return scope is not None and scope.is_recording and self.is_trainable
+
+    def _graph_node(self, scope: Scope | None) -> Node:
+        assert scope is not None
+        leaf = scope.leaves.get(self)
+        if leaf is None:
+            sink = functools.partial(scope.deltas.__setitem__, self)
+            leaf = scope.leaves[self] = self._new_leaf(sink, scope.into.get(self))
+        return leaf
+
+    def _new_leaf(self, sink: Callable[[Any], object], buffer: Array | None) -> Node:
+        kind = SparseLeaf if self.is_sparse else Leaf
+        return kind(self._shape, self._dtype, sink, buffer)
+
+    def __iadd__(self, other: Any) -> NoReturn:
+        raise TypeError(
+            "A weight cannot be changed by an in-place operator. Write h = weight + x for a new "
+            "value, or change weight.data."
+        )
+
+    __isub__ = __imul__ = __itruediv__ = __ipow__ = __imatmul__ = __iadd__
+
+    def __repr__(self) -> str:
+        frozen = "" if self.is_trainable else ", frozen"
+        return f"{type(self).__name__}(shape={self._shape}, dtype={self._dtype}{frozen})"

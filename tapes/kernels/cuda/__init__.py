@@ -1,0 +1,9 @@
+"""Fused versions of the `Tuned` routines for float32 CuPy arrays, each under its routine's name.
+
+This package is imported when the first such array reaches a routine.
+"""
+
+from tapes.kernels.cuda import elements, products, rows, windows
+
+FAMILIES = elements, products, rows, windows
+ROUTINES = {name: getattr(family, name) for family in FAMILIES for name in family.__all__}

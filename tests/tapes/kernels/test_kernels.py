@@ -1,0 +1,289 @@
+"""Each compiled kernel against the plain array version."""
+
+import math
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tapes import grad, nn
+from tapes.kernels import exponentials, masks, moments, products, windows
+from tapes.kernels import rows as scatter
+from tapes.kernels.cpu.batched_gemm import multiply_stacks
+from tapes.kernels.cpu.winograd import Winograd
+from tapes.kernels.routine import Tuned
+from tapes.kernels.windows import Window
+from tapes.nn.convolution import Unfolding
+
+WINDOWS = [
+    Window((3, 3), (1, 1), (1, 1), (1, 1), (9, 8)),
+    Window((2, 2), (2, 2), (0, 0), (1, 1), (5, 4)),
+    Window((3, 2), (2, 3), (2, 1), (2, 3), (5, 3)),
+    Window((1, 11), (1, 1), (0, 2), (1, 1), (9, 2)),
+]
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def cases():
+    matrix, row, column = normal(37, 75), normal(75), normal(37)
+    other = normal(75, 37).T
+    hidden = np.where(other > 0, -np.inf, 30 * matrix)
+    hidden[3] = -np.inf
+    yield exponentials.softmax, (hidden,)
+    yield exponentials.softmax, (normal(3, 20, 41), 0.3, True)
+    yield exponentials.softmax_delta, (abs(matrix) / 60, other, 0.5)
+    yield exponentials.gelu, (4 * matrix,)
+    yield masks.drop, (other, 0.3, (2**32 - 5, 77))
+    yield masks.where_positive, (matrix, other)
+    for center in True, False:
+        yield moments.normalize_rows, (matrix + 3, row, row[::-1], 1e-5, center)
+        yield moments.normalize_rows_deltas, (matrix, row, column, abs(column), other, center)
+    yield moments.column_sums, (matrix, other, row)
+    yield moments.map_columns, (matrix, row, row[::-1], -row)
+    yield scatter.sum_by_id, (matrix, np.arange(37) ** 2 % 11, 12)
+    yield scatter.take_rows, (matrix, np.arange(60).reshape(3, 20) ** 2 % 37)
+    yield moments.sum_of_rows, (matrix,)
+    yield exponentials.surprise, (20 * matrix, np.arange(37) * 2)
+    yield exponentials.surprise, (normal(2100, 2), np.arange(2100) % 2)
+    yield exponentials.surprise_delta, (matrix, np.arange(37) * 2, column)
+    left, right = normal(150, 101) / 9, normal(101, 77)
+    yield products.product, (left, right)
+    yield products.affine, (left, right, normal(77), None, True)
+    yield products.batched_product, (normal(3, 4, 61, 45) / 9, normal(3, 4, 45, 40))
+    for window in WINDOWS:
+        images = normal(2, 9, 8, 19).round()  # rounded, to make ties
+        delta = normal(2, *window.output, 19)
+        places = windows.max_pool.plain(images, window)[1]
+        yield windows.unfold, (images, window, 7.0)
+        yield windows.unfold, (normal(9, 9, 8, 1), window)
+        yield windows.fold, (normal(2, *window.output, *window.size, 19), window, (9, 8))
+        yield windows.max_pool, (images, window)
+        yield windows.max_pool_delta, (delta, places, window, (9, 8))
+
+
+each_case = pytest.mark.parametrize(
+    ("routine", "arguments"), [pytest.param(*case, id=case[0].__name__) for case in cases()]
+)
+
+
+def results(function, *arguments):
+    result = function(*arguments)
+    return result if isinstance(result, tuple) else (result,)
+
+
+def moved(argument, offset):
+    """A read-only copy that starts `offset` bytes into an allocation."""
+    if not isinstance(argument, np.ndarray):
+        return argument
+    return np.frombuffer(bytes(offset) + argument.tobytes(), argument.dtype, offset=offset).reshape(
+        argument.shape
+    )
+
+
+@each_case
+@pytest.mark.parametrize("poisoned", [False, True])
+def test_compiled_matches_plain(routine, arguments, poisoned):
+    first = arguments[0].copy()
+    if poisoned:
+        first.reshape(-1)[[0, 190]] = np.nan, -np.nan
+    expected = results(routine.plain, first, *arguments[1:])
+    for got, want in zip(results(routine.compiled, first, *arguments[1:]), expected, strict=True):
+        np.testing.assert_allclose(got, want, rtol=2e-5, atol=2e-5, strict=True)
+
+
+@each_case
+def test_alignment_changes_no_bit(routine, arguments):
+    outcomes = set()
+    for offset in 0, 1, 4, 8, 24:
+        parts = results(routine.compiled, *(moved(argument, offset) for argument in arguments))
+        outcomes.add(b"".join(part.tobytes() for part in parts))
+    assert len(outcomes) == 1
+
+
+def every_result():
+    parts = [part for routine, given in cases() for part in results(routine.compiled, *given)]
+    return b"".join(part.tobytes() for part in parts)
+
+
+def test_another_process_gets_the_same_bits():
+    here = every_result()  # first, so that the child loads from the cache what was compiled here
+    code = (
+        "import sys; from tests.tapes.kernels.test_kernels import every_result;"
+        "sys.stdout.buffer.write(every_result())"
+    )
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == here
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("version", ["plain", "compiled"])
+def test_fold_is_the_transpose_of_unfold(window, version):
+    images, patches = normal(2, 9, 8, 5), normal(2, *window.output, *window.size, 5)
+    folded = getattr(windows.fold, version)(patches, window, (9, 8))
+    expected = np.vdot(windows.unfold.plain(images, window), patches)
+    assert np.vdot(images, folded) == pytest.approx(expected, abs=1e-3)
+
+
+def laid_out(matrix, rng):
+    """The same values: dense, transposed, reversed, or cut from a larger array full of NaN."""
+    kind = rng.integers(5)
+    if kind < 2:
+        return matrix.copy("CF"[kind])
+    if kind == 2:
+        return matrix[::-1, ::-1].copy()[::-1, ::-1]
+    larger = np.full(np.add(matrix.shape, 70), np.nan, np.float32, "CF"[kind - 3])
+    larger[3:-67, 5:-65] = matrix
+    return larger[3:-67, 5:-65]
+
+
+@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_tiles_multiply_any_shape_in_any_layout_to_the_same_bits(seed, has_zeros):
+    rng = np.random.default_rng(seed)
+    rows, depth, columns = (int(rng.integers(1, rng.choice([20, 120, 700]))) for _ in range(3))
+    if has_zeros:  # and large enough for them to be passed over
+        rows, columns = rows // 2 + 64, columns // 2 + 128
+    left, right = normal(rows, depth), normal(depth, columns)
+    if has_zeros:
+        left *= left > rng.choice([0, 1, 9])
+    addend, floor = normal(rows if seed % 2 else 1, columns), rng.choice([0, -np.inf])
+    outcomes = set()
+    for _ in range(4):
+        framed = np.full((rows + 2, columns + 2), 7, np.float32)
+        out = framed[1:-1, 1:-1]
+        a, b = laid_out(left, rng), laid_out(right, rng)
+        multiply_stacks(a[None, None], b[None, None], addend[None, None], floor, out[None, None])
+        expected = np.maximum(left.astype(float) @ right + addend, floor)
+        np.testing.assert_allclose(out, expected, atol=2e-4)
+        assert (framed == 7).sum() == framed.size - out.size
+        outcomes.add(out.tobytes())
+    assert len(outcomes) == 1
+
+
+@pytest.mark.parametrize("met", [np.inf, np.nan])
+def test_a_zero_is_passed_over_whatever_it_meets_and_nothing_else_is(met):
+    left, right = np.zeros((1, 1, 64, 9), np.float32), np.ones((1, 1, 9, 128), np.float32)
+    left[..., :3, 0], right[..., 1:, :] = (2, np.nan, 1e-45), met
+    out = np.empty((1, 1, 64, 128), np.float32)
+    multiply_stacks(left, right, None, -np.inf, out)
+    np.testing.assert_array_equal(out, left[..., :1].repeat(128, -1))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "value_width"),
+    [(64, 64, 32, 32), (37, 50, 20, 9), (50, 37, 16, 48), (3, 300, 8, 16), (290, 290, 5, 5)],
+)
+def test_fused_attention_matches_float64(queries, keys, width, value_width, is_causal, monkeypatch):
+    monkeypatch.setattr("tapes.nn.heads._can_fuse", lambda q, *_: q.dtype == np.float32)
+    q, k = normal(2, queries, 3, width).swapaxes(1, 2), 3 * normal(2, 3, keys, width)
+    v, pull = normal(2, 3, value_width, keys).mT, normal(2, 3, queries, value_width)
+
+    def results(dtype):
+        def loss(*given):
+            return (nn.scaled_dot_product_attention(*given, is_causal=is_causal) * pull).sum()
+
+        operands = [x.astype(dtype) for x in (q, k, v)]
+        mixed = nn.scaled_dot_product_attention(*operands, is_causal=is_causal)
+        return mixed, *grad(loss, (0, 1, 2))(*operands)
+
+    for got, want in zip(results(np.float32), results(np.float64), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+def convolved(kind, images, padding):
+    """The output, and the deltas of the filters and the images."""
+    output = tuple(n + 2 * pad - 2 for n, pad in zip(images.shape[1:3], padding, strict=True))
+    method = kind(normal(1, 9 * 32, 16) / 3, Window((3, 3), (1, 1), padding, (1, 1), output))
+    delta = normal(len(images), *output, 16)
+    out, images_delta = np.full_like(delta, np.nan), np.full_like(images, np.nan)
+    filters_delta = np.zeros_like(method.filters)
+    method.forward(images, normal(16), out)
+    method.backward(images, delta, filters_delta, images_delta)
+    return out, method.matrices_delta(filters_delta).ravel(), images_delta
+
+
+@pytest.mark.parametrize(
+    ("size", "padding"), [((6, 8), (1, 1)), ((7, 3), (0, 0)), ((1, 5), (1, 4)), ((2, 2), (2, 1))]
+)
+def test_winograd_matches_unfolding(size, padding):
+    images = normal(5, *size, 32)
+    actual, expected = (convolved(kind, images, padding) for kind in (Winograd, Unfolding))
+    for got, want in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4, strict=True)
+
+
+def test_winograd_keeps_a_nan_where_it_belongs():
+    images = normal(2, 9, 9, 32)
+    images[1, 0, 0, 3] = images[1, 5, 4, 0] = np.nan
+    actual, expected = (convolved(kind, images, (1, 1))[0] for kind in (Winograd, Unfolding))
+    np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
+
+
+@pytest.mark.parametrize(
+    ("version", "dtype", "error"),
+    [("plain", np.float64, 1e-13), ("plain", np.float32, 1e-6), ("compiled", np.float32, 1e-6)],
+)
+def test_gelu_matches_the_error_function(version, dtype, error):
+    x = np.concatenate([np.linspace(-40, 40, 8001), [-1e15, 1e15]]).astype(dtype)
+    expected = [z * math.erfc(-z / math.sqrt(2)) / 2 for z in x.tolist()]
+    value, _ = getattr(exponentials.gelu, version)(x)
+    np.testing.assert_allclose(value, expected, rtol=error, atol=error)
+
+
+def test_only_large_float32_arrays_take_the_compiled_version():
+    routine = Tuned(lambda x: "plain")
+    routine.register(lambda x: "compiled")
+    arrays = np.zeros(10**5, np.float32), np.zeros(10**5), np.zeros(9, np.float32)
+    assert [routine(array) for array in arrays] == ["compiled", "plain", "plain"]
+
+
+@pytest.mark.parametrize("bound", [1, 50, 10**6, 2**62])
+def test_distinct_ids_are_numpys(bound):
+    ids = np.random.default_rng(bound).integers(bound, size=3000)
+    expected = np.unique(ids, return_inverse=True)
+    for got, want in zip(scatter.distinct(ids, bound), expected, strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("rows", [4, 200])
+def test_a_linear_layer_fused_with_its_relu_is_the_two_apart(rows):
+    model, x = nn.Sequential(nn.Linear(90, 100), nn.ReLU(), nn.Linear(100, 3)), normal(rows, 90)
+    fused = grad(lambda model: np.square(model(x)).sum())(model)
+    apart = grad(lambda model: np.square(model[2](model[1](model[0](x)))).sum())(model)
+    assert fused.keys() == apart.keys()
+    for name, delta in fused.items():
+        np.testing.assert_array_equal(delta, apart[name])
+
+
+def test_a_replaced_forward_is_not_fused_away():
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+    model[0].forward = lambda x: x * 0 + 7
+    np.testing.assert_array_equal(model(normal(1, 2)), [[7, 7]])
+
+
+def test_a_mean_of_many_float16_losses_does_not_overflow():
+    loss = nn.cross_entropy(np.zeros((70_000, 3), np.float16), np.zeros(70_000, int))
+    assert float(loss) == pytest.approx(math.log(3), abs=2e-3)
+
+
+def test_labels_that_change_after_the_loss_do_not_reach_its_kernel():
+    labels = np.zeros(400, np.int64)
+
+    def loss(logits):
+        value = nn.cross_entropy(logits, labels)
+        labels[0] = 5
+        return value
+
+    expected = np.tile([-0.75, 0.25, 0.25, 0.25], (400, 1)) / 400
+    np.testing.assert_allclose(grad(loss)(np.zeros((400, 4), np.float32)), expected, rtol=1e-6)
+
+
+def test_a_sum_of_rows_passes_over_a_buffer_of_another_dtype():
+    total = moments.sum_of_rows(np.ones((128, 256), np.float32), np.empty(256))
+    np.testing.assert_array_equal(total, np.full(256, 128))

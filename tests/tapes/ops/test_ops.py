@@ -1,0 +1,29 @@
+"""Every op, through the one checker."""
+
+import numpy as np
+import pytest
+
+from tapes.core.dispatch import OPS
+from tests.tapes.checking import CHECKS, run
+from tests.tapes.ops.op_table import CASES
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("check", CHECKS)
+def test_op(case, check):
+    check(case)
+
+
+def test_the_table_reaches_every_differentiable_op(monkeypatch):
+    wanted = {op for op in OPS.values() if op.__module__ != "tapes.ops.constants"}
+    reached = set()
+
+    class Watched(dict):
+        def get(self, function):
+            reached.add(super().get(function))
+            return super().get(function)
+
+    monkeypatch.setattr("tapes.core.dispatch.OPS", Watched(OPS))
+    for case in CASES:
+        run(case, case.arrays(np.float64))
+    assert [f.__name__ for f, op in OPS.items() if op in wanted - reached] == []

@@ -1,0 +1,147 @@
+"""What a cluster has room for, now and at its largest."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import ray
+
+from workers.backends.placement import Placement, available_memory, require_memory
+from workers.backends.ray import liveness, private
+from workers.backends.ray.autoscaler import Growth, growth
+from workers.driver.plan import Plan
+
+Resources: TypeAlias = Mapping[str, float]
+
+_UNLIMITED = 1 << 20
+_AUTOSCALER_SECONDS = 20.0  # four of its rounds: if it has begun no node by then, it never will
+
+
+def live_nodes() -> dict[str, dict[str, Any]]:
+    """The driver's node comes first: it is the least likely to be taken away."""
+    own = ray.get_runtime_context().get_node_id()
+    known = liveness.bounded(ray.nodes)
+    nodes = sorted((node for node in known if node["Alive"]), key=lambda n: n["NodeID"] != own)
+    if not nodes or nodes[0]["NodeID"] != own:
+        raise ConnectionError(
+            "The raylet of this node has died, and the run cannot go on without it."
+        )
+    return {node["NodeID"]: node for node in nodes}
+
+
+class Capacity:
+    def __init__(self, placement: Placement) -> None:
+        self.server_needs: Resources = {"CPU": 0, **placement.server_resources}
+        """A server works while the workers wait for it, so it takes no CPU of its own."""
+        self.worker_needs: Resources = {
+            "CPU": 1,
+            **_gpu_share(placement),
+            **placement.worker_resources,
+        }
+        if private.current:  # it has room for any number, as runs in other threads may share it
+            self.server_needs = {**self.server_needs, "CPU": 0}
+            self.worker_needs = {**self.worker_needs, "CPU": 0}
+        self._first_asked_at = time.monotonic()
+        self._asked_at = self._hope_until = -math.inf
+
+    def workers_now(self, servers: int = 0) -> int:
+        """How many fit on today's nodes beside that many servers, were no other run there."""
+        offers = [dict(offer) for offer in _offers()]
+        for _ in range(servers if offers else 0):
+            roomiest = max(offers, key=lambda offer: _fitting(self.server_needs, offer))
+            for name, amount in self.server_needs.items():
+                roomiest[name] = max(roomiest.get(name, 0) - amount, 0)
+        return sum(_fitting(self.worker_needs, offer) for offer in offers)
+
+    def shortfall(self, workers: int, servers: int) -> str | None:
+        """What is needed and what is there, if that is too little and the cluster cannot grow.
+
+        An autoscaler answers only to actors that wait for room, so ask again while they do.
+        """
+        offers = _offers()
+        room = sum(_fitting(self.server_needs, offer) for offer in offers)
+        kind, count, needs = "server", servers, self.server_needs
+        if room >= servers:
+            room = self.workers_now(servers)
+            kind, count, needs = "worker", workers, self.worker_needs
+        if room >= count or self._may_grow():
+            return None
+        needs = {name: amount for name, amount in needs.items() if amount}
+        total = {name: sum(offer.get(name, 0) for offer in offers) for name in needs}
+        if total.get("GPU") == 0:
+            fix = "Add a node with a GPU, or use device='cpu'."
+        elif not room:
+            fix = f"Ask for less in {kind}_resources, or add a node that has it."
+        elif kind == "worker":
+            fix = f"Ask for fewer (workers=(1, {workers}) takes what there is), or add nodes."
+        else:
+            fix = "Ask for fewer, or add nodes."
+        return (
+            f"{count} {kind}(s) need {_listed(needs, count)}, but the cluster has {_listed(total)} "
+            f"on {len(offers)} node(s), which leaves room for {room}, and cannot grow to that. "
+            f"{fix}"
+        )
+
+    def _may_grow(self) -> bool:
+        state, now = _growth(), time.monotonic()
+        is_new_question = now - self._asked_at > _AUTOSCALER_SECONDS
+        is_waking = state is Growth.UNKNOWN and now - self._first_asked_at < _AUTOSCALER_SECONDS
+        if state is Growth.UNDER_WAY or is_new_question or is_waking:
+            self._hope_until = now + _AUTOSCALER_SECONDS
+        self._asked_at = now
+        return state is not Growth.NEVER and now < self._hope_until
+
+    def server_node(self, taken: Iterable[str], suspects: Collection[str]) -> str | None:
+        """The node with the fewest shards, of those that can take one."""
+        shards, nodes = Counter(taken), live_nodes()
+        able = [n for n in nodes if _fitting(self.server_needs, nodes[n]["Resources"]) > shards[n]]
+        return min(able, key=lambda node: (node in suspects, shards[node]), default=None)
+
+
+def require_server_memory(plan: Plan, homes: list[str | None]) -> None:
+    nodes, own = live_nodes(), ray.get_runtime_context().get_node_id()
+    room = {
+        f"node {nodes[node]['NodeManagerAddress']} ({node[:8]})": (
+            available_memory() if node == own else int(nodes[node]["Resources"].get("memory", 0)),
+            shards,
+        )
+        for node, shards in Counter(homes).items()
+        if node in nodes
+    }
+    require_memory(plan, room)
+
+
+def _gpu_share(placement: Placement) -> dict[str, float]:
+    if placement.device != "cuda":
+        return {}
+    gpus = int(sum(offer.get("GPU", 0) for offer in _offers()))
+    sharers = math.ceil(placement.least / gpus) if gpus and _growth() is Growth.NEVER else 1
+    return {"GPU": math.floor(1e4 / sharers) / 1e4}
+
+
+def _bundles() -> list[Resources] | None:
+    """In a Ray Tune trial, all that its actors may use: each bundle but the trial's own."""
+    group = ray.util.get_current_placement_group()
+    if group and ray.get_runtime_context().should_capture_child_tasks_in_placement_group:
+        return list(group.bundle_specs[1:])
+    return None
+
+
+def _offers() -> list[Resources]:
+    bundles = _bundles()
+    return [node["Resources"] for node in live_nodes().values()] if bundles is None else bundles
+
+
+def _growth() -> Growth:
+    return growth() if _bundles() is None else Growth.NEVER
+
+
+def _fitting(needs: Resources, offer: Resources) -> int:
+    counts = (int(offer.get(name, 0) / amount + 1e-9) for name, amount in needs.items() if amount)
+    return min(counts, default=_UNLIMITED)
+
+
+def _listed(resources: Resources, times: int = 1) -> str:
+    return " and ".join(f"{amount * times:g} {name}" for name, amount in resources.items())

@@ -1,0 +1,81 @@
+"""From a plan to a fleet on Ray."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tapes.devices import load_device
+from workers.backends.placement import Placement, available_memory, require_memory
+from workers.backends.ray import liveness, pickling, shipping
+from workers.backends.ray.session import is_private, is_started_here, ray_session
+from workers.driver.backend import Fleet
+from workers.driver.plan import Plan
+from workers.system.packages import refuse_shadows
+from workers.worker import arithmetic
+
+# Between nodes, a frame inside its call costs less CPU than one that two raylets hand on.
+_WITHIN_CALLS = {
+    "RAY_max_direct_call_object_size": str(32 << 20),
+    "RAY_task_rpc_inlined_bytes_limit": str(64 << 20),
+}
+_SLOWEST_PUT = 10e6  # bytes a second
+
+
+def prepare_on_ray(plan: Plan, placement: Placement) -> AbstractContextManager[Fleet]:
+    """Refuses what it can without Ray, which starts only when the result is entered."""
+    if is_private(placement.address):
+        load_device(placement.device)
+        require_memory(plan, {"this machine": (available_memory(), plan.layout.shards)})
+    crate = partial(pickling.crate, across_nodes=not is_started_here(placement.address))
+    try:
+        crates = crate(plan), crate(plan.blueprint)
+    except Exception as error:
+        raise pickling.unpicklable(plan.job, error) from None
+    return _launch(plan, placement, *crates)
+
+
+@contextmanager
+def _launch(
+    plan: Plan, placement: Placement, for_workers: pickling.Crate, for_servers: pickling.Crate
+) -> Iterator[Fleet]:
+    with ray_session(placement.address), ExitStack() as stack:
+        import ray
+
+        from workers.backends.ray import internals
+        from workers.backends.ray.actor_pool import Kit
+        from workers.backends.ray.actors import Briefing
+        from workers.backends.ray.backend import RayFleet
+        from workers.backends.ray.capacity import live_nodes
+
+        if internals.puts_current_folder_first():
+            refuse_shadows(Path.cwd())
+        runtime_env, search_path = None, list(map(os.path.abspath, sys.path))
+        if not internals.is_head() or len(live_nodes()) > 1:
+            inherited = ray.get_runtime_context().runtime_env.get("py_modules", [])
+            shipped = stack.enter_context(shipping.shipped_code())
+            runtime_env = {
+                "py_modules": [*shipped, *inherited],
+                "env_vars": _WITHIN_CALLS | arithmetic.ACTOR_VARIABLES,
+            }
+            search_path = []
+        briefing = Briefing(
+            placement.device,
+            plan.layout.nbytes * (1 + placement.least) if placement.transport == "auto" else None,
+            search_path,
+            {name: value for name, value in os.environ.items() if name.startswith("CUPY_")},
+        )
+        kit = Kit(briefing, _put(for_workers), _put(for_servers), runtime_env)
+        del for_workers, for_servers  # which may hold contiguous copies of the data
+        with RayFleet(plan, placement, kit) as fleet:
+            yield fleet
+
+
+def _put(crate: pickling.Crate) -> Any:
+    import ray
+
+    size = len(crate.pickled) + sum(array.nbytes for array in crate.arrays)
+    return liveness.bounded(partial(ray.put, crate), liveness.ANSWER_SECONDS + size / _SLOWEST_PUT)

@@ -1,0 +1,154 @@
+"""A Ray of the run's own: on loopback, with its own token, watched, and gone without a trace."""
+
+import os
+import re
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from workers.backends.ray import internals, janitor, liveness
+from workers.worker import arithmetic
+
+_WATCH_SECONDS = 0.25
+_CLEAR_UP_SECONDS = 10.0
+_DAEMONS = {internals.GCS: "GCS", internals.RAYLET: "raylet"}
+_ACTOR = re.compile(r"^ray::(?!\w+Agent)|(default|setup)_worker\.py")
+_ERROR = re.compile(r"^\[\S+ \S+ [ECF] \d+ \d+\] (.*)", re.MULTILINE)
+
+_VARIABLES = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address, and every socket's, is loopback
+    "RAY_ENABLE_AUTO_CONNECT": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_process_group_cleanup_enabled": "0",  # actors stay in the group that the janitor kills
+    "RAY_worker_niceness": "0",
+    **arithmetic.ACTOR_VARIABLES,
+}
+_CONFIGURATION = {
+    "max_direct_call_object_size": 4 << 20,  # the object store costs more than it saves, below this
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    "gcs_rpc_server_reconnect_timeout_s": 1_000_000,  # after which Ray would end this process
+}
+
+current: "PrivateRay | None" = None
+
+
+@contextmanager
+def private_ray(cpus: int | None) -> Iterator[None]:
+    global current
+    internals.require_names()
+    current = own = PrivateRay()
+    try:
+        token = own.folder / "token"  # the folder is readable by this user alone
+        token.write_text(secrets.token_hex(32))
+        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
+        init = partial(
+            internals.private_init,
+            token_path=str(token),
+            group=own.group,
+            variables=_VARIABLES | {"PYTHONPATH": search_path},
+            on_start=own.watch,
+            num_cpus=cpus,
+            _temp_dir=str(own.folder),
+            _system_config=dict(_CONFIGURATION),
+        )
+        with internals.connection(init):
+            yield
+    finally:
+        current = None
+        own.close()
+
+
+class PrivateRay:
+    """The folder and the process group of a private Ray, and a thread that watches its daemons.
+
+    A daemon's death is reported through `liveness`.
+    """
+
+    def __init__(self) -> None:
+        # Ray's sockets go in the folder, and their paths must be short.
+        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp"
+        self._janitor = subprocess.Popen(
+            [sys.executable, "-I", "-S", janitor.__file__, parent, str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            process_group=0,  # or a SIGTERM to the driver's would end Ray before the run has saved
+        )
+        assert self._janitor.stdout
+        if not (folder := self._janitor.stdout.readline().rstrip(b"\n")):
+            self._janitor.communicate()
+            raise OSError(f"A private Ray needs a folder in {parent}, and none could be made.")
+        self.folder, self.group = Path(os.fsdecode(folder)), self._janitor.pid
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._is_over = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="private-ray", daemon=True)
+        self._watcher.start()
+
+    def watch(self, kind: str, process: subprocess.Popen[bytes]) -> None:
+        self._children[kind] = process
+        if kind in _DAEMONS and self._janitor.stdin:
+            os.write(self._janitor.stdin.fileno(), f"{process.pid} ".encode())
+
+    def actors(self) -> list[psutil.Process]:
+        """The processes that are actors, or are about to become one."""
+        found = []
+        for process in self._descendants():
+            with suppress(psutil.Error):
+                if _ACTOR.search(" ".join(process.cmdline())):
+                    found.append(process)
+        return found
+
+    def close(self) -> None:
+        self._is_over.set()
+        self._watcher.join()
+        others = self._descendants()
+        # With the janitor, which is not yet reaped, so the id is still this group's.
+        with suppress(OSError):
+            os.killpg(self.group, signal.SIGKILL)
+        for process in others:  # a user's code may have taken one out of the group
+            with suppress(psutil.Error):
+                process.kill()
+        for child in *self._children.values(), self._janitor:
+            with suppress(subprocess.TimeoutExpired):
+                child.communicate(timeout=_CLEAR_UP_SECONDS)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _descendants(self) -> list[psutil.Process]:
+        raylet = self._children.get(internals.RAYLET)
+        with suppress(psutil.Error):
+            if raylet and raylet.poll() is None:
+                return list(psutil.Process(raylet.pid).children(recursive=True))
+        return []
+
+    def _last_words(self, kind: str) -> str:
+        """Its logs go with the folder, so the last error in them is passed on."""
+        logs = self.folder.glob(f"session_latest/logs/{kind}.*")
+        errors = [line for log in logs for line in _ERROR.findall(log.read_text(errors="replace"))]
+        return f"exited ({errors[-1][:300].strip()})" if errors else "exited"
+
+    def _watch(self) -> None:
+        while not self._is_over.wait(_WATCH_SECONDS):
+            for kind, name in _DAEMONS.items():
+                if (daemon := self._children.get(kind)) and (status := daemon.poll()) is not None:
+                    how = (
+                        f"was killed by signal {-status}" if status < 0 else self._last_words(kind)
+                    )
+                    liveness.failure = f"Ray's {name} {how}, and the run cannot go on without it."
+                    return
+
+
+def is_stopped(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return bool(process.status() == psutil.STATUS_STOPPED)
+    return False

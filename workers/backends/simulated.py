@@ -1,0 +1,245 @@
+"""The real protocol and the real arithmetic on a virtual clock, with faults to order."""
+
+import heapq
+import itertools
+import math
+import random
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from parameter_server.protocol import serialization
+from parameter_server.protocol.config import Start
+from parameter_server.protocol.messages import (
+    DRIVER,
+    LEADER,
+    Done,
+    Frame,
+    Lease,
+    PullRows,
+    Report,
+    server_address,
+)
+from parameter_server.protocol.serialization import Delivery
+from workers.backends.in_process import LocalFleet
+from workers.driver.backend import Joined, Lost
+from workers.driver.plan import Plan
+from workers.worker.slot_state import State
+from workers.worker.worker import Superseded
+
+_CHANCES = "worker_failures", "server_failures", "freezes", "drops", "repeats", "delays"
+_VALIDATION_SHARE = 1 / 3  # forward alone, of forward and backward
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
+    """A virtual cluster. Times are in virtual seconds."""
+
+    seed: int = 0
+    slot_seconds: float = 0.01
+    jitter: float = 0.1  # the standard deviation of a compute time's logarithm
+    stragglers: Mapping[int, float] = field(default_factory=dict)  # worker -> times as slow
+    latency: float = 1e-4
+    bandwidth: float = 1.25e9  # bytes a second, into and out of each server and worker
+    worker_failures: float = 0.0  # the chance of dying in a lease
+    server_failures: float = 0.0  # the chance of dying whenever it has something to say
+    restart_seconds: float = 2.0
+    freezes: float = 0.0  # the chance that a worker stands still in a lease, for up to a minute
+    drops: float = 0.0  # this and the next two are chances for each frame
+    repeats: float = 0.0
+    delays: float = 0.0  # by up to ten seconds, so that later frames overtake it
+
+    def __post_init__(self) -> None:
+        for name in (each.name for each in fields(self) if each.name != "stragglers"):
+            value = getattr(self, name)
+            if not isinstance(value, Real) or not float(value) >= 0:
+                raise ValueError(f"{name} must be a number, at least 0, not {value!r}")
+            if name in _CHANCES and float(value) >= 1:
+                raise ValueError(f"{name} is a chance, below 1, not {value!r}")
+            if name in ("bandwidth", "slot_seconds") and not value:
+                raise ValueError(f"{name} must be more than 0")
+
+
+class SimulatedFleet(LocalFleet):
+    is_simulated = True
+    steps_ahead = 16
+
+    def __init__(
+        self, plan: Plan, workers: int, conditions: Conditions, most_crashes: float = math.inf
+    ) -> None:
+        super().__init__(plan, np, workers)
+        self._crashes_left = most_crashes
+        self.server_seconds = 0.0  # real processor time
+        self._conditions, self._random = conditions, random.Random(conditions.seed)
+        self._clock = 0.0
+        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._serials, self._numbers = itertools.count(), itertools.count(workers)
+        self._slowness = {f"worker-{n}": slow for n, slow in conditions.stragglers.items()}
+        self._inboxes: defaultdict[str, list[Delivery]] = defaultdict(list)
+        self._computing: set[str] = set()
+        self._alarms: dict[str, float] = {}
+        self._link_free_at: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self._lease_steps: dict[tuple[int, int], float] = {}
+        self._dead_server: str | None = None
+
+    def now(self) -> float:
+        return self._clock
+
+    def gather(self) -> None:
+        up_at = self._clock + (self._conditions.restart_seconds if self._dead_server else 0)
+        while self._agenda and (self._agenda[0][0] <= up_at or not self._workers):
+            self._advance()
+        self._clock = max(self._clock, up_at)
+
+    def begin(self, start: Start) -> None:
+        super().begin(start)
+        self._dead_server = None
+        self._events = [event for event in self._events if not isinstance(event, Report)]
+        self._computing.clear()
+        self._alarms.clear()
+
+    def enlist(self, worker: str, slot_states: dict[int, State]) -> None:
+        super().enlist(worker, slot_states)
+        self._at(self._clock, partial(self._run, worker))
+
+    def call(self, shard: int, method: str, *arguments: Any) -> Any:
+        if self._crashes(self._conditions.server_failures / 10):  # a checkpoint makes many calls
+            self._kill(server_address(shard), "died")
+        if self._dead_server:
+            raise Lost(self._dead_server, "died")
+        return super().call(shard, method, *arguments)
+
+    def slot_states(self, worker: str, applied: int) -> dict[int, State]:
+        if worker not in self._parties:
+            raise Lost(worker, "died")
+        return super().slot_states(worker, applied)
+
+    def wait(self, seconds: float) -> list[Report | Joined | Lost]:
+        deadline = self._clock + seconds
+        while not self._events and self._agenda and self._agenda[0][0] <= deadline:
+            self._advance()
+        if not self._events:
+            self._clock = deadline
+        events, self._events = self._events, []
+        return [*events, Lost(self._dead_server, "died")] if self._dead_server else events
+
+    def replace(self, worker: str, cause: str) -> None:
+        self._kill(worker, cause)
+
+    def census(self) -> dict[str, list[dict[str, Any]]]:
+        return {"workers": [], "servers": []}
+
+    def _happens(self, chance: float) -> bool:
+        return chance > 0 and self._random.random() < chance
+
+    def _crashes(self, chance: float) -> bool:
+        is_crash = self._crashes_left > 0 and self._happens(chance)
+        self._crashes_left -= is_crash
+        return is_crash
+
+    def _at(self, when: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._agenda, (when, next(self._serials), action))
+
+    def _advance(self) -> None:
+        self._clock, _, action = heapq.heappop(self._agenda)
+        action()
+
+    # The network
+
+    def _post(self, address: str, frame: Frame) -> None:
+        conditions, delivery = self._conditions, serialization.by_reference(frame)
+        for message in frame.messages:
+            if isinstance(message, Lease):
+                steps = (message.work.steps or _VALIDATION_SHARE) * len(message.slots)
+                self._lease_steps[frame.generation, message.ticket] = steps
+        sent = self._occupy((frame.sender, "out"), self._clock, delivery.size)
+        start = sent - delivery.size / conditions.bandwidth + conditions.latency
+        arrival = self._occupy((address, "in"), start, delivery.size)
+        for _ in range(1 + self._happens(conditions.repeats)):
+            delay = 10 * self._random.random() ** 4 if self._happens(conditions.delays) else 0
+            if not self._happens(conditions.drops):
+                self._at(arrival + delay, partial(self._deliver, address, delivery))
+
+    def _occupy(self, link: tuple[str, str], start: float, size: int) -> float:
+        """A link carries one frame at a time. Returns when this one is through."""
+        end = max(start, self._link_free_at[link]) + size / self._conditions.bandwidth
+        self._link_free_at[link] = end
+        return end
+
+    def _deliver(self, address: str, delivery: Delivery) -> None:
+        if address == DRIVER:
+            super()._deliver(address, delivery)
+        elif address in self._parties:
+            self._inboxes[address].append(delivery)
+            self._run(address)
+
+    def _ask(self, worker: str, server: str, request: PullRows) -> Delivery:
+        if server not in self._parties:
+            raise Superseded
+        return super()._ask(worker, server, request)
+
+    # The parties
+
+    def _run(self, address: str) -> None:
+        party = self._parties.get(address)
+        if party is None or address in self._computing:
+            return
+        started = time.process_time()
+        outbox = party.step(self._inboxes.pop(address, []), self._clock)
+        if address.startswith("server"):
+            self.server_seconds += time.process_time() - started
+            self._send(address, outbox, self._conditions.server_failures)
+        elif outbox and isinstance(done := outbox[LEADER][-1], Done):
+            seconds = self._compute_seconds(address, done)
+            outbox[LEADER][-1] = done._replace(seconds=seconds)
+            self._computing.add(address)
+            self._at(self._clock + seconds, partial(self._finish, address, party, outbox))
+        else:
+            self._send(address, outbox, 0)
+        if self._alarms.get(address, 0) <= self._clock < party.wake_at < math.inf:
+            self._alarms[address] = party.wake_at
+            self._at(party.wake_at, partial(self._run, address))
+
+    def _compute_seconds(self, worker: str, done: Done) -> float:
+        conditions = self._conditions
+        steps = self._lease_steps.pop((self._generation, done.ticket))
+        seconds = steps * conditions.slot_seconds * self._slowness.get(worker, 1)
+        seconds *= self._random.lognormvariate(0, conditions.jitter)
+        return seconds + (
+            60 * self._random.random() ** 3 if self._happens(conditions.freezes) else 0
+        )
+
+    def _finish(self, worker: str, party: object, outbox: Mapping[str, list[Any]]) -> None:
+        if self._parties.get(worker) is party:
+            self._computing.discard(worker)
+            self._send(worker, outbox, self._conditions.worker_failures)
+            self._run(worker)
+
+    def _send(self, sender: str, outbox: Mapping[str, Any], failures: float) -> None:
+        """A party that dies may have sent any of its frames."""
+        is_dying = bool(outbox) and self._crashes(failures)
+        sent = {to: each for to, each in outbox.items() if not is_dying or self._happens(0.5)}
+        self._post_all(sender, sent)
+        if is_dying:
+            self._kill(sender, "died")
+
+    def _kill(self, address: str, cause: str) -> None:
+        self._parties.pop(address, None)
+        if address not in self._workers:
+            self._dead_server = address
+            return
+        self._workers.remove(address)
+        self._events.append(Lost(address, cause))
+        successor = f"worker-{next(self._numbers)}"
+        self._slowness[successor] = self._slowness.get(address, 1)
+        self._at(self._clock + self._conditions.restart_seconds, partial(self._join, successor))
+
+    def _join(self, worker: str) -> None:
+        self._workers.append(worker)
+        self._events.append(Joined(worker))

@@ -1,0 +1,162 @@
+"""Any column as a NumPy array, with no bit and no gap lost. Python objects stay as they are."""
+
+import sys
+from collections import deque
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.data.gaps import FLOATS_EXACT_TO, mark_gaps, whole_numbers
+
+_SEQUENCES = list, tuple, deque
+_DEEPEST = 64  # the most axes that an array can have
+
+
+def to_array(name: str, values: Any) -> NDArray[Any]:
+    """The column `name`, or one row of it. An array that needs no change is not copied."""
+    if isinstance(values, _SEQUENCES):
+        return _from_sequence(name, values)
+    if not _has_own_gaps(values.__class__):
+        return np.asarray(values)
+    if isinstance(values, np.ma.MaskedArray):
+        return mark_gaps(values.data, np.ma.getmask(values))
+    if is_instance(values, "pandas", "DataFrame"):  # several columns as one matrix
+        matrix = np.asarray(values)
+        if matrix.dtype == np.float64 and _reaches_limit(matrix):
+            return _stack([to_array(name, column) for _, column in values.items()]).T
+        return matrix
+    if is_instance(values, "pandas", "MultiIndex"):
+        return np.asarray(values)
+    if is_instance(values, "pandas", "Series") or is_instance(values, "pandas", "Index"):
+        return _from_pandas(name, values.array)
+    if is_instance(values, "pandas.api.extensions", "ExtensionArray"):
+        return _from_pandas(name, values)
+    if _is_arrow(type(values)):
+        from workers.data.arrow import correct_conversion
+
+        if (array := correct_conversion(name, values)) is not None:
+            return array
+    return np.asarray(values)
+
+
+def from_frame(frame: Any) -> dict[str, NDArray[Any]]:
+    """A DataFrame's columns. Missing text is None, as in a file, whichever mark pandas has used."""
+    if not frame.columns.is_unique:
+        repeated = frame.columns[frame.columns.duplicated()][0]
+        raise ValueError(f"The DataFrame has several columns named {repeated!r}. Rename them.")
+    columns = {}
+    for label, column in frame.items():
+        array = to_array(name := str(label), column)
+        has_objects = array.dtype.hasobject
+        columns[name] = mark_gaps(array, np.asarray(column.isna())) if has_objects else array
+    return columns
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` without an import: no value has a class whose library was never loaded."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _from_sequence(name: str, items: Sequence[Any]) -> NDArray[Any]:
+    try:
+        if not _may_hide_gaps(items):
+            return _stack(items)
+        # A masked scalar has no type, so it takes that of the other rows.
+        gaps = np.array([item is np.ma.masked for item in items])
+        rows = [to_array(name, item) for item in items if item is not np.ma.masked]
+        return mark_gaps(_stack(rows or [np.array(np.nan)])[(~gaps).cumsum() - 1], gaps)
+    except ValueError as error:
+        raise ValueError(
+            f"The rows of column {name!r} differ in shape. Pad them to one shape."
+        ) from error
+
+
+def _may_hide_gaps(items: Sequence[Any]) -> bool:
+    """Whether there is an array, at any depth, whose gaps `np.asarray` would not see."""
+    for depth in range(_DEEPEST):
+        level: Any = items
+        for _ in range(depth):
+            level = chain.from_iterable(each for each in level if isinstance(each, _SEQUENCES))
+        kinds: set[type] = set(map(type, level))
+        if any(map(_has_own_gaps, kinds)):
+            return True
+        if not any(issubclass(kind, _SEQUENCES) for kind in kinds):
+            break
+    return False
+
+
+@lru_cache
+def _has_own_gaps(kind: type) -> bool:
+    """Masked arrays, and the containers of Arrow and pandas."""
+    is_pandas = any(base.__module__.startswith("pandas") for base in kind.__mro__)
+    is_masked = issubclass(kind, np.ma.MaskedArray)
+    return is_masked or _is_arrow(kind) or (is_pandas and hasattr(kind, "isna"))
+
+
+def _is_arrow(kind: type) -> bool:
+    return hasattr(kind, "__arrow_c_array__") or hasattr(kind, "__arrow_c_stream__")
+
+
+def _stack(items: Sequence[Any]) -> NDArray[Any]:
+    """NumPy makes floats of integers that lie beside a float, or are signed and unsigned."""
+    array = np.asarray(items)
+    if array.dtype.kind in "OSU":
+        return _mark_text_gaps(array, items)
+    if array.dtype != np.float64 or not _reaches_limit(array):
+        return array
+    if all(isinstance(item, np.ndarray) and item.dtype.kind == "f" for item in items):
+        return array
+    as_python = np.frompyfunc(lambda item: item.item() if hasattr(item, "item") else item, 1, 1)
+    numbers: NDArray[np.object_] = as_python(np.array(items, dtype=object))
+    gaps = np.isnan(array)
+    if not gaps.all() and all(isinstance(number, int) for number in numbers[~gaps]):
+        return mark_gaps(numbers, gaps) if gaps.any() else whole_numbers(numbers)
+    is_exact = (gaps | (numbers == array.astype(object))).all()
+    return array if is_exact else mark_gaps(numbers, gaps)
+
+
+def _mark_text_gaps(array: NDArray[Any], items: Sequence[Any]) -> NDArray[Any]:
+    """Among text, a NaN or pandas' NA becomes None. NumPy would spell the NaN as 'nan'."""
+    if array.dtype.hasobject:
+        kinds = set(map(type, array.flat))
+        has_text = any(issubclass(kind, str | bytes) for kind in kinds)
+        if not has_text or kinds <= {str, bytes, type(None)}:
+            return array
+    elif not (array == array.dtype.type("nan")).any():
+        return array
+    is_gap = np.vectorize(_is_nan, otypes=[bool])
+    return mark_gaps(array, is_gap(np.array(items, dtype=object)))
+
+
+def _is_nan(item: Any) -> bool:
+    if isinstance(item, float | np.floating):
+        return bool(np.isnan(item))
+    return is_instance(item, "pandas.api.typing", "NAType")
+
+
+def _reaches_limit(floats: NDArray[np.float64]) -> bool:
+    least, greatest = (end.reduce(floats, None, initial=0) for end in (np.fmin, np.fmax))
+    return bool(max(-least, greatest) >= FLOATS_EXACT_TO)
+
+
+def _from_pandas(name: str, column: Any) -> NDArray[Any]:
+    dtype = column.dtype
+    if is_instance(dtype, "pandas", "ArrowDtype"):
+        from workers.data.arrow import correct_conversion
+
+        if (array := correct_conversion(name, column.__arrow_array__())) is not None:
+            return array
+    elif is_instance(dtype, "pandas", "CategoricalDtype"):
+        if len(dtype.categories) and dtype.categories.dtype.kind in "biu":
+            return mark_gaps(np.asarray(dtype.categories)[column.codes], column.codes < 0)
+    elif dtype.kind in "biu" and (gaps := np.asarray(column.isna())).any():
+        plain = dtype.subtype if is_instance(dtype, "pandas", "SparseDtype") else dtype.numpy_dtype
+        values = np.zeros(len(column), plain)
+        values[~gaps] = column[~gaps]
+        return mark_gaps(values, gaps)
+    array = np.asarray(column)
+    return mark_gaps(array, np.asarray(column.isna())) if array.dtype.hasobject else array

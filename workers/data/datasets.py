@@ -1,0 +1,218 @@
+"""One face for every kind of data: a length, and named arrays for an array of row numbers."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.data.columns import from_frame, is_instance, to_array
+from workers.data.gaps import dtype_with_gaps, mark_gaps
+from workers.data.mapped import MappedArray, mapped_column
+from workers.data.rows import (
+    Names,
+    check_stackable,
+    collate,
+    collate_ids,
+    id_dtypes,
+    name_fields,
+)
+
+Arrays = dict[str, NDArray[Any]]
+
+_ROW_BY_ROW = "If it gives one row at a time, wrap it in workers.readers.from_rows(data)."
+
+
+class Dataset(ABC):
+    """Picklable rows. A batch is made of fresh, writable, C-contiguous arrays."""
+
+    @property
+    def columns(self) -> Arrays | None:
+        """The whole columns, where all of them are in memory."""
+        return None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, indices: NDArray[np.int64]) -> Arrays: ...
+
+
+class Columns(Dataset):
+    """Named arrays of one length, in memory or memory-mapped."""
+
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        # The gaps of a masked map are marked a batch at a time, so that it is never loaded whole.
+        self._gaps = {
+            name: (np.asarray(column.mask), dtype_with_gaps(column.data, column.mask))
+            for name, column in columns.items()
+            if isinstance(column, np.ma.MaskedArray) and column.mask.ndim
+            if mapped_column(column.data)
+        }
+        arrays = _as_arrays({**columns, **{name: columns[name].data for name in self._gaps}})
+        self._length = _check_columns(arrays)
+        self._columns = {name: mapped_column(array) or array for name, array in arrays.items()}
+
+    @property
+    def columns(self) -> Arrays | None:
+        held = {name: c for name, c in self._columns.items() if isinstance(c, np.ndarray)}
+        return held if len(held) == len(self._columns) else None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, indices: NDArray[np.int64]) -> Arrays:
+        batch = {
+            name: _gather(column.open() if isinstance(column, MappedArray) else column, indices)
+            for name, column in self._columns.items()
+        }
+        for name, (gaps, dtype) in self._gaps.items():
+            batch[name] = mark_gaps(batch[name], gaps[indices], dtype)
+        return batch
+
+
+class Batches(Dataset):
+    """An object of the user's that gives a mapping for an array of row numbers."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self._length = len(source)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, indices: NDArray[np.int64]) -> Arrays:
+        batch = self._fetch(indices)
+        # The source may hand out its own storage, and a transform may write to its batch.
+        arrays = {name: np.array(array, order="C") for name, array in _as_arrays(batch).items()}
+        if (length := _check_columns(arrays)) != len(indices):
+            raise ValueError(
+                f"{type(self._source).__name__} gave {length} rows for {len(indices)} indices. "
+                + _ROW_BY_ROW
+            )
+        return arrays
+
+    def _fetch(self, indices: NDArray[np.int64]) -> Mapping[str, Any]:
+        kind = type(self._source).__name__
+        try:
+            batch = self._source[indices]
+        except TypeError as error:
+            error.add_note(f"{kind} was asked for an array of row numbers. {_ROW_BY_ROW}")
+            raise
+        if not isinstance(batch, Mapping):
+            raise TypeError(
+                f"{kind}[indices] gave a {type(batch).__name__}, not a mapping of name to array. "
+                + _ROW_BY_ROW
+            )
+        return batch
+
+
+class Rows(Dataset):
+    """An object of the user's that gives one row at a time, as PyTorch's data sets do."""
+
+    def __init__(self, source: Any, names: Names) -> None:
+        self._source, self._length, self._names = source, len(source), tuple(names)
+        self._is_checked = False
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, indices: NDArray[np.int64]) -> Arrays:
+        rows = [name_fields(self._source[index], self._names) for index in indices.tolist()]
+        if not self._is_checked:
+            for name, field in rows[0].items():
+                check_stackable(name, field)
+            self._is_checked = True
+        batch = {name: collate(name, rows) for name in rows[0]}
+        for name in self._id_dtypes.keys() & batch.keys():
+            batch[name] = collate_ids(name, rows, self._id_dtypes[name])
+        _check_columns(batch)
+        return batch
+
+    @cached_property
+    def _id_dtypes(self) -> dict[str, np.dtype[Any]]:
+        """Only rows that are in memory can all be looked at."""
+        is_in_memory = isinstance(self._source, list | tuple)
+        return id_dtypes(self._source, self._names) if is_in_memory else {}
+
+
+def from_rows(data: Any, names: Names = ("x", "y")) -> Dataset:
+    """Adapt a data set whose `data[i]` is one row: a mapping, or a tuple that `names` labels.
+
+    Names nest as the tuples do: `[("user", "item"), "y"]` labels the rows `((user, item), y)`.
+    """
+    return Rows(data, names)
+
+
+def as_dataset(data: Any) -> Dataset:
+    """Whatever `Job` accepts as data, as a `Dataset`. Arrays in memory are not copied."""
+    dataset = _adapt(data)
+    if len(dataset) == 0:
+        raise ValueError("The data has no rows.")
+    return dataset
+
+
+def _adapt(data: Any) -> Dataset:
+    if isinstance(data, Dataset):
+        return data
+    if isinstance(data, str | os.PathLike):
+        from workers.data.formats.files import read
+
+        return Columns(read(data))
+    if is_instance(data, "datasets", "DatasetDict"):
+        raise TypeError(f"The data holds the splits {list(data)}. Pick one, as in data['train'].")
+    if isinstance(data, Mapping):
+        return Columns(data)
+    if is_instance(data, "pandas", "DataFrame"):
+        return Columns(from_frame(data))
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        return Columns({name: data[name] for name in data.dtype.names})
+    if hasattr(data, "__arrow_c_stream__") and hasattr(data, "columns"):
+        from workers.data.arrow import from_table
+
+        return Columns(from_table(data))
+    if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
+        return from_rows(data)
+    is_indexable = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    if not is_indexable or isinstance(data, np.ndarray | list | tuple):
+        raise TypeError(
+            f"A {type(data).__name__} cannot be used as data. Give a mapping of name to array "
+            "({'x': x, 'y': y}), a path, a DataFrame, or an object with __len__ and __getitem__. "
+            "For a list of pairs, use workers.readers.from_rows(data)."
+        )
+    return from_rows(data) if is_instance(data, "torch.utils.data", "Dataset") else Batches(data)
+
+
+def _as_arrays(columns: Mapping[str, Any]) -> Arrays:
+    arrays = {}
+    for name, values in columns.items():
+        arrays[name] = to_array(name, values)
+        if arrays[name].ndim == 0:
+            raise ValueError(
+                f"Column {name!r} is a single {type(values).__name__}, not an array of rows."
+            )
+    return arrays
+
+
+def _check_columns(arrays: Arrays) -> int:
+    """Their common length."""
+    if not arrays:
+        raise ValueError("The data has no columns.")
+    for name in arrays:
+        if not isinstance(name, str):
+            raise TypeError(f"Column names must be strings, not {name!r}.")
+    lengths = {len(array) for array in arrays.values()}
+    if len(lengths) > 1:
+        found = ", ".join(f"{name!r} has {len(array):,}" for name, array in arrays.items())
+        raise ValueError(f"Columns must have the same number of rows, but {found}.")
+    return lengths.pop()
+
+
+def _gather(array: NDArray[Any], indices: NDArray[np.int64]) -> NDArray[Any]:
+    # take() is the quicker, but it first copies the whole of an array that is strided or unaligned.
+    if array.flags.c_contiguous and array.flags.aligned:
+        return array.take(indices, axis=0)
+    return np.ascontiguousarray(array[indices])

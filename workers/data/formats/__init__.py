@@ -1,0 +1,1 @@
+"""File formats. `files.read` picks one by content."""

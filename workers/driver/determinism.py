@@ -1,0 +1,159 @@
+"""Saying so when a job's own code breaks the promise that the job decides the weights.
+
+One probe serves every check: the loss of the first slot, from the initial weights. It is computed
+twice before the run, once by a worker as part of it, and after it if `on_step` could change it.
+"""
+
+import copy
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from parameter_server.optim import describe
+from tapes.core.tables import Table
+from tapes.kernels.routine import plain_only
+from workers.backends.ray import pickling
+from workers.driver.plan import Plan
+from workers.job import Job
+from workers.runs.captured import generator_states, schedule_values
+from workers.runs.checksums import checksum
+from workers.worker.replica import Replica
+
+_REPEATS_OF_A_TRANSFORM = 3  # so that one which only flips a coin is likely to show it
+_CHECK_SECONDS = 2.0
+
+OnStep: TypeAlias = Callable[[dict[str, Any]], object]
+
+
+class _Probe(NamedTuple):
+    batch: dict[str, int]  # each column's checksum
+    loss: float
+
+
+def initial_replica(plan: Plan) -> Replica:
+    """The model at step 0, in this process. No table is built."""
+    seed, weights = plan.job.seed, plan.blueprint.weights
+
+    tables = {n: w.initial_lookup(seed, n) for n, w in weights.items() if isinstance(w, Table)}
+    replica = Replica(plan, np, lambda name, ids: tables[name](ids))
+    replica.bind_weights({name: weights[name].initial(seed, name) for name in plan.layout.dense})
+    return replica
+
+
+def first_loss(plan: Plan, replica: Replica) -> float | None:
+    """The probe's value; or None, with a warning, if it does not repeat."""
+    repeats = _REPEATS_OF_A_TRANSFORM if plan.job.transform else 1
+    functions = {"transform": plan.job.transform, "loss": plan.job.loss}
+    before = generator_states(functions)
+    first, *others = (_probe(plan, replica) for _ in range(1 + repeats))
+    after = generator_states(functions)
+    if drawn := [name for name, state in after.items() if before.get(name) != state]:
+        part, _, name = drawn[0].partition(": ")
+        fault = f"{part} draws from a generator of its own, {name}, as each worker's copy would"
+    elif any(each.batch != first.batch for each in others):
+        fault = "transform or data set gave two results for the same rows"
+    elif not all(_is_close(each.loss, first.loss, 0) for each in others):
+        fault = "loss or model gave two results for the same rows"
+    else:
+        return first.loss
+    warnings.warn(
+        f"The job's {fault}, so the weights will depend on the workers, and on crashes. Keep no "
+        "state between calls, and draw from tapes.rng(), a transform's `rng`, np.random or random, "
+        "which are seeded for each slot.",
+        stacklevel=2,
+    )
+    return None
+
+
+def compare_with_worker(plan: Plan, loss: float, device: str) -> None:
+    """The driver's kernels are the plain ones, so the two agree only to rounding."""
+    if plan.first_loss is None:
+        return
+    is_rough = device != "cpu" or any(s.dtype.itemsize < 4 for s in plan.layout.dense.values())
+    if not _is_close(plan.first_loss, loss, 2e-2 if is_rough else 1e-4):
+        warnings.warn(
+            f"A worker found a loss of {loss:.6g} for the first slot, and the driver "
+            f"{plan.first_loss:.6g}, so the weights will not be those of workers=0. The job reads "
+            "something that differs there, such as an environment variable, a file, a global that "
+            "cannot be sent, or the state of an installed package. Read it in job(), and let the "
+            "loss capture the value.",
+            stacklevel=2,
+        )
+
+
+def with_own_optimizers(job: Job) -> Job:
+    """A job whose optimizers are copies, as an actor's are: `on_step` cannot reach them."""
+    job = copy.copy(job)
+    job.optimizer, job.mode = pickling.copied((job.optimizer, job.mode))
+    return job
+
+
+@contextmanager
+def noticing_changes(job: Job, plan: Plan, on_step: OnStep) -> Iterator[OnStep]:
+    """Gives the `on_step` to call. Warns if it changes `job`, from which `plan` was made."""
+    before, checked_at = _settings(job), time.monotonic()
+
+    def check_settings() -> None:
+        nonlocal checked_at
+        checked_at = time.monotonic()
+        if changed := [name for name, value in _settings(job).items() if before.get(name) != value]:
+            checked_at = math.inf
+            warnings.warn(
+                f"on_step changed {changed[0]} during the run. Workers never see such a change, "
+                "and workers=0 does not as a rule. Make a rate a function of the step; for "
+                "other changes, stop the run and start another from its weights.",
+                stacklevel=1,
+            )
+
+    def checked(row: dict[str, Any]) -> object:
+        answer = on_step(row)
+        if time.monotonic() - checked_at > _CHECK_SECONDS:
+            check_settings()
+        return answer
+
+    yield checked
+    if checked_at < math.inf:
+        check_settings()
+    if plan.first_loss is None:  # the job was reported before the run
+        return
+    now = plan.first_loss
+    with suppress(Exception), plain_only():  # the run has ended well, whatever happens here
+        now = _probe(plan, initial_replica(plan)).loss
+    if not _is_close(now, plan.first_loss, 0):
+        warnings.warn(
+            "Something that the job's loss or transform reads changed during the run, perhaps in "
+            "on_step. Such a change reaches the job with workers=0 only, so the weights depend on "
+            "the workers. To change a job on any workers, stop the run and resume it.",
+            stacklevel=2,
+        )
+
+
+def _settings(job: Job) -> dict[str, str]:
+    settings: dict[str, str] = {}
+    for path, optimizer in (
+        ("optimizer", job.optimizer),
+        ("mode.outer", getattr(job.mode, "outer", 0)),
+    ):
+        captured, lengths = schedule_values(optimizer, path)
+        settings |= captured | lengths | {f"the {path}": describe(optimizer)}
+    weights = job.model.named_weights().items()
+    return settings | {f"whether {name!r} is frozen": str(w.is_trainable) for name, w in weights}
+
+
+def _probe(plan: Plan, replica: Replica) -> _Probe:
+    rows = plan.batches.rows(0, 0)
+    batch = replica.load(rows, 0, 0)
+    checksums = {name: checksum(x) for name, x in batch.items() if isinstance(x, np.ndarray)}
+    value = replica.run_on(batch, len(rows), 0, 0, backward=False).value
+    return _Probe(checksums, float(value.total) / float(value.count) if value.count else 0.0)
+
+
+def _is_close(a: float, b: float, tolerance: float) -> bool:
+    """A loss that is not finite is reported elsewhere. One near zero is mostly rounding."""
+    is_finite = math.isfinite(a) and math.isfinite(b)
+    return not is_finite or math.isclose(a, b, rel_tol=tolerance, abs_tol=tolerance / 100)

@@ -1,0 +1,94 @@
+"""Refusing, before any process starts, whatever can be known to fail."""
+
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from parameter_server.modes import Async, LocalSGD, Sync
+from parameter_server.storage.weights import check_optimizer
+from tapes.kernels.routine import plain_only
+from workers.driver import determinism
+from workers.driver.plan import Plan
+from workers.readers import Dataset
+from workers.worker.evaluation import warn_of_no_loss
+
+_HIGHER_IS_BETTER = re.compile(r"(^|_)(acc|accuracy|auc|f1|precision|r2|recall)$")
+_BLOCK_ELEMENTS = 1 << 20
+
+
+def check(plan: Plan) -> None:
+    _check_combination(plan)
+    with plain_only():
+        _rehearse(plan)
+
+
+def _check_combination(plan: Plan) -> None:
+    job, layout = plan.job, plan.layout
+    if not layout.dense and not layout.tables:
+        raise ValueError(
+            "The model has no trainable weight: it has none at all, or all are frozen."
+        )
+    check_optimizer(job.optimizer, list(layout.dense), list(layout.tables))
+    if layout.tables and not isinstance(job.mode, Sync):
+        raise ValueError(
+            f"The sparse table {next(iter(layout.tables))!r} needs mode=Sync(): its rows are read "
+            f"from the servers during a step, so {job.mode!r} has no snapshot of them to work from."
+        )
+    if isinstance(job.mode, LocalSGD):
+        check_optimizer(job.mode.outer, list(layout.dense), [])
+    if isinstance(job.mode, Async) and plan.has_residuals:
+        raise ValueError(
+            f"{job.compression!r} cannot be used with Async: its state passes from one step of a "
+            "slot to the next, and Async computes those steps at the same time. Use Half(), or "
+            "Sync or LocalSGD."
+        )
+
+
+def _rehearse(plan: Plan) -> None:
+    """Run the user's functions once, forward only, on the rows likeliest to be out of range."""
+    job, replica = plan.job, determinism.initial_replica(plan)
+    slots = _with_extremes(plan.batches.rows(0, 0), job.train)
+    passes = [replica.run(rows, 0, 0, backward=False) for rows in slots]
+    counted = [each for each in passes if each.value.count]  # a slot may be masked out entirely
+    if counted and not any(each.is_trainable for each in counted):
+        raise ValueError(
+            "The loss touches no trainable weight, so nothing would be learned. Compute it "
+            "from the `model` that it is given, with no .value or .item() on the way."
+        )
+    plan.first_loss = determinism.first_loss(plan, replica)
+    if job.validation is None:
+        return
+    names: Mapping[str, Any] = {}
+    for rows in _with_extremes(plan.batches.validation.rows(0), job.validation):
+        names = replica.validate(0, rows, on_missing=warn_of_no_loss)
+    if job.best and job.best.metric not in names:
+        raise ValueError(f"Best watches {job.best.metric!r}, but the metrics are {list(names)}.")
+    if job.best and job.best.goal == "min" and _HIGHER_IS_BETTER.search(job.best.metric.lower()):
+        warnings.warn(
+            f"Best keeps the weights with the lowest {job.best.metric}. Did you mean goal='max'?",
+            stacklevel=5,
+        )
+
+
+def _with_extremes(rows: np.ndarray, data: Dataset) -> list[np.ndarray]:
+    """Slots like `rows` that between them hold the least and greatest of each integer column."""
+    extremes: set[int] = set()
+    for column in (data.columns or {}).values():
+        # Bytes are pixels or text, and there can be a great many.
+        if column.dtype.kind in "iu" and column.size and (column.itemsize > 1 or column.ndim == 1):
+            extremes |= {_row_of(column, np.min), _row_of(column, np.max)}
+    wanted = list(dict.fromkeys([*sorted(extremes), *rows.tolist()]))
+    ends = range(len(rows), max(len(extremes), 1) + len(rows), len(rows))
+    return [np.array(wanted[:end][-len(rows) :]) for end in ends]
+
+
+def _row_of(column: np.ndarray, extreme: Callable[[np.ndarray], Any]) -> int:
+    """A block at a time, since `argmin` would copy a read-only or strided column whole."""
+    width = column.size // len(column)
+    size = max(_BLOCK_ELEMENTS // width, 1)
+    found = np.array([extreme(column[at : at + size]) for at in range(0, len(column), size)])
+    start = int((found == extreme(found)).argmax()) * size
+    return start + int((column[start : start + size] == extreme(found)).argmax()) // width

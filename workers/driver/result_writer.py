@@ -1,0 +1,103 @@
+"""A run's result on disk: weights.safetensors, and its record in run.json.
+
+The weights are replaced only by those of a run that has come at least as far, and under `Best` only
+by better ones, unless the best was a last step's extra validation, which a longer run never has. A
+file that differs from its record is set aside, since its worth is unknown.
+"""
+
+import logging
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from parameter_server.storage.checkpoints import Checkpoint, DamagedCheckpointError
+from parameter_server.storage.resharding import BUFFERS, WEIGHTS
+from workers.driver.plan import Plan
+from workers.driver.trainer_state import Standing, is_better, is_scheduled, scheduled_validations
+from workers.runs.directory import RunDirectory, replacing, with_nans
+from workers.runs.weights_file import fingerprint_of, write_weights
+
+logger = logging.getLogger("tapefleet")
+
+
+class Outcome:
+    """`record` is the result that the run had when it was opened, or is empty."""
+
+    def __init__(self, run: RunDirectory, plan: Plan, settings: dict[str, Any]) -> None:
+        self.record: dict[str, Any] = settings.get("result", {})
+        self._run, self._plan, self._settings = run, plan, settings
+
+    @cached_property
+    def _fingerprint(self) -> str | None:
+        return fingerprint_of(self._run.weights_path)
+
+    @property
+    def is_intact(self) -> bool:
+        return bool(self.record) and self._fingerprint == self.record["fingerprint"]
+
+    def holds(self, step: int) -> bool:
+        """Whether the weights file has that step's weights."""
+        return self.record.get("weights_step") == step and self.is_intact
+
+    def standing(self) -> Standing:
+        """Where the run stood when it ended, as far as the record tells."""
+        steps, kept = self.record["steps"], self.record["weights_step"]
+        metrics, best = with_nans(self.record["metrics"]), self._plan.job.best
+        if best and is_better(metrics, None, best):
+            misses = scheduled_validations(self._plan, kept, steps)
+            return Standing(steps, best_step=kept, best_metrics=metrics, misses=misses)
+        return Standing(steps, metrics=metrics, misses=scheduled_validations(self._plan, 0, steps))
+
+    def write(self, standing: Standing, reason: str) -> None:
+        if standing.step < self.record.get("steps", 0) and self.is_intact:
+            logger.warning("The result of step %s is kept.", f"{self.record['steps']:,}")
+            return
+        if reason == "finished":
+            standing = standing.counted(self._plan.job.best)
+        if earlier := self._better_than(standing):
+            standing = replace(earlier, step=standing.step)
+        step = standing.best_step or standing.step
+        is_fresh = step == standing.step > self.record.get("steps", 0)
+        fingerprint = self._fingerprint if earlier else self._write_weights(step, is_fresh=is_fresh)
+        result = {
+            "fingerprint": fingerprint,
+            "steps": standing.step,
+            "weights_step": step,
+            "stop_reason": reason,
+            "metrics": standing.best_metrics or standing.metrics or {},
+        }
+        self._run.write_settings(self._settings | {"result": result})
+
+    def _better_than(self, standing: Standing) -> Standing | None:
+        """Steps that are trained again under `Async` may not reach the best that they once did."""
+        if not (self.record and (best := self._plan.job.best)):
+            return None
+        earlier = self.standing()
+        is_rival = earlier.best_step and is_scheduled(self._plan, earlier.best_step)
+        wins = is_rival and is_better(earlier.best_metrics or {}, standing.best_metrics, best)
+        return earlier if wins and self.is_intact else None
+
+    def _write_weights(self, step: int, *, is_fresh: bool) -> str:
+        """A fresh checkpoint has just been written or verified."""
+        run, store = self._run, self._run.checkpoints
+        try:
+            checkpoint = Checkpoint(store.path(step)) if is_fresh else store.verified(step)
+        except DamagedCheckpointError as error:
+            if self.holds(step):
+                return str(self._fingerprint)
+            error.add_note("Resume the run to go on from an earlier checkpoint.")
+            raise
+        with replacing(run.weights_path, durable=run.durable) as partial:
+            fingerprint = write_weights(partial, checkpoint, self._keys())
+            if self._fingerprint not in (None, fingerprint) and not self.is_intact:
+                aside = run.weights_path.replace(f"{run.weights_path}.damaged")
+                logger.warning("The weights were not those of run.json. They are now in %s.", aside)
+        return fingerprint
+
+    def _keys(self) -> dict[str, str]:
+        model = self._plan.job.model
+        keys = {name: WEIGHTS + name for name in model.named_weights()}
+        keys |= {alias: keys[name] for alias, name in model.weight_aliases().items()}
+        # The names of `state_dict`, without the copies that it would make of every table.
+        persistent = set(model.load_state_dict({}, strict=False).missing_keys)
+        return keys | {name: BUFFERS + name for name in model.named_buffers() if name in persistent}

@@ -1,0 +1,90 @@
+"""Where a job comes from, in a form that run.json keeps: a file, a table, or `digits`."""
+
+import contextlib
+import hashlib
+import importlib.util
+import logging
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import cloudpickle
+
+from workers.job import Job
+from workers.runs import RunDirectory
+from workers.runs.settings import make_job, parse_value
+from workers.system.packages import refuse_shadows
+
+Source: TypeAlias = dict[str, Any]
+
+JOB_MODULE = "tapefleet_job"
+
+logger = logging.getLogger("tapefleet")
+
+
+def file_source(path: Path) -> Source:
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"There is no job file {path}. If a run's job file has moved, name it with --job FILE."
+        )
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    return {"kind": "file", "path": str(path.resolve()), "sha256": digest, "folder": os.getcwd()}
+
+
+def job_function(source: Source) -> Callable[..., Job]:
+    if source["kind"] == "file":
+        return _import_job(Path(source["path"]))
+    if source["kind"] == "table":
+        from workers import tabular
+
+        return partial(tabular.job, source["recipe"])
+    from workers import digits
+
+    return digits.job
+
+
+def build(source: Source) -> Job:
+    values = {name: parse_value(text) for name, text in source.get("settings", {}).items()}
+    folder = source.get("folder", "")  # from which the job's relative paths start
+    with contextlib.chdir(folder) if os.path.isdir(folder) else contextlib.nullcontext():
+        return make_job(job_function(source), values)
+
+
+def stored_source(run_dir: str | os.PathLike[str], job_file: Path | None = None) -> Source:
+    source: Source | None = RunDirectory(run_dir).settings().get("source")
+    if job_file:
+        return file_source(job_file) | {"settings": (source or {}).get("settings", {})}
+    if source is None:
+        raise ValueError(
+            f"The run in {run_dir} was started from Python, so it does not know its job. "
+            "Name a file with a job() function by --job FILE, or call load(run_dir, job)."
+        )
+    if source["kind"] == "file":
+        current = source | {"sha256": file_source(Path(source["path"]))["sha256"]}
+        if current != source:
+            logger.warning("%s has changed since the run began.", source["path"])
+        return current
+    return source
+
+
+def rebuild(run_dir: str | os.PathLike[str], job_file: Path | None = None) -> Job:
+    return build(stored_source(run_dir, job_file))
+
+
+def _import_job(path: Path) -> Callable[..., Job]:
+    refuse_shadows(path.parent)
+    spec = importlib.util.spec_from_file_location(JOB_MODULE, path)
+    if spec is None or spec.loader is None:
+        raise ValueError(f"A job file is Python and ends in .py, unlike {path}.")
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))  # as `python JOB.py` would
+    module = sys.modules[JOB_MODULE] = importlib.util.module_from_spec(spec)
+    cloudpickle.register_pickle_by_value(module)  # workers must not run the file again
+    spec.loader.exec_module(module)
+    function: Callable[..., Job] | None = getattr(module, "job", None)
+    if not callable(function):
+        raise ValueError(f"{path} must define a function job() that returns a workers.Job.")
+    return function

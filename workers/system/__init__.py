@@ -1,0 +1,1 @@
+"""The host process: its limits, its shared state and its packages."""

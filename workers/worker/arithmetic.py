@@ -1,0 +1,110 @@
+"""Setting a process up so that its arithmetic is quick, and the same as every other's."""
+
+import contextlib
+import ctypes
+import hashlib
+import sys
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from tapes.kernels.products import has_avx2_alone
+from workers.system.process_state import SharedContext, environment
+
+# Large temporaries come from the heap and stay there, instead of being paged in at every step.
+ALLOCATOR = {
+    "MALLOC_TRIM_THRESHOLD_": 1 << 30,
+    "MALLOC_TOP_PAD_": 1 << 26,
+    "MALLOC_MMAP_THRESHOLD_": 1 << 25,
+}
+_MALLOPT_CODES = (-1, -2, -3)
+
+# A library reads these as it loads. The last is Apple's Accelerate, which threadpoolctl lacks.
+_ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL", "BLIS")} | {
+    "VECLIB_MAXIMUM_THREADS": "1"
+}
+ACTOR_VARIABLES = _ONE_THREAD | {
+    "MALLOC_ARENA_MAX": "1"  # or each of an actor's threads would keep its largest message
+}
+
+_pinned = SharedContext()
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """BLAS splits sums by its thread count, so that count changes bits."""
+    with (
+        _pinned.use(_keeping_thread_counts),
+        ThreadpoolController().select(user_api="openmp").limit(limits=1),
+        _accelerate_on_one_thread(),
+    ):
+        # By every run, as some keep a count for each thread.
+        for library in ThreadpoolController().select(user_api="blas").lib_controllers:
+            _set_threads(library, 1)
+        yield
+
+
+@contextlib.contextmanager
+def _keeping_thread_counts() -> Iterator[None]:
+    """A library that is loaded meanwhile starts on one thread, and ends with as many as others."""
+    counts = {each.filepath: each.num_threads for each in ThreadpoolController().lib_controllers}
+    try:
+        with environment(_ONE_THREAD):
+            yield
+    finally:
+        for library in ThreadpoolController().lib_controllers:
+            _set_threads(library, counts.get(library.filepath, max(counts.values(), default=1)))
+
+
+def _set_threads(library: Any, count: int) -> None:
+    """Newer threadpoolctl silently ignores all Python threads but the one that last set a count."""
+    release = getattr(library, "clear_controlling_thread", lambda force: None)
+    release(force=True)
+    library.set_num_threads(count)
+    release(force=True)
+
+
+@contextlib.contextmanager
+def _accelerate_on_one_thread() -> Iterator[None]:
+    accelerate = _accelerate()
+    with contextlib.ExitStack() as stack:
+        if hasattr(accelerate, "BLASSetThreading"):  # from macOS 15 on
+            stack.callback(accelerate.BLASSetThreading, accelerate.BLASGetThreading())
+            accelerate.BLASSetThreading(1)  # BLAS_THREADING_SINGLE_THREADED
+        yield
+
+
+@cache
+def _accelerate() -> Any:
+    framework = "/System/Library/Frameworks/Accelerate.framework/Accelerate"
+    return ctypes.CDLL(framework) if sys.platform == "darwin" else None
+
+
+def tune_allocator() -> None:
+    if libc := _glibc():
+        for code, value in zip(_MALLOPT_CODES, ALLOCATOR.values(), strict=True):
+            libc.mallopt(code, value)
+
+
+def return_free_memory() -> None:
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+@cache
+def _glibc() -> Any:
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    return libc if hasattr(libc, "malloc_trim") else None
+
+
+def signature() -> str:
+    """A hash of some arithmetic whose last bits follow the processor and the libraries."""
+    digest = hashlib.sha256(bytes([has_avx2_alone()]))
+    for dtype in np.float32, np.float64:
+        x = np.random.default_rng(0).standard_normal((67, 531), dtype)
+        for result in x @ x.T.copy(), x @ x[0], np.exp(x), np.log(x * x), np.tanh(x), x.sum(1):
+            digest.update(result.tobytes())
+    return digest.hexdigest()[:16]

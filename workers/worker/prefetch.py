@@ -1,0 +1,146 @@
+"""Batches on a device, there before they are asked for."""
+
+import contextlib
+from collections import deque
+from collections.abc import Mapping
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapes.devices import ArrayModule
+from tapes.kernels.rows import take_rows
+from workers.driver.plan import Plan
+from workers.readers import Dataset
+from workers.worker.seeding import seeded_globals
+
+RESIDENT_SHARE = 1 / 8  # of the free memory; other workers may want as much of the same GPU
+
+Batch = Mapping[str, Any]
+
+
+class _Turn(NamedTuple):
+    step: int
+    slot: int
+
+
+class Feed:
+    """Loads batches on the host, as a worker on the CPU wants them."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._batches, self._seed = plan.batches, plan.job.seed
+        self._runs_users_code = plan.job.transform is not None or plan.job.train.columns is None
+
+    def training(self, rows: np.ndarray, step: int, slot: int) -> Batch:
+        if not self._runs_users_code:
+            return self._batches.load(rows, step, slot)
+        with seeded_globals(self._seed, "batch", step, slot):
+            return self._batches.load(rows, step, slot)
+
+    def validation(self, rows: np.ndarray) -> Batch:
+        batch: Batch = self._batches.validation.data[rows]
+        return batch
+
+    def look_ahead(self) -> None:
+        """Called when a device has work queued and the host has none."""
+
+
+class DeviceFeed(Feed):
+    """Keeps small data on the device, and fetches the next batch while this one is computed.
+
+    A worker mostly gets the same slots at every step, so the next batch is taken to be the one that
+    came next last time. A wrong guess costs time and nothing else, as loading is a pure function.
+    """
+
+    def __init__(self, plan: Plan, device: ArrayModule) -> None:
+        super().__init__(plan)
+        self._plan, self._device = plan, device
+        self._stream = _side_stream(device)
+        self._last = _Turn(0, -1)
+        self._moves: dict[_Turn, tuple[int, int]] = {}  # to the next turn: steps on, and its slot
+        self._is_regular = False
+        self._ahead: dict[_Turn, Batch] = {}
+        # A backward pass is known to be over only when the next forward pass is. If its batch were
+        # freed sooner, the side stream would put another in its place.
+        self._in_use: deque[list[Any]] = deque(maxlen=2)
+
+    def training(self, rows: np.ndarray, step: int, slot: int) -> Batch:
+        turn, move = _Turn(step, slot), (step - self._last.step, slot)
+        self._is_regular = self._moves.get(self._phase) == move
+        self._moves[self._phase], self._last = move, turn
+        ahead, self._ahead = self._ahead, {}
+        batch = ahead[turn] if turn in ahead else self._fetch(rows, turn)
+        self._in_use.append(list(batch.values()))
+        self._stream.synchronize()
+        return batch
+
+    def validation(self, rows: np.ndarray) -> Batch:
+        with self._stream:
+            columns = self._resident_validation
+            batch = self._take(columns, rows) if columns else self._upload(super().validation(rows))
+        self._stream.synchronize()
+        return batch
+
+    def look_ahead(self) -> None:
+        if not self._is_regular or self._phase not in self._moves:
+            return
+        steps, slot = self._moves[self._phase]
+        turn = _Turn(self._last.step + steps, slot)
+        if 0 <= turn.step < self._plan.steps and len(rows := self._batches.rows(*turn)):
+            with contextlib.suppress(Exception):  # raised again in the step that uses the batch
+                self._ahead = {turn: self._fetch(rows, turn)}
+
+    @property
+    def _phase(self) -> _Turn:
+        """The last turn's place in the pattern that repeats with each update."""
+        return _Turn(self._last.step % self._plan.job.mode.steps_per_update, self._last.slot)
+
+    def _fetch(self, rows: np.ndarray, turn: _Turn) -> Batch:
+        with self._stream:
+            if columns := self._resident_training:
+                return self._take(columns, rows)
+            return self._upload(super().training(rows, *turn))
+
+    @cached_property
+    def _resident_training(self) -> Batch:
+        job = self._plan.job
+        return {} if job.transform else self._resident(job.train)
+
+    @cached_property
+    def _resident_validation(self) -> Batch:
+        return self._resident(self._batches.validation.data)
+
+    def _resident(self, data: Dataset) -> Batch:
+        """All the columns, if they fit with ease; else none."""
+        columns, (free, _) = data.columns or {}, self._device.cuda.runtime.memGetInfo()
+        limit = self._device.get_default_memory_pool().get_limit() or free
+        if sum(column.nbytes for column in columns.values()) > RESIDENT_SHARE * min(free, limit):
+            return {}
+        return {name: self._copy(x) if _is_numeric(x) else x for name, x in columns.items()}
+
+    def _copy(self, column: np.ndarray) -> Any:
+        """Not by `asarray`, which would pin as much host memory again, for good."""
+        copy = self._device.empty(column.shape, column.dtype.newbyteorder("="))
+        copy.set(np.ascontiguousarray(column, copy.dtype))
+        return copy
+
+    def _take(self, columns: Batch, rows: np.ndarray) -> Batch:
+        places = self._device.asarray(rows)
+        return {
+            name: column[rows] if isinstance(column, np.ndarray) else take_rows(column, places)
+            for name, column in columns.items()
+        }
+
+    def _upload(self, batch: Batch) -> Batch:
+        """CuPy stages each array in pinned memory, and does not wait for the copy."""
+        return {name: self._device.asarray(x) if _is_numeric(x) else x for name, x in batch.items()}
+
+
+@cache
+def _side_stream(device: ArrayModule) -> Any:
+    """Where copies overlap with kernels. One serves all runs, as each has its own spare memory."""
+    return device.cuda.Stream(non_blocking=True)
+
+
+def _is_numeric(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
