@@ -26,10 +26,10 @@ from parameter_server import Async, INDArrayWeights, LocalSGD, compression, opti
 from parameter_server.protocol.messages import Command, Commit, Frame, Lease, Work
 from tapes import nn, value_and_grad
 from workers import Best, Job, Result, train
-from workers.backends.simulated import Conditions, SimulatedFleet
-from workers.data.sampling import Batches
+from workers.backends.simulated import Conditions, SimulatedBackend
+from workers.data.sampling import BatchSampler
 from workers.driver.plan import Plan
-from workers.driver.run import Venue, conduct
+from workers.driver.run import Launcher, run_job
 from workers.driver.supervisor import Controls
 
 ROWS, BATCH_SIZE, SLOTS, STEPS = 15, 6, 3, 5  # an epoch's last batch is short
@@ -98,7 +98,7 @@ class DriverCrash(BaseException):
     pass
 
 
-class WatchedFleet(SimulatedFleet):
+class WatchedFleet(SimulatedBackend):
     """Kills its driver too, and checks the frames that go by."""
 
     def __init__(self, plan: Plan, workers: int, conditions: Conditions, life: float) -> None:
@@ -140,7 +140,7 @@ class WatchedFleet(SimulatedFleet):
             assert len(self._applied[generation, work]) == 1, f"{work} is applied twice"
 
 
-def _cluster(dice: random.Random, is_last: bool) -> Venue:
+def _cluster(dice: random.Random, is_last: bool) -> Launcher:
     def sometimes(most: float) -> float:
         return dice.choice([0, most * dice.random()])
 
@@ -160,7 +160,7 @@ def _cluster(dice: random.Random, is_last: bool) -> Venue:
         delays=sometimes(0.2),
     )
     life = float("inf") if is_last else dice.expovariate(1 / 40)
-    return Venue(
+    return Launcher(
         workers, servers, lambda plan: nullcontext(WatchedFleet(plan, workers, conditions, life))
     )
 
@@ -175,8 +175,8 @@ def run_schedule(seed: int) -> Result:
         warnings.simplefilter("ignore")  # of idle workers, and of the NaN
         for crashes_left in range(dice.choice([0, 0, 1, 2]), -1, -1):
             with suppress(DriverCrash):
-                venue = _cluster(dice, is_last=not crashes_left)
-                result = conduct(job, venue, controls, run_dir, resume=True)
+                launcher = _cluster(dice, is_last=not crashes_left)
+                result = run_job(job, launcher, controls, run_dir, resume=True)
         _check_result(kind, job, result)
     return result
 
@@ -206,7 +206,7 @@ def _check_result(kind: str, job: Job, result: Result) -> None:
 
 def _serially(job: Job, updates: list[tuple[int, ...]]) -> dict[str, np.ndarray]:
     """The weights that these asynchronous updates give, with no protocol involved."""
-    model, batches = make_job("async").model, Batches(Plan(job, SLOTS, 1, 1).job, SLOTS)
+    model, batches = make_job("async").model, BatchSampler(Plan(job, SLOTS, 1, 1).job, SLOTS)
     arrays = {name: each.initial(job.seed, name) for name, each in model.named_weights().items()}
     weights, versions = INDArrayWeights(arrays, job.optimizer), []
     for step, slot, staleness in updates:

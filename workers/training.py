@@ -9,11 +9,11 @@ from typing import Any
 
 from parameter_server.checks import require_whole_number
 from tapes.devices import load_device
-from workers.backends.in_process import LocalFleet
+from workers.backends.in_process import InProcessBackend
 from workers.backends.placement import Placement, available_memory, require_memory
-from workers.driver.backend import Fleet
+from workers.driver.backend import Backend
 from workers.driver.plan import Plan
-from workers.driver.run import Venue, conduct
+from workers.driver.run import Launcher, run_job
 from workers.driver.supervisor import Controls
 from workers.job import Job
 from workers.result import Result
@@ -42,7 +42,7 @@ def train(
         workers, servers, device, address, transport, worker_resources, server_resources
     )
     controls = checked_controls(on_step, checkpoint_every, slot_timeout, progress)
-    return conduct(job, venue_for(placement), controls, run_dir, resume=resume)
+    return run_job(job, launcher_for(placement), controls, run_dir, resume=resume)
 
 
 def checked_controls(
@@ -60,15 +60,15 @@ def checked_controls(
     return Controls(on_step, checkpoint_every, slot_timeout, progress)
 
 
-def venue_for(placement: Placement, **settings: Any) -> Venue:
-    def prepare(plan: Plan) -> AbstractContextManager[Fleet]:
+def launcher_for(placement: Placement, **settings: Any) -> Launcher:
+    def prepare(plan: Plan) -> AbstractContextManager[Backend]:
         if placement.most:
             from workers.backends.ray.launch import prepare_on_ray
 
             return prepare_on_ray(plan, placement)
         require_memory(plan, {"this machine": (available_memory(), plan.layout.shards)})
         arithmetic.tune_allocator()
-        return nullcontext(LocalFleet(plan, load_device(placement.device)))
+        return nullcontext(InProcessBackend(plan, load_device(placement.device)))
 
     recorded = asdict(placement)
-    return Venue(placement.most, placement.servers, prepare, {"placement": recorded, **settings})
+    return Launcher(placement.most, placement.servers, prepare, {"placement": recorded, **settings})

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from parameter_server.optim.combining import Place
 from parameter_server.optim.fusion import cpu, cuda
-from parameter_server.optim.update import Update
+from parameter_server.optim.update import OptimizerUpdate
 from tapes.devices import Array, array_module, on_host, to_host
 from tapes.devices.cuda import is_cupy
 
@@ -27,11 +27,13 @@ class Measure(NamedTuple):
 Stepping: TypeAlias = Generator[Measure, float, None]
 
 
-def step_together(updates: Sequence[Update], agreements: Sequence[Place | None]) -> Stepping:
+def step_together(
+    updates: Sequence[OptimizerUpdate], agreements: Sequence[Place | None]
+) -> Stepping:
     """Yield a measure for each agreement and take the global norm in return; then commit."""
     for index, place in enumerate(agreements):
-        clipped: list[Update] = []
-        others: list[Update] = []
+        clipped: list[OptimizerUpdate] = []
+        others: list[OptimizerUpdate] = []
         for update in updates:
             (clipped if update.advance_to(place) else others).append(update)
         measure = _measure(clipped, checked=others if index == 0 else [])
@@ -57,7 +59,7 @@ def step_alone(stepping: Stepping) -> None:
         return
 
 
-def _measure(clipped: list[Update], checked: list[Update]) -> Measure:
+def _measure(clipped: list[OptimizerUpdate], checked: list[OptimizerUpdate]) -> Measure:
     """The squares of `clipped`, and whether those and `checked` are finite."""
     updates = [*clipped, *checked]
     if not updates:
@@ -78,18 +80,18 @@ def _measure(clipped: list[Update], checked: list[Update]) -> Measure:
     return Measure(finite and bool(np.isfinite(sums).all()), sums)
 
 
-def _block(update: Update) -> int:
+def _block(update: OptimizerUpdate) -> int:
     return BLOCK if update.ids is None else max(1, math.prod(update.data.shape[1:]))
 
 
-def _for_numba(update: Update) -> list[Array]:
+def _for_numba(update: OptimizerUpdate) -> list[Array]:
     """The parts in a type that Numba has, which float16 is not."""
     if update.data.dtype.char in "fd":
         return update.parts
     return [sum(update.parts[1:], update.parts[0]).astype(np.float32)]
 
 
-def _device_squares(updates: list[Update]) -> NDArray[np.float64]:
+def _device_squares(updates: list[OptimizerUpdate]) -> NDArray[np.float64]:
     """One sum of squares for each weight, all fetched in one download."""
     module = array_module(updates[0].data)
     sums = module.zeros(len(updates), np.float64)

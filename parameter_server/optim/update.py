@@ -18,7 +18,7 @@ Delta: TypeAlias = Array | Sequence[Array] | SparseRows
 Kernel: TypeAlias = Callable[[Trace, Sequence[Array], list[Array], Array | None], None]
 
 
-class Update:
+class OptimizerUpdate:
     """A delta on its way through a weight's links. Only `commit` changes the weight or its state.
 
     The delta that the next link would see is always `sum(parts) / count`. Links run one at a time

@@ -11,7 +11,7 @@ from tapes.devices import Array
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ServerConfig:
     layout: Layout
     weights: Mapping[str, Weight]  # for their initial values
     seed: int

@@ -18,17 +18,17 @@ from typing import Any
 
 from parameter_server.protocol import errors
 from parameter_server.protocol.command_log import Log
-from parameter_server.protocol.config import Blueprint, Start
-from parameter_server.protocol.membership import Member, Roster
+from parameter_server.protocol.config import ServerConfig, Start
+from parameter_server.protocol.membership import Member, Membership
 from parameter_server.protocol.messages import (
     DRIVER,
+    Ack,
     Commit,
+    Control,
     Done,
     Failed,
-    Heard,
     Idle,
     Lease,
-    Orders,
     Outbox,
     Overdue,
     Pause,
@@ -39,7 +39,7 @@ from parameter_server.protocol.messages import (
     Work,
 )
 from parameter_server.protocol.scheduler import agenda_for
-from parameter_server.protocol.step_log import Ledger
+from parameter_server.protocol.step_log import StepLog
 from parameter_server.protocol.update import Update, describe
 from parameter_server.storage.weights import rounds
 
@@ -50,15 +50,15 @@ FATAL_DEATHS = 4
 
 
 class Leader:
-    def __init__(self, blueprint: Blueprint, start: Start, outbox: Outbox) -> None:
+    def __init__(self, config: ServerConfig, start: Start, outbox: Outbox) -> None:
         self.wake_at = 0.0
-        self._blueprint, self._outbox = blueprint, outbox
-        self._shards, self._rounds = blueprint.layout.shards, rounds(blueprint.optimizer)
-        self._agenda = agenda_for(blueprint.mode, blueprint.slots, start.step)
-        self._roster = Roster(start.owners)
-        self._ledger = Ledger(blueprint, start)
+        self._config, self._outbox = config, outbox
+        self._shards, self._rounds = config.layout.shards, rounds(config.optimizer)
+        self._agenda = agenda_for(config.mode, config.slots, start.step)
+        self._roster = Membership(start.owners)
+        self._ledger = StepLog(config, start)
         self._log = Log(self._shards, outbox)
-        self._orders = Orders(0, Task(0, start.step), False, [], start.step, None, 0.0, False)
+        self._orders = Control(0, Task(0, start.step), False, [], start.step, None, 0.0, False)
         self._until = self._reported = start.step
         self._now = self._origin = 0.0
 
@@ -80,9 +80,9 @@ class Leader:
                 self._on_done(sender, message)
             case Vote():
                 self._on_vote(message)
-            case Heard():
+            case Ack():
                 self._log.hear(message.shard, message.heard, now)
-            case Orders():
+            case Control():
                 self._on_orders(message)
             case Idle():
                 self._on_idle(sender)
@@ -125,7 +125,7 @@ class Leader:
 
     # What the others say
 
-    def _on_orders(self, orders: Orders) -> None:
+    def _on_orders(self, orders: Control) -> None:
         if orders.serial <= self._orders.serial:
             return
         before, self._orders = self._orders, orders
@@ -285,7 +285,7 @@ class Leader:
 
     def _commit(self, update: Update) -> None:
         nonfinite = None if update.round else update.nonfinite()
-        if nonfinite and not self._blueprint.skip_nonfinite:
+        if nonfinite and not self._config.skip_nonfinite:
             self._nonfinite = nonfinite
             return
         norm = None if nonfinite else update.norm()

@@ -25,7 +25,7 @@ class Member:
     pushed_to: list[Update] = field(default_factory=list)
 
 
-class Roster:
+class Membership:
     def __init__(self, owners: list[str] | None) -> None:
         self.members: dict[str, Member] = {}
         self.free: dict[str, Member] = {}

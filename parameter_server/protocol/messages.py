@@ -89,7 +89,7 @@ class Push(NamedTuple):
     sparse: dict[str, list[Any]]  # table -> [places, rows]
 
 
-class Outcome(NamedTuple):
+class SlotResult(NamedTuple):
     """What one slot found in one step, besides its deltas."""
 
     rows: int
@@ -143,7 +143,7 @@ class Publish(NamedTuple):
 
 
 class Confirm(NamedTuple):
-    """Answer with `Heard`, and repeat every vote that still stands."""
+    """Answer with `Ack`, and repeat every vote that still stands."""
 
 
 class Command(NamedTuple):
@@ -153,7 +153,7 @@ class Command(NamedTuple):
     action: Commit | Publish | Confirm
 
 
-class Heard(NamedTuple):
+class Ack(NamedTuple):
     shard: int
     heard: int
 
@@ -166,7 +166,7 @@ class Task(NamedTuple):
     validation_slots: int = 0
 
 
-class Orders(NamedTuple):
+class Control(NamedTuple):
     """All that the driver wants. The newest stand, so they are simply repeated."""
 
     serial: int
@@ -218,6 +218,6 @@ class Frame(NamedTuple):
 Outbox: TypeAlias = defaultdict[str, list[Any]]
 
 RECORDS: tuple[type[Any], ...] = (
-    *(Work, Lease, Weights, PullRows, Rows, Push, Outcome, Done, Idle, Failed, Vote),
-    *(Commit, Publish, Confirm, Command, Heard, Task, Orders, Overdue, Pause, Report, Frame),
+    *(Work, Lease, Weights, PullRows, Rows, Push, SlotResult, Done, Idle, Failed, Vote),
+    *(Commit, Publish, Confirm, Command, Ack, Task, Control, Overdue, Pause, Report, Frame),
 )

@@ -8,7 +8,7 @@ from parameter_server.modes import Async, Mode
 from parameter_server.protocol.messages import Work
 
 
-class Agenda:
+class Scheduler:
     """Hands out a run's work in order. `version` counts the updates applied in this generation."""
 
     def __init__(self, mode: Mode, slots: int, step: int) -> None:
@@ -55,7 +55,7 @@ class Recorded(Async):
     )
 
 
-class Replay(Agenda):
+class Replay(Scheduler):
     """Starts each slot from the version that it once had, and applies them in the same order.
 
     It can pause only where the recorded run did, and of those places it knows only the end.
@@ -84,5 +84,5 @@ class Replay(Agenda):
         return self._order[self.version]
 
 
-def agenda_for(mode: Mode, slots: int, step: int) -> Agenda:
-    return Replay(mode, slots, step) if isinstance(mode, Recorded) else Agenda(mode, slots, step)
+def agenda_for(mode: Mode, slots: int, step: int) -> Scheduler:
+    return Replay(mode, slots, step) if isinstance(mode, Recorded) else Scheduler(mode, slots, step)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from parameter_server.protocol import errors
-from parameter_server.protocol.config import Blueprint, Start
+from parameter_server.protocol.config import ServerConfig, Start
 from parameter_server.protocol.leader import Leader
 from parameter_server.protocol.messages import (
     LEADER,
@@ -26,7 +26,7 @@ class Server:
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        config: ServerConfig,
         index: int,
         start: Start,
         memory: Array,
@@ -35,12 +35,12 @@ class Server:
     ) -> None:
         """`send_ahead` gets the other shards' commands before this one starts on its own."""
         self._send_ahead = send_ahead
-        self._followers = [server_address(n) for n in range(1, blueprint.layout.shards)]
+        self._followers = [server_address(n) for n in range(1, config.layout.shards)]
         self.address, self.generation = server_address(index), start.generation
         self._outbox: Outbox = defaultdict(list)
-        self._leader = None if index else Leader(blueprint, start, self._outbox)
+        self._leader = None if index else Leader(config, start, self._outbox)
         self._failure: Failed | None = None
-        self.shard = Shard(blueprint, index, memory, self._outbox, tables)
+        self.shard = Shard(config, index, memory, self._outbox, tables)
         if not start.step:
             self.shard.initialise()
 

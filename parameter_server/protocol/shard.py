@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from parameter_server.protocol.config import Blueprint
+from parameter_server.protocol.config import ServerConfig
 from parameter_server.protocol.messages import (
     LEADER,
+    Ack,
     Command,
     Commit,
     Confirm,
-    Heard,
     Outbox,
     Publish,
     PullRows,
@@ -59,7 +59,7 @@ class _Pending:
 class Shard:
     def __init__(
         self,
-        blueprint: Blueprint,
+        config: ServerConfig,
         index: int,
         memory: Array,
         outbox: Outbox,
@@ -69,13 +69,13 @@ class Shard:
 
         `tables` is room for its parts of the tables, if they are to lie somewhere special.
         """
-        layout, module = blueprint.layout, array_module(memory)
+        layout, module = config.layout, array_module(memory)
         self.bytes_pushed = 0
-        self._blueprint, self._index, self._outbox = blueprint, index, outbox
+        self._config, self._index, self._outbox = config, index, outbox
         self._stretch = memory[layout.stretches[index]]
         self._pieces = layout.pieces[index]
         tables = tables or {name: module.zeros(*layout.table_spec(name)) for name in layout.tables}
-        self.weights = ShardWeights(self._pieces, self._stretch, tables, blueprint.optimizer)
+        self.weights = ShardWeights(self._pieces, self._stretch, tables, config.optimizer)
 
         self._version = self._heard = 0
         self._early: dict[int, Command] = {}
@@ -85,18 +85,18 @@ class Shard:
 
     def initialise(self) -> None:
         """Draw the initial values, which depend on no shard's bounds."""
-        blueprint, module = self._blueprint, array_module(self._stretch)
+        config, module = self._config, array_module(self._stretch)
         for name, start, _, spec in self._pieces:
-            values = blueprint.weights[name].initial(blueprint.seed, name).reshape(-1)
+            values = config.weights[name].initial(config.seed, name).reshape(-1)
             values = values[start : start + spec.size].reshape(spec.shape)
             self.weights[name].data[...] = to_device(values, module)
-        for name, spec in blueprint.layout.tables.items():
-            table, data = blueprint.weights[name], self.weights[name].data
+        for name, spec in config.layout.tables.items():
+            table, data = config.weights[name], self.weights[name].data
             assert isinstance(table, Table)
-            look_up = table.initial_lookup(blueprint.seed, name)
+            look_up = table.initial_lookup(config.seed, name)
             for start in range(0, len(data), _ROWS_AT_ONCE):
                 places = np.arange(start, min(start + _ROWS_AT_ONCE, len(data)))
-                ids = np.minimum(blueprint.layout.ids_at(self._index, places), spec.shape[0] - 1)
+                ids = np.minimum(config.layout.ids_at(self._index, places), spec.shape[0] - 1)
                 data[start : start + len(ids)] = to_device(look_up(ids), module)
 
     def handle(self, sender: str, message: Push | PullRows | Command) -> None:
@@ -134,7 +134,7 @@ class Shard:
             dense, untouched = read_only(push.dense), set(push.untouched)
             deltas |= {each.name: each.of(dense) for each in pieces if each.name not in untouched}
         for name, payload in push.compressed.items():
-            mean = self._blueprint.compression.decode(payload, *self._blueprint.layout.dense[name])
+            mean = self._config.compression.decode(payload, *self._config.layout.dense[name])
             deltas[name] = module.asarray(
                 mean * push.count, self.weights[name].data.dtype, order="C"
             )
@@ -167,14 +167,14 @@ class Shard:
                 self._commit(action)
             case Publish():
                 # Readers in place are safe only while no update can overtake them.
-                is_overtaken = self._blueprint.mode.staleness_bound > 0
+                is_overtaken = self._config.mode.staleness_bound > 0
                 data = self._stretch.copy() if is_overtaken else self._stretch
                 weights = Weights(self._version, self._index, data)
                 for worker in action.workers:
                     self._outbox[worker].append(weights)
             case Confirm():
                 votes = [pending.vote for pending in self._pending.values() if pending.vote]
-                self._outbox[LEADER] += [Heard(self._index, self._heard), *votes]
+                self._outbox[LEADER] += [Ack(self._index, self._heard), *votes]
 
     def _commit(self, commit: Commit) -> None:
         stepping = self._pending[commit.update].stepping

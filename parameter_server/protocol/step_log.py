@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from parameter_server.protocol.config import Blueprint, Start
-from parameter_server.protocol.messages import Outcome
+from parameter_server.protocol.config import ServerConfig, Start
+from parameter_server.protocol.messages import SlotResult
 from parameter_server.protocol.update import Update
 from tapes.core.semigroups import ARRAYS, Named
 
@@ -25,16 +25,16 @@ class _Tally:
     skipped: bool = False
 
 
-class Ledger:
-    def __init__(self, blueprint: Blueprint, start: Start) -> None:
+class StepLog:
+    def __init__(self, config: ServerConfig, start: Start) -> None:
         self.step = start.step  # every step before this one is applied in full
         self.applied = -1
         self.buffers = start.buffers
         self.rows: deque[dict[str, Any]] = deque()  # those the driver has not yet heard
         self.first_loss: float | None = None  # of the first slot, from the initial weights
         self.bytes_pulled = 0
-        self.bytes_pushed = [0] * blueprint.layout.shards
-        self._blueprint = blueprint
+        self.bytes_pushed = [0] * config.layout.shards
+        self._config = config
         self._tallies: defaultdict[int, _Tally] = defaultdict(_Tally)
         self._pushes_booked = 0
         self._order: list[list[int]] = []
@@ -44,14 +44,14 @@ class Ledger:
         if not skipped:
             self.applied = work.step
         if work.step == work.first == update.version == 0:
-            first: Outcome = update.results[0][0]
+            first: SlotResult = update.results[0][0]
             self.first_loss = first.loss / first.count if first.count else 0.0
-        if self._blueprint.mode.updates_per_slot:
+        if self._config.mode.updates_per_slot:
             self._order.append([work.step + 1, work.first, staleness])
         compute = sum(update.seconds) / len(update.seconds)
-        share = len(work.slots) / self._blueprint.slots / work.steps
+        share = len(work.slots) / self._config.slots / work.steps
         for offset in range(work.steps):
-            outcomes: list[Outcome] = [update.results[slot][offset] for slot in work.slots]
+            outcomes: list[SlotResult] = [update.results[slot][offset] for slot in work.slots]
             tally = self._tallies[work.step + offset]
             tally.slots += len(outcomes)
             for outcome in outcomes:
@@ -64,8 +64,8 @@ class Ledger:
             tally.skipped |= skipped
             sums = reduce(_STATISTICS.combine, (outcome.statistics for outcome in outcomes))
             if sums and not skipped:
-                self.buffers = self._blueprint.fold_statistics(self.buffers, sums)
-        while self._tallies[self.step].slots == self._blueprint.slots:
+                self.buffers = self._config.fold_statistics(self.buffers, sums)
+        while self._tallies[self.step].slots == self._config.slots:
             self._close_step(seconds)
 
     def forget(self, heard: int) -> None:
@@ -88,7 +88,7 @@ class Ledger:
         }
         if tally.skipped:
             row["skipped"] = True
-        if self._blueprint.mode.updates_per_slot:
+        if self._config.mode.updates_per_slot:
             row["updates"], self._order = self._order, []
         self._pushes_booked, self.bytes_pulled = pushed, 0
         self.rows.append(row)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parameter_server.optim.update import Delta, Update, has_kernel
-from parameter_server.storage.sharding import Piece, Spec
+from parameter_server.optim.update import Delta, OptimizerUpdate, has_kernel
+from parameter_server.storage.sharding import Piece, WeightSpec
 from parameter_server.storage.weights import INDArrayWeight, INDArrayWeights
 from tapes.devices import Array
 
@@ -50,7 +50,7 @@ class ShardWeights(INDArrayWeights):
             pieces += [bundle.whole] if is_whole and bundle.is_in_step() else bundle.members
         return pieces
 
-    def _begin(self, name: str, delta: Delta, count: float, step: int) -> Update:
+    def _begin(self, name: str, delta: Delta, count: float, step: int) -> OptimizerUpdate:
         if (bundle := self._bundles.get(name)) is None:
             return super()._begin(name, delta, count, step)
         update = bundle.weight._begin(delta, count, step)
@@ -70,7 +70,7 @@ class ShardWeights(INDArrayWeights):
         starts = [(each.offset - first.offset) // dtype.itemsize for each in members]
         spans = [slice(at, at + each.spec.size) for at, each in zip(starts, members, strict=True)]
         name = f"{first.name} to {members[-1].name}"
-        whole = Piece(name, 0, first.offset, Spec((spans[-1].stop,), dtype))
+        whole = Piece(name, 0, first.offset, WeightSpec((spans[-1].stop,), dtype))
         weight = INDArrayWeight._adopt(whole.of(stretch), self.optimizer, first.name)
         for stage in weight._stages:
             stage.numbers = {key: np.full(len(members), n) for key, n in stage.numbers.items()}

@@ -39,7 +39,7 @@ class DamagedCheckpointError(ValueError):
 
 
 class Checkpoint:
-    """One step's state. `facts` is what its writer said of it, beside the arrays."""
+    """One step's state. `metadata` is what its writer said of it, beside the arrays."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -59,7 +59,7 @@ class Checkpoint:
             raise DamagedCheckpointError(f"{path / _MANIFEST} does not match its checksum")
         manifest = msgpack.unpackb(body)
         self.step: int = manifest["step"]
-        self.facts: dict[str, Any] = manifest["facts"]
+        self.metadata: dict[str, Any] = manifest["facts"]
         self.arrays: dict[str, dict[str, Any]] = manifest["arrays"]
         self._files: dict[str, str] = manifest["files"]
         self._spans: dict[str, dict[str, range]] = {}
@@ -119,14 +119,14 @@ class Store:
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:09d}"
 
-    def write(self, step: int, facts: dict[str, Any], chunks: Iterable[Chunk]) -> None:
-        """`facts` is read after the last chunk, so it may say what was found in them."""
+    def write(self, step: int, metadata: dict[str, Any], chunks: Iterable[Chunk]) -> None:
+        """`metadata` is read after the last chunk, so it may say what was found in them."""
         partial, final = self.folder / "partial", self.path(step)
         shutil.rmtree(partial, ignore_errors=True)
         try:
             partial.mkdir(parents=True)
             parts = self._write_parts(partial, chunks)
-            body = msgpack.packb({"step": step, "facts": facts, **parts})
+            body = msgpack.packb({"step": step, "facts": metadata, **parts})
             envelope = {"format": FORMAT, "body": body, "sha256": hashlib.sha256(body).hexdigest()}
             self._write_file(partial / _MANIFEST, msgpack.packb(envelope))
             self._sync(partial)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from parameter_server.storage.checkpoints import Checkpoint, Chunk, chunks_of, in_batches
-from parameter_server.storage.sharding import Layout, Piece, Spec
+from parameter_server.storage.sharding import Layout, Piece, WeightSpec
 from parameter_server.storage.weights import INDArrayWeights
 from tapes.devices import Array, array_module, to_device, to_host
 
@@ -20,10 +20,10 @@ _OPTIMIZER = "optimizer/"
 _READ_BYTES = 1 << 19  # a heap that such messages pass through grows to about a dozen of them
 
 Call: TypeAlias = Callable[..., Any]
-"""`(shard, method, *arguments)`: calls a method of that shard's `Holdings`."""
+"""`(shard, method, *arguments)`: calls a method of that shard's `ShardState`."""
 
 
-class Holdings:
+class ShardState:
     """A shard's arrays under their checkpoint keys. These methods run on the server."""
 
     def __init__(self, weights: INDArrayWeights) -> None:
@@ -84,7 +84,7 @@ def gather(layout: Layout, shapes: list[dict[str, Any]], call: Call) -> Iterator
         yield from _gather_whole(0, name, others, call)
 
 
-def _partition(shapes: dict[str, Any], spec: Spec) -> tuple[list[str], dict[str, Any]]:
+def _partition(shapes: dict[str, Any], spec: WeightSpec) -> tuple[list[str], dict[str, Any]]:
     """The arrays that are cut up as their weight is, and the others (counters), which are not."""
     others = {key: shape for key, shape in shapes.items() if shape != spec.shape}
     return [key for key in shapes if key not in others], others

@@ -20,7 +20,7 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 Spread: TypeAlias = list[tuple[np.ndarray | slice, np.ndarray]]
 
 
-class Spec(NamedTuple):
+class WeightSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
 
@@ -43,7 +43,7 @@ class Piece(NamedTuple):
     name: str
     start: int
     offset: int
-    spec: Spec
+    spec: WeightSpec
 
     def of(self, stretch: Array) -> Array:
         return self.spec.at(stretch, self.offset)
@@ -51,7 +51,12 @@ class Piece(NamedTuple):
 
 class Layout:
     def __init__(
-        self, dense: Mapping[str, Spec], tables: Mapping[str, Spec], shards: int, *, split: bool
+        self,
+        dense: Mapping[str, WeightSpec],
+        tables: Mapping[str, WeightSpec],
+        shards: int,
+        *,
+        split: bool,
     ) -> None:
         """With `split`, a weight may be cut between shards, at a multiple of `BLOCK` elements."""
         self.dense, self.tables, self.shards = dict(dense), dict(tables), shards
@@ -69,10 +74,10 @@ class Layout:
         """Each dense weight, as a view of a buffer of `nbytes` bytes."""
         return {name: spec.at(whole, self._offsets[name]) for name, spec in self.dense.items()}
 
-    def table_spec(self, name: str) -> Spec:
+    def table_spec(self, name: str) -> WeightSpec:
         """The shape of one shard's part of a table."""
         (rows, *width), dtype = self.tables[name]
-        return Spec((-(-rows // self.shards), *width), dtype)
+        return WeightSpec((-(-rows // self.shards), *width), dtype)
 
     def spread(self, ids: np.ndarray) -> Spread:
         """For each shard: which of `ids` it holds, and their places in its part of the table.
@@ -115,4 +120,4 @@ class Layout:
             if first < last:
                 shape = ((last - first) // itemsize,) if self._split else spec.shape
                 start = (first - offset) // itemsize
-                yield Piece(name, start, first - stretch.start, Spec(shape, spec.dtype))
+                yield Piece(name, start, first - stretch.start, WeightSpec(shape, spec.dtype))

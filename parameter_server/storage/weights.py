@@ -13,7 +13,7 @@ from parameter_server.optim.state import start_stages
 from parameter_server.optim.stepping import BLOCK as BLOCK
 from parameter_server.optim.stepping import Measure as Measure
 from parameter_server.optim.stepping import Stepping, step_alone, step_together
-from parameter_server.optim.update import Delta, Update
+from parameter_server.optim.update import Delta, OptimizerUpdate
 from tapes import Weight
 from tapes.core.semigroups import SparseRows
 from tapes.devices import Array
@@ -71,14 +71,14 @@ class INDArrayWeight(Weight):
         """Called when `backward` fails, with the weight and its state unchanged."""
         raise exception
 
-    def _begin(self, delta: Delta, count: float, step: int) -> Update:
+    def _begin(self, delta: Delta, count: float, step: int) -> OptimizerUpdate:
         data = self.data
         if _layout(data) != self._layout:
             raise ValueError(
                 f"the optimizer's state was made for an array of {self._layout}, but the weight "
                 f"now holds one of {_layout(data)}: make a new INDArrayWeight"
             )
-        return Update(self.name, data, self._stages, delta, count, step)
+        return OptimizerUpdate(self.name, data, self._stages, delta, count, step)
 
 
 def _layout(array: Array) -> tuple[object, ...]:
@@ -132,7 +132,7 @@ class INDArrayWeights(Mapping[str, INDArrayWeight]):
         """Called when a step fails, with every weight and all state unchanged."""
         raise exception
 
-    def _begin(self, name: str, delta: Delta, count: float, step: int) -> Update:
+    def _begin(self, name: str, delta: Delta, count: float, step: int) -> OptimizerUpdate:
         return self[name]._begin(delta, count, step)
 
 

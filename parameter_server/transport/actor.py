@@ -14,13 +14,13 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from parameter_server.protocol import errors
-from parameter_server.protocol.config import Blueprint, Start
+from parameter_server.protocol.config import ServerConfig, Start
 from parameter_server.protocol.messages import LEADER
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.server import Server
-from parameter_server.storage.resharding import Holdings
+from parameter_server.storage.resharding import ShardState
 from parameter_server.transport import segments
-from parameter_server.transport.endpoint import Card, Endpoint
+from parameter_server.transport.endpoint import Endpoint, PeerAddress
 
 PULSE_SECONDS = 1.5
 _COMPILERS = "numba.", "llvmlite.", "cupy.cuda.compiler", "importlib."
@@ -28,7 +28,7 @@ _COMPILERS = "numba.", "llvmlite.", "cupy.cuda.compiler", "importlib."
 T = TypeVar("T")
 
 
-class Party(Protocol):
+class StateMachine(Protocol):
     @property
     def wake_at(self) -> float: ...
 
@@ -38,7 +38,7 @@ class Party(Protocol):
 class Host:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self._party: Party | None = None
+        self._party: StateMachine | None = None
         self._chores: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._set_aside: list[Delivery] = []  # arrived in mid-step, for the next
         self._crash: Future[bytes] = Future()
@@ -98,11 +98,11 @@ class Host:
 
 
 class ServerHost(Host):
-    def __init__(self, endpoint: Endpoint, blueprint: Blueprint, index: int) -> None:
+    def __init__(self, endpoint: Endpoint, config: ServerConfig, index: int) -> None:
         super().__init__(endpoint)
         self.lane = endpoint.listen()
-        self._blueprint, self._index = blueprint, index
-        self._holdings: Holdings | None = None
+        self._config, self._index = config, index
+        self._holdings: ShardState | None = None
         self._memory = np.empty(0, np.uint8)
 
     def allocate(self) -> segments.Name | None:
@@ -113,29 +113,34 @@ class ServerHost(Host):
 
         def chore() -> segments.Name | None:
             self._leave()
-            self._memory = self.endpoint.allocate(self._blueprint.layout.nbytes)
+            self._memory = self.endpoint.allocate(self._config.layout.nbytes)
             place = segments.locate(self._memory)
             return place[0] if place else None
 
         return self._in_turn(chore)
 
     def begin(
-        self, start: Start, leader: Card, memory: segments.Name | None
+        self, start: Start, leader: PeerAddress, memory: segments.Name | None
     ) -> dict[str, segments.Name]:
         """Returns where workers on this node can read the shard's rows of each table."""
 
         def chore() -> dict[str, segments.Name]:
             self._leave()
-            layout = self._blueprint.layout
+            layout = self._config.layout
             specs = {name: layout.table_spec(name) for name in layout.tables}
             tables = {
                 name: each.at(self.endpoint.allocate(each.nbytes)) for name, each in specs.items()
             }
             server = Server(
-                self._blueprint, self._index, start, self._join(memory), tables, self.endpoint.send
+                self._config,
+                self._index,
+                start,
+                self._join(memory),
+                tables,
+                self.endpoint.send,
             )
             self.endpoint.begin(start.generation, {LEADER: leader} if self._index else {})
-            self._party, self._holdings = server, Holdings(server.shard.weights)
+            self._party, self._holdings = server, ShardState(server.shard.weights)
             return {name: at[0] for name, rows in tables.items() if (at := segments.locate(rows))}
 
         return self._in_turn(chore)
@@ -152,4 +157,4 @@ class ServerHost(Host):
         if memory and self.endpoint.has_lane:
             with suppress(OSError):  # its maker has just died
                 return segments.attach(memory, writable=True)
-        return self.endpoint.allocate(self._blueprint.layout.nbytes)
+        return self.endpoint.allocate(self._config.layout.nbytes)

@@ -13,13 +13,13 @@ import numpy as np
 from parameter_server.protocol.messages import Frame
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.transport import segments
-from parameter_server.transport.ray_calls import Line, Mailbox, Parcel, pack, unpack
+from parameter_server.transport.ray_calls import Mailbox, Parcel, RpcClient, pack, unpack
 from parameter_server.transport.shared_memory import Connection, Listener
 
 _READ, _BOTH = selectors.EVENT_READ, selectors.EVENT_READ | selectors.EVENT_WRITE
 
 
-class Card(NamedTuple):
+class PeerAddress(NamedTuple):
     """How to reach a server."""
 
     actor: Any
@@ -39,13 +39,13 @@ class Endpoint:
         self._bell.setblocking(False)
         self._selector.register(self._alarm, _READ)
         self._connections: dict[str, Connection] = {}
-        self._servers: Mapping[str, Card] = {}
-        self._lines: dict[str, Line] = {}
+        self._servers: Mapping[str, PeerAddress] = {}
+        self._lines: dict[str, RpcClient] = {}
         self._mailboxes: dict[str, Mailbox] = {}
         self._nodes: dict[str, str] = {}  # each caller's
         self._called_in: deque[Delivery] = deque()
 
-    def is_near(self, card: Card) -> bool:
+    def is_near(self, card: PeerAddress) -> bool:
         return self.has_lane and card.node == self.node
 
     def allocate(self, nbytes: int) -> np.ndarray:
@@ -59,7 +59,7 @@ class Endpoint:
         self._selector.register(listener.socket, _READ, listener)
         return listener.name
 
-    def begin(self, generation: int, servers: Mapping[str, Card]) -> None:
+    def begin(self, generation: int, servers: Mapping[str, PeerAddress]) -> None:
         """Hang up on the last generation, and connect to this one's servers."""
         self._servers = {}
         for connection in list(self._connections.values()):
@@ -108,7 +108,7 @@ class Endpoint:
         return deliveries
 
     def exchange(self, caller: tuple[str, int, str], packet: bytes, *attached: Any) -> list[Parcel]:
-        """The server's side of a `Line`'s call."""
+        """The server's side of a `RpcClient`'s call."""
         address, generation, node = caller
         mailbox = self._mailbox(address) if generation == self.generation else Mailbox()
         self._nodes[address] = node
@@ -175,4 +175,4 @@ class Endpoint:
 
     def _open_line(self, address: str) -> None:
         caller = self.address, self.generation, self.node
-        self._lines[address] = Line(self._servers[address].actor, caller, self.wake)
+        self._lines[address] = RpcClient(self._servers[address].actor, caller, self.wake)

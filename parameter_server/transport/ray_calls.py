@@ -49,7 +49,7 @@ def unpack(packet: bytes, attached: list[Any]) -> serialization.Delivery:
     return serialization.decode(packet, lambda reference: attached[reference[0]])
 
 
-class Line:
+class RpcClient:
     """A client's calls to one server. Whatever fails is a lost frame, which the protocol mends."""
 
     def __init__(self, server: Any, caller: tuple[str, int, str], wake: Callable[[], None]) -> None:

@@ -8,9 +8,9 @@ from drawing import arguments, new_figure, save
 
 from parameter_server import Async, Sync
 from workers import digits, simulate
-from workers.driver.run import conduct
+from workers.driver.run import run_job
 from workers.driver.supervisor import Controls
-from workers.experiments.simulation import virtual_venue
+from workers.experiments.simulation import virtual_launcher
 
 WORKERS = 1, 2, 4, 8, 16, 32, 64, 128, 256
 SHARDS = 1, 2, 4, 8
@@ -41,19 +41,19 @@ def slots_per_second(workers, shards):
 
 def microseconds_per_push(workers, mode):
     """The real processor time of one server, with a model too small to hide the protocol's."""
-    venue, fleets = virtual_venue(workers, 1, {}), []
+    launcher, fleets = virtual_launcher(workers, 1, {}), []
 
     @contextmanager
     def watched(plan):
-        with venue.prepare(plan) as fleet:
-            fleets.append(fleet)
-            yield fleet
+        with launcher.prepare(plan) as backend:
+            fleets.append(backend)
+            yield backend
 
     gc.collect()
     gc.disable()  # or the server is charged for the workers' objects, which share its process
     try:
         small = job(workers, PUSHES // workers, hidden=16, mode=mode)
-        conduct(small, replace(venue, prepare=watched), Controls())
+        run_job(small, replace(launcher, prepare=watched), Controls())
     finally:
         gc.enable()
     return fleets[0].server_seconds / PUSHES * 1e6

@@ -9,14 +9,14 @@ from numpy import float32, int32
 from tapes.devices import Array, array_module
 from tapes.devices.jit import kernel
 from tapes.kernels.moments import accumulate
-from tapes.kernels.routine import Tuned, any_c_array, operand
+from tapes.kernels.routine import Routine, any_c_array, operand
 
 _PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
 _TAIL_SCALE = 3.0
 _LABELS = any_c_array(1, "int64")
 
 
-@Tuned
+@Routine
 def softmax(scores: Array, scale: float = 1.0, causal: bool = False) -> tuple[Array, Array, Array]:
     """`softmax(scale * scores)` over the last axis, and each row's `top` and `log_total`.
 
@@ -44,7 +44,7 @@ def _softmax(scores: Array, scale: float = 1.0, causal: bool = False) -> tuple[A
     return out.reshape(scores.shape), top, log_total
 
 
-@Tuned
+@Routine
 def softmax_delta(probabilities: Array, delta: Array, scale: float = 1.0) -> Array:
     """The delta of `softmax`'s scores, given that of its probabilities."""
     expected = (probabilities * delta).sum(axis=-1, keepdims=True)
@@ -59,40 +59,40 @@ def _softmax_delta(probabilities: Array, delta: Array, scale: float = 1.0) -> Ar
     return out.reshape(delta.shape)
 
 
-@Tuned
-def surprise(scores: Array, labels: Array) -> tuple[Array, Array]:
+@Routine
+def nll(scores: Array, labels: Array) -> tuple[Array, Array]:
     """Each row's `-log softmax(scores)[label]`, and the softmax."""
     shares, top, log_total = softmax(scores)
     chosen = scores[array_module(scores).arange(len(scores)), labels]
     return (top[:, 0] - chosen) + log_total[:, 0], shares
 
 
-@surprise.register
+@nll.register
 def _surprise(scores: Array, labels: Array) -> tuple[Array, Array]:
     results = np.empty(len(scores), float32), np.empty(scores.shape, float32)
     _surprise_loop(np.ascontiguousarray(scores), np.ascontiguousarray(labels), *results)
     return results
 
 
-@Tuned
-def surprise_delta(shares: Array, labels: Array, delta: Array) -> Array:
-    """The delta of `surprise`'s scores, given that of each row's surprise."""
+@Routine
+def nll_delta(shares: Array, labels: Array, delta: Array) -> Array:
+    """The delta of `nll`'s scores, given that of each row's nll."""
     pulls = shares * delta[:, None]
     pulls[array_module(shares).arange(len(shares)), labels] -= delta
     return pulls
 
 
-@surprise_delta.register
+@nll_delta.register
 def _surprise_delta(shares: Array, labels: Array, delta: Array) -> Array:
     pulls = np.empty(shares.shape, float32)
     _surprise_delta_loop(*map(np.ascontiguousarray, (shares, labels, delta)), pulls)
     return pulls
 
 
-surprise.least_size = surprise_delta.least_size = 1 << 10  # each plain version is many calls
+nll.least_size = nll_delta.least_size = 1 << 10  # each plain version is many calls
 
 
-@Tuned
+@Routine
 def gelu(x: Array) -> tuple[Array, Array]:
     """`x * P(N(0, 1) < x)` and its slope, which share an exponential."""
     xp = array_module(x)

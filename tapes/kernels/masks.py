@@ -8,7 +8,7 @@ from numpy import uint32
 
 from tapes.devices import Array, array_module
 from tapes.devices.jit import kernel
-from tapes.kernels.routine import Tuned, any_c_array, operand
+from tapes.kernels.routine import Routine, any_c_array, operand
 
 Key = tuple[int, ...]
 
@@ -16,7 +16,7 @@ Key = tuple[int, ...]
 _FIRST, _SECOND = uint32(0x85EBCA6B), uint32(0xC2B2AE35)
 
 
-@Tuned
+@Routine
 def drop(x: Array, p: float, key: Key) -> Array:
     """Zero a share `p` of `x`, chosen by `key` and position alone, and scale up the rest.
 
@@ -39,13 +39,13 @@ def _drop(x: Array, p: float, key: Key) -> Array:
     return out.reshape(x.shape)
 
 
-@Tuned
+@Routine
 def rectify(x: Array) -> Array:
     """`max(x, 0)`."""
     return x.clip(0, math.inf if x.dtype.kind == "f" else None)  # NumPy's quickest way to it
 
 
-@Tuned
+@Routine
 def where_positive(delta: Array, y: Array) -> Array:
     """`delta * (y > 0)`."""
     return delta * (y > 0)

@@ -5,12 +5,12 @@ from numpy import float32
 
 from tapes.devices import Array, array_module
 from tapes.devices.jit import kernel
-from tapes.kernels.routine import Tuned, any_c_array, operand
+from tapes.kernels.routine import Routine, any_c_array, operand
 
 Arrays = tuple[Array, Array, Array]
 
 
-@Tuned
+@Routine
 def normalize_rows(x: Array, weight: Array, bias: Array, eps: float, center: bool) -> Arrays:
     """`(x - mean) * scale * weight + bias`, with `mean` (0 unless `center`) and `scale`."""
     xp = array_module(x)
@@ -27,7 +27,7 @@ def _normalize_rows(x: Array, weight: Array, bias: Array, eps: float, center: bo
     return results
 
 
-@Tuned
+@Routine
 def normalize_rows_deltas(
     x: Array, weight: Array, mean: Array, scale: Array, delta: Array, center: bool
 ) -> Arrays:
@@ -50,14 +50,14 @@ def _normalize_rows_deltas(
     return results
 
 
-@Tuned
+@Routine
 def add_to_rows(x: Array, row: Array) -> Array:
     """`x += row`, for a C-contiguous `x` whose last axes have the shape of `row`."""
     x += row
     return x
 
 
-@Tuned
+@Routine
 def sum_of_rows(x: Array, out: Array | None = None) -> Array:
     """The sum down each column, in a C-contiguous `out` if that has the same dtype."""
     return x.sum(axis=0, out=out)
@@ -71,7 +71,7 @@ def _sum_of_rows(x: Array, out: Array | None = None) -> Array:
     return out
 
 
-@Tuned
+@Routine
 def column_sums(left: Array, right: Array, center: Array) -> tuple[Array, Array]:
     """The sums down the columns of `left` and of `left * (right - center)`, in float64."""
     return (
@@ -87,7 +87,7 @@ def _column_sums(left: Array, right: Array, center: Array) -> tuple[Array, Array
     return sums
 
 
-@Tuned
+@Routine
 def map_columns(x: Array, center: Array, slope: Array, offset: Array) -> Array:
     """`(x - center) * slope + offset`, each of the three holding one number a column."""
     return (x - center) * slope + offset

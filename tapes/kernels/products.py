@@ -9,7 +9,7 @@ import numpy as np
 from tapes.devices import Array, array_module
 from tapes.kernels.masks import rectify
 from tapes.kernels.moments import add_to_rows
-from tapes.kernels.routine import FLOAT32, Tuned
+from tapes.kernels.routine import FLOAT32, Routine
 
 LONGEST_SIDE = 256  # of a matrix in a stack that is small, and so slow in BLAS on any device
 
@@ -18,7 +18,7 @@ _LEAST_WORK, _MOST_WORK = 1 << 20, 1 << 30
 _LEAST_SIDE = 8
 
 
-@Tuned
+@Routine
 def product(left: Array, right: Array, out: Array | None = None) -> Array:
     """`left @ right`, of two matrices or of two equally long stacks of them."""
     return array_module(left).matmul(left, right, out=out)
@@ -31,7 +31,7 @@ def _product(left: Array, right: Array, out: Array | None = None) -> Array:
     return _in_tiles(left, right, None, -math.inf, out)
 
 
-@Tuned
+@Routine
 def affine(
     left: Array, right: Array, row: Array | None, out: Array | None = None, rectified: bool = False
 ) -> Array:
@@ -52,7 +52,7 @@ def _affine(
     return _in_tiles(left, right, addend, 0.0 if rectified else -math.inf, out)
 
 
-@Tuned
+@Routine
 def add_product(left: Array, right: Array, total: Array) -> Array:
     """`total += left @ right`."""
     total += product(left, right)
@@ -66,7 +66,7 @@ def _add_product(left: Array, right: Array, total: Array) -> Array:
     return _in_tiles(left, right, total, -math.inf, total)
 
 
-@Tuned
+@Routine
 def batched_product(left: Array, right: Array) -> Array:
     """`left @ right`, of attention's `(batch, heads, rows, columns)`."""
     return left @ right
@@ -86,7 +86,7 @@ def _batched_product(left: Array, right: Array) -> Array:
 product.least_size = affine.least_size = add_product.least_size = 1 << 12
 
 
-def tiles_beat_blas(rows: int, depth: int, columns: int) -> bool:
+def gemm_beats_blas(rows: int, depth: int, columns: int) -> bool:
     """For matrices of these sizes, on this processor."""
     if max(rows, depth, columns) <= LONGEST_SIDE and not has_avx2_alone():
         return rows * depth * columns < _LEAST_WORK
@@ -116,7 +116,7 @@ def _shapes_suit_tiles(left: tuple[int, ...], right: tuple[int, ...]) -> bool:
     return (
         min(left[-2], right[-1]) >= _LEAST_SIDE
         and math.prod(left) * right[-1] >= _LEAST_WORK
-        and tiles_beat_blas(left[-2], left[-1], right[-1])
+        and gemm_beats_blas(left[-2], left[-1], right[-1])
     )
 
 

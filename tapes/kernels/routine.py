@@ -30,7 +30,7 @@ def plain_only() -> Iterator[None]:
         may_compile.reset(token)
 
 
-class Tuned(Generic[Parameters, Result]):
+class Routine(Generic[Parameters, Result]):
     """A routine whose `plain` version is the reference, and runs on any device and dtype.
 
     The `compiled` version takes over when the first argument is a large float32 host array. The

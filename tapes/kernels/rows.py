@@ -6,7 +6,7 @@ import numpy as np
 
 from tapes.devices import Array, array_module
 from tapes.devices.jit import kernel
-from tapes.kernels.routine import Tuned, may_compile, operand
+from tapes.kernels.routine import Routine, may_compile, operand
 
 _MANY_IDS = 1 << 10
 
@@ -15,7 +15,7 @@ Rows: TypeAlias = Array
 """`ALL`, or host ids that are in range."""
 
 
-@Tuned
+@Routine
 def take_rows(table: Array, ids: Array) -> Array:
     """`table[ids]`, for ids that are in range. On a device others give some row, and no error."""
     return table.take(ids, axis=0)
@@ -28,7 +28,7 @@ def _take_rows(table: Array, ids: Array) -> Array:
     return out
 
 
-@Tuned
+@Routine
 def move_rows(source: Array, taken: Rows, target: Array, placed: Rows) -> Array:
     """`target[placed] = source[taken]`, for a C-contiguous `target`."""
     xp = array_module(target)
@@ -73,7 +73,7 @@ def _distinct_loop(keys: Array, bits: int, places: Array) -> int:
     return count
 
 
-@Tuned
+@Routine
 def sum_by_id(rows: Array, ids: Array, count: int) -> Array:
     """A table of `count` rows, each the sum, in order, of the `rows` that carry its id."""
     xp = array_module(rows)

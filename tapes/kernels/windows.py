@@ -10,7 +10,7 @@ from numpy import float32, int32, uint64
 
 from tapes.devices import Array, array_module
 from tapes.devices.jit import kernel
-from tapes.kernels.routine import Tuned, operand
+from tapes.kernels.routine import Routine, operand
 
 Pair = tuple[int, int]
 
@@ -77,7 +77,7 @@ class _Layout:
 _layout = functools.lru_cache(64)(_Layout)
 
 
-@Tuned
+@Routine
 def unfold(images: Array, window: Window, fill: float = 0.0) -> Array:
     """Each window's contents, shaped (N, outH, outW, kH, kW, C), with `fill` for padding."""
     count, height, width, channels = images.shape
@@ -100,7 +100,7 @@ def _unfold(images: Array, window: Window, fill: float = 0.0) -> Array:
     return patches
 
 
-@Tuned
+@Routine
 def fold(patches: Array, window: Window, image: Pair) -> Array:
     """The transpose of `unfold`: images of size `image`, in which the windows are added up."""
     images = array_module(patches).zeros((len(patches), *image, patches.shape[-1]), patches.dtype)
@@ -117,7 +117,7 @@ def _fold(patches: Array, window: Window, image: Pair) -> Array:
     return padded[layout.interior]
 
 
-@Tuned
+@Routine
 def max_pool(images: Array, window: Window) -> tuple[Array, Array]:
     """Each window's maximum, and where in the window it first occurs."""
     patches = unfold.plain(images, window, -math.inf)
@@ -137,7 +137,7 @@ def _max_pool(images: Array, window: Window) -> tuple[Array, Array]:
     return maxima.reshape(shape), places.reshape(shape)
 
 
-@Tuned
+@Routine
 def max_pool_delta(delta: Array, places: Array, window: Window, image: Pair) -> Array:
     """The delta of `max_pool`'s images, of size `image`, given that of its maxima."""
     xp = array_module(delta)

@@ -9,8 +9,8 @@ import numpy as np
 from tapes.core.array_tape import BinaryTape, NaryTape
 from tapes.core.dispatch import array_of, value_of
 from tapes.devices import Array, array_module, to_device
-from tapes.kernels.products import batched_product, tiles_beat_blas
-from tapes.kernels.routine import Tuned, may_compile
+from tapes.kernels.products import batched_product, gemm_beats_blas
+from tapes.kernels.routine import Routine, may_compile
 from tapes.nn.activations import scaled_softmax
 from tapes.nn.noise import dropout
 from tapes.nn.parameters import arrays_of
@@ -84,8 +84,8 @@ def _can_fuse(q: Array, k: Array, v: Array) -> bool:
         all(type(x) is np.ndarray and (x.dtype, x.ndim) == (np.float32, 4) for x in (q, k, v))
         and may_compile.get()
         and q.shape[:2] == k.shape[:2] == v.shape[:2]
-        and min(q.size, k.size, v.size) >= Tuned.least_size
-        and tiles_beat_blas(q.shape[2], q.shape[3], k.shape[2])
+        and min(q.size, k.size, v.size) >= Routine.least_size
+        and gemm_beats_blas(q.shape[2], q.shape[3], k.shape[2])
     )
 
 

@@ -71,12 +71,12 @@ def _surprise(input: Any, logits: Array, labels: Array, axis: int, *, averaged: 
     is_last = axis == logits.ndim - 1
     rows = (logits if is_last else xp.moveaxis(logits, axis, -1)).reshape(-1, classes)
     labels = labels.flatten()  # a copy, as the kernels trust the labels that were checked
-    losses, shares = exponentials.surprise(rows, labels)
+    losses, shares = exponentials.nll(rows, labels)
 
     def rule(delta: Array) -> Array:
         by_row = xp.empty(len(labels), shares.dtype)
         by_row[...] = delta / len(labels) if averaged else delta.ravel()
-        pulls = exponentials.surprise_delta(shares, labels, by_row).reshape(*shape, classes)
+        pulls = exponentials.nll_delta(shares, labels, by_row).reshape(*shape, classes)
         return pulls if is_last else xp.moveaxis(pulls, -1, axis)
 
     def reach(delta: Array) -> Array:

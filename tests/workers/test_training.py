@@ -25,7 +25,7 @@ from tests.workers.jobs import (
     train_here,
 )
 from workers import load, simulate
-from workers.backends.in_process import LocalFleet
+from workers.backends.in_process import InProcessBackend
 from workers.driver.backend import Lost
 
 
@@ -143,14 +143,14 @@ def test_on_step_stops_a_run_with_that_steps_weights_and_metrics(run):
 
 
 def test_a_rollback_does_not_undo_the_step_that_on_step_stopped_at(monkeypatch):
-    call, deaths = LocalFleet.call, [Lost("server-0", "died")]
+    call, deaths = InProcessBackend.call, [Lost("server-0", "died")]
 
     def dying_once(*arguments):
         if deaths:
             raise deaths.pop()
         return call(*arguments)
 
-    monkeypatch.setattr(LocalFleet, "call", dying_once)
+    monkeypatch.setattr(InProcessBackend, "call", dying_once)
     assert train_here(small_job(), on_step=lambda row: row["step"] < 5).steps in range(5, 8)
     assert not deaths
 

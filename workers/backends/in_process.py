@@ -13,28 +13,28 @@ from parameter_server.protocol.config import Start
 from parameter_server.protocol.messages import (
     DRIVER,
     LEADER,
+    Control,
     Frame,
-    Orders,
     PullRows,
     Report,
     server_address,
 )
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.server import Server
-from parameter_server.storage.resharding import Holdings
+from parameter_server.storage.resharding import ShardState
 from tapes.devices import Array, ArrayModule, explaining_errors
-from workers.driver.backend import Fleet, Joined, Lost
+from workers.driver.backend import Backend, Joined, Lost
 from workers.driver.plan import Plan
 from workers.worker.slot_state import State
 from workers.worker.worker import Worker
 
 
-class LocalFleet(Fleet):
+class InProcessBackend(Backend):
     def __init__(self, plan: Plan, device: ArrayModule, workers: int = 1) -> None:
         self._plan, self._device = plan, device
         self._workers = [f"worker-{number}" for number in range(workers)]
         self._parties: dict[str, Server | Worker] = {}
-        self._holdings: list[Holdings] = []
+        self._holdings: list[ShardState] = []
         self._generation = 0
         self._queue: deque[tuple[str, Delivery]] = deque()
         self._events: list[Report | Joined | Lost] = []
@@ -46,7 +46,7 @@ class LocalFleet(Fleet):
     def now(self) -> float:
         return time.monotonic()
 
-    def gather(self) -> None:
+    def wait_until_ready(self) -> None:
         """Everyone is here already."""
 
     @explaining_errors()
@@ -55,12 +55,12 @@ class LocalFleet(Fleet):
         memory = self._allocate(self._plan.layout.nbytes)
         for shard in range(self._plan.layout.shards):
             server = self._parties[server_address(shard)] = Server(
-                self._plan.blueprint, shard, start, memory
+                self._plan.server_config, shard, start, memory
             )
-            self._holdings.append(Holdings(server.shard.weights))
+            self._holdings.append(ShardState(server.shard.weights))
 
     @explaining_errors()
-    def enlist(self, worker: str, slot_states: dict[int, State]) -> None:
+    def add_worker(self, worker: str, slot_states: dict[int, State]) -> None:
         port = _Port(self, worker)
         self._parties[worker] = Worker(
             self._plan, self._generation, self._device, port, slot_states
@@ -74,7 +74,7 @@ class LocalFleet(Fleet):
         assert isinstance(party, Worker)
         return party.slot_states(applied)
 
-    def send(self, orders: Orders) -> None:
+    def send(self, orders: Control) -> None:
         self._post(LEADER, Frame(DRIVER, self._generation, [orders]))
 
     def wait(self, seconds: float) -> list[Report | Joined | Lost]:
@@ -87,7 +87,7 @@ class LocalFleet(Fleet):
     def replace(self, worker: str, cause: str) -> None:
         """A worker in this thread cannot hang without the driver hanging too."""
 
-    def census(self) -> dict[str, list[dict[str, Any]]]:
+    def processes(self) -> dict[str, list[dict[str, Any]]]:
         here = {"pid": os.getpid(), "node": "driver"}
         return {"workers": [here], "servers": [here] * len(self._holdings)}
 
@@ -118,11 +118,11 @@ class LocalFleet(Fleet):
 class _Port:
     is_remote = False
 
-    def __init__(self, fleet: LocalFleet, worker: str) -> None:
-        self._fleet, self._worker = fleet, worker
+    def __init__(self, backend: InProcessBackend, worker: str) -> None:
+        self._backend, self._worker = backend, worker
 
     def allocate(self, nbytes: int) -> Array:
-        return self._fleet._allocate(nbytes)
+        return self._backend._allocate(nbytes)
 
     def ask(self, requests: dict[str, PullRows]) -> dict[str, Delivery]:
-        return {to: self._fleet._ask(self._worker, to, pull) for to, pull in requests.items()}
+        return {to: self._backend._ask(self._worker, to, pull) for to, pull in requests.items()}

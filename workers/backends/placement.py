@@ -97,7 +97,7 @@ def available_memory() -> int:
 
 def require_memory(plan: Plan, nodes: Mapping[str, tuple[int, int]]) -> None:
     """`nodes` has each node's free bytes and number of shards."""
-    layout, optimizer = plan.layout, plan.blueprint.optimizer
+    layout, optimizer = plan.layout, plan.server_config.optimizer
     sizes = {
         # The state of a float16 weight is float32.
         name: spec.nbytes + spec.size * max(spec.dtype.itemsize, 4) * state_copies(optimizer, name)

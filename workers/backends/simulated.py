@@ -27,7 +27,7 @@ from parameter_server.protocol.messages import (
     server_address,
 )
 from parameter_server.protocol.serialization import Delivery
-from workers.backends.in_process import LocalFleet
+from workers.backends.in_process import InProcessBackend
 from workers.driver.backend import Joined, Lost
 from workers.driver.plan import Plan
 from workers.worker.slot_state import State
@@ -66,7 +66,7 @@ class Conditions:
                 raise ValueError(f"{name} must be more than 0")
 
 
-class SimulatedFleet(LocalFleet):
+class SimulatedBackend(InProcessBackend):
     is_simulated = True
     steps_ahead = 16
 
@@ -91,7 +91,7 @@ class SimulatedFleet(LocalFleet):
     def now(self) -> float:
         return self._clock
 
-    def gather(self) -> None:
+    def wait_until_ready(self) -> None:
         up_at = self._clock + (self._conditions.restart_seconds if self._dead_server else 0)
         while self._agenda and (self._agenda[0][0] <= up_at or not self._workers):
             self._advance()
@@ -104,8 +104,8 @@ class SimulatedFleet(LocalFleet):
         self._computing.clear()
         self._alarms.clear()
 
-    def enlist(self, worker: str, slot_states: dict[int, State]) -> None:
-        super().enlist(worker, slot_states)
+    def add_worker(self, worker: str, slot_states: dict[int, State]) -> None:
+        super().add_worker(worker, slot_states)
         self._at(self._clock, partial(self._run, worker))
 
     def call(self, shard: int, method: str, *arguments: Any) -> Any:
@@ -132,7 +132,7 @@ class SimulatedFleet(LocalFleet):
     def replace(self, worker: str, cause: str) -> None:
         self._kill(worker, cause)
 
-    def census(self) -> dict[str, list[dict[str, Any]]]:
+    def processes(self) -> dict[str, list[dict[str, Any]]]:
         return {"workers": [], "servers": []}
 
     def _happens(self, chance: float) -> bool:

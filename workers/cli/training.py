@@ -141,19 +141,19 @@ def _run(
     as_json: bool,
 ) -> None:
     from workers.backends.placement import Placement
-    from workers.driver.run import conduct
+    from workers.driver.run import run_job
     from workers.driver.streams import forgiving_streams
     from workers.runs.directory import to_json
     from workers.runs.sources import build
-    from workers.training import checked_controls, venue_for
+    from workers.training import checked_controls, launcher_for
 
     controls = checked_controls(**asdict(watching))
-    venue = venue_for(Placement.of(**placement), source=source)
+    launcher = launcher_for(Placement.of(**placement), source=source)
     # A job may print.
     with forgiving_streams(), redirect_stdout(sys.stderr if as_json else sys.stdout):
         job = build(source)
         typer.echo(f"Run directory: {run_dir}", err=True)
-        result = conduct(job, venue, controls, run_dir, resume=resume)
+        result = run_job(job, launcher, controls, run_dir, resume=resume)
         typer.echo(_summary(result, source))
     if as_json:  # the one thing whose loss is an error
         typer.echo(to_json(result.summary()))

@@ -74,7 +74,7 @@ class Columns(Dataset):
         return batch
 
 
-class Batches(Dataset):
+class BatchedDataset(Dataset):
     """An object of the user's that gives a mapping for an array of row numbers."""
 
     def __init__(self, source: Any) -> None:
@@ -110,7 +110,7 @@ class Batches(Dataset):
         return batch
 
 
-class Rows(Dataset):
+class RowDataset(Dataset):
     """An object of the user's that gives one row at a time, as PyTorch's data sets do."""
 
     def __init__(self, source: Any, names: Names) -> None:
@@ -144,7 +144,7 @@ def from_rows(data: Any, names: Names = ("x", "y")) -> Dataset:
 
     Names nest as the tuples do: `[("user", "item"), "y"]` labels the rows `((user, item), y)`.
     """
-    return Rows(data, names)
+    return RowDataset(data, names)
 
 
 def as_dataset(data: Any) -> Dataset:
@@ -183,7 +183,11 @@ def _adapt(data: Any) -> Dataset:
             "({'x': x, 'y': y}), a path, a DataFrame, or an object with __len__ and __getitem__. "
             "For a list of pairs, use workers.readers.from_rows(data)."
         )
-    return from_rows(data) if is_instance(data, "torch.utils.data", "Dataset") else Batches(data)
+    return (
+        from_rows(data)
+        if is_instance(data, "torch.utils.data", "Dataset")
+        else BatchedDataset(data)
+    )
 
 
 def _as_arrays(columns: Mapping[str, Any]) -> Arrays:

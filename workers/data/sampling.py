@@ -13,7 +13,7 @@ from workers.job import Job
 _ORDER, _TRANSFORM, _MODEL, _VALIDATION = range(4)
 
 
-class Batches:
+class BatchSampler:
     def __init__(self, job: Job, slots: int) -> None:
         self._job, self._slots = job, slots
         self.steps_per_epoch = -(-len(job.train) // job.batch_size)

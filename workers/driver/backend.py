@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from parameter_server.protocol.config import Start
-from parameter_server.protocol.messages import Orders, Report
+from parameter_server.protocol.messages import Control, Report
 from workers.worker.slot_state import State
 
 
@@ -23,7 +23,7 @@ class Lost(Exception):
         return f"{self.address} {self.cause}"
 
 
-class Fleet(ABC):
+class Backend(ABC):
     is_concurrent = False
     """Whether training can go on while a checkpoint is written, from a copy."""
     is_simulated = False
@@ -39,7 +39,7 @@ class Fleet(ABC):
     def now(self) -> float: ...
 
     @abstractmethod
-    def gather(self) -> None:
+    def wait_until_ready(self) -> None:
         """Wait until every server, and enough workers, are up."""
 
     @abstractmethod
@@ -47,19 +47,19 @@ class Fleet(ABC):
         """Have every server begin a generation. May raise `Lost`."""
 
     @abstractmethod
-    def enlist(self, worker: str, slot_states: dict[int, State]) -> None:
+    def add_worker(self, worker: str, slot_states: dict[int, State]) -> None:
         """Have a worker join the current generation, without waiting for it."""
 
     @abstractmethod
     def call(self, shard: int, method: str, *arguments: Any) -> Any:
-        """Call a method of a shard's `Holdings`, from any thread. May raise `Lost`."""
+        """Call a method of a shard's `ShardState`, from any thread. May raise `Lost`."""
 
     @abstractmethod
     def slot_states(self, worker: str, applied: int) -> dict[int, State]:
         """May raise `Lost`."""
 
     @abstractmethod
-    def send(self, orders: Orders) -> None: ...
+    def send(self, orders: Control) -> None: ...
 
     @abstractmethod
     def wait(self, seconds: float) -> list[Report | Joined | Lost]:
@@ -70,7 +70,7 @@ class Fleet(ABC):
         """End a worker. `wait` then tells of its loss."""
 
     @abstractmethod
-    def census(self) -> dict[str, list[dict[str, Any]]]:
+    def processes(self) -> dict[str, list[dict[str, Any]]]:
         """The `pid` and `node` of each of the "workers" and "servers"."""
 
     def stack(self, address: str) -> str:

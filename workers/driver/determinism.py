@@ -37,7 +37,7 @@ class _Probe(NamedTuple):
 
 def initial_replica(plan: Plan) -> Replica:
     """The model at step 0, in this process. No table is built."""
-    seed, weights = plan.job.seed, plan.blueprint.weights
+    seed, weights = plan.job.seed, plan.server_config.weights
 
     tables = {n: w.initial_lookup(seed, n) for n, w in weights.items() if isinstance(w, Table)}
     replica = Replica(plan, np, lambda name, ids: tables[name](ids))

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from parameter_server.modes import LocalSGD
-from parameter_server.protocol.config import Blueprint
-from parameter_server.storage.sharding import Layout, Spec
+from parameter_server.protocol.config import ServerConfig
+from parameter_server.storage.sharding import Layout, WeightSpec
 from parameter_server.storage.weights import is_elementwise
 from tapes import Weight, nn
 from tapes.nn.buffers import fold_statistics
-from workers.data.sampling import Batches
+from workers.data.sampling import BatchSampler
 from workers.job import Job
 from workers.readers import as_dataset
 
@@ -32,7 +32,7 @@ class Plan:
         self.job.validation = None if job.validation is None else as_dataset(job.validation)
         self.slots = slots
         self.first_loss: float | None = None  # what the checks before a run found for slot 0
-        self.batches = Batches(self.job, slots)
+        self.batches = BatchSampler(self.job, slots)
         self.steps = int(job.steps or (job.epochs or 0) * self.batches.steps_per_epoch)
 
         weights = {name: w for name, w in job.model.named_weights().items() if w.is_trainable}
@@ -48,7 +48,7 @@ class Plan:
         # A compressed delta can only be decoded whole.
         split = is_elementwise(optimizer) and job.compression is None
         self.layout = Layout(dense, tables, shards, split=split)
-        self.blueprint = Blueprint(
+        self.server_config = ServerConfig(
             layout=self.layout,
             weights=weights,
             seed=job.seed,
@@ -92,8 +92,8 @@ class Plan:
         return model
 
 
-def _spec(weight: Weight) -> Spec:
-    return Spec(weight.shape, weight.dtype)
+def _spec(weight: Weight) -> WeightSpec:
+    return WeightSpec(weight.shape, weight.dtype)
 
 
 def snapshot(model: nn.Module) -> nn.Module:

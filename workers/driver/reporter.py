@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from workers.driver.backend import Fleet, Lost
+from workers.driver.backend import Backend, Lost
 from workers.driver.plan import Plan
 from workers.driver.progress import Progress
-from workers.driver.trainer_state import Standing
+from workers.driver.trainer_state import TrainerState
 from workers.runs.directory import LIVE_STATES, RunDirectory
 from workers.runs.history import Row, append_history, cut_history
 
@@ -20,11 +20,11 @@ STATUS_SECONDS = 1.0
 logger = logging.getLogger("tapefleet")
 
 
-class Journal:
+class Reporter:
     def __init__(
         self,
         plan: Plan,
-        fleet: Fleet,
+        backend: Backend,
         run: RunDirectory,
         progress: Progress,
         on_step: Callable[[Row], object] | None,
@@ -33,7 +33,7 @@ class Journal:
         self.is_interrupted = False
         self.failure: BaseException | None = None  # what `on_step` raised, held until the save
         self._unwanted_from: int | None = None  # the step at which `on_step` asked to stop
-        self._plan, self._fleet, self._run = plan, fleet, run
+        self._plan, self._backend, self._run = plan, backend, run
         self._progress, self._on_step = progress, on_step
         self._state = "starting"
         self._origin: float | None = None
@@ -49,7 +49,9 @@ class Journal:
     @property
     def seconds(self) -> float:
         """Since the first step was handed out, less any time between a stop and a resume."""
-        return self._resumed_at + (0 if self._origin is None else self._fleet.now() - self._origin)
+        return self._resumed_at + (
+            0 if self._origin is None else self._backend.now() - self._origin
+        )
 
     @property
     def stop_reason(self) -> str | None:
@@ -60,7 +62,7 @@ class Journal:
             return "interrupted" if self.failure else "on_step"
         return None
 
-    def rewind(self, standing: Standing) -> None:
+    def rewind(self, standing: TrainerState) -> None:
         cut_history(self._run, standing.step)
         self.step, self._withheld = standing.step, None
         if self._origin is None:
@@ -69,7 +71,7 @@ class Journal:
 
     def training(self) -> None:
         if self._origin is None:
-            self._origin = self._fleet.now()
+            self._origin = self._backend.now()
         self.write_status("running")
 
     def withhold(self, step: int | None) -> None:
@@ -82,7 +84,7 @@ class Journal:
         for row in rows:
             if row["step"] == self.step + 1:
                 row = {"step": row["step"], "epoch": self._plan.batches.epoch(self.step) + 1} | row
-                if self._fleet.is_simulated:
+                if self._backend.is_simulated:
                     row["simulated"] = True
                 self.step += 1
                 self._time_recoveries(row)
@@ -126,7 +128,7 @@ class Journal:
                 "steps": self._plan.steps,
                 "loss": self._loss,
                 "seconds": self.seconds,
-                **(self._fleet.census() if is_live else {"workers": [], "servers": []}),
+                **(self._backend.processes() if is_live else {"workers": [], "servers": []}),
                 "recoveries": self._recoveries,
                 **more,
             }

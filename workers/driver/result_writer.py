@@ -13,14 +13,19 @@ from typing import Any
 from parameter_server.storage.checkpoints import Checkpoint, DamagedCheckpointError
 from parameter_server.storage.resharding import BUFFERS, WEIGHTS
 from workers.driver.plan import Plan
-from workers.driver.trainer_state import Standing, is_better, is_scheduled, scheduled_validations
+from workers.driver.trainer_state import (
+    TrainerState,
+    is_better,
+    is_scheduled,
+    scheduled_validations,
+)
 from workers.runs.directory import RunDirectory, replacing, with_nans
 from workers.runs.weights_file import fingerprint_of, write_weights
 
 logger = logging.getLogger("tapefleet")
 
 
-class Outcome:
+class ResultWriter:
     """`record` is the result that the run had when it was opened, or is empty."""
 
     def __init__(self, run: RunDirectory, plan: Plan, settings: dict[str, Any]) -> None:
@@ -39,16 +44,18 @@ class Outcome:
         """Whether the weights file has that step's weights."""
         return self.record.get("weights_step") == step and self.is_intact
 
-    def standing(self) -> Standing:
+    def standing(self) -> TrainerState:
         """Where the run stood when it ended, as far as the record tells."""
         steps, kept = self.record["steps"], self.record["weights_step"]
         metrics, best = with_nans(self.record["metrics"]), self._plan.job.best
         if best and is_better(metrics, None, best):
             misses = scheduled_validations(self._plan, kept, steps)
-            return Standing(steps, best_step=kept, best_metrics=metrics, misses=misses)
-        return Standing(steps, metrics=metrics, misses=scheduled_validations(self._plan, 0, steps))
+            return TrainerState(steps, best_step=kept, best_metrics=metrics, misses=misses)
+        return TrainerState(
+            steps, metrics=metrics, misses=scheduled_validations(self._plan, 0, steps)
+        )
 
-    def write(self, standing: Standing, reason: str) -> None:
+    def write(self, standing: TrainerState, reason: str) -> None:
         if standing.step < self.record.get("steps", 0) and self.is_intact:
             logger.warning("The result of step %s is kept.", f"{self.record['steps']:,}")
             return
@@ -68,7 +75,7 @@ class Outcome:
         }
         self._run.write_settings(self._settings | {"result": result})
 
-    def _better_than(self, standing: Standing) -> Standing | None:
+    def _better_than(self, standing: TrainerState) -> TrainerState | None:
         """Steps that are trained again under `Async` may not reach the best that they once did."""
         if not (self.record and (best := self._plan.job.best)):
             return None

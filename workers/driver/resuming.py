@@ -6,8 +6,13 @@ from dataclasses import dataclass, field
 
 from parameter_server.storage.checkpoints import Checkpoint, DamagedCheckpointError
 from workers.driver.plan import Plan
-from workers.driver.result_writer import Outcome
-from workers.driver.trainer_state import Standing, is_scheduled, scheduled_validations, standing_at
+from workers.driver.result_writer import ResultWriter
+from workers.driver.trainer_state import (
+    TrainerState,
+    is_scheduled,
+    scheduled_validations,
+    standing_at,
+)
 from workers.runs.directory import RunDirectory
 
 logger = logging.getLogger("tapefleet")
@@ -21,10 +26,10 @@ class _Survey:
 
 
 class Resumption:
-    def __init__(self, run: RunDirectory, plan: Plan, outcome: Outcome) -> None:
+    def __init__(self, run: RunDirectory, plan: Plan, outcome: ResultWriter) -> None:
         self._run, self._plan, self._outcome = run, plan, outcome
 
-    def start(self) -> tuple[Standing, Checkpoint | None]:
+    def start(self) -> tuple[TrainerState, Checkpoint | None]:
         """A run that has nothing left to train needs only its result, and no checkpoint."""
         plan, outcome, survey = self._plan, self._outcome, self._survey()
         ended = outcome.record.get("steps", 0)
@@ -100,9 +105,9 @@ class Resumption:
         if checkpoint := survey.newest:
             cause = survey.damaged[checkpoint.step]
             logger.warning("%s, so the best weights so far are lost.", cause)
-            kept = outcome.standing() if outcome.is_intact else Standing()
+            kept = outcome.standing() if outcome.is_intact else TrainerState()
             best = {"best_step": kept.best_step, "best_metrics": kept.best_metrics, "misses": 0}
-            checkpoint.facts |= best
+            checkpoint.metadata |= best
             return checkpoint
         # Less than a round is trained again by any longer job.
         is_trained = outcome.record.get("steps", self._round) >= self._round
@@ -119,19 +124,19 @@ class Resumption:
         plan, store, step = self._plan, self._run.checkpoints, checkpoint.step
         record = self._outcome.record
         was_last = (record.get("steps"), record.get("stop_reason")) == (step, "finished")
-        if "is_finite" in checkpoint.facts or not (was_last and plan.job.best):
+        if "is_finite" in checkpoint.metadata or not (was_last and plan.job.best):
             return
         if is_scheduled(plan, step):
             return
-        if checkpoint.facts["best_step"] != step:
-            checkpoint.facts["misses"] -= 1
+        if checkpoint.metadata["best_step"] != step:
+            checkpoint.metadata["misses"] -= 1
             return
         with suppress(DamagedCheckpointError):
-            earlier = Standing()
+            earlier = TrainerState()
             if scheduled_validations(plan, 0, step):  # each best was saved, so this one knows it
                 before = next((each for each in store.steps() if each < step), 0)
                 earlier = standing_at(Checkpoint(store.path(before)))
-            checkpoint.facts |= {
+            checkpoint.metadata |= {
                 "best_step": earlier.best_step,
                 "best_metrics": earlier.best_metrics,
                 "misses": earlier.misses + scheduled_validations(plan, earlier.step, step),

@@ -17,11 +17,11 @@ from typing import Any
 
 from parameter_server.storage.checkpoints import Checkpoint
 from workers.driver import determinism, preflight
-from workers.driver.backend import Fleet
+from workers.driver.backend import Backend
 from workers.driver.plan import Plan
 from workers.driver.progress import showing_progress
-from workers.driver.reporter import Journal
-from workers.driver.result_writer import Outcome
+from workers.driver.reporter import Reporter
+from workers.driver.result_writer import ResultWriter
 from workers.driver.resuming import Resumption
 from workers.driver.signals import Interrupts
 from workers.driver.streams import forgiving_streams
@@ -39,19 +39,19 @@ logger = logging.getLogger("tapefleet")
 
 
 @dataclass(frozen=True)
-class Venue:
+class Launcher:
     """Where a job runs."""
 
     workers: int  # the most there will be
     servers: int | None
-    prepare: Callable[[Plan], AbstractContextManager[Fleet]]
+    prepare: Callable[[Plan], AbstractContextManager[Backend]]
     """Refuses a plan that it cannot run. Nothing starts until its result is entered."""
     settings: dict[str, Any] = field(default_factory=dict)  # for run.json
 
 
-def conduct(
+def run_job(
     job: Job,
-    venue: Venue,
+    launcher: Launcher,
     controls: Controls,
     run_dir: str | os.PathLike[str] | None = None,
     *,
@@ -61,13 +61,13 @@ def conduct(
         hint = " Call it: train(job())." if callable(job) else ""
         raise TypeError(f"A Job is needed here, not a {type(job).__name__}.{hint}")
     if run_dir is not None:
-        return _conduct(job, venue, controls, RunDirectory(run_dir), resume=resume)
+        return _run_job(job, launcher, controls, RunDirectory(run_dir), resume=resume)
     if resume:
         raise ValueError("resume=True needs the run_dir to resume from.")
     temporary = tempfile.mkdtemp(prefix="tapefleet-")
     try:
-        result = _conduct(
-            job, venue, controls, RunDirectory(temporary, durable=False), resume=False
+        result = _run_job(
+            job, launcher, controls, RunDirectory(temporary, durable=False), resume=False
         )
     except BaseException:
         shutil.rmtree(temporary, ignore_errors=True)
@@ -76,8 +76,8 @@ def conduct(
     return result
 
 
-def _conduct(
-    job: Job, venue: Venue, controls: Controls, run: RunDirectory, *, resume: bool
+def _run_job(
+    job: Job, launcher: Launcher, controls: Controls, run: RunDirectory, *, resume: bool
 ) -> Result:
     with ExitStack() as stack:
         stack.enter_context(forgiving_streams(only_closed=True))
@@ -91,18 +91,18 @@ def _conduct(
         stored = _stored_settings(run, resume=resume)
         with seeded_globals():  # a data set is read here, and may draw from them
             own = determinism.with_own_optimizers(job) if controls.on_step else job
-            plan = _plan(own, venue, stored)
-            settings = _settings(plan, venue, run, stored)
+            plan = _plan(own, launcher, stored)
+            settings = _settings(plan, launcher, run, stored)
         preflight.check(plan)
         if controls.on_step:
             noticing = determinism.noticing_changes(job, plan, controls.on_step)
             controls = replace(controls, on_step=stack.enter_context(noticing))
-        fleet = venue.prepare(plan)
+        backend = launcher.prepare(plan)
         if not existed:
             stack.enter_context(run.locked())
             _stored_settings(run, resume=False)  # another driver may have been quicker
         untrained = plan.job.model
-        outcome = Outcome(run, plan, settings)
+        outcome = ResultWriter(run, plan, settings)
         resumption = Resumption(run, plan, outcome)
         standing, checkpoint = resumption.start()
         check_history(run, standing.step)
@@ -113,7 +113,7 @@ def _conduct(
             else:
                 start = _Start(plan, run, settings, checkpoint, resumption, outcome)
                 with _telling_how_to_resume(run, settings):
-                    _supervise(start, fleet, controls, interrupts)
+                    _supervise(start, backend, controls, interrupts)
             if interrupts.received:
                 interrupts.raise_received()
         return Result(run, lambda: untrained)
@@ -132,33 +132,33 @@ class _Start:
     settings: dict[str, Any]
     checkpoint: Checkpoint | None
     resumption: Resumption
-    outcome: Outcome
+    outcome: ResultWriter
 
 
 def _supervise(
     start: _Start,
-    opening: AbstractContextManager[Fleet],
+    opening: AbstractContextManager[Backend],
     controls: Controls,
     interrupts: Interrupts,
 ) -> None:
     """The result is written before the fleet is closed, so a hung shutdown costs no weights."""
     plan, run = start.plan, start.run
     with (
-        opening as fleet,
+        opening as backend,
         forgiving_streams(),
         showing_progress(plan.steps, enabled=controls.progress) as progress,
     ):
         run.write_settings(start.settings)
-        journal = Journal(plan, fleet, run, progress, controls.on_step)
+        journal = Reporter(plan, backend, run, progress, controls.on_step)
 
         def stop_gently() -> bool:
             journal.is_interrupted = True
             has_moved = journal.step > standing_at(start.checkpoint).step
-            return run.durable and has_moved and bool(fleet.workers)
+            return run.durable and has_moved and bool(backend.workers)
 
         interrupts.stop_gently = stop_gently
         try:
-            supervisor = Supervisor(plan, fleet, run, journal, controls)
+            supervisor = Supervisor(plan, backend, run, journal, controls)
             standing, reason = supervisor.run(start.checkpoint, start.resumption)
             # Like any other failure, one of `on_step` leaves an earlier result as it was.
             if not (journal.failure and reason == "interrupted" and start.outcome.record):
@@ -202,22 +202,22 @@ def _stored_settings(run: RunDirectory, *, resume: bool) -> dict[str, Any]:
     return run.settings()
 
 
-def _plan(job: Job, venue: Venue, stored: dict[str, Any]) -> Plan:
+def _plan(job: Job, launcher: Launcher, stored: dict[str, Any]) -> Plan:
     recorded = stored.get("job", {}).get("micro_batches")
-    slots = int(job.micro_batches or recorded or min(max(venue.workers, 1), job.batch_size))
-    if venue.workers > slots and not job.mode.staleness_bound:
+    slots = int(job.micro_batches or recorded or min(max(launcher.workers, 1), job.batch_size))
+    if launcher.workers > slots and not job.mode.staleness_bound:
         warnings.warn(
-            f"A step has {slots} slot(s) (micro_batches), so {venue.workers - slots} of the "
-            f"{venue.workers} workers will sit idle.",
+            f"A step has {slots} slot(s) (micro_batches), so {launcher.workers - slots} of the "
+            f"{launcher.workers} workers will sit idle.",
             stacklevel=5,
         )
-    return Plan(job, slots, venue.servers, venue.workers)
+    return Plan(job, slots, launcher.servers, launcher.workers)
 
 
 def _settings(
-    plan: Plan, venue: Venue, run: RunDirectory, stored: dict[str, Any]
+    plan: Plan, launcher: Launcher, run: RunDirectory, stored: dict[str, Any]
 ) -> dict[str, Any]:
-    if stored and ("simulated" in stored) != ("simulated" in venue.settings):
+    if stored and ("simulated" in stored) != ("simulated" in launcher.settings):
         kind = "simulated" if "simulated" in stored else "real"
         raise ValueError(
             f"The run in {run.path} was {kind}, and one history cannot mix virtual and real "
@@ -232,7 +232,7 @@ def _settings(
         )
     if stored:
         warn_of_changes(stored, given)
-    return stored | venue.settings | given | {"versions": _versions()}
+    return stored | launcher.settings | given | {"versions": _versions()}
 
 
 @cache

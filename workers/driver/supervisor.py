@@ -8,16 +8,16 @@ from typing import Any
 
 from parameter_server.protocol import errors
 from parameter_server.protocol.config import Start
-from parameter_server.protocol.messages import Orders, Pause, Report, Task
+from parameter_server.protocol.messages import Control, Pause, Report, Task
 from parameter_server.storage.checkpoints import Checkpoint
 from parameter_server.storage.resharding import BUFFERS, scatter
 from tapes.devices import to_host
-from workers.driver.backend import Fleet, Joined, Lost
-from workers.driver.checkpointer import SLOTS, Saver
+from workers.driver.backend import Backend, Joined, Lost
+from workers.driver.checkpointer import SLOTS, Checkpointer
 from workers.driver.plan import Plan
-from workers.driver.reporter import Journal
+from workers.driver.reporter import Reporter
 from workers.driver.resuming import Resumption
-from workers.driver.trainer_state import Standing, is_better, is_scheduled, standing_at
+from workers.driver.trainer_state import TrainerState, is_better, is_scheduled, standing_at
 from workers.driver.watchdog import Watchdog
 from workers.runs.directory import RunDirectory
 from workers.worker.evaluation import summarise
@@ -38,20 +38,22 @@ class Controls:
 
 class Supervisor:
     def __init__(
-        self, plan: Plan, fleet: Fleet, run: RunDirectory, journal: Journal, controls: Controls
+        self, plan: Plan, backend: Backend, run: RunDirectory, journal: Reporter, controls: Controls
     ) -> None:
-        self._plan, self._fleet, self._journal = plan, fleet, journal
-        self._saver = Saver(plan, fleet, run, controls.checkpoint_every)
-        self._watchdog = Watchdog(fleet, controls.slot_timeout, plan.layout.shards)
-        self._window = fleet.steps_ahead if controls.on_step else None
-        self._standing = Standing()
+        self._plan, self._backend, self._journal = plan, backend, journal
+        self._saver = Checkpointer(plan, backend, run, controls.checkpoint_every)
+        self._watchdog = Watchdog(backend, controls.slot_timeout, plan.layout.shards)
+        self._window = backend.steps_ahead if controls.on_step else None
+        self._standing = TrainerState()
         self._generation = self._serial = 0
         self._task = Task(0, 0)
         self._workers: list[str] = []
         self._owners: list[str] = []
         self._has_warned_of_metric = False
 
-    def run(self, checkpoint: Checkpoint | None, resumption: Resumption) -> tuple[Standing, str]:
+    def run(
+        self, checkpoint: Checkpoint | None, resumption: Resumption
+    ) -> tuple[TrainerState, str]:
         """Train until there is a reason to stop, which is returned. The last step is saved."""
         rollbacks: list[int] = []  # the step that each went back to
         try:
@@ -73,12 +75,12 @@ class Supervisor:
 
     def _begin(self, checkpoint: Checkpoint | None, *, after_rollback: bool) -> None:
         """Start a generation: new servers' state, new buffers, and nothing old gets through."""
-        plan, fleet = self._plan, self._fleet
+        plan, backend = self._plan, self._backend
         self._standing = standing_at(checkpoint)
         self._journal.rewind(self._standing)
-        fleet.gather()
+        backend.wait_until_ready()
         self._generation += 1
-        self._workers = workers = fleet.workers
+        self._workers = workers = backend.workers
         self._owners = []
         if plan.has_slot_state:
             self._owners = [
@@ -86,13 +88,13 @@ class Supervisor:
             ]
         buffers = {name: to_host(array) for name, array in plan.job.model.named_buffers().items()}
         buffers |= checkpoint.read(BUFFERS) if checkpoint else {}
-        fleet.begin(Start(self._generation, self._standing.step, buffers, self._owners or None))
+        backend.begin(Start(self._generation, self._standing.step, buffers, self._owners or None))
         if checkpoint:
-            scatter(plan.layout, checkpoint, fleet.call)
+            scatter(plan.layout, checkpoint, backend.call)
         for worker in workers:
             slots = [slot for slot, owner in enumerate(self._owners) if owner == worker]
             states = {slot: checkpoint.read(f"{SLOTS}{slot}/") for slot in slots if checkpoint}
-            fleet.enlist(worker, states)
+            backend.add_worker(worker, states)
         self._saver.begin(self._standing.step, after_rollback=after_rollback)
         self._journal.training()
 
@@ -145,11 +147,11 @@ class Supervisor:
     def _perform(self, until: int, validation_slots: int = 0) -> Pause:
         """Give the leader a task, and keep up with it until it pauses."""
         self._task = Task(self._task.number + 1, until, validation_slots)
-        polled = self._fleet.now()
+        polled = self._backend.now()
         self._order(wants_report=False)
         while True:
             pause = None
-            events = self._fleet.wait(POLL_SECONDS)
+            events = self._backend.wait(POLL_SECONDS)
             for event in events:
                 if not isinstance(event, Report):
                     self._on_member(event)
@@ -159,8 +161,8 @@ class Supervisor:
             self._watchdog.mind(self._task.number, self._journal.step)
             if pause:
                 return pause
-            if is_time := self._fleet.now() - polled >= POLL_SECONDS:
-                polled = self._fleet.now()
+            if is_time := self._backend.now() - polled >= POLL_SECONDS:
+                polled = self._backend.now()
             is_roster_news = not all(isinstance(event, Report) for event in events)
             if is_time or is_roster_news or (self._window and events):
                 self._order(wants_report=is_time)
@@ -169,8 +171,8 @@ class Supervisor:
         journal = self._journal
         halt = bool(journal.stop_reason) or self._should_regroup or self._saver.is_due(journal.step)
         self._serial += 1
-        self._fleet.send(
-            Orders(
+        self._backend.send(
+            Control(
                 self._serial,
                 self._task,
                 halt,
@@ -191,8 +193,8 @@ class Supervisor:
 
     def _on_member(self, event: Joined | Lost) -> None:
         if isinstance(event, Joined):
-            if event.worker not in self._workers and event.worker in self._fleet.workers:
-                self._fleet.enlist(event.worker, {})
+            if event.worker not in self._workers and event.worker in self._backend.workers:
+                self._backend.add_worker(event.worker, {})
                 self._workers = [*self._workers, event.worker]
         elif event.address.startswith("server") or event.address in self._owners:
             raise event

@@ -10,7 +10,7 @@ from workers.job import Best
 
 
 @dataclass(frozen=True)
-class Standing:
+class TrainerState:
     """`Best` counts only scheduled validations, so a run that is made longer is the unbroken one.
 
     The extra validation of a run's last step is kept in `metrics`, and counts for its result alone.
@@ -23,7 +23,7 @@ class Standing:
     best_metrics: dict[str, float] | None = None
     misses: int = 0  # validations since the best
 
-    def counted(self, best: Best | None) -> "Standing":
+    def counted(self, best: Best | None) -> "TrainerState":
         """With this step's validation counted for `best`."""
         if best is None or not self.metrics:
             return self
@@ -39,9 +39,11 @@ class Standing:
         return None
 
 
-def standing_at(checkpoint: Checkpoint | None) -> Standing:
-    facts = checkpoint.facts if checkpoint else {}
-    return Standing(**{f.name: facts[f.name] for f in fields(Standing) if f.name in facts})
+def standing_at(checkpoint: Checkpoint | None) -> TrainerState:
+    metadata = checkpoint.metadata if checkpoint else {}
+    return TrainerState(
+        **{f.name: metadata[f.name] for f in fields(TrainerState) if f.name in metadata}
+    )
 
 
 def is_better(metrics: Mapping[str, float], than: Mapping[str, float] | None, best: Best) -> bool:

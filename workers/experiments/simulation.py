@@ -8,8 +8,8 @@ from numbers import Real
 from typing import Any
 
 from parameter_server.checks import require_whole_number
-from workers.backends.simulated import Conditions, SimulatedFleet
-from workers.driver.run import Venue, conduct
+from workers.backends.simulated import Conditions, SimulatedBackend
+from workers.driver.run import Launcher, run_job
 from workers.job import Job
 from workers.result import Result
 from workers.training import checked_controls
@@ -29,14 +29,14 @@ def simulate(
 ) -> Result:
     """Train `job` for real, on a virtual cluster. docs/experiments.md lists the `conditions`."""
     controls = checked_controls(on_step, checkpoint_every, None, progress)
-    return conduct(
-        job, virtual_venue(workers, servers, conditions), controls, run_dir, resume=resume
+    return run_job(
+        job, virtual_launcher(workers, servers, conditions), controls, run_dir, resume=resume
     )
 
 
-def virtual_venue(
+def virtual_launcher(
     workers: int, servers: int | None, conditions: dict[str, Any], **settings: Any
-) -> Venue:
+) -> Launcher:
     require_whole_number("workers", workers, least=1)
     if servers is not None:
         require_whole_number("servers", servers, least=1)
@@ -54,9 +54,9 @@ def virtual_venue(
             f"stragglers says how many times as slow workers 0 to {workers - 1} are, as in "
             f"{{0: 5}}, not {cluster.stragglers!r}"
         )
-    return Venue(
+    return Launcher(
         workers,
         servers,
-        lambda plan: nullcontext(SimulatedFleet(plan, workers, cluster)),
+        lambda plan: nullcontext(SimulatedBackend(plan, workers, cluster)),
         {"simulated": {"workers": workers, "servers": servers, **asdict(cluster)}, **settings},
     )

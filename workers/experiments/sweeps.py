@@ -13,18 +13,18 @@ from typing import Any
 
 from workers.backends.placement import Placement
 from workers.backends.simulated import Conditions
-from workers.driver.run import Venue, conduct
+from workers.driver.run import Launcher, run_job
 from workers.driver.streams import forgiving_streams
 from workers.driver.supervisor import Controls
 from workers.experiments.report.page import write_report
 from workers.experiments.results import is_finished, is_readable, outcome, table_row, write_results
-from workers.experiments.simulation import virtual_venue
+from workers.experiments.simulation import virtual_launcher
 from workers.experiments.trials import Axes, Trial, labelled, trials_of
 from workers.job import Job
 from workers.runs import sources
 from workers.runs.directory import FORMAT, RunDirectory, local_path, replacing
 from workers.runs.settings import make_job
-from workers.training import checked_controls, venue_for
+from workers.training import checked_controls, launcher_for
 
 _CONTROLS = frozenset(inspect.signature(checked_controls).parameters)
 _PLACEMENT = frozenset(inspect.signature(Placement.of).parameters)
@@ -75,12 +75,12 @@ class Sweep:
                 f"A {'simulated ' * simulate}sweep has no {unknown[0]!r}. Its arguments are "
                 f"{', '.join(sorted(known))}; a job's settings go in the grid."
             )
-        self._for_venue = _venue_settings(function, axes, known - {"seed", "address"})
+        self._for_launcher = _launcher_settings(function, axes, known - {"seed", "address"})
         # A virtual cluster is a part of the experiment; a real one may change between reruns.
         conditions = {name: arguments[name] for name in arguments.keys() - _CONTROLS}
         self._trials = trials_of(axes, {"simulated": True, **conditions} if simulate else {})
-        venues = [self._venue(trial, seed=0) for trial in self._trials]
-        self._most_workers = max(venue.workers for venue in venues)
+        venues = [self._launcher(trial, seed=0) for trial in self._trials]
+        self._most_workers = max(launcher.workers for launcher in venues)
         self._progress = self._controls(self._trials[0]).progress
 
     def run(self, *, with_labels: bool = False) -> list[dict[str, Any]]:
@@ -99,7 +99,7 @@ class Sweep:
                     self._skip(run, heading)
                     continue
                 self._say(heading)
-                if not has_ray and not self._is_simulated and self._venue(trial, seed=0).workers:
+                if not has_ray and not self._is_simulated and self._launcher(trial, seed=0).workers:
                     has_ray = True
                     self._start_ray(ray)
                 outcomes[place] = self._attempt(trial, run, slots)
@@ -112,13 +112,13 @@ class Sweep:
         (error_path := run.path / "error.txt").unlink(missing_ok=True)
         try:
             source = self._source_of(trial)
-            values = {k: v for k, v in trial.values.items() if k not in self._for_venue}
+            values = {k: v for k, v in trial.values.items() if k not in self._for_launcher}
             # From the source afresh, so that no trial sees what another did to the file's globals.
             job = sources.build(source) if source else make_job(self._function, values)
             if job.micro_batches is None and not run.holds_a_run:
                 job = dataclasses.replace(job, micro_batches=min(slots, job.batch_size))
-            venue = self._venue(trial, seed=int(job.seed))
-            conduct(job, venue, self._controls(trial), run.path, resume=True)
+            launcher = self._launcher(trial, seed=int(job.seed))
+            run_job(job, launcher, self._controls(trial), run.path, resume=True)
         except Exception as error:
             run.path.mkdir(exist_ok=True)
             error_path.write_text("".join(traceback.format_exception(error)), "utf-8")
@@ -128,7 +128,7 @@ class Sweep:
         return outcome(run)
 
     def _arguments_of(self, trial: Trial) -> dict[str, Any]:
-        return self._arguments | {name: trial.values[name] for name in self._for_venue}
+        return self._arguments | {name: trial.values[name] for name in self._for_launcher}
 
     def _controls(self, trial: Trial) -> Controls:
         arguments = self._arguments_of(trial)
@@ -137,20 +137,20 @@ class Sweep:
     def _where(self, trial: Trial) -> dict[str, Any]:
         return {k: v for k, v in self._arguments_of(trial).items() if k not in _CONTROLS}
 
-    def _venue(self, trial: Trial, seed: int) -> Venue:
+    def _launcher(self, trial: Trial, seed: int) -> Launcher:
         where = self._where(trial)
         recorded: dict[str, Any] = {"trial": trial.labels}
         if source := self._source_of(trial):
             recorded["source"] = source
         if not self._is_simulated:
-            return venue_for(Placement.of(**where), **recorded)
+            return launcher_for(Placement.of(**where), **recorded)
         if "workers" not in where:
             raise ValueError("A simulated sweep must be told the number of workers.")
         workers, servers = where.pop("workers"), where.pop("servers", None)
-        return virtual_venue(workers, servers, {"seed": seed} | where, **recorded)
+        return virtual_launcher(workers, servers, {"seed": seed} | where, **recorded)
 
     def _source_of(self, trial: Trial) -> sources.Source | None:
-        settings = {k: text for k, text in trial.labels.items() if k not in self._for_venue}
+        settings = {k: text for k, text in trial.labels.items() if k not in self._for_launcher}
         return self._source and self._source | {"settings": settings}
 
     def _slots(self) -> int:
@@ -185,7 +185,7 @@ class Sweep:
                 print(text, file=sys.stderr)
 
 
-def _venue_settings(function: Callable[..., Job], axes: Axes, known: frozenset[str]) -> set[str]:
+def _launcher_settings(function: Callable[..., Job], axes: Axes, known: frozenset[str]) -> set[str]:
     """The settings that go to `train` or `simulate`, as they are no parameters of the function."""
     parameters = inspect.signature(function).parameters
     others = axes.keys() - parameters.keys() - _JOB_FIELDS

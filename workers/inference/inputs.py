@@ -10,7 +10,7 @@ from tapes import nn
 from workers import Job, digits, load
 from workers.data.datasets import Arrays
 from workers.data.formats.files import naming, read_table
-from workers.data.formats.table import Options, Table, find_column, some_of
+from workers.data.formats.table import FileTable, Options, find_column, some_of
 from workers.readers import Dataset, as_dataset
 from workers.runs import RunDirectory, sources
 from workers.tabular.encoding import read_new_rows
@@ -36,7 +36,7 @@ def read_rows(
     return as_dataset(columns), table.notes
 
 
-def _as_in_training(table: Table, job: Job) -> Arrays:
+def _as_in_training(table: FileTable, job: Job) -> Arrays:
     """The columns, with those that the job has under its names. The table notes their gaps."""
     columns = dict(table.columns)
     # Other kinds of training data would have to be opened, and need not be here any more.

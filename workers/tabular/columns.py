@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.data.columns import is_instance
-from workers.data.formats.table import Table, loosely
+from workers.data.formats.table import FileTable, loosely
 from workers.tabular.outliers import find_bounds, find_usual_range
 
 MOST_CATEGORIES = 10_000
@@ -79,7 +79,7 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
-class Measure:
+class NumericFeature:
     """Numbers or dates, standardised. A missing one becomes the mean, and raises a flag.
 
     A number outside the `bounds` counts as missing.
@@ -96,7 +96,7 @@ class Measure:
     def width(self) -> int:
         return len(self.mean) + bool(self.missing)
 
-    def check(self, column: NDArray[Any], table: Table) -> None:
+    def check(self, column: NDArray[Any], table: FileTable) -> None:
         """Refuse a later file's column if it is not like the training file's."""
         fits = column.dtype.kind in ("M" if self.kind == "date" else "biufm")
         is_wide = self.kind == "number" and isinstance(column.flat[0], int)  # see readers.columns
@@ -142,7 +142,7 @@ class Measure:
 
 
 @dataclass(frozen=True)
-class Category:
+class CategoricalFeature:
     """Labels, to be embedded. Being missing is a label too; rare and unseen ones share a code."""
 
     name: str
@@ -155,7 +155,7 @@ class Category:
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.labels)
 
-    def check(self, column: NDArray[Any], table: Table) -> None:
+    def check(self, column: NDArray[Any], table: FileTable) -> None:
         _refuse_matrix(self.name, column)
         counts = count_labels(column, np.arange(table.rows))
         labels = np.array([label for label in counts if label not in (None, _NAN)], dtype=object)
@@ -176,13 +176,13 @@ class Category:
         return text + (f", {self.missing:,} missing" if self.missing else "")
 
 
-def restore_column(stored: dict[str, Any]) -> Measure | Category:
-    return Category(**stored) if stored["kind"] == "text" else Measure(**stored)
+def restore_column(stored: dict[str, Any]) -> NumericFeature | CategoricalFeature:
+    return CategoricalFeature(**stored) if stored["kind"] == "text" else NumericFeature(**stored)
 
 
 def learn_column(
-    name: str, table: Table, rows: NDArray[np.int64], *, as_text: bool
-) -> Measure | Category | str:
+    name: str, table: FileTable, rows: NDArray[np.int64], *, as_text: bool
+) -> NumericFeature | CategoricalFeature | str:
     """The column's encoder, or the reason why the column is of no use."""
     column = table.columns[name]
     if as_text or column.dtype.kind in "OSU":
@@ -212,7 +212,7 @@ def note_outliers(
     name: str,
     column: NDArray[Any],
     rows: NDArray[np.int64],
-    table: Table,
+    table: FileTable,
     outcome: str,
     bounds: list[float] | None = None,
 ) -> None:
@@ -223,7 +223,7 @@ def note_outliers(
 
 
 def _note_sentinels(
-    name: str, column: NDArray[Any], bounds: list[float] | None, table: Table
+    name: str, column: NDArray[Any], bounds: list[float] | None, table: FileTable
 ) -> None:
     if bounds and (found := _cite_outside(column, bounds, table)):
         table.notes.append(
@@ -244,7 +244,7 @@ def _magnitudes(column: NDArray[Any], bounds: list[float] | None) -> NDArray[np.
 
 
 def _cite_outside(
-    column: NDArray[Any], limits: list[float], table: Table, bounds: list[float] | None = None
+    column: NDArray[Any], limits: list[float], table: FileTable, bounds: list[float] | None = None
 ) -> str | None:
     """How many rows have a value outside `limits` but within `bounds`, and the first of them."""
     parts = (_magnitudes(x, bounds) for x in chunks(column, np.arange(len(column))))
@@ -260,7 +260,7 @@ def _cite_outside(
 @np.errstate(over="ignore", invalid="ignore")
 def learn_measure(
     name: str, column: NDArray[Any], rows: NDArray[np.int64], bounds: list[float] | None = None
-) -> Measure:
+) -> NumericFeature:
     kind: Literal["number", "date"] = "date" if column.dtype.kind == "M" else "number"
     total = count = squares = np.zeros(1)
     missing = 0
@@ -276,10 +276,10 @@ def learn_measure(
     if not np.isfinite(deviation).all():
         raise ValueError(f"Column {name!r} has numbers too large to square. Correct or empty them.")
     deviation[deviation <= 1e-12 * np.abs(mean)] = 0  # all that rounding leaves of a constant
-    return Measure(name, kind, mean.tolist(), deviation.tolist(), missing, bounds)
+    return NumericFeature(name, kind, mean.tolist(), deviation.tolist(), missing, bounds)
 
 
-def refuse_infinities(name: str, column: NDArray[Any], table: Table) -> None:
+def refuse_infinities(name: str, column: NDArray[Any], table: FileTable) -> None:
     if column.dtype.kind != "f":
         return
     start = 0
@@ -292,7 +292,7 @@ def refuse_infinities(name: str, column: NDArray[Any], table: Table) -> None:
         start += len(chunk)
 
 
-def _learn_category(name: str, counts: Counter[str | None]) -> Category | str:
+def _learn_category(name: str, counts: Counter[str | None]) -> CategoricalFeature | str:
     missing = counts.pop(None, 0)
     if len(counts) + bool(missing) == 1:
         return "empty" if missing else "constant"
@@ -302,7 +302,7 @@ def _learn_category(name: str, counts: Counter[str | None]) -> Category | str:
         return "text that never repeats"
     labels: list[str | None] = [label for _, label in repeated[:MOST_CATEGORIES]]
     rare = len(counts) - len(labels)
-    return Category(name, "text", labels + [None] * bool(missing), rare, missing)
+    return CategoricalFeature(name, "text", labels + [None] * bool(missing), rare, missing)
 
 
 def _refuse_matrix(name: str, column: NDArray[Any]) -> None:

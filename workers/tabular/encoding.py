@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from workers.data.datasets import Arrays, Columns, Dataset, as_dataset
 from workers.data.formats.files import naming, read_table, table_of
-from workers.data.formats.table import Options, Table, find_column, some_of
-from workers.tabular.columns import UNKNOWN, Category, Measure, restore_column
+from workers.data.formats.table import FileTable, Options, find_column, some_of
+from workers.tabular.columns import UNKNOWN, CategoricalFeature, NumericFeature, restore_column
 from workers.tabular.targets import Classes, Quantity, labelled_rows, restore_target
 
 Recipe = dict[str, Any]
@@ -19,8 +19,8 @@ Recipe = dict[str, Any]
 
 @dataclass(frozen=True)
 class Encoder:
-    measures: list[Measure]
-    categories: list[Category]
+    measures: list[NumericFeature]
+    categories: list[CategoricalFeature]
     target: Classes | Quantity
 
     @classmethod
@@ -29,13 +29,13 @@ class Encoder:
             raise ValueError("This run was made by a newer Tapefleet. Upgrade to use it.")
         columns = [restore_column(stored) for stored in recipe["columns"]]
         return cls(
-            [column for column in columns if isinstance(column, Measure)],
-            [column for column in columns if isinstance(column, Category)],
+            [column for column in columns if isinstance(column, NumericFeature)],
+            [column for column in columns if isinstance(column, CategoricalFeature)],
             restore_target(recipe["target"]),
         )
 
     @property
-    def features(self) -> list[Measure | Category]:
+    def features(self) -> list[NumericFeature | CategoricalFeature]:
         return [*self.measures, *self.categories]
 
     @cached_property
@@ -112,7 +112,7 @@ def read_new_rows(
     return encoder.rows_of(table.columns, rows), table.notes
 
 
-def _interpret_objects(table: Table, options: Options) -> None:
+def _interpret_objects(table: FileTable, options: Options) -> None:
     """Read as a file's cells the text and Python objects in columns of known numbers or dates."""
     import pyarrow as pa  # which workers have no use for
 
@@ -126,7 +126,7 @@ def _interpret_objects(table: Table, options: Options) -> None:
             table.columns[name] = cells.read(",")
 
 
-def _match_names(table: Table, names: list[str]) -> None:
+def _match_names(table: FileTable, names: list[str]) -> None:
     found = {name: find_column(name, table.columns) for name in names}
     if absent := [name for name in names if found[name] is None]:
         raise ValueError(f"It lacks columns that the model was trained with: {some_of(absent)}.")

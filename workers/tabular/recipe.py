@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from workers.data.formats.files import naming, read_table
-from workers.data.formats.table import Options, Table, as_list, find_column, loosely, require_column
+from workers.data.formats.table import (
+    FileTable,
+    Options,
+    as_list,
+    find_column,
+    loosely,
+    require_column,
+)
 from workers.tabular.columns import learn_column
 from workers.tabular.encoding import Encoder, Recipe
 from workers.tabular.model import choose_sizes
@@ -69,7 +76,12 @@ def plan(
 
 
 def _learn(
-    table: Table, options: Options, name: str, task: str | None, holdout: float | None, seed: int
+    table: FileTable,
+    options: Options,
+    name: str,
+    task: str | None,
+    holdout: float | None,
+    seed: int,
 ) -> Recipe:
     rows = labelled_rows(name, table)
     task = choose_task(name, table, rows, task)

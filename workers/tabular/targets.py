@@ -13,11 +13,11 @@ import tapes
 from tapes import nn
 from workers.data.columns import to_array
 from workers.data.datasets import Arrays
-from workers.data.formats.table import Kind, Table, loosely, some_of
+from workers.data.formats.table import FileTable, Kind, loosely, some_of
 from workers.tabular.columns import (
     MOST_CATEGORIES,
     UNKNOWN,
-    Measure,
+    NumericFeature,
     Vocabulary,
     count_labels,
     label_of,
@@ -47,7 +47,7 @@ class Classes:
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.labels)
 
-    def check(self, column: NDArray[Any], rows: NDArray[np.int64], table: Table) -> None:
+    def check(self, column: NDArray[Any], rows: NDArray[np.int64], table: FileTable) -> None:
         if (unknown := rows[self.encode(column[rows]) == UNKNOWN]).size:
             raise ValueError(
                 f"Column {self.name!r} has {label_of(column[unknown[0]])!r} in "
@@ -105,8 +105,8 @@ class Quantity:
     def outputs(self) -> int:
         return 1
 
-    def check(self, column: NDArray[Any], rows: NDArray[np.int64], table: Table) -> None:
-        Measure(self.name, "number", [self.mean], [self.deviation], 0).check(column, table)
+    def check(self, column: NDArray[Any], rows: NDArray[np.int64], table: FileTable) -> None:
+        NumericFeature(self.name, "number", [self.mean], [self.deviation], 0).check(column, table)
 
     def encode(self, column: NDArray[Any]) -> NDArray[Any]:
         standard = (column.astype(np.float64).reshape(-1, 1) - self.mean) / self.deviation
@@ -146,7 +146,7 @@ def restore_target(stored: dict[str, Any]) -> Classes | Quantity:
     return Classes(**stored) if stored["task"] == "classification" else Quantity(**stored)
 
 
-def labelled_rows(name: str, table: Table) -> NDArray[np.int64]:
+def labelled_rows(name: str, table: FileTable) -> NDArray[np.int64]:
     """The rows that have a target. The table notes any others."""
     column = table.columns[name]
     if column.size != len(column):
@@ -165,7 +165,7 @@ def labelled_rows(name: str, table: Table) -> NDArray[np.int64]:
     return np.flatnonzero(~is_missing)
 
 
-def choose_task(name: str, table: Table, rows: NDArray[np.int64], asked: str | None) -> str:
+def choose_task(name: str, table: FileTable, rows: NDArray[np.int64], asked: str | None) -> str:
     """Labels and a few whole numbers are classes; other numbers are a quantity."""
     values = table.columns[name][rows]
     if values.dtype.kind not in "biufOSU":
@@ -183,7 +183,9 @@ def choose_task(name: str, table: Table, rows: NDArray[np.int64], asked: str | N
     return asked or ("classification" if are_classes else "regression")
 
 
-def learn_target(name: str, table: Table, rows: NDArray[np.int64], task: str) -> Classes | Quantity:
+def learn_target(
+    name: str, table: FileTable, rows: NDArray[np.int64], task: str
+) -> Classes | Quantity:
     column = table.columns[name]
     if task == "regression":
         measure = learn_measure(name, column, rows)
@@ -212,7 +214,7 @@ def learn_target(name: str, table: Table, rows: NDArray[np.int64], task: str) ->
     raise ValueError(f"The target {name!r} is the same in every training row: nothing to learn.")
 
 
-def _note_near_twins(labels: list[str], table: Table) -> None:
+def _note_near_twins(labels: list[str], table: FileTable) -> None:
     """Yes and yes may be one class mistyped, but A and a may be two letters."""
     first: dict[str, str] = {}
     for label in labels:

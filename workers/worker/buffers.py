@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from parameter_server.storage.sharding import Layout, Spec, Spread
+from parameter_server.storage.sharding import Layout, Spread, WeightSpec
 from tapes import SparseRows, Weight
 from tapes.devices import Array, ArrayModule, array_module, read_only
 from tapes.kernels.rows import ALL, move_rows
@@ -54,7 +54,7 @@ class DeltaBuffer:
         rooms = self._rooms.setdefault(table, [])
         if not rooms or len(rooms[-1]) < rows.nbytes:
             rooms.append(self._allocate(2 * rows.nbytes))
-        room, shares = Spec(rows.shape, rows.dtype).at(rooms[-1]), []
+        room, shares = WeightSpec(rows.shape, rows.dtype).at(rooms[-1]), []
         for which, places in spread:
             own, room = room[: len(places)], room[len(places) :]
             shares.append([places, move_rows(rows, which, own, ALL)])

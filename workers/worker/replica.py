@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parameter_server.protocol.messages import Outcome
+from parameter_server.protocol.messages import SlotResult
 from tapes import Mean
 from tapes.autodiff.passes import Pass, differentiate
 from tapes.core.tables import Table
@@ -19,7 +19,7 @@ from workers.worker.prefetch import DeviceFeed, Feed
 from workers.worker.seeding import seeded_globals
 from workers.worker.transfers import upload_together
 
-_EMPTY = Outcome(0, 0.0, 0.0, {})
+_EMPTY = SlotResult(0, 0.0, 0.0, {})
 
 
 class Replica:
@@ -49,7 +49,7 @@ class Replica:
             device = self._device
             self.model.bind_buffers(buffers if device is np else upload_together(buffers, device))
 
-    def train(self, step: int, slot: int, buffer: DeltaBuffer) -> tuple[dict[str, Any], Outcome]:
+    def train(self, step: int, slot: int, buffer: DeltaBuffer) -> tuple[dict[str, Any], SlotResult]:
         """The deltas of the slot's total loss, written into `buffer` where they can be."""
         rows = self._batches.rows(step, slot)
         if not len(rows):
@@ -60,7 +60,7 @@ class Replica:
         else:
             found, (count, total, *sums) = self._run_on_device(rows, step, slot, buffer)
         statistics = name_statistics(self.model, dict(zip(found.statistics, sums, strict=True)))
-        outcome = Outcome(len(rows), float(count), float(total) if count else 0.0, statistics)
+        outcome = SlotResult(len(rows), float(count), float(total) if count else 0.0, statistics)
         if strangers := found.deltas.keys() - self._names.keys():
             raise ValueError(
                 f"The loss uses a weight of shape {strangers.pop().shape} that is not part of the "

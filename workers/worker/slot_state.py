@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from parameter_server.protocol.messages import Outcome, Work
+from parameter_server.protocol.messages import SlotResult, Work
 from parameter_server.storage.weights import INDArrayWeights
 from tapes.devices import Array, array_module, to_device
 from workers.worker.buffers import DeltaBuffer
@@ -44,7 +44,7 @@ def take_local_steps(
     slot: int,
     state: State,
     buffer: DeltaBuffer,
-) -> tuple[dict[str, Any], list[Outcome]]:
+) -> tuple[dict[str, Any], list[SlotResult]]:
     """Train a copy of the weights on this slot alone. The delta is how far they went back."""
     local = INDArrayWeights({name: array.copy() for name, array in start.items()}, optimizer)
     for name, weight in local.items():
@@ -53,7 +53,7 @@ def take_local_steps(
                 array[...] = to_device(saved, array_module(array))
             state[f"optimizer/{name}/{key}"] = array
     replica.bind_weights({name: weight.data for name, weight in local.items()})
-    outcomes: list[Outcome] = []
+    outcomes: list[SlotResult] = []
     touched: set[str] = set()
     for step in range(work.step, work.step + work.steps):
         deltas, outcome = replica.train(step, slot, buffer)

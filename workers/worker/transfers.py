@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from parameter_server.storage.sharding import Layout, Spec
+from parameter_server.storage.sharding import Layout, WeightSpec
 from tapes.devices import Array, ArrayModule
 
 
@@ -27,7 +27,7 @@ def _unpin(memory: np.ndarray, runtime: ArrayModule) -> None:
 
 
 def upload_together(arrays: Mapping[str, np.ndarray], device: ArrayModule) -> dict[str, Array]:
-    specs = {name: Spec(array.shape, array.dtype) for name, array in arrays.items()}
+    specs = {name: WeightSpec(array.shape, array.dtype) for name, array in arrays.items()}
     layout = Layout(specs, {}, 1, split=False)
     packed = np.zeros(layout.nbytes, np.uint8)
     for name, view in layout.views(packed).items():

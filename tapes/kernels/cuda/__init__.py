@@ -1,4 +1,4 @@
-"""Fused versions of the `Tuned` routines for float32 CuPy arrays, each under its routine's name.
+"""Fused versions of the `Routine` routines for float32 CuPy arrays, each under its routine's name.
 
 This package is imported when the first such array reaches a routine.
 """

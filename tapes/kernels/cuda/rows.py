@@ -8,13 +8,13 @@ from tapes.kernels.cuda.operands import empty, packed
 
 __all__ = [
     "column_sums",
+    "nll",
+    "nll_delta",
     "normalize_rows",
     "normalize_rows_deltas",
     "softmax",
     "softmax_delta",
     "sum_of_rows",
-    "surprise",
-    "surprise_delta",
     "take_rows",
 ]
 
@@ -64,14 +64,14 @@ KERNEL softmax_delta(Int count, Int width, In shares, In delta, double scale, Ou
     ALONG(j) out[first + j] = (delta[first + j] - expected) * shares[first + j] * (float)scale;
 }
 
-KERNEL surprise(Int count, Int width, In scores, const Int* labels, Out losses, Out shares) {
+KERNEL nll(Int count, Int width, In scores, const Int* labels, Out losses, Out shares) {
     TAKE_ROW;
     const float2 found = softmax_row(scores + first, width, width, 1, shares + first);
     // No label is used as an index: a bad one is reported only when the pass has ended.
     ALONG(j) if (j == labels[row]) losses[row] = (found.x - scores[first + j]) + found.y;
 }
 
-KERNEL surprise_delta(Int count, Int width, In shares, const Int* labels, In delta, Out out) {
+KERNEL nll_delta(Int count, Int width, In shares, const Int* labels, In delta, Out out) {
     TAKE_ROW;
     ALONG(j) out[first + j] = (shares[first + j] - (j == labels[row])) * delta[row];
 }
@@ -164,17 +164,17 @@ def softmax_delta(probabilities: Array, delta: Array, scale: float = 1.0) -> Arr
     return out
 
 
-def surprise(scores: Array, labels: Array) -> tuple[Array, Array]:
+def nll(scores: Array, labels: Array) -> tuple[Array, Array]:
     count, width = scores.shape
     results = empty(count), empty(count, width)
-    KERNELS.for_rows("surprise", count, width, packed(scores), packed(labels, np.int64), *results)
+    KERNELS.for_rows("nll", count, width, packed(scores), packed(labels, np.int64), *results)
     return results
 
 
-def surprise_delta(shares: Array, labels: Array, delta: Array) -> Array:
+def nll_delta(shares: Array, labels: Array, delta: Array) -> Array:
     count, width = shares.shape
     out, operands = empty(count, width), (packed(shares), packed(labels, np.int64), packed(delta))
-    KERNELS.for_rows("surprise_delta", count, width, *operands, out)
+    KERNELS.for_rows("nll_delta", count, width, *operands, out)
     return out
 
 

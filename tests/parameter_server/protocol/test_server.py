@@ -7,24 +7,24 @@ import pytest
 
 from parameter_server import Sync, optim
 from parameter_server.protocol import errors, serialization
-from parameter_server.protocol.config import Blueprint, Start
+from parameter_server.protocol.config import ServerConfig, Start
 from parameter_server.protocol.leader import FATAL_DEATHS, LOSS_SECONDS
 from parameter_server.protocol.messages import (
     DRIVER,
     LEADER,
+    Control,
     Done,
     Failed,
     Frame,
     Lease,
-    Orders,
-    Outcome,
     Push,
     Report,
+    SlotResult,
     Task,
     server_address,
 )
 from parameter_server.protocol.server import Server
-from parameter_server.storage.sharding import Layout, Spec
+from parameter_server.storage.sharding import Layout, WeightSpec
 from tapes import Weight
 
 GENERATION = 2
@@ -35,14 +35,14 @@ class Rig:
 
     def __init__(self, workers=("a", "b"), slots=2, steps=3, optimizer=None, skip=False):
         weights = {name: Weight(np.zeros(8)) for name in "uv"}
-        specs = {name: Spec((8,), np.dtype(float)) for name in weights}
+        specs = {name: WeightSpec((8,), np.dtype(float)) for name in weights}
         self.layout = Layout(specs, {}, 2, split=True)
-        blueprint = Blueprint(
+        config = ServerConfig(
             self.layout, weights, 0, optimizer or optim.SGD(1.0), Sync(), slots, None, skip, None
         )
         self.memory = np.zeros(self.layout.nbytes, np.uint8)
         start = Start(GENERATION, 0, {}, None)
-        self.servers = {server_address(n): Server(blueprint, n, start, self.memory) for n in (0, 1)}
+        self.servers = {server_address(n): Server(config, n, start, self.memory) for n in (0, 1)}
         self.inboxes, self.unreachable = defaultdict(list), set()
         self.now, self.serial, self.steps = 0.0, 0, steps
         self.order(workers)
@@ -70,7 +70,7 @@ class Rig:
         self.workers, self.serial = list(workers or self.workers), self.serial + 1
         task = Task(1, self.steps)
         self.send(
-            DRIVER, LEADER, Orders(self.serial, task, False, self.workers, 0, None, 0.0, True)
+            DRIVER, LEADER, Control(self.serial, task, False, self.workers, 0, None, 0.0, True)
         )
 
     def report(self):
@@ -88,7 +88,7 @@ class Rig:
             self.send("anyone", server_address(shard), push, generation=generation)
 
     def done(self, worker, lease, loss=1.0):
-        results = {slot: [Outcome(1, 1.0, loss, {})] for slot in lease.slots}
+        results = {slot: [SlotResult(1, 1.0, loss, {})] for slot in lease.slots}
         self.send(worker, LEADER, Done(lease.ticket, lease.update, results, 0.0, 0))
 
     def finish(self, worker, value, lease=None):

@@ -7,7 +7,7 @@ import pytest
 
 from parameter_server.protocol import errors, messages, serialization
 from parameter_server.protocol.tree import Cover, largest_nodes
-from parameter_server.storage.sharding import Layout, Spec
+from parameter_server.storage.sharding import Layout, WeightSpec
 from parameter_server.storage.weights import BLOCK
 
 FLOAT32 = np.dtype(np.float32)
@@ -53,7 +53,7 @@ def test_every_element_lies_on_one_shard(split):
     for _ in range(40):
         shapes = [(), (3,), (0, 2), (7, 5), (BLOCK + 1,), (5, BLOCK), (10, 1000)]
         dense = {
-            f"w{n}": Spec(dice.choice(shapes), np.dtype(dice.choice("efd")))
+            f"w{n}": WeightSpec(dice.choice(shapes), np.dtype(dice.choice("efd")))
             for n in range(dice.randint(1, 5))
         }
         layout = Layout(dense, {}, dice.choice([1, 2, 3, 7, 30]), split=split)
@@ -70,13 +70,13 @@ def test_every_element_lies_on_one_shard(split):
 
 
 def test_one_large_array_is_shared_evenly():
-    layout = Layout({"w": Spec((100, BLOCK), FLOAT32)}, {}, 4, split=True)
+    layout = Layout({"w": WeightSpec((100, BLOCK), FLOAT32)}, {}, 4, split=True)
     assert [piece.spec.size for (piece,) in layout.pieces] == [25 * BLOCK] * 4
 
 
 @pytest.mark.parametrize("shards", [1, 2, 3, 4, 8])
 def test_every_row_has_one_place_and_strides_do_not_pile_up(shards):
-    layout = Layout({}, {"table": Spec((24_001, 2), FLOAT32)}, shards, split=True)
+    layout = Layout({}, {"table": WeightSpec((24_001, 2), FLOAT32)}, shards, split=True)
     ids, found = np.arange(24_001), []
     for shard, (which, places) in enumerate(layout.spread(ids)):
         np.testing.assert_array_equal(layout.ids_at(shard, places), ids[which])
@@ -105,7 +105,7 @@ def busy_frame():
         7,
         [
             messages.Lease(1, 2, work, [0, 1], 3, ARRAYS, -1, []),
-            messages.Done(1, 2, {0: [messages.Outcome(4, 4.0, 0.5, {})], 1: b"x"}, 0.1, 9),
+            messages.Done(1, 2, {0: [messages.SlotResult(4, 4.0, 0.5, {})], 1: b"x"}, 0.1, 9),
             messages.Command(4, messages.Commit(2, None, [2])),
             messages.Command(5, messages.Confirm()),
             messages.Report([{"step": 1, "loss": np.float32(2)}], None, [], None),

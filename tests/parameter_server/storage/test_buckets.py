@@ -5,17 +5,17 @@ import pytest
 
 from parameter_server import optim
 from parameter_server.storage.buckets import ShardWeights
-from parameter_server.storage.sharding import Layout, Spec
+from parameter_server.storage.sharding import Layout, WeightSpec
 from parameter_server.storage.weights import BLOCK, INDArrayWeights
 from tests.parameter_server.storage.test_weights import Averaging, snapshot
 
 SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 SPECS = {
-    "a.weight": Spec((3, BLOCK + 5), SINGLE),
-    "a.bias": Spec((3,), SINGLE),
-    "b.weight": Spec((7, 11), SINGLE),
-    "b.scale": Spec((), SINGLE),
-    "c.weight": Spec((5,), DOUBLE),
+    "a.weight": WeightSpec((3, BLOCK + 5), SINGLE),
+    "a.bias": WeightSpec((3,), SINGLE),
+    "b.weight": WeightSpec((7, 11), SINGLE),
+    "b.scale": WeightSpec((), SINGLE),
+    "c.weight": WeightSpec((5,), DOUBLE),
 }
 CLIP = optim.ClipByGlobalNorm(0.5)
 

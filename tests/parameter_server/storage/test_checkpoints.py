@@ -17,7 +17,7 @@ from parameter_server.storage.checkpoints import (
     Store,
     chunks_of,
 )
-from parameter_server.storage.sharding import Layout, Spec
+from parameter_server.storage.sharding import Layout, WeightSpec
 
 RNG = np.random.default_rng(0)
 ARRAYS = {
@@ -114,7 +114,7 @@ def test_a_full_disk_leaves_what_was_there(tmp_path, monkeypatch, step):
 
 
 def shards_of(count):
-    specs = {name: Spec(array.shape, array.dtype) for name, array in ARRAYS.items()}
+    specs = {name: WeightSpec(array.shape, array.dtype) for name, array in ARRAYS.items()}
     tables = {name: specs.pop(name) for name in ("table", "tiny table")}
     layout = Layout(specs, tables, count, split=True)
     memory, shards = np.zeros(layout.nbytes, np.uint8), []
@@ -150,7 +150,7 @@ def test_weights_and_state_pass_through_any_number_of_shards(tmp_path, count):
 
     for step, shard_count in enumerate([count, 5 - count], 1):
         layout, memory, shards = shards_of(shard_count)
-        holdings = list(map(resharding.Holdings, shards))
+        holdings = list(map(resharding.ShardState, shards))
 
         def call(shard, method, *arguments, holdings=holdings):
             return getattr(holdings[shard], method)(*arguments)

@@ -24,8 +24,8 @@ def cases():
     yield moments.sum_of_rows, (tall / 30,)
     yield moments.sum_of_rows, (normal(70, 9).T,)
     yield moments.column_sums, (tall, tall[::-1], normal(45))
-    yield exponentials.surprise, (20 * tall[:43], labels[:43])
-    yield exponentials.surprise_delta, (tall, labels, normal(601))
+    yield exponentials.nll, (20 * tall[:43], labels[:43])
+    yield exponentials.nll_delta, (tall, labels, normal(601))
     for stack in (), (1,), (3,):
         yield products.product, (normal(*stack, 30, 20).swapaxes(-1, -2), normal(*stack, 30, 7))
     left, right = normal(2, 70, 3, 37).swapaxes(1, 2), normal(2, 130, 3, 37).swapaxes(1, 2)

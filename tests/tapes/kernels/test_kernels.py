@@ -13,7 +13,7 @@ from tapes.kernels import exponentials, masks, moments, products, windows
 from tapes.kernels import rows as scatter
 from tapes.kernels.cpu.batched_gemm import multiply_stacks
 from tapes.kernels.cpu.winograd import Winograd
-from tapes.kernels.routine import Tuned
+from tapes.kernels.routine import Routine
 from tapes.kernels.windows import Window
 from tapes.nn.convolution import Unfolding
 
@@ -48,9 +48,9 @@ def cases():
     yield scatter.sum_by_id, (matrix, np.arange(37) ** 2 % 11, 12)
     yield scatter.take_rows, (matrix, np.arange(60).reshape(3, 20) ** 2 % 37)
     yield moments.sum_of_rows, (matrix,)
-    yield exponentials.surprise, (20 * matrix, np.arange(37) * 2)
-    yield exponentials.surprise, (normal(2100, 2), np.arange(2100) % 2)
-    yield exponentials.surprise_delta, (matrix, np.arange(37) * 2, column)
+    yield exponentials.nll, (20 * matrix, np.arange(37) * 2)
+    yield exponentials.nll, (normal(2100, 2), np.arange(2100) % 2)
+    yield exponentials.nll_delta, (matrix, np.arange(37) * 2, column)
     left, right = normal(150, 101) / 9, normal(101, 77)
     yield products.product, (left, right)
     yield products.affine, (left, right, normal(77), None, True)
@@ -237,7 +237,7 @@ def test_gelu_matches_the_error_function(version, dtype, error):
 
 
 def test_only_large_float32_arrays_take_the_compiled_version():
-    routine = Tuned(lambda x: "plain")
+    routine = Routine(lambda x: "plain")
     routine.register(lambda x: "compiled")
     arrays = np.zeros(10**5, np.float32), np.zeros(10**5), np.zeros(9, np.float32)
     assert [routine(array) for array in arrays] == ["compiled", "plain", "plain"]

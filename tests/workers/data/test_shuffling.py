@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from workers.data import shuffling
-from workers.data.sampling import Batches
+from workers.data.sampling import BatchSampler
 from workers.data.shuffling import EpochOrders
 
 
@@ -41,7 +41,7 @@ def test_a_jobs_slots_follow_the_order_in_bounded_memory(monkeypatch):
     job = SimpleNamespace(
         train=range(count), validation=None, batch_size=2**14, seed=7, shuffle=True
     )
-    batches = Batches(job, 3)
+    batches = BatchSampler(job, 3)
     for epoch in range(2):
         expected = order_of(count, np.random.SeedSequence(7, spawn_key=(0, epoch, 0)))
         tracemalloc.start()

@@ -13,14 +13,15 @@ import pytest
 from typer.testing import CliRunner
 
 from parameter_server import Async, LocalSGD, optim
+from parameter_server.storage import checkpoints
 from tapes import Weight, nn
 from tests.workers.driver.test_resume import snapshot
 from tests.workers.driver.test_validation import walk
 from tests.workers.jobs import column, small_job, train_here
 from workers import Best, Job, load, simulate, sweep
-from workers.backends.in_process import LocalFleet
+from workers.backends.in_process import InProcessBackend
 from workers.cli import app
-from workers.driver.run import Venue, conduct
+from workers.driver.run import Launcher, run_job
 from workers.driver.supervisor import Controls
 from workers.runs import RunDirectory, directory, history
 
@@ -236,14 +237,14 @@ def test_when_on_step_raises_the_run_saves_and_then_raises(tmp_path, error):
     assert result.fingerprint == train_here(small_job()).fingerprint
 
 
-def test_a_fleet_that_fails_as_it_closes_costs_no_weights(tmp_path):
+def test_a_backend_that_fails_as_it_closes_costs_no_weights(tmp_path):
     @contextmanager
     def dying(plan):
-        yield LocalFleet(plan, np)
+        yield InProcessBackend(plan, np)
         raise ConnectionError("Ray has died")
 
     with pytest.raises(ConnectionError, match=r"Ray has died\. Go on with train\(job, run_dir"):
-        conduct(small_job(steps=2), Venue(0, None, dying), Controls(), tmp_path)
+        run_job(small_job(steps=2), Launcher(0, None, dying), Controls(), tmp_path)
     assert load(tmp_path).fingerprint == train_here(small_job(steps=2)).fingerprint
     assert RunDirectory(tmp_path).status()["state"] == "finished"
 

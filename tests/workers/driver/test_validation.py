@@ -111,13 +111,13 @@ def test_patience_is_remembered_across_a_resume_and_can_be_extended(tmp_path):
     assert train_here(walk(scores, Best("score", patience=5)), **where).weights["place"] == 7
 
 
-def as_the_first_release_left_it(run, **facts):
+def as_the_first_release_left_it(run, **metadata):
     """It counted the last step's validation, whether that was scheduled or not."""
     store = Store(run / "checkpoints", durable=False)
     last = Checkpoint(shutil.copytree(store.path(store.steps()[0]), run / "copy"))
-    del last.facts["is_finite"]
+    del last.metadata["is_finite"]
     chunks = (chunk for key in last.arrays for chunk in last.chunks(key))
-    store.write(last.step, last.facts | facts, chunks)
+    store.write(last.step, last.metadata | metadata, chunks)
 
 
 @pytest.mark.parametrize("score", [0, 9], ids=["the best so far", "a miss"])

@@ -154,7 +154,7 @@ def test_ray_workers_on_a_gpu_agree_with_the_cpu(name, transport):
 def server_on_the_host(monkeypatch):
     """As on Ray, but in this process, where transfers can be counted."""
     monkeypatch.setattr(
-        in_process.LocalFleet, "_allocate", lambda _, size: np.zeros(size, np.uint8)
+        in_process.InProcessBackend, "_allocate", lambda _, size: np.zeros(size, np.uint8)
     )
     monkeypatch.setattr(in_process._Port, "is_remote", True)
 

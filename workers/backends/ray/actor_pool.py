@@ -18,7 +18,7 @@ from parameter_server.protocol import errors
 from parameter_server.protocol.messages import server_address
 from parameter_server.transport.actor import PULSE_SECONDS
 from workers.backends.ray import liveness, private
-from workers.backends.ray.actors import Actor, Briefing, Identity
+from workers.backends.ray.actors import Actor, ActorConfig, ActorInfo
 from workers.backends.ray.capacity import Capacity, Resources, live_nodes, require_server_memory
 from workers.driver.backend import Joined, Lost
 from workers.driver.plan import Plan
@@ -36,14 +36,14 @@ _RemoteActor: Any = ray.remote(Actor)
 
 
 @dataclass(eq=False)
-class Member:
+class PooledActor:
     address: str
     handle: Any
     pending: Any  # its start, and from then on its pulse
     home: str | None
     patience: float  # the seconds for which it may be silent as it starts
     greeting: Any = None  # a call that it answers even then
-    identity: Identity | None = None
+    identity: ActorInfo | None = None
     silence: float = 0.0
     lost: Lost | None = None
 
@@ -60,27 +60,27 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Kit:
+class SpawnConfig:
     """What it takes to start an actor."""
 
-    briefing: Briefing
+    briefing: ActorConfig
     worker_crate: Any
     server_crate: Any
     runtime_env: dict[str, Any] | None
 
 
-class Crew:
+class ActorPool:
     def __init__(
         self,
         plan: Plan,
         capacity: Capacity,
-        kit: Kit,
+        kit: SpawnConfig,
         size: int,
         tell: Callable[[Joined | Lost | Exception | None], None],
     ) -> None:
         """`tell` hears of workers and errors; None says that the servers have changed."""
-        self._servers: dict[int, Member] = {}
-        self._workers: dict[str, Member] = {}
+        self._servers: dict[int, PooledActor] = {}
+        self._workers: dict[str, PooledActor] = {}
         self.has_room_for_snapshots = True
         self._plan, self._capacity, self._size, self._tell = plan, capacity, size, tell
         self._kit, self._briefing = kit, kit.briefing
@@ -111,21 +111,21 @@ class Crew:
             self._briefing = self._briefing._replace(shared_bytes=self._plan.layout.nbytes)
         self._watcher = liveness.in_thread(self._watch)
 
-    def servers(self) -> list[Member]:
+    def servers(self) -> list[PooledActor]:
         with self._lock:
             return list(self._servers.values())
 
-    def workers(self) -> list[Member]:
+    def workers(self) -> list[PooledActor]:
         with self._lock:
             return list(self._workers.values())
 
-    def members(self) -> list[Member]:
+    def members(self) -> list[PooledActor]:
         return self.servers() + self.workers()
 
-    def find(self, address: str) -> Member | None:
+    def find(self, address: str) -> PooledActor | None:
         return next((member for member in self.members() if member.address == address), None)
 
-    def lose(self, member: Member, cause: str) -> Lost:
+    def lose(self, member: PooledActor, cause: str) -> Lost:
         """End it if it lives, and ask for another."""
         with self._lock:
             if member.lost:
@@ -170,7 +170,7 @@ class Crew:
         address = server_address(shard)
         self._servers[shard] = self._hire(address, needs, crate, home, patience, threads)
 
-    def _move_server(self, member: Member, patience: float) -> None:
+    def _move_server(self, member: PooledActor, patience: float) -> None:
         shard = next(shard for shard, each in self._servers.items() if each is member)
         now = time.monotonic()
         if member.home:
@@ -189,7 +189,7 @@ class Crew:
         home: str | None,
         patience: float,
         threads: int,
-    ) -> Member:
+    ) -> PooledActor:
         custom = dict(needs)
         actor = _RemoteActor.options(
             num_cpus=custom.pop("CPU"),
@@ -204,10 +204,10 @@ class Crew:
         )
         handle = liveness.bounded(actor.remote)
         start = handle.start.remote(address, self._briefing, crate)
-        return Member(address, handle, start, home, patience)
+        return PooledActor(address, handle, start, home, patience)
 
     @staticmethod
-    def _dismiss(members: list[Member]) -> None:
+    def _dismiss(members: list[PooledActor]) -> None:
         for member in members:
             process = member.process()
             ray.kill(member.handle)
@@ -236,7 +236,7 @@ class Crew:
         except Exception as error:
             self._tell(error)
 
-    def _hear(self, member: Member) -> None:
+    def _hear(self, member: PooledActor) -> None:
         try:
             answer = ray.get(member.pending)
         except ray.exceptions.RayError as error:
@@ -254,7 +254,7 @@ class Crew:
             self._failed_starts.clear()
             self._tell(Joined(member.address) if member in self.workers() else None)
 
-    def _count_failed_start(self, member: Member, error: Exception) -> None:
+    def _count_failed_start(self, member: PooledActor, error: Exception) -> None:
         self._failed_starts.add(int(time.monotonic()))
         if missing := [line for line in str(error).splitlines() if "ModuleNotFoundError" in line]:
             raise ModuleNotFoundError(
@@ -264,7 +264,7 @@ class Crew:
         if len(self._failed_starts) >= _FAILED_STARTS:
             raise RuntimeError(f"Actors keep dying as they start. {member.address} did so: {error}")
 
-    def _miss(self, member: Member, seconds: float) -> None:
+    def _miss(self, member: PooledActor, seconds: float) -> None:
         member.silence += seconds
         if member.silence < 2 * PULSE_SECONDS:
             return
@@ -284,7 +284,7 @@ class Crew:
             self._far_silence *= 1.5
             self.lose(member, cause)
 
-    def _miss_start(self, member: Member) -> None:
+    def _miss_start(self, member: PooledActor) -> None:
         """Its process is not known yet, and may be slow, frozen, dead or not even begun."""
         if member.greeting and ray.wait([member.greeting], timeout=0)[0]:
             member.greeting, member.silence = None, 0.0

@@ -19,11 +19,11 @@ from parameter_server.protocol.messages import Frame, PullRows, Rows
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.transport import segments
 from parameter_server.transport.actor import Host, ServerHost
-from parameter_server.transport.endpoint import Card, Endpoint
+from parameter_server.transport.endpoint import Endpoint, PeerAddress
 from parameter_server.transport.ray_calls import Parcel
 from tapes.devices import ArrayModule, load_device
 from tapes.kernels.rows import take_rows
-from workers.backends.ray.pickling import Crate
+from workers.backends.ray.pickling import Payload
 from workers.driver.plan import Plan
 from workers.worker import arithmetic
 from workers.worker.slot_state import State
@@ -33,7 +33,7 @@ LIBRARIES = "numpy", "numba"  # whose versions can change bits
 _ASK_AGAIN_SECONDS = 3.0
 
 
-class Briefing(NamedTuple):
+class ActorConfig(NamedTuple):
     """What every actor of a run is told."""
 
     device: str
@@ -42,7 +42,7 @@ class Briefing(NamedTuple):
     environment: dict[str, str]
 
 
-class Identity(NamedTuple):
+class ActorInfo(NamedTuple):
     """What an actor says of itself once it is up."""
 
     pid: int
@@ -62,7 +62,7 @@ def library_versions() -> dict[str, str]:
 class Actor:
     """Ray's side of a server or a worker. Its calls run on several threads."""
 
-    def start(self, address: str, briefing: Briefing, crate: Crate) -> Identity | bytes:
+    def start(self, address: str, briefing: ActorConfig, crate: Payload) -> ActorInfo | bytes:
         """Who this is, or why it cannot take part."""
         try:
             return self._start(address, briefing, crate)
@@ -78,7 +78,7 @@ class Actor:
             arithmetic.return_free_memory()
         return result
 
-    def _start(self, address: str, briefing: Briefing, crate: Crate) -> Identity:
+    def _start(self, address: str, briefing: ActorConfig, crate: Payload) -> ActorInfo:
         os.environ.update(briefing.environment)
         if briefing.search_path:  # the driver's own, ahead of the folders that Ray adds
             sys.path[:] = dict.fromkeys([*briefing.search_path, *sys.path])
@@ -102,7 +102,7 @@ class Actor:
         self._host.start()
         born = psutil.Process().create_time()
         about = shortage, arithmetic.signature(), library_versions()
-        return Identity(os.getpid(), born, node, platform.node(), lane, *about)
+        return ActorInfo(os.getpid(), born, node, platform.node(), lane, *about)
 
 
 def _on_this_node(error: Exception) -> Exception:
@@ -123,7 +123,9 @@ class WorkerHost(Host):
         self._plan, self._device = plan, device
         self._tables: dict[tuple[str, str], np.ndarray] = {}  # by server and name
 
-    def begin(self, generation: int, servers: dict[str, Card], states: dict[int, State]) -> None:
+    def begin(
+        self, generation: int, servers: dict[str, PeerAddress], states: dict[int, State]
+    ) -> None:
         def chore() -> None:
             if generation > self.endpoint.generation:  # calls can overtake each other
                 self._leave()
@@ -184,7 +186,7 @@ class WorkerHost(Host):
         super()._leave()
 
     def _tables_on_this_node(
-        self, servers: dict[str, Card]
+        self, servers: dict[str, PeerAddress]
     ) -> Iterator[tuple[tuple[str, str], np.ndarray]]:
         """Read in place like the dense weights, they can be torn only in a superseded step."""
         for server, card in servers.items():

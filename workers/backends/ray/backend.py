@@ -11,15 +11,15 @@ from typing import Any
 import ray
 
 from parameter_server.protocol.config import Start
-from parameter_server.protocol.messages import DRIVER, LEADER, Orders, Report
-from parameter_server.transport.endpoint import Card, Endpoint
+from parameter_server.protocol.messages import DRIVER, LEADER, Control, Report
+from parameter_server.transport.endpoint import Endpoint, PeerAddress
 from workers.backends.placement import Placement
 from workers.backends.ray import liveness
-from workers.backends.ray.actor_pool import Crew, Kit, Member
+from workers.backends.ray.actor_pool import ActorPool, PooledActor, SpawnConfig
 from workers.backends.ray.actors import library_versions
 from workers.backends.ray.capacity import Capacity
 from workers.driver import determinism
-from workers.driver.backend import Fleet, Joined, Lost
+from workers.driver.backend import Backend, Joined, Lost
 from workers.driver.plan import Plan
 from workers.worker import arithmetic
 from workers.worker.slot_state import State
@@ -32,24 +32,24 @@ _ABANDONED_SECONDS = 60.0  # in which a node may yet be added by hand
 logger = logging.getLogger("tapefleet")
 
 
-class RayFleet(Fleet):
+class RayBackend(Backend):
     steps_ahead = 16
 
-    def __init__(self, plan: Plan, placement: Placement, kit: Kit) -> None:
+    def __init__(self, plan: Plan, placement: Placement, kit: SpawnConfig) -> None:
         self._plan, self._placement, self._capacity = plan, placement, Capacity(placement)
-        self._crew = Crew(plan, self._capacity, kit, placement.most, self._tell)
+        self._crew = ActorPool(plan, self._capacity, kit, placement.most, self._tell)
         node = ray.get_runtime_context().get_node_id()
         self._endpoint = Endpoint(DRIVER, node, has_lane=kit.briefing.shared_bytes is not None)
         self._news: deque[Joined | Lost] = deque()
         self._error: Exception | None = None
-        self._serving: list[Member] = []  # this generation's servers
-        self._cards: dict[str, Card] = {}
+        self._serving: list[PooledActor] = []  # this generation's servers
+        self._cards: dict[str, PeerAddress] = {}
         self._drought: Iterator[bool] = iter(())  # the wait for a worker, when all are lost
         self._signature = arithmetic.signature()
         self._warned: set[str] = set()
         self._awaits_first_loss = True
 
-    def __enter__(self) -> "RayFleet":
+    def __enter__(self) -> "RayBackend":
         try:
             self._worth_waiting_for(self._placement.least, waited=0)
             self._crew.start()
@@ -70,7 +70,7 @@ class RayFleet(Fleet):
     def now(self) -> float:
         return time.monotonic()
 
-    def gather(self) -> None:
+    def wait_until_ready(self) -> None:
         is_first = not self._serving
         for _ in self._waiting(self._placement.least if is_first else 1):
             self._pause()
@@ -79,19 +79,19 @@ class RayFleet(Fleet):
         while len(self.workers) < wanted and self.now() < deadline:
             self._pause()
         if not self._has(1):  # lost just now
-            self.gather()
+            self.wait_until_ready()
 
     def begin(self, start: Start) -> None:
         for worker in self._crew.workers() if self._serving else ():
             if worker.identity:
                 _invoke(worker, "leave", self._endpoint.generation)
         self._serving = servers = self._crew.servers()
-        self._cards, makers = {}, dict[str, Member]()
+        self._cards, makers = {}, dict[str, PooledActor]()
         for member in servers:
             if not member.identity:
                 raise Lost(member.address, "died")
             self._review(member)
-            self._cards[member.address] = Card(
+            self._cards[member.address] = PeerAddress(
                 member.handle, member.identity.node, member.identity.lane
             )
             makers.setdefault(member.identity.node, member)
@@ -110,7 +110,7 @@ class RayFleet(Fleet):
         self._endpoint.begin(start.generation, {LEADER: self._cards[LEADER]})
         arithmetic.return_free_memory()
 
-    def enlist(self, worker: str, slot_states: dict[int, State]) -> None:
+    def add_worker(self, worker: str, slot_states: dict[int, State]) -> None:
         if member := self._crew.find(worker):
             self._review(member)
             _invoke(member, "begin", self._endpoint.generation, self._cards, slot_states)
@@ -124,7 +124,7 @@ class RayFleet(Fleet):
         states: dict[int, State] = self._await([_invoke(member, "slot_states", applied)])[0]
         return states
 
-    def send(self, orders: Orders) -> None:
+    def send(self, orders: Control) -> None:
         self._endpoint.send({LEADER: [orders]})
 
     def wait(self, seconds: float) -> list[Report | Joined | Lost]:
@@ -151,7 +151,7 @@ class RayFleet(Fleet):
         if member := self._crew.find(worker):
             self._crew.lose(member, cause)
 
-    def census(self) -> dict[str, list[dict[str, Any]]]:
+    def processes(self) -> dict[str, list[dict[str, Any]]]:
         kinds = {"workers": self._crew.workers(), "servers": self._crew.servers()}
         return {
             kind: [
@@ -209,7 +209,7 @@ class RayFleet(Fleet):
         time.sleep(0.02)
         self._raise_errors()
 
-    def _await(self, calls: Iterable[tuple[Member, Any]]) -> list[Any]:
+    def _await(self, calls: Iterable[tuple[PooledActor, Any]]) -> list[Any]:
         """The calls' results. The crew's watch is the liveness check of this wait."""
         results = []
         for member, reference in list(calls):
@@ -245,7 +245,7 @@ class RayFleet(Fleet):
             f" Each worker needs {needs}, free or on a new node." if needs else "",
         )
 
-    def _review(self, member: Member) -> None:
+    def _review(self, member: PooledActor) -> None:
         """Say how a newcomer's node falls short, once."""
         who, ours = member.identity, library_versions()
         assert who
@@ -271,5 +271,5 @@ class RayFleet(Fleet):
             warnings.warn(remark, stacklevel=1)
 
 
-def _invoke(member: Member, method: str, *arguments: Any) -> tuple[Member, Any]:
+def _invoke(member: PooledActor, method: str, *arguments: Any) -> tuple[PooledActor, Any]:
     return member, member.handle.invoke.remote(method, *arguments)

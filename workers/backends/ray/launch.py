@@ -12,7 +12,7 @@ from tapes.devices import load_device
 from workers.backends.placement import Placement, available_memory, require_memory
 from workers.backends.ray import liveness, pickling, shipping
 from workers.backends.ray.session import is_private, is_started_here, ray_session
-from workers.driver.backend import Fleet
+from workers.driver.backend import Backend
 from workers.driver.plan import Plan
 from workers.system.packages import refuse_shadows
 from workers.worker import arithmetic
@@ -25,14 +25,14 @@ _WITHIN_CALLS = {
 _SLOWEST_PUT = 10e6  # bytes a second
 
 
-def prepare_on_ray(plan: Plan, placement: Placement) -> AbstractContextManager[Fleet]:
+def prepare_on_ray(plan: Plan, placement: Placement) -> AbstractContextManager[Backend]:
     """Refuses what it can without Ray, which starts only when the result is entered."""
     if is_private(placement.address):
         load_device(placement.device)
         require_memory(plan, {"this machine": (available_memory(), plan.layout.shards)})
     crate = partial(pickling.crate, across_nodes=not is_started_here(placement.address))
     try:
-        crates = crate(plan), crate(plan.blueprint)
+        crates = crate(plan), crate(plan.server_config)
     except Exception as error:
         raise pickling.unpicklable(plan.job, error) from None
     return _launch(plan, placement, *crates)
@@ -40,15 +40,15 @@ def prepare_on_ray(plan: Plan, placement: Placement) -> AbstractContextManager[F
 
 @contextmanager
 def _launch(
-    plan: Plan, placement: Placement, for_workers: pickling.Crate, for_servers: pickling.Crate
-) -> Iterator[Fleet]:
+    plan: Plan, placement: Placement, for_workers: pickling.Payload, for_servers: pickling.Payload
+) -> Iterator[Backend]:
     with ray_session(placement.address), ExitStack() as stack:
         import ray
 
         from workers.backends.ray import internals
-        from workers.backends.ray.actor_pool import Kit
-        from workers.backends.ray.actors import Briefing
-        from workers.backends.ray.backend import RayFleet
+        from workers.backends.ray.actor_pool import SpawnConfig
+        from workers.backends.ray.actors import ActorConfig
+        from workers.backends.ray.backend import RayBackend
         from workers.backends.ray.capacity import live_nodes
 
         if internals.puts_current_folder_first():
@@ -62,19 +62,19 @@ def _launch(
                 "env_vars": _WITHIN_CALLS | arithmetic.ACTOR_VARIABLES,
             }
             search_path = []
-        briefing = Briefing(
+        briefing = ActorConfig(
             placement.device,
             plan.layout.nbytes * (1 + placement.least) if placement.transport == "auto" else None,
             search_path,
             {name: value for name, value in os.environ.items() if name.startswith("CUPY_")},
         )
-        kit = Kit(briefing, _put(for_workers), _put(for_servers), runtime_env)
+        kit = SpawnConfig(briefing, _put(for_workers), _put(for_servers), runtime_env)
         del for_workers, for_servers  # which may hold contiguous copies of the data
-        with RayFleet(plan, placement, kit) as fleet:
-            yield fleet
+        with RayBackend(plan, placement, kit) as backend:
+            yield backend
 
 
-def _put(crate: pickling.Crate) -> Any:
+def _put(crate: pickling.Payload) -> Any:
     import ray
 
     size = len(crate.pickled) + sum(array.nbytes for array in crate.arrays)

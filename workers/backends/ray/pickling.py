@@ -28,7 +28,7 @@ _CachedFunction = type(functools.cache(len))
 _registry_lock = threading.Lock()  # cloudpickle has one list of the modules that go by value
 
 
-class Crate(NamedTuple):
+class Payload(NamedTuple):
     """A pickle whose arrays lie beside it, so that a node's actors share one read-only copy."""
 
     pickled: bytes
@@ -43,7 +43,7 @@ class Crate(NamedTuple):
         return pickle.loads(self.pickled, buffers=self.arrays)
 
 
-def crate(value: Any, *, across_nodes: bool = False) -> Crate:
+def crate(value: Any, *, across_nodes: bool = False) -> Payload:
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     with _by_value(lambda module: not is_importable(module)) as importable:
         reach = module_state.Reach(importable)
@@ -52,7 +52,7 @@ def crate(value: Any, *, across_nodes: bool = False) -> Crate:
             functools.partial(_pickle_global, across_nodes=across_nodes, note=reach.note)
         )
     arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
-    return Crate(stream.getvalue(), arrays, modules, across_nodes)
+    return Payload(stream.getvalue(), arrays, modules, across_nodes)
 
 
 def copied(value: T) -> T:

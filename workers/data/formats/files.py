@@ -11,7 +11,7 @@ from workers.data.datasets import Arrays, Columns
 from workers.data.formats.idx import is_idx, read_idx
 from workers.data.formats.limits import unpacked_bytes
 from workers.data.formats.npy import read_folder, read_npy, read_npz
-from workers.data.formats.table import Options, Table
+from workers.data.formats.table import FileTable, Options
 
 _FLAG = re.compile(r" --(delimiter|encoding|decimal|date-order|header-line|missing|text|ignore)\b")
 _NOT_READ = {
@@ -73,7 +73,7 @@ def keywords_for_flags() -> Iterator[None]:
         raise
 
 
-def read_table(path: str | os.PathLike[str], options: Options) -> Table:
+def read_table(path: str | os.PathLike[str], options: Options) -> FileTable:
     file = Path(path).expanduser()
     if not file.exists():
         raise FileNotFoundError(f"There is no data file or folder {file}.")
@@ -93,7 +93,7 @@ def naming(path: str | os.PathLike[str]) -> Iterator[None]:
         raise ValueError(f"{path}: {error}") from error
 
 
-def _read_format(path: Path, options: Options) -> Table:
+def _read_format(path: Path, options: Options) -> FileTable:
     if path.is_dir():
         return table_of(read_folder(path), options)
     if path.is_file():  # A pipe can be read only once.
@@ -118,6 +118,6 @@ def _read_format(path: Path, options: Options) -> Table:
     return read_delimited(content, options)
 
 
-def table_of(arrays: Arrays, options: Options) -> Table:
+def table_of(arrays: Arrays, options: Options) -> FileTable:
     columns = {name: arrays[name] for name in options.select(arrays)}
-    return Table(columns, len(Columns(columns or arrays)))
+    return FileTable(columns, len(Columns(columns or arrays)))

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from workers.data.arrow import data_columns, from_chunks
 from workers.data.formats.limits import MEBIBYTE, check_expansion, check_memory, check_width
-from workers.data.formats.table import Options, Table
+from workers.data.formats.table import FileTable, Options
 
 _VALUES_AT_ONCE = 2**20
 
 
-def read_parquet(path: Path, options: Options) -> Table:
+def read_parquet(path: Path, options: Options) -> FileTable:
     try:
         metadata = pq.read_metadata(path)
         widest = _check_size(metadata, path.stat().st_size)
@@ -39,7 +39,7 @@ def read_parquet(path: Path, options: Options) -> Table:
         raise ValueError(f"The Parquet data is damaged or cut short ({error}).") from error
     finally:
         pa.default_memory_pool().release_unused()
-    return Table(columns, metadata.num_rows)
+    return FileTable(columns, metadata.num_rows)
 
 
 def _check_size(metadata: Any, size: int) -> int:

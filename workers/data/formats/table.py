@@ -90,7 +90,7 @@ class Options:
 
 
 @dataclass
-class Table:
+class FileTable:
     """A file's columns, and what a person should know about how they were read."""
 
     columns: Arrays

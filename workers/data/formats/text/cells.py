@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from workers.data.formats.table import Kind, Options, Table
+from workers.data.formats.table import FileTable, Kind, Options
 from workers.data.formats.text.dates import DATE, parse_dates
 from workers.data.formats.text.numbers import NUMBER, matches, normalize, parse_numbers
 from workers.data.gaps import mark_gaps
@@ -29,7 +29,9 @@ _MOST_SPELLINGS = 10_000
 class Cells:
     """One column, judged by its distinct `texts`; `values` are those that are not missing."""
 
-    def __init__(self, name: str, column: Any, kind: Kind | None, table: Table, options: Options):
+    def __init__(
+        self, name: str, column: Any, kind: Kind | None, table: FileTable, options: Options
+    ):
         self.name, self.kind, self.table, self.options = name, kind, table, options
         column = column.cast(pa.large_string())
         if len(column[:_NEVER_REPEATING].unique()) == _NEVER_REPEATING:

@@ -15,10 +15,10 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from workers.data.formats.limits import MEBIBYTE, Content
-from workers.data.formats.table import Options, Table, find_column
+from workers.data.formats.table import FileTable, Options, find_column
 from workers.data.formats.text.cells import MISSING_NUMBER, Cells
 from workers.data.formats.text.encodings import to_utf8
-from workers.data.formats.text.layout import Layout, find_layout
+from workers.data.formats.text.layout import TextLayout, find_layout
 from workers.data.formats.text.totals import check_for_totals
 from workers.data.gaps import FLOATS_EXACT_TO, mark_gaps
 
@@ -29,8 +29,8 @@ _NOT_THOUSANDS = r"(?!-?[1-9]\d?\d?[.]\d\d\d$)"
 _PLAIN_NUMBER = re.compile(r"-?\d*\.?\d+([eE][-+]?\d+)?")
 
 
-def read_delimited(content: Content, options: Options) -> Table:
-    table = Table({}, 0)
+def read_delimited(content: Content, options: Options) -> FileTable:
+    table = FileTable({}, 0)
     layout = find_layout(to_utf8(content, options, table), options, table.notes)
     if not layout.sample:
         return table
@@ -67,7 +67,7 @@ def read_delimited(content: Content, options: Options) -> Table:
     return table
 
 
-def _float_columns(layout: Layout, options: Options) -> tuple[str, set[str]]:
+def _float_columns(layout: TextLayout, options: Options) -> tuple[str, set[str]]:
     """A decimal mark, and the columns whose own first values prove it, for pyarrow to convert."""
     marks = options.decimal or ("." if layout.delimiter == "," else ".,")
     pattern = _FRACTION if len(marks) == 1 else _NOT_THOUSANDS + _FRACTION
@@ -99,7 +99,9 @@ def _integers(column: Any) -> NDArray[Any] | None:
     return None
 
 
-def _parse(layout: Layout, floats: set[str], mark: str, options: Options, notes: list[str]) -> Any:
+def _parse(
+    layout: TextLayout, floats: set[str], mark: str, options: Options, notes: list[str]
+) -> Any:
     """One row for each of `layout.rows()`: text, but for `floats` that are plain throughout."""
     has_quotes = layout.content.find(b'"', 0) >= 0
 
@@ -146,7 +148,7 @@ def _has_line_breaks(parsed: Any) -> bool:
     return any(b"\n" in buffer or b"\r" in buffer for buffer in buffers)
 
 
-def _tidy(layout: Layout, notes: list[str]) -> bytes:
+def _tidy(layout: TextLayout, notes: list[str]) -> bytes:
     """The rows written out again, with no blank ones and all of one width."""
     width = len(layout.header)
     named = max((place for place, name in enumerate(layout.header, 1) if name), default=width)

@@ -6,7 +6,7 @@ from charset_normalizer import from_bytes
 from charset_normalizer.utils import iana_name
 
 from workers.data.formats.limits import Content
-from workers.data.formats.table import Options, Table
+from workers.data.formats.table import FileTable, Options
 
 _UNICODE = ("ascii", "utf_8", "utf_16", "utf_32")
 _UNMARKED = ("utf_16_le", "utf_16_be")
@@ -15,7 +15,7 @@ _BLOCK = 2**16
 _FIELD_END = rb"[,;|\t\r\n]"
 
 
-def to_utf8(content: Content, options: Options, table: Table) -> Content:
+def to_utf8(content: Content, options: Options, table: FileTable) -> Content:
     """The content in UTF-8. The table notes an encoding that had to be assumed."""
     if options.encoding:
         return _recode(content, options.encoding)

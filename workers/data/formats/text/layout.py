@@ -62,7 +62,7 @@ def _records(
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextLayout:
     content: Content
     delimiter: str
     header: list[str]  # as written, so empty for a column without a name
@@ -86,7 +86,7 @@ class Layout:
         return f"line {next(islice(self.rows(), row, None)).line:,}"
 
 
-def find_layout(content: Content, options: Options, notes: list[str]) -> Layout:
+def find_layout(content: Content, options: Options, notes: list[str]) -> TextLayout:
     if b"\0" in content[:256].partition(b"\n")[0]:
         raise ValueError(
             "It is not text, nor Parquet, .npz, .npy or IDX. If it is UTF-16 without a byte-order "
@@ -100,7 +100,7 @@ def find_layout(content: Content, options: Options, notes: list[str]) -> Layout:
         raise ValueError(f"It has nothing from line {start} on." if start > 1 else "It is empty.")
     check_width(max(len(record.fields) for record in sample))
     if options.header_line == 0:
-        return Layout(content, delimiter, [""] * len(sample[0].fields), start - 1, sample)
+        return TextLayout(content, delimiter, [""] * len(sample[0].fields), start - 1, sample)
     place = 0 if options.header_line else _header_place(sample)
     header, *rows = sample[place:]
     if place:
@@ -114,7 +114,7 @@ def find_layout(content: Content, options: Options, notes: list[str]) -> Layout:
     if len(names) > 1 and _is_dashes_above_numbers(rows):
         last, *rows = rows
         notes.append(f"Line {last.line} holds only dashes, and is skipped.")
-    layout = Layout(content, delimiter, names, last.last_line, rows)
+    layout = TextLayout(content, delimiter, names, last.last_line, rows)
     if options.header_line is None and _looks_like_data(header, rows):
         raise ValueError(
             f"Line {header.line} should name the columns, but looks like data. Pass --header-line "

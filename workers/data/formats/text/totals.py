@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.data.formats.table import Table
+from workers.data.formats.table import FileTable
 
 _LABEL = re.compile(r"\W*((grand )?totals?|sum|summe|gesamt)\W*", re.IGNORECASE)
 
 
-def check_for_totals(table: Table, last_fields: list[str]) -> None:
+def check_for_totals(table: FileTable, last_fields: list[str]) -> None:
     """Refuse one that is labelled so. Note one that only adds up, as that can be chance."""
     numbers = {
         name: column
