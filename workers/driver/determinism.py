@@ -16,7 +16,7 @@ import numpy as np
 
 from parameter_server.optim import describe
 from tapes.core.tables import Table
-from tapes.kernels.routine import plain_only
+from tapes.kernels import plain_only
 from workers.backends.ray import pickling
 from workers.driver.plan import Plan
 from workers.job import Job

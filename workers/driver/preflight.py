@@ -9,7 +9,7 @@ import numpy as np
 
 from parameter_server.modes import Async, LocalSGD, Sync
 from parameter_server.storage.weights import check_optimizer
-from tapes.kernels.routine import plain_only
+from tapes.kernels import plain_only
 from workers.driver import determinism
 from workers.driver.plan import Plan
 from workers.readers import Dataset

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from tapes.kernels.products import has_avx2_alone
+from tapes.kernels import has_avx2_alone
 from workers.system.process_state import SharedContext, environment
 
 # Large temporaries come from the heap and stay there, instead of being paged in at every step.

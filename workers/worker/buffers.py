@@ -8,7 +8,7 @@ import numpy as np
 from parameter_server.storage.sharding import Layout, Spread, WeightSpec
 from tapes import SparseRows, Weight
 from tapes.devices import Array, ArrayModule, array_module, read_only
-from tapes.kernels.rows import ALL, move_rows
+from tapes.kernels import ALL, move_rows
 from workers.worker.transfers import PinnedMemory
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapes.devices import ArrayModule
-from tapes.kernels.rows import take_rows
+from tapes.kernels import take_rows
 from workers.driver.plan import Plan
 from workers.readers import Dataset
 from workers.worker.seeding import seeded_globals

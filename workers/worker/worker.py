@@ -28,7 +28,7 @@ from parameter_server.protocol.tree import halves, largest_nodes
 from parameter_server.protocol.update import describe
 from tapes import SPARSE_ROWS, Named, Semigroup, SparseRows
 from tapes.devices import Array, ArrayModule, array_module, explaining_errors, to_host
-from tapes.kernels.rows import ALL, move_rows
+from tapes.kernels import ALL, move_rows
 from workers.driver.plan import Plan
 from workers.worker.buffers import DeltaBuffer, DeltaPool, WeightsBuffer
 from workers.worker.replica import Replica

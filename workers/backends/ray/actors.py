@@ -22,7 +22,7 @@ from parameter_server.transport.actor import Host, ServerHost
 from parameter_server.transport.endpoint import Endpoint, PeerAddress
 from parameter_server.transport.ray_calls import Parcel
 from tapes.devices import ArrayModule, load_device
-from tapes.kernels.rows import take_rows
+from tapes.kernels import take_rows
 from workers.backends.ray.pickling import Payload
 from workers.driver.plan import Plan
 from workers.worker import arithmetic
