@@ -9,7 +9,7 @@ from parameter_server.checks import require_whole_number
 from parameter_server.modes import Mode, Sync
 from parameter_server.optim.base import require_optimizer
 from tapes import nn
-from workers.readers import as_dataset
+from workers.data.datasets import as_dataset
 
 
 @dataclass(frozen=True)

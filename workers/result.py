@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tapes import nn
-from workers.driver.plan import snapshot
 from workers.job import Job
+from workers.plan import snapshot
 from workers.runs.directory import RunDirectory, with_nans
 from workers.runs.history import History, Row, check_history
 from workers.runs.weights_file import fingerprint_of, map_weights

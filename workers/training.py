@@ -12,10 +12,10 @@ from tapes.devices import load_device
 from workers.backends.in_process import InProcessBackend
 from workers.backends.placement import Placement, available_memory, require_memory
 from workers.driver.backend import Backend
-from workers.driver.plan import Plan
 from workers.driver.run import Launcher, run_job
 from workers.driver.supervisor import Controls
 from workers.job import Job
+from workers.plan import Plan
 from workers.result import Result
 from workers.worker import arithmetic
 

@@ -11,7 +11,7 @@ import psutil
 from parameter_server.checks import require_whole_number
 from parameter_server.storage.weights import state_copies
 from tapes.devices import load_device
-from workers.driver.plan import Plan
+from workers.plan import Plan
 from workers.system import cgroups
 
 MOST_DEFAULT_WORKERS = 8

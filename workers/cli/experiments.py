@@ -34,10 +34,10 @@ def sweep(
     where: options.Where,
 ) -> None:
     """Train every combination of the --set values. Run it again to finish what is left."""
-    from workers.driver.streams import forgiving_streams
     from workers.experiments.sweeps import Sweep
     from workers.runs.directory import to_json
     from workers.runs.sources import file_source, job_function
+    from workers.system.streams import forgiving_streams
 
     source = {"kind": "digits"} if what == "digits" else file_source(Path(what))
     path, axes = run_dir or Path("runs", f"{Path(what).stem}-sweep"), _axes(grid or [])

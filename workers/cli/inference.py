@@ -12,8 +12,8 @@ import typer
 from workers.cli import options
 
 if TYPE_CHECKING:
-    from workers import Job
-    from workers.readers import Dataset
+    from workers.data.datasets import Dataset
+    from workers.job import Job
 
 _NOT_CSV = {".gz", ".json", ".npy", ".npz", ".parquet", ".xls", ".xlsx", ".zip"}
 
@@ -30,8 +30,8 @@ def evaluate(
     reading: options.Rereading,
 ) -> None:
     """Score a finished run on labelled rows."""
+    from workers.data.datasets import as_dataset
     from workers.inference.inputs import explaining_absent_columns, restore
-    from workers.readers import as_dataset
     from workers.runs.directory import to_json
     from workers.worker import evaluation
 
@@ -92,7 +92,7 @@ def export(
     """Write a run's weights as safetensors or .npz."""
     from workers.inference.export import WRITERS
     from workers.inference.outputs import refuse_overwriting, writing
-    from workers.runs import RunDirectory
+    from workers.runs.directory import RunDirectory
 
     weights = RunDirectory(run).weights_path
     output = output or Path(f"{run.resolve().name}.safetensors")

@@ -12,7 +12,7 @@ import typer
 from workers.cli import options
 
 if TYPE_CHECKING:
-    from workers import Result
+    from workers.result import Result
     from workers.runs.sources import Source
 
 
@@ -47,9 +47,9 @@ def train(
     reading: options.Reading,
 ) -> None:
     """Train a job file, a table, or the embedded digits."""
-    from workers.driver.streams import forgiving_streams
     from workers.runs.directory import local_path
     from workers.runs.settings import split_settings
+    from workers.system.streams import forgiving_streams
 
     if resume and run_dir is None:
         raise ValueError("--resume needs the --run-dir to resume from.")
@@ -73,9 +73,9 @@ def resume(
     where: options.Where,
 ) -> None:
     """Go on with a run from its last checkpoint. --set epochs=N makes it longer."""
-    from workers.driver.streams import forgiving_streams
     from workers.runs.settings import overridden, split_settings
     from workers.runs.sources import stored_source
+    from workers.system.streams import forgiving_streams
 
     with forgiving_streams():
         source = stored_source(run, job_file)
@@ -86,7 +86,7 @@ def resume(
 
 def _stored_placement(run: Path) -> dict[str, Any]:
     """A run goes on where it ran, unless told otherwise."""
-    from workers.runs import RunDirectory
+    from workers.runs.directory import RunDirectory
 
     placement: dict[str, Any] = RunDirectory(run).settings().get("placement", {})
     if placement:
@@ -142,9 +142,9 @@ def _run(
 ) -> None:
     from workers.backends.placement import Placement
     from workers.driver.run import run_job
-    from workers.driver.streams import forgiving_streams
     from workers.runs.directory import to_json
     from workers.runs.sources import build
+    from workers.system.streams import forgiving_streams
     from workers.training import checked_controls, launcher_for
 
     controls = checked_controls(**asdict(watching))
@@ -161,7 +161,7 @@ def _run(
 
 def _summary(result: "Result", source: "Source") -> str:
     from workers.driver.progress import format_metrics
-    from workers.runs import RunDirectory
+    from workers.runs.directory import RunDirectory
     from workers.runs.history import last_row
 
     run = RunDirectory(result.run_dir)

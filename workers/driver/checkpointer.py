@@ -20,8 +20,8 @@ from parameter_server.storage.resharding import BUFFERS, WEIGHTS, gather
 from tapes.devices import to_host
 from workers.driver.backend import Backend, Lost
 from workers.driver.finite import FiniteCheck
-from workers.driver.plan import Plan
 from workers.driver.trainer_state import TrainerState, standing_at
+from workers.plan import Plan
 from workers.runs.directory import RunDirectory
 from workers.runs.history import sync_history
 

@@ -18,8 +18,8 @@ from parameter_server.optim import describe
 from tapes.core.tables import Table
 from tapes.kernels import plain_only
 from workers.backends.ray import pickling
-from workers.driver.plan import Plan
 from workers.job import Job
+from workers.plan import Plan
 from workers.runs.captured import generator_states, schedule_values
 from workers.runs.checksums import checksum
 from workers.worker.replica import Replica

@@ -10,9 +10,9 @@ import numpy as np
 from parameter_server.modes import Async, LocalSGD, Sync
 from parameter_server.storage.weights import check_optimizer
 from tapes.kernels import plain_only
+from workers.data.datasets import Dataset
 from workers.driver import determinism
-from workers.driver.plan import Plan
-from workers.readers import Dataset
+from workers.plan import Plan
 from workers.worker.evaluation import warn_of_no_loss
 
 _HIGHER_IS_BETTER = re.compile(r"(^|_)(acc|accuracy|auc|f1|precision|r2|recall)$")

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from workers.driver.backend import Backend, Lost
-from workers.driver.plan import Plan
 from workers.driver.progress import Progress
 from workers.driver.trainer_state import TrainerState
+from workers.plan import Plan
 from workers.runs.directory import LIVE_STATES, RunDirectory
 from workers.runs.history import Row, append_history, cut_history
 

@@ -12,13 +12,13 @@ from typing import Any
 
 from parameter_server.storage.checkpoints import Checkpoint, DamagedCheckpointError
 from parameter_server.storage.resharding import BUFFERS, WEIGHTS
-from workers.driver.plan import Plan
 from workers.driver.trainer_state import (
     TrainerState,
     is_better,
     is_scheduled,
     scheduled_validations,
 )
+from workers.plan import Plan
 from workers.runs.directory import RunDirectory, replacing, with_nans
 from workers.runs.weights_file import fingerprint_of, write_weights
 

@@ -18,20 +18,20 @@ from typing import Any
 from parameter_server.storage.checkpoints import Checkpoint
 from workers.driver import determinism, preflight
 from workers.driver.backend import Backend
-from workers.driver.plan import Plan
 from workers.driver.progress import showing_progress
 from workers.driver.reporter import Reporter
 from workers.driver.result_writer import ResultWriter
-from workers.driver.resuming import Resumption
-from workers.driver.signals import Interrupts
-from workers.driver.streams import forgiving_streams
+from workers.driver.resume import Resumption
 from workers.driver.supervisor import Controls, Supervisor
 from workers.driver.trainer_state import standing_at
 from workers.job import Job
+from workers.plan import Plan
 from workers.result import Result
 from workers.runs.directory import RunDirectory, state_after
 from workers.runs.history import check_history
 from workers.runs.identity import differences, identity, warn_of_changes, with_corrected_data
+from workers.system.signals import Interrupts
+from workers.system.streams import forgiving_streams
 from workers.worker import arithmetic
 from workers.worker.seeding import keeping_spare_normal, seeded_globals
 

@@ -14,11 +14,11 @@ from parameter_server.storage.resharding import BUFFERS, scatter
 from tapes.devices import to_host
 from workers.driver.backend import Backend, Joined, Lost
 from workers.driver.checkpointer import SLOTS, Checkpointer
-from workers.driver.plan import Plan
 from workers.driver.reporter import Reporter
-from workers.driver.resuming import Resumption
+from workers.driver.resume import Resumption
 from workers.driver.trainer_state import TrainerState, is_better, is_scheduled, standing_at
 from workers.driver.watchdog import Watchdog
+from workers.plan import Plan
 from workers.runs.directory import RunDirectory
 from workers.worker.evaluation import summarise
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 
 from parameter_server.storage.checkpoints import Checkpoint
-from workers.driver.plan import Plan
 from workers.job import Best
+from workers.plan import Plan
 
 
 @dataclass(frozen=True)

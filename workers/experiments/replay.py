@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 
 from parameter_server.protocol.scheduler import Recorded
-from workers.driver.plan import Plan
 from workers.job import Job
+from workers.plan import Plan
 from workers.result import load
 from workers.runs.directory import RunDirectory
 from workers.runs.history import Row

@@ -14,7 +14,6 @@ from typing import Any
 from workers.backends.placement import Placement
 from workers.backends.simulated import Conditions
 from workers.driver.run import Launcher, run_job
-from workers.driver.streams import forgiving_streams
 from workers.driver.supervisor import Controls
 from workers.experiments.report.page import write_report
 from workers.experiments.results import is_finished, is_readable, outcome, table_row, write_results
@@ -24,6 +23,7 @@ from workers.job import Job
 from workers.runs import sources
 from workers.runs.directory import FORMAT, RunDirectory, local_path, replacing
 from workers.runs.settings import make_job
+from workers.system.streams import forgiving_streams
 from workers.training import checked_controls, launcher_for
 
 _CONTROLS = frozenset(inspect.signature(checked_controls).parameters)

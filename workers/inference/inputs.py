@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from tapes import nn
-from workers import Job, digits, load
-from workers.data.datasets import Arrays
+from workers import digits
+from workers.data.datasets import Arrays, Dataset, as_dataset
 from workers.data.formats.files import naming, read_table
 from workers.data.formats.table import FileTable, Options, find_column, some_of
-from workers.readers import Dataset, as_dataset
-from workers.runs import RunDirectory, sources
+from workers.job import Job
+from workers.result import load
+from workers.runs import sources
+from workers.runs.directory import RunDirectory
 from workers.tabular.encoding import read_new_rows
 
 

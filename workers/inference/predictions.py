@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapes.autodiff import passes
-from workers import Job
 from workers.data.columns import to_array
 from workers.data.datasets import Arrays, Dataset
+from workers.job import Job
 from workers.worker.seeding import seeded_globals
 
 # A spreadsheet may also split a cell at a semicolon or a tab, and run what follows.

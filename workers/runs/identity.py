@@ -9,9 +9,9 @@ import numpy as np
 
 from parameter_server.modes import LocalSGD
 from parameter_server.optim import describe
-from workers.driver.plan import Plan
+from workers.data.datasets import Dataset
 from workers.job import Job
-from workers.readers import Dataset
+from workers.plan import Plan
 from workers.runs.captured import schedule_values
 from workers.runs.checksums import checksum, is_mapped
 

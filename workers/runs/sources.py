@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import cloudpickle
 
 from workers.job import Job
-from workers.runs import RunDirectory
+from workers.runs.directory import RunDirectory
 from workers.runs.settings import make_job, parse_value
 from workers.system.packages import refuse_shadows
 

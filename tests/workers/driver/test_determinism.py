@@ -20,7 +20,7 @@ from parameter_server import LocalSGD, optim
 from tests.workers.jobs import loss, rows, small_job, train_here
 from workers import load, train
 from workers.backends.ray import pickling
-from workers.driver.plan import Plan
+from workers.plan import Plan
 from workers.runs import sources
 from workers.system.process_state import environment
 from workers.worker import arithmetic

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from parameter_server.storage.checkpoints import Checkpoint, DamagedCheckpointError
-from workers.driver.plan import Plan
 from workers.driver.result_writer import ResultWriter
 from workers.driver.trainer_state import (
     TrainerState,
@@ -13,6 +12,7 @@ from workers.driver.trainer_state import (
     scheduled_validations,
     standing_at,
 )
+from workers.plan import Plan
 from workers.runs.directory import RunDirectory
 
 logger = logging.getLogger("tapefleet")
