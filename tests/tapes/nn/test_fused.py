@@ -1,0 +1,99 @@
+"""Layers that run on fused kernels, against their plain forms."""
+
+import math
+
+import numpy as np
+import pytest
+
+from tapes import grad, nn
+from tapes.kernels.cpu.winograd import Winograd
+from tapes.kernels.windows import Window
+from tapes.nn.convolution import Unfolding
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "value_width"),
+    [(64, 64, 32, 32), (37, 50, 20, 9), (50, 37, 16, 48), (3, 300, 8, 16), (290, 290, 5, 5)],
+)
+def test_fused_attention_matches_float64(queries, keys, width, value_width, is_causal, monkeypatch):
+    monkeypatch.setattr("tapes.nn.heads._can_fuse", lambda q, *_: q.dtype == np.float32)
+    q, k = normal(2, queries, 3, width).swapaxes(1, 2), 3 * normal(2, 3, keys, width)
+    v, pull = normal(2, 3, value_width, keys).mT, normal(2, 3, queries, value_width)
+
+    def results(dtype):
+        def loss(*given):
+            return (nn.scaled_dot_product_attention(*given, is_causal=is_causal) * pull).sum()
+
+        operands = [x.astype(dtype) for x in (q, k, v)]
+        mixed = nn.scaled_dot_product_attention(*operands, is_causal=is_causal)
+        return mixed, *grad(loss, (0, 1, 2))(*operands)
+
+    for got, want in zip(results(np.float32), results(np.float64), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+def convolved(kind, images, padding):
+    """The output, and the deltas of the filters and the images."""
+    output = tuple(n + 2 * pad - 2 for n, pad in zip(images.shape[1:3], padding, strict=True))
+    method = kind(normal(1, 9 * 32, 16) / 3, Window((3, 3), (1, 1), padding, (1, 1), output))
+    delta = normal(len(images), *output, 16)
+    out, images_delta = np.full_like(delta, np.nan), np.full_like(images, np.nan)
+    filters_delta = np.zeros_like(method.filters)
+    method.forward(images, normal(16), out)
+    method.backward(images, delta, filters_delta, images_delta)
+    return out, method.matrices_delta(filters_delta).ravel(), images_delta
+
+
+@pytest.mark.parametrize(
+    ("size", "padding"), [((6, 8), (1, 1)), ((7, 3), (0, 0)), ((1, 5), (1, 4)), ((2, 2), (2, 1))]
+)
+def test_winograd_matches_unfolding(size, padding):
+    images = normal(5, *size, 32)
+    actual, expected = (convolved(kind, images, padding) for kind in (Winograd, Unfolding))
+    for got, want in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4, strict=True)
+
+
+def test_winograd_keeps_a_nan_where_it_belongs():
+    images = normal(2, 9, 9, 32)
+    images[1, 0, 0, 3] = images[1, 5, 4, 0] = np.nan
+    actual, expected = (convolved(kind, images, (1, 1))[0] for kind in (Winograd, Unfolding))
+    np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
+
+
+@pytest.mark.parametrize("rows", [4, 200])
+def test_a_linear_layer_fused_with_its_relu_is_the_two_apart(rows):
+    model, x = nn.Sequential(nn.Linear(90, 100), nn.ReLU(), nn.Linear(100, 3)), normal(rows, 90)
+    fused = grad(lambda model: np.square(model(x)).sum())(model)
+    apart = grad(lambda model: np.square(model[2](model[1](model[0](x)))).sum())(model)
+    assert fused.keys() == apart.keys()
+    for name, delta in fused.items():
+        np.testing.assert_array_equal(delta, apart[name])
+
+
+def test_a_replaced_forward_is_not_fused_away():
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+    model[0].forward = lambda x: x * 0 + 7
+    np.testing.assert_array_equal(model(normal(1, 2)), [[7, 7]])
+
+
+def test_a_mean_of_many_float16_losses_does_not_overflow():
+    loss = nn.cross_entropy(np.zeros((70_000, 3), np.float16), np.zeros(70_000, int))
+    assert float(loss) == pytest.approx(math.log(3), abs=2e-3)
+
+
+def test_labels_that_change_after_the_loss_do_not_reach_its_kernel():
+    labels = np.zeros(400, np.int64)
+
+    def loss(logits):
+        value = nn.cross_entropy(logits, labels)
+        labels[0] = 5
+        return value
+
+    expected = np.tile([-0.75, 0.25, 0.25, 0.25], (400, 1)) / 400
+    np.testing.assert_allclose(grad(loss)(np.zeros((400, 4), np.float32)), expected, rtol=1e-6)
