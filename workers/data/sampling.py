@@ -1,26 +1,37 @@
-"""A slot's rows and random streams: a pure function of (seed, step, slot), whoever asks."""
+"""The data source for arrays and indexable data sets, which can be read in any order."""
 
 from collections.abc import Mapping
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 
 from tapes.autodiff.passes import MakeRng
 from workers.data.shuffling import EpochOrders
-from workers.job import Job
+from workers.data.source import DataSource, ValidationSource
 
 _ORDER, _TRANSFORM, _MODEL, _VALIDATION = range(4)
 
 
-class BatchSampler:
-    def __init__(self, job: Job, slots: int) -> None:
+class SamplingSettings(Protocol):
+    """The fields of a `Job` that decide its batches."""
+
+    train: Any
+    validation: Any
+    transform: Any
+    batch_size: int
+    shuffle: bool
+    seed: int
+
+
+class BatchSampler(DataSource):
+    """Cuts each epoch's order into batches, and each batch into slots. `_orders` is a cache."""
+
+    def __init__(self, job: SamplingSettings, slots: int) -> None:
         self._job, self._slots = job, slots
+        self._orders = EpochOrders(len(job.train), partial(_order_seed, job.seed))
         self.steps_per_epoch = -(-len(job.train) // job.batch_size)
         self.validation = ValidationSlots(job, job.validation or (), slots)
-
-    def epoch(self, step: int) -> int:
-        return step // self.steps_per_epoch
 
     def rows(self, step: int, slot: int) -> np.ndarray:
         """The slot's even share of its step's batch; the last batch of an epoch may be short."""
@@ -29,13 +40,7 @@ class BatchSampler:
         start = place * job.batch_size
         size = min(job.batch_size, len(job.train) - start)
         first, last = (start - (-size * each // self._slots) for each in (slot, slot + 1))
-        if not job.shuffle:
-            return np.arange(first, last)
-        return self._orders.rows(epoch, first, last)
-
-    @cached_property
-    def _orders(self) -> EpochOrders:
-        return EpochOrders(len(self._job.train), partial(_order_seed, self._job.seed))
+        return self._orders.rows(epoch, first, last) if job.shuffle else np.arange(first, last)
 
     def load(self, rows: np.ndarray, step: int, slot: int) -> Mapping[str, Any]:
         job = self._job
@@ -51,10 +56,10 @@ class BatchSampler:
         return partial(_stream, self._job.seed, _MODEL, step, slot)
 
 
-class ValidationSlots:
+class ValidationSlots(ValidationSource):
     """Rows in order, as many to a slot as in training."""
 
-    def __init__(self, job: Job, data: Any, slots: int) -> None:
+    def __init__(self, job: SamplingSettings, data: Any, slots: int) -> None:
         self.data, self._seed = data, job.seed
         self._size = -(-job.batch_size // slots)
 

@@ -20,20 +20,20 @@ _PIECES_KEPT = 3  # the one in use, the next, and the last for a slot that lags
 
 def shuffled(count: int, seed: np.random.SeedSequence) -> NDArray[np.int64]:
     """A whole permutation at once."""
-    return _Piece(count, seed, 0, 1).finish().astype(np.int64)
+    return _OrderPiece(count, seed, 0, 1).finish().astype(np.int64)
 
 
 class EpochOrders:
     """Any part of any epoch's order, without holding a whole one or pausing to make it.
 
     An order is cut into pieces by ranges of keys. While one piece is read, the next, which may be
-    the next epoch's first, is made at the same pace. The pieces are a cache, and are not pickled.
+    the next epoch's first, is made at the same pace. State: `_pieces`, a cache that is not pickled.
     """
 
     def __init__(self, count: int, seed_of: Callable[[int], np.random.SeedSequence]) -> None:
         self._count, self._seed_of = count, seed_of
         self._per_epoch = min(max(1, count // _LEAST_PIECE_ROWS), _MOST_PIECES)
-        self._pieces: dict[int, _Piece] = {}  # numbered through all epochs, least recent first
+        self._pieces: dict[int, _OrderPiece] = {}  # numbered through all epochs, least recent first
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,20 +61,21 @@ class EpochOrders:
             self._pieces = pieces
         return rows
 
-    def _piece(self, pieces: dict[int, "_Piece"], number: int) -> "_Piece":
+    def _piece(self, pieces: dict[int, "_OrderPiece"], number: int) -> "_OrderPiece":
         if (piece := pieces.pop(number, None)) is None:
             epoch, index = divmod(number, self._per_epoch)
-            piece = _Piece(self._count, self._seed_of(epoch), index, self._per_epoch)
+            piece = _OrderPiece(self._count, self._seed_of(epoch), index, self._per_epoch)
         pieces[number] = piece
         if len(pieces) > _PIECES_KEPT:
             del pieces[next(iter(pieces))]
         return piece
 
 
-class _Piece:
+class _OrderPiece:
     """The rows whose keys lie in the range `index` of `ranges`, put in order a little at a time.
 
-    Once it is finished, `start` is its place in the whole order: the number of lesser keys.
+    State: `_work` is the generator that sorts, and `_done` its progress. Once it has finished,
+    `_order` has the rows, and `start` is their place in the epoch: the number of lesser keys.
     """
 
     def __init__(self, count: int, seed: np.random.SeedSequence, index: int, ranges: int) -> None:
