@@ -13,10 +13,11 @@ from workers.data.gaps import FLOATS_EXACT_TO, mark_gaps, whole_numbers
 
 _Masked = tuple[NDArray[Any], NDArray[np.bool_] | None]  # values, and the gaps among them
 _LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
+_TEXTS = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
 
 
 def from_table(data: Any) -> dict[str, NDArray[Any]]:
-    """The columns of a table of Arrow's, or of any library that exports to Arrow."""
+    """The columns of an Arrow table, or of any table that exports to Arrow."""
     table = pa.table(data)
     return {
         name: from_chunks(name, table[name].type, table[name].chunks, len(table))
@@ -61,7 +62,7 @@ def from_chunks(name: str, kind: Any, chunks: Iterable[Any], rows: int) -> NDArr
     return values if gaps is None else mark_gaps(values, gaps)
 
 
-def correct_conversion(name: str, data: Any) -> NDArray[Any] | None:
+def convert_if_lossy(name: str, data: Any) -> NDArray[Any] | None:
     """A column in memory, where `np.asarray` would lose its shape, its gaps or bits of its ids.
 
     None otherwise. Unlike a file's column, one in memory may hold any Python objects.
@@ -96,7 +97,7 @@ def _leaf(kind: Any) -> Any:
 
 
 def _split(name: str, column: Any, first_row: int, per_row: int = 1) -> _Masked:
-    """`column` starts at `first_row` of the whole, and has `per_row` items for each row."""
+    """The values and gaps of a chunk that starts at `first_row` and has `per_row` items a row."""
     kind = column.type
     if isinstance(kind, pa.FixedShapeTensorType):
         values, gaps = _split(name, column.storage, first_row, per_row)
@@ -104,7 +105,7 @@ def _split(name: str, column: Any, first_row: int, per_row: int = 1) -> _Masked:
     if isinstance(kind, pa.BaseExtensionType) and pa.types.is_nested(kind.storage_type):
         return _split(name, column.storage, first_row, per_row)
     if pa.types.is_dictionary(kind):
-        if not len(column.dictionary) or not _is_text(kind.value_type):
+        if not len(column.dictionary) or kind.value_type not in _TEXTS:
             return _split(name, column.dictionary_decode(), first_row, per_row)
         words = np.append(column.dictionary.to_numpy(zero_copy_only=False), np.array(None))
         return words[column.indices.cast(pa.int64()).fill_null(-1).to_numpy()], None
@@ -124,10 +125,6 @@ def _split(name: str, column: Any, first_row: int, per_row: int = 1) -> _Masked:
         filled = column.fill_null(False if pa.types.is_boolean(kind) else 0)
         return filled.to_numpy(zero_copy_only=False), _gaps(column)
     return column.to_numpy(zero_copy_only=False), None
-
-
-def _is_text(kind: Any) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 def _gaps(column: Any) -> NDArray[np.bool_] | None:

@@ -1,8 +1,8 @@
-"""Any column as a NumPy array, with no bit and no gap lost. Python objects stay as they are."""
+"""Any column as a NumPy array, keeping every bit, missing value and Python object."""
 
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.data.gaps import FLOATS_EXACT_TO, mark_gaps, whole_numbers
+
+Arrays = dict[str, NDArray[Any]]
 
 _SEQUENCES = list, tuple, deque
 _DEEPEST = 64  # the most axes that an array can have
@@ -29,31 +31,50 @@ def to_array(name: str, values: Any) -> NDArray[Any]:
         if matrix.dtype == np.float64 and _reaches_limit(matrix):
             return _stack([to_array(name, column) for _, column in values.items()]).T
         return matrix
-    if is_instance(values, "pandas", "MultiIndex"):
-        return np.asarray(values)
     if is_instance(values, "pandas", "Series") or is_instance(values, "pandas", "Index"):
-        return _from_pandas(name, values.array)
+        is_multi_index = is_instance(values, "pandas", "MultiIndex")  # which has no `array`
+        return np.asarray(values) if is_multi_index else _from_pandas(name, values.array)
     if is_instance(values, "pandas.api.extensions", "ExtensionArray"):
         return _from_pandas(name, values)
     if _is_arrow(type(values)):
-        from workers.data.arrow import correct_conversion
+        from workers.data.arrow import convert_if_lossy
 
-        if (array := correct_conversion(name, values)) is not None:
+        if (array := convert_if_lossy(name, values)) is not None:
             return array
     return np.asarray(values)
 
 
-def from_frame(frame: Any) -> dict[str, NDArray[Any]]:
+def as_arrays(columns: Mapping[str, Any]) -> Arrays:
+    arrays = {}
+    for name, values in columns.items():
+        arrays[name] = to_array(name, values)
+        if arrays[name].ndim == 0:
+            raise ValueError(
+                f"Column {name!r} is a single {type(values).__name__}, not an array of rows."
+            )
+    return arrays
+
+
+def count_rows(arrays: Arrays) -> int:
+    """The length that all the columns must have."""
+    if not arrays:
+        raise ValueError("The data has no columns.")
+    for name in arrays:
+        if not isinstance(name, str):
+            raise TypeError(f"Column names must be strings, not {name!r}.")
+    lengths = {len(array) for array in arrays.values()}
+    if len(lengths) > 1:
+        found = ", ".join(f"{name!r} has {len(array):,}" for name, array in arrays.items())
+        raise ValueError(f"Columns must have the same number of rows, but {found}.")
+    return lengths.pop()
+
+
+def from_frame(frame: Any) -> Arrays:
     """A DataFrame's columns. Missing text is None, as in a file, whichever mark pandas has used."""
     if not frame.columns.is_unique:
         repeated = frame.columns[frame.columns.duplicated()][0]
         raise ValueError(f"The DataFrame has several columns named {repeated!r}. Rename them.")
-    columns = {}
-    for label, column in frame.items():
-        array = to_array(name := str(label), column)
-        has_objects = array.dtype.hasobject
-        columns[name] = mark_gaps(array, np.asarray(column.isna())) if has_objects else array
-    return columns
+    return {str(label): to_array(str(label), column) for label, column in frame.items()}
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -146,9 +167,9 @@ def _reaches_limit(floats: NDArray[np.float64]) -> bool:
 def _from_pandas(name: str, column: Any) -> NDArray[Any]:
     dtype = column.dtype
     if is_instance(dtype, "pandas", "ArrowDtype"):
-        from workers.data.arrow import correct_conversion
+        from workers.data.arrow import convert_if_lossy
 
-        if (array := correct_conversion(name, column.__arrow_array__())) is not None:
+        if (array := convert_if_lossy(name, column.__arrow_array__())) is not None:
             return array
     elif is_instance(dtype, "pandas", "CategoricalDtype"):
         if len(dtype.categories) and dtype.categories.dtype.kind in "biu":

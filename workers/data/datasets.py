@@ -1,4 +1,4 @@
-"""One face for every kind of data: a length, and named arrays for an array of row numbers."""
+"""One interface for every kind of data: a length, and named arrays for an array of row numbers."""
 
 import os
 from abc import ABC, abstractmethod
@@ -9,19 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.data.columns import from_frame, is_instance, to_array
+from workers.data.columns import Arrays as Arrays
+from workers.data.columns import as_arrays, count_rows, from_frame, is_instance
+from workers.data.formats.files import read
 from workers.data.gaps import dtype_with_gaps, mark_gaps
 from workers.data.mapped import MappedArray, mapped_column
-from workers.data.rows import (
-    Names,
-    check_stackable,
-    collate,
-    collate_ids,
-    id_dtypes,
-    name_fields,
-)
-
-Arrays = dict[str, NDArray[Any]]
+from workers.data.rows import Names, check_stackable, collate, collate_ids, id_dtypes, name_fields
 
 _ROW_BY_ROW = "If it gives one row at a time, wrap it in workers.readers.from_rows(data)."
 
@@ -52,8 +45,8 @@ class Columns(Dataset):
             if isinstance(column, np.ma.MaskedArray) and column.mask.ndim
             if mapped_column(column.data)
         }
-        arrays = _as_arrays({**columns, **{name: columns[name].data for name in self._gaps}})
-        self._length = _check_columns(arrays)
+        arrays = as_arrays({**columns, **{name: columns[name].data for name in self._gaps}})
+        self._length = count_rows(arrays)
         self._columns = {name: mapped_column(array) or array for name, array in arrays.items()}
 
     @property
@@ -85,17 +78,6 @@ class BatchedDataset(Dataset):
         return self._length
 
     def __getitem__(self, indices: NDArray[np.int64]) -> Arrays:
-        batch = self._fetch(indices)
-        # The source may hand out its own storage, and a transform may write to its batch.
-        arrays = {name: np.array(array, order="C") for name, array in _as_arrays(batch).items()}
-        if (length := _check_columns(arrays)) != len(indices):
-            raise ValueError(
-                f"{type(self._source).__name__} gave {length} rows for {len(indices)} indices. "
-                + _ROW_BY_ROW
-            )
-        return arrays
-
-    def _fetch(self, indices: NDArray[np.int64]) -> Mapping[str, Any]:
         kind = type(self._source).__name__
         try:
             batch = self._source[indices]
@@ -107,11 +89,18 @@ class BatchedDataset(Dataset):
                 f"{kind}[indices] gave a {type(batch).__name__}, not a mapping of name to array. "
                 + _ROW_BY_ROW
             )
-        return batch
+        # The source may hand out its own storage, and a transform may write to its batch.
+        arrays = {name: np.array(array, order="C") for name, array in as_arrays(batch).items()}
+        if (length := count_rows(arrays)) != len(indices):
+            raise ValueError(f"{kind} gave {length} rows for {len(indices)} indices. {_ROW_BY_ROW}")
+        return arrays
 
 
 class RowDataset(Dataset):
-    """An object of the user's that gives one row at a time, as PyTorch's data sets do."""
+    """An object of the user's that gives one row at a time, as PyTorch's data sets do.
+
+    State: whether a row's fields have been checked, and the cached dtypes of its id columns.
+    """
 
     def __init__(self, source: Any, names: Names) -> None:
         self._source, self._length, self._names = source, len(source), tuple(names)
@@ -129,12 +118,12 @@ class RowDataset(Dataset):
         batch = {name: collate(name, rows) for name in rows[0]}
         for name in self._id_dtypes.keys() & batch.keys():
             batch[name] = collate_ids(name, rows, self._id_dtypes[name])
-        _check_columns(batch)
+        count_rows(batch)
         return batch
 
     @cached_property
     def _id_dtypes(self) -> dict[str, np.dtype[Any]]:
-        """Only rows that are in memory can all be looked at."""
+        """Only a source in memory can be scanned whole."""
         is_in_memory = isinstance(self._source, list | tuple)
         return id_dtypes(self._source, self._names) if is_in_memory else {}
 
@@ -159,8 +148,6 @@ def _adapt(data: Any) -> Dataset:
     if isinstance(data, Dataset):
         return data
     if isinstance(data, str | os.PathLike):
-        from workers.data.formats.files import read
-
         return Columns(read(data))
     if is_instance(data, "datasets", "DatasetDict"):
         raise TypeError(f"The data holds the splits {list(data)}. Pick one, as in data['train'].")
@@ -176,6 +163,8 @@ def _adapt(data: Any) -> Dataset:
         return Columns(from_table(data))
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         return from_rows(data)
+    if is_instance(data, "torch.utils.data", "Dataset") and hasattr(data, "__len__"):
+        return from_rows(data)
     is_indexable = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     if not is_indexable or isinstance(data, np.ndarray | list | tuple):
         raise TypeError(
@@ -183,36 +172,7 @@ def _adapt(data: Any) -> Dataset:
             "({'x': x, 'y': y}), a path, a DataFrame, or an object with __len__ and __getitem__. "
             "For a list of pairs, use workers.readers.from_rows(data)."
         )
-    return (
-        from_rows(data)
-        if is_instance(data, "torch.utils.data", "Dataset")
-        else BatchedDataset(data)
-    )
-
-
-def _as_arrays(columns: Mapping[str, Any]) -> Arrays:
-    arrays = {}
-    for name, values in columns.items():
-        arrays[name] = to_array(name, values)
-        if arrays[name].ndim == 0:
-            raise ValueError(
-                f"Column {name!r} is a single {type(values).__name__}, not an array of rows."
-            )
-    return arrays
-
-
-def _check_columns(arrays: Arrays) -> int:
-    """Their common length."""
-    if not arrays:
-        raise ValueError("The data has no columns.")
-    for name in arrays:
-        if not isinstance(name, str):
-            raise TypeError(f"Column names must be strings, not {name!r}.")
-    lengths = {len(array) for array in arrays.values()}
-    if len(lengths) > 1:
-        found = ", ".join(f"{name!r} has {len(array):,}" for name, array in arrays.items())
-        raise ValueError(f"Columns must have the same number of rows, but {found}.")
-    return lengths.pop()
+    return BatchedDataset(data)
 
 
 def _gather(array: NDArray[Any], indices: NDArray[np.int64]) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""How a missing value is marked, and how whole numbers keep every bit beside one.
+"""How a gap (a missing value) is marked, and how integers keep every bit beside one.
 
 A gap is NaN among numbers and truth values, NaT among times, and None elsewhere. Floats cannot
 tell whole numbers past 2**53 apart, so those are never made floats: beside a gap they are Python

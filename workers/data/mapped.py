@@ -3,8 +3,10 @@
 import mmap
 import os
 import socket
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from itertools import takewhile
+from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -19,7 +21,7 @@ _OPEN_FILES: WeakValueDictionary[tuple[str, int, int, str], NDArray[np.uint8]] =
 
 
 class MappedArray:
-    """A view of a file. It pickles as its place in the file and is reopened when first read."""
+    """A view of a file, pickled as its place there. State: `_view`, reopened at the first read."""
 
     def __init__(self, view: NDArray[Any], path: str, offset: int) -> None:
         self.path, self.file_size, self.offset = path, os.path.getsize(path), offset
@@ -65,9 +67,7 @@ class MappedArray:
 
 def mapped_column(column: NDArray[Any]) -> MappedArray | None:
     """A column's place in its file, if it is an `np.memmap` or an ordinary view of one."""
-    root = column
-    while isinstance(root.base, np.ndarray):
-        root = root.base
+    *_, root = takewhile(lambda owner: isinstance(owner, np.ndarray), owners(column))
     return _locate(column) if isinstance(root, np.memmap) else None
 
 
@@ -93,52 +93,40 @@ def _received(array: NDArray[Any], kind: type[NDArray[Any]], is_writable: bool) 
     return (array.copy("K") if is_writable else array).view(kind)
 
 
+def owners(view: Any) -> Iterator[Any]:
+    """An array, and each object in turn whose memory it borrows."""
+    while view is not None:
+        yield view
+        view = view.obj if isinstance(view, memoryview) else getattr(view, "base", None)
+
+
 def _locate(view: NDArray[Any]) -> MappedArray | None:
     """None unless another process that opened the file would find the same bytes."""
-    if not view.size or (found := _map_behind(view)) is None:
+    *holders, memory = owners(view)
+    if not view.size or not isinstance(memory, mmap.mmap):
         return None
-    path = _path_of(found)
+    content, holder = np.frombuffer(memory, np.uint8), holders[-1]
+    # Only an np.memmap records its mode, its file's name and its offset in the file.
+    is_memmap = isinstance(holder, np.memmap) and holder.offset is not None
+    # A copy-on-write map may hold changes that its file lacks.
+    if holder.mode == "c" if is_memmap else content.flags.writeable:
+        return None
+    path = _path_of(content, holder.filename and str(holder.filename) if is_memmap else None)
     if path is None or not os.path.isfile(path):
         return None
-    is_whole_file = found.size == os.path.getsize(path)
-    start = 0 if found.file_offset is None and is_whole_file else found.file_offset
-    if start is None:
-        return None
-    return MappedArray(view, path, start + view.ctypes.data - found.address)
+    if is_memmap:
+        return MappedArray(view, path, holder.offset + view.ctypes.data - holder.ctypes.data)
+    is_whole_file = content.size == os.path.getsize(path)
+    offset = view.ctypes.data - content.ctypes.data
+    return MappedArray(view, path, offset) if is_whole_file else None
 
 
-class _Map(NamedTuple):
-    address: int
-    size: int
-    file_offset: int | None  # only an np.memmap records this and the file's name
-    filename: str | None
-
-
-def _map_behind(view: NDArray[Any]) -> _Map | None:
-    holder: Any = None
-    owner: Any = view
-    while not isinstance(owner, mmap.mmap):
-        base = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
-        if base is None:
-            return None
-        holder, owner = owner, base
-    content = np.frombuffer(owner, np.uint8)
-    address, size = content.ctypes.data, len(owner)
-    # A copy-on-write map may hold changes that its file lacks. Only an np.memmap tells its mode.
-    if not isinstance(holder, np.memmap) or holder.offset is None:
-        return None if content.flags.writeable else _Map(address, size, None, None)
-    if holder.mode == "c":
-        return None
-    file_offset = holder.offset - (holder.ctypes.data - address)
-    return _Map(address, size, file_offset, holder.filename and str(holder.filename))
-
-
-def _path_of(found: _Map) -> str | None:
-    """The file's name, unless the file was deleted or replaced after it was mapped."""
-    end = found.address + found.size + -found.size % mmap.PAGESIZE
+def _path_of(content: NDArray[np.uint8], filename: str | None) -> str | None:
+    """The name of a map's file, unless the file was deleted or replaced after it was mapped."""
+    start, size = content.ctypes.data, content.size + -content.size % mmap.PAGESIZE
     with suppress(OSError):  # only Linux tells
-        current = os.readlink(f"/proc/self/map_files/{found.address:x}-{end:x}")
+        current = os.readlink(f"/proc/self/map_files/{start:x}-{start + size:x}")
         # The user's name for it may be a link that leads to the right place on each node.
-        if found.filename is None or os.path.realpath(found.filename) != current:
+        if filename is None or os.path.realpath(filename) != current:
             return None if current.endswith(" (deleted)") else current
-    return found.filename
+    return filename

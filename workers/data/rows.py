@@ -43,11 +43,13 @@ def collate(name: str, rows: Sequence[Mapping[str, Any]]) -> NDArray[Any]:
         raise KeyError(f"Some rows have the field {name!r} and others lack it.") from None
     if all(isinstance(field, Mapping) for field in fields):
         return np.fromiter(fields, object, len(fields)).view(Records)
-    # NumPy finds the array in another library's tensor or image only when given it alone.
-    return to_array(name, [f if isinstance(f, _STACKABLE) else _unboxed(name, f) for f in fields])
+    # NumPy converts another library's tensor or image only on its own, not inside a list.
+    return to_array(
+        name, [f if isinstance(f, _STACKABLE) else _array_or_object(name, f) for f in fields]
+    )
 
 
-def _unboxed(name: str, field: Any) -> Any:
+def _array_or_object(name: str, field: Any) -> Any:
     """An object that is no array, such as a time or a mark for a gap, stays as it is."""
     array = to_array(name, field)
     return field if array.dtype.hasobject and not array.ndim else array

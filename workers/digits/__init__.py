@@ -8,9 +8,9 @@ import numpy as np
 
 from parameter_server import optim
 from tapes import nn
-from workers import Job
-from workers.data.datasets import Arrays
+from workers.data.columns import Arrays
 from workers.data.formats.table import find_column
+from workers.job import Job
 
 __all__ = ["job"]
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.data.columns import is_instance
-from workers.data.formats.table import FileTable, loosely
+from workers.data.formats.table import FileTable, fold_name
 from workers.tabular.outliers import find_bounds, find_usual_range
 
 MOST_CATEGORIES = 10_000
@@ -22,6 +22,7 @@ _VALUES_AT_ONCE = 2**20
 _SAMPLED_ROWS = 100_000
 _NAN = "nan"  # what NumPy makes of a NaN in a list of strings
 _IDENTIFIER = re.compile(r"(.* )?id|index|row( ?(id|number))?|unnamed: 0|column 1")
+_AS_MISSING = "Such values count as missing"
 _DAYS_IN_CYCLES = (365.2425, 7, 1)
 
 
@@ -29,6 +30,12 @@ def chunks(column: NDArray[Any], rows: NDArray[np.int64]) -> Iterator[NDArray[An
     """Those rows a few at a time, so that a memory-mapped column is never loaded whole."""
     step = max(1, _VALUES_AT_ONCE // max(1, math.prod(column.shape[1:])))
     return (column[rows[start : start + step]] for start in range(0, len(rows), step))
+
+
+def _rows_where(column: NDArray[Any], test: Callable[[NDArray[Any]], Any]) -> NDArray[np.intp]:
+    """The rows in which any value passes the test."""
+    parts = chunks(column, np.arange(len(column)))
+    return np.flatnonzero(np.concatenate([test(x).reshape(len(x), -1).any(axis=1) for x in parts]))
 
 
 def label_of(value: Any) -> str | None:
@@ -75,12 +82,12 @@ class Vocabulary:
 
     @staticmethod
     def _key(label: str) -> str | float:
-        return float(label) if re.fullmatch(r"[-+]?\d{1,15}(\.\d*)?", label) else loosely(label)
+        return float(label) if re.fullmatch(r"[-+]?\d{1,15}(\.\d*)?", label) else fold_name(label)
 
 
 @dataclass(frozen=True)
 class NumericFeature:
-    """Numbers or dates, standardised. A missing one becomes the mean, and raises a flag.
+    """Numbers or dates, standardised. A missing one becomes the mean, with an indicator input.
 
     A number outside the `bounds` counts as missing.
     """
@@ -99,7 +106,7 @@ class NumericFeature:
     def check(self, column: NDArray[Any], table: FileTable) -> None:
         """Refuse a later file's column if it is not like the training file's."""
         fits = column.dtype.kind in ("M" if self.kind == "date" else "biufm")
-        is_wide = self.kind == "number" and isinstance(column.flat[0], int)  # see readers.columns
+        is_wide = self.kind == "number" and isinstance(column.flat[0], int)  # see workers.data.gaps
         if not (fits or is_wide) and label_of(column.flat[0]) is not None:
             raise ValueError(
                 f"Column {self.name!r} held {self.kind}s in training, but holds values such as "
@@ -110,23 +117,23 @@ class NumericFeature:
                 f"Column {self.name!r} has {width} values a row, but had {len(self.mean)}."
             )
         refuse_infinities(self.name, column, table)
-        _note_sentinels(self.name, column, self.bounds, table)
-        parts = (_quantities(x, self.kind) for x in chunks(column, np.arange(table.rows)))
-        if far := sum(int((abs(self._standard(x)) > _FAR).any(axis=1).sum()) for x in parts):
+        note_outliers(self.name, column, self.bounds, table, _AS_MISSING)
+        if far := _rows_where(column, lambda x: abs(self._standard(x, None)) > _FAR).size:
             table.notes.append(
                 f"Column {self.name!r} is over {_FAR} deviations from its training mean in {far:,} "
                 "of its rows, where the model can only extrapolate."
             )
 
     def encode(self, column: NDArray[Any]) -> NDArray[np.float32]:
-        standard = self._standard(_quantities(column, self.kind, self.bounds))
+        standard = self._standard(column, self.bounds)
         is_missing = np.isnan(standard)
         standard[is_missing] = 0
         flags = [is_missing.any(axis=1, keepdims=True)] if self.missing else []
         return np.concatenate([standard, *flags], axis=1, dtype=np.float32)
 
-    def _standard(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        """What never varied has taught the model nothing, so it is always 0."""
+    def _standard(self, column: NDArray[Any], bounds: list[float] | None) -> NDArray[np.float64]:
+        """A value that was constant in training is always 0: the model learned nothing of it."""
+        values = _quantities(column, self.kind, bounds)
         deviation = np.where(self.deviation, self.deviation, np.inf)
         with np.errstate(over="ignore"):
             return (values - self.mean) / deviation
@@ -176,10 +183,6 @@ class CategoricalFeature:
         return text + (f", {self.missing:,} missing" if self.missing else "")
 
 
-def restore_column(stored: dict[str, Any]) -> NumericFeature | CategoricalFeature:
-    return CategoricalFeature(**stored) if stored["kind"] == "text" else NumericFeature(**stored)
-
-
 def learn_column(
     name: str, table: FileTable, rows: NDArray[np.int64], *, as_text: bool
 ) -> NumericFeature | CategoricalFeature | str:
@@ -191,7 +194,7 @@ def learn_column(
     if column.dtype.kind not in "biufmM":
         raise ValueError(f"Column {name!r} holds {column.dtype}. Pass --ignore {name!r}.")
     refuse_infinities(name, column, table)
-    if column.ndim == 1 and _IDENTIFIER.fullmatch(loosely(name)):
+    if column.ndim == 1 and _IDENTIFIER.fullmatch(fold_name(name)):
         values = column[rows]
         is_whole = column.dtype.kind in "iuf" and bool((values % 1 == 0).all())
         # A first column without a name numbers the rows only if it has hardly any gaps.
@@ -199,36 +202,20 @@ def learn_column(
         if is_whole and len(np.unique(values)) == len(rows) and (is_dense or name != "column_1"):
             return "an identifier"
     bounds = find_bounds(_sample(column, rows)) if column.dtype.kind in "iuf" else None
-    _note_sentinels(name, column, bounds, table)
+    note_outliers(name, column, bounds, table, _AS_MISSING)
     outcome = "They are kept, and may flatten the rest; if they stand for no value, empty them"
-    note_outliers(name, column, rows, table, outcome, bounds)
-    measure = learn_measure(name, column, rows, bounds)
-    if not any(measure.deviation) and measure.missing in (0, len(rows)):
-        return "empty" if measure.missing else "constant"
-    return measure
+    note_outliers(name, column, usual_range(column, rows, bounds), table, outcome, bounds)
+    feature = learn_numeric(name, column, rows, bounds)
+    if not any(feature.deviation) and feature.missing in (0, len(rows)):
+        return "empty" if feature.missing else "constant"
+    return feature
 
 
-def note_outliers(
-    name: str,
-    column: NDArray[Any],
-    rows: NDArray[np.int64],
-    table: FileTable,
-    outcome: str,
-    bounds: list[float] | None = None,
-) -> None:
-    """Report the values far from those in `rows`, but for the sentinels outside `bounds`."""
-    usual = column.dtype.kind in "iufM" and find_usual_range(_sample(column, rows, bounds))
-    if usual and (found := _cite_outside(column, usual, table, bounds)):
-        table.notes.append(f"Column {name!r} has outliers in {found}. {outcome}.")
-
-
-def _note_sentinels(
-    name: str, column: NDArray[Any], bounds: list[float] | None, table: FileTable
-) -> None:
-    if bounds and (found := _cite_outside(column, bounds, table)):
-        table.notes.append(
-            f"Column {name!r} has outliers in {found}. Such values count as missing."
-        )
+def usual_range(
+    column: NDArray[Any], rows: NDArray[np.int64], bounds: list[float] | None = None
+) -> list[float] | None:
+    """Outside it, a value is far from those in `rows`. Sentinels outside `bounds` do not count."""
+    return find_usual_range(_sample(column, rows, bounds)) if column.dtype.kind in "iufM" else None
 
 
 def _sample(
@@ -243,22 +230,29 @@ def _magnitudes(column: NDArray[Any], bounds: list[float] | None) -> NDArray[np.
     return _quantities(column, "number", bounds)[:, : math.prod(column.shape[1:])]
 
 
-def _cite_outside(
-    column: NDArray[Any], limits: list[float], table: FileTable, bounds: list[float] | None = None
-) -> str | None:
-    """How many rows have a value outside `limits` but within `bounds`, and the first of them."""
-    parts = (_magnitudes(x, bounds) for x in chunks(column, np.arange(len(column))))
-    rows = np.flatnonzero(np.concatenate([_outside(x, limits).any(axis=1) for x in parts]))
-    if not rows.size:
-        return None
-    first = column[rows[:1]].reshape(1, -1)
-    value = first[_outside(_magnitudes(first, bounds), limits)][0]
-    shown = value if column.dtype.kind == "M" else f"{value:g}"
-    return f"{rows.size:,} row(s), such as {shown} in {table.locate(int(rows[0]))}"
+def note_outliers(
+    name: str,
+    column: NDArray[Any],
+    limits: list[float] | None,
+    table: FileTable,
+    outcome: str,
+    bounds: list[float] | None = None,
+) -> None:
+    """Note how many rows have a value outside `limits` but within `bounds`, and the first."""
+    if not limits:
+        return
+    if (rows := _rows_where(column, lambda x: _outside(_magnitudes(x, bounds), limits))).size:
+        first = column[rows[:1]].reshape(1, -1)
+        value = first[_outside(_magnitudes(first, bounds), limits)][0]
+        shown = value if column.dtype.kind == "M" else f"{value:g}"
+        table.notes.append(
+            f"Column {name!r} has outliers in {rows.size:,} row(s), such as {shown} in "
+            f"{table.locate(int(rows[0]))}. {outcome}."
+        )
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def learn_measure(
+def learn_numeric(
     name: str, column: NDArray[Any], rows: NDArray[np.int64], bounds: list[float] | None = None
 ) -> NumericFeature:
     kind: Literal["number", "date"] = "date" if column.dtype.kind == "M" else "number"
@@ -280,16 +274,9 @@ def learn_measure(
 
 
 def refuse_infinities(name: str, column: NDArray[Any], table: FileTable) -> None:
-    if column.dtype.kind != "f":
-        return
-    start = 0
-    for chunk in chunks(column, np.arange(len(column))):
-        if (is_infinite := np.isinf(chunk)).any():
-            where = table.locate(start + int(np.nonzero(is_infinite)[0][0]))
-            raise ValueError(
-                f"Column {name!r} is infinite in {where}. Correct it or leave it empty."
-            )
-        start += len(chunk)
+    if column.dtype.kind == "f" and (rows := _rows_where(column, np.isinf)).size:
+        where = table.locate(int(rows[0]))
+        raise ValueError(f"Column {name!r} is infinite in {where}. Correct it or leave it empty.")
 
 
 def _learn_category(name: str, counts: Counter[str | None]) -> CategoricalFeature | str:

@@ -8,47 +8,49 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.data.datasets import Arrays, Columns, Dataset, as_dataset
-from workers.data.formats.files import naming, read_table, table_of
-from workers.data.formats.table import FileTable, Options, find_column, some_of
-from workers.tabular.columns import UNKNOWN, CategoricalFeature, NumericFeature, restore_column
-from workers.tabular.targets import Classes, Quantity, labelled_rows, restore_target
+from workers.data.columns import Arrays
+from workers.data.datasets import Columns, Dataset, as_dataset
+from workers.data.formats.files import naming, read_table
+from workers.data.formats.table import FileTable, Options, find_column, some_of, table_of
+from workers.tabular.columns import UNKNOWN, CategoricalFeature, NumericFeature
+from workers.tabular.targets import TASKS, Target, labelled_rows
 
 Recipe = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Encoder:
-    measures: list[NumericFeature]
-    categories: list[CategoricalFeature]
-    target: Classes | Quantity
+    """From raw columns to a batch, as a recipe says."""
+
+    numeric: list[NumericFeature]
+    categorical: list[CategoricalFeature]
+    target: Target
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Encoder":
         if recipe["version"] != 1:
             raise ValueError("This run was made by a newer Tapefleet. Upgrade to use it.")
-        columns = [restore_column(stored) for stored in recipe["columns"]]
         return cls(
-            [column for column in columns if isinstance(column, NumericFeature)],
-            [column for column in columns if isinstance(column, CategoricalFeature)],
-            restore_target(recipe["target"]),
+            [NumericFeature(**each) for each in recipe["columns"] if each["kind"] != "text"],
+            [CategoricalFeature(**each) for each in recipe["columns"] if each["kind"] == "text"],
+            TASKS[recipe["target"]["task"]](**recipe["target"]),
         )
 
     @property
     def features(self) -> list[NumericFeature | CategoricalFeature]:
-        return [*self.measures, *self.categories]
+        return [*self.numeric, *self.categorical]
 
     @cached_property
     def offsets(self) -> NDArray[np.int64]:
         """Where each column's rows start in the one embedding table, then the table's size."""
-        return np.cumsum([0, *(len(column.labels) + 1 for column in self.categories)])
+        return np.cumsum([0, *(len(column.labels) + 1 for column in self.categorical)])
 
     def __call__(self, raw: Arrays) -> Arrays:
         batch: Arrays = {}
-        if self.measures:
-            batch["numbers"] = np.hstack([c.encode(raw[c.name]) for c in self.measures])
-        if self.categories:
-            codes = np.column_stack([c.encode(raw[c.name]) for c in self.categories])
+        if self.numeric:
+            batch["numbers"] = np.hstack([c.encode(raw[c.name]) for c in self.numeric])
+        if self.categorical:
+            codes = np.column_stack([c.encode(raw[c.name]) for c in self.categorical])
             batch["categories"] = codes - UNKNOWN + self.offsets[:-1]
         if self.target.name in raw:
             batch["target"] = self.target.encode(raw[self.target.name])
@@ -56,10 +58,9 @@ class Encoder:
 
     def rows_of(self, raw: Arrays, rows: NDArray[np.int64]) -> Dataset:
         """Those rows encoded: now if they are in memory, else a batch at a time."""
-        source = Columns(raw)
-        return (
-            _Encoded(self, source, rows) if source.columns is None else Columns(self(source[rows]))
-        )
+        if (source := Columns(raw)).columns is None:
+            return _Encoded(self, source, rows)
+        return Columns(self(source[rows]))
 
 
 @dataclass(frozen=True)
@@ -85,14 +86,15 @@ def read_new_rows(
     options = replace(
         options,
         kinds={column.name: column.kind for column in needed},
-        habits=recipe["habits"],
+        dialect=recipe["habits"],
         missing=[*trained["missing"], *options.missing],
         text=[*trained["text"], *options.text],
         header_line=0 if is_headless else options.header_line,
     )
     if is_file := isinstance(data, str | os.PathLike):
         table = read_table(data, options)
-        if trained["decimal"] == "," and table.habits.get("decimal") == "." and not options.decimal:
+        has_point = table.dialect.get("decimal") == "."
+        if trained["decimal"] == "," and has_point and not options.decimal:
             table.notes.append(
                 "Training was given --decimal , but this file is read with a decimal point. If its "
                 "1.799 is 1799, pass --decimal , again."
@@ -113,7 +115,7 @@ def read_new_rows(
 
 
 def _interpret_objects(table: FileTable, options: Options) -> None:
-    """Read as a file's cells the text and Python objects in columns of known numbers or dates."""
+    """Parse text and Python objects in numeric and date columns, as a CSV file's cells are."""
     import pyarrow as pa  # which workers have no use for
 
     from workers.data.formats.text.cells import Cells
@@ -131,6 +133,6 @@ def _match_names(table: FileTable, names: list[str]) -> None:
     if absent := [name for name in names if found[name] is None]:
         raise ValueError(f"It lacks columns that the model was trained with: {some_of(absent)}.")
     if len(set(found.values())) < len(names):
-        twins = [name for name in names if list(found.values()).count(found[name]) > 1]
-        raise ValueError(f"It has one column for {some_of(twins)}, which differed in training.")
+        merged = [name for name in names if list(found.values()).count(found[name]) > 1]
+        raise ValueError(f"It has one column for {some_of(merged)}, which differed in training.")
     table.columns = {name: table.columns[str(found[name])] for name in names}

@@ -10,13 +10,13 @@ import numpy as np
 
 from parameter_server import optim
 from tapes import nn
-from workers import Best, Job
-from workers.data.datasets import Arrays
+from workers.data.columns import Arrays
 from workers.data.formats.files import for_python, keywords_for_flags
 from workers.data.formats.table import Options
+from workers.job import Best, Job
 from workers.tabular.encoding import Encoder, Recipe, read_new_rows
-from workers.tabular.split import TrainingFile
-from workers.tabular.targets import Classes
+from workers.tabular.split import training_data
+from workers.tabular.targets import Classification
 
 _ROWS_AT_ONCE = 4096
 
@@ -29,12 +29,12 @@ class TableNetwork(nn.Module):
         encoder, width = Encoder.of(recipe), recipe["sizes"]["embedding"]
         self._target = encoder.target
         self._read = partial(read_new_rows, recipe, options=Options(), labelled=False)
-        inputs = sum(column.width for column in encoder.measures)
-        if encoder.categories:
+        inputs = sum(column.width for column in encoder.numeric)
+        if encoder.categorical:
             self.embedding = nn.Embedding(int(encoder.offsets[-1]), width)
-            # From zero, a category counts only as far as the data has shown that it should.
+            # Starting at zero, a category has no effect until the data gives it one.
             self.embedding.weight.data = np.zeros(self.embedding.weight.shape, np.float32)
-            inputs += width * len(encoder.categories)
+            inputs += width * len(encoder.categorical)
         widths = [inputs, *recipe["hidden"]]
         layers: list[nn.Module] = []
         for before, after in pairwise(widths):
@@ -58,14 +58,14 @@ class TableNetwork(nn.Module):
         chunks = np.array_split(np.arange(len(rows)), math.ceil(len(rows) / _ROWS_AT_ONCE))
         parts = [self._target.predict(self, rows[chunk]) for chunk in chunks]
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        if isinstance(self._target, Classes):
+        if isinstance(self._target, Classification):
             columns["prediction"] = self._target.as_read(columns["prediction"])
         return columns
 
 
 def choose_sizes(encoder: Encoder, rows: int) -> dict[str, int]:
-    """The recipe keeps these, so that a stored run outlives any change to the choice."""
-    most = max((len(column.labels) for column in encoder.categories), default=0)
+    """The recipe keeps these, so that a later release's choice cannot change a stored run."""
+    most = max((len(column.labels) for column in encoder.categorical), default=0)
     batch_size = min(1024, max(32, 2 ** round(math.log2(rows / 64))))
     return {
         "embedding": min(16, max(4, math.ceil(math.sqrt(most)))),
@@ -85,16 +85,15 @@ def job(
     patience: int | None = None,
 ) -> Job:
     """The job that a recipe describes. It opens the data file only once rows are asked for."""
-    encoder, data = Encoder.of(recipe), TrainingFile(recipe)
-    sizes = recipe["sizes"]
+    encoder, data, sizes = Encoder.of(recipe), training_data(recipe), recipe["sizes"]
     return Job(
         model=TableNetwork(recipe, dropout),
         loss=encoder.target.loss,
         metrics=encoder.target.metrics,
         predict=encoder.target.predict,
         optimizer=optim.AdamW(lr, weight_decay=weight_decay),
-        train=data.part("train"),
-        validation=data.part("validation"),
+        train=data["train"],
+        validation=data["validation"],
         batch_size=sizes["batch_size"],
         epochs=sizes["epochs"],
         best=Best("loss", "min", sizes["patience"] if patience is None else patience),

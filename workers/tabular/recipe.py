@@ -1,4 +1,4 @@
-"""Looks at a table once and writes down all that its job needs, as plain JSON values."""
+"""A recipe: all that a table's job needs, learned from one reading and stored as plain JSON."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from workers.data.formats.table import (
     Options,
     as_list,
     find_column,
-    loosely,
+    fold_name,
     require_column,
 )
 from workers.tabular.columns import learn_column
@@ -22,7 +22,7 @@ from workers.tabular.split import content_hash, split_rows
 from workers.tabular.targets import TASKS, choose_task, labelled_rows, learn_target
 
 _MOST_DESCRIBED = 200
-_HABITS = ("encoding", "decimal", "date_order")
+_DIALECT = ("encoding", "decimal", "date_order")
 
 
 def plan(
@@ -41,7 +41,7 @@ def plan(
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
-            f"A run goes back to its table, so plan needs a file, not a {type(path).__name__}. "
+            f"A run reads its table again, so plan needs a file, not a {type(path).__name__}. "
             "Save the table first, as with frame.to_parquet(path)."
         )
     if task not in (None, *TASKS):
@@ -59,14 +59,15 @@ def plan(
         raise ValueError(f"{path} is a pipe, and training reads its data twice. Save it as a file.")
     table = read_table(path, options)
     with naming(path):
-        learned = _learn(table, options, require_column(target, table.columns), task, holdout, seed)
-    habits = {name: reading.get(name) or table.habits.get(name) for name in _HABITS}
+        learned = _learn(table, options, task, holdout, seed)
+    dialect = {name: reading.get(name) or table.dialect.get(name) for name in _DIALECT}
     recipe = {
         "version": 1,
         "path": str(file),
         "sha256": content_hash(file),
-        "options": asdict(options),
-        "habits": {name: habit for name, habit in habits.items() if habit},
+        # The stored format calls a dialect "habits".
+        "options": {"habits" if k == "dialect" else k: v for k, v in asdict(options).items()},
+        "habits": {name: value for name, value in dialect.items() if value},
         "hidden": [int(width) for width in widths],
         "seed": seed,
         "notes": table.notes,
@@ -76,20 +77,16 @@ def plan(
 
 
 def _learn(
-    table: FileTable,
-    options: Options,
-    name: str,
-    task: str | None,
-    holdout: float | None,
-    seed: int,
+    table: FileTable, options: Options, task: str | None, holdout: float | None, seed: int
 ) -> Recipe:
+    name = require_column(str(options.target), table.columns)
     rows = labelled_rows(name, table)
     task = choose_task(name, table, rows, task)
     training, held_out = split_rows(table.columns[name], rows, task, holdout, seed)
     target = learn_target(name, table, training, task)
     as_text = {find_column(other, table.columns) for other in options.text}
     # Sorted, so that neither the order of a file's columns nor their case changes the model.
-    others = sorted(table.columns.keys() - {name}, key=lambda other: (loosely(other), other))
+    others = sorted(table.columns.keys() - {name}, key=lambda other: (fold_name(other), other))
     found = {
         other: learn_column(other, table, training, as_text=other in as_text) for other in others
     }

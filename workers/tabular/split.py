@@ -2,15 +2,16 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.data.datasets import Arrays, Dataset, as_dataset
+from workers.data.columns import Arrays
+from workers.data.datasets import Dataset, as_dataset
 from workers.data.formats.files import read_table
 from workers.data.formats.limits import MEBIBYTE
 from workers.data.formats.npy import array_files
@@ -21,6 +22,7 @@ from workers.tabular.encoding import Encoder, Recipe
 from workers.tabular.targets import labelled_rows
 
 MOST_HELD_OUT = 100_000
+_PARTS = "train", "validation"
 # Without it, data that was made by default_rng(seed) would be split by its values.
 _SPLIT_STREAM = int.from_bytes(b"split")
 
@@ -55,67 +57,51 @@ def split_rows(
     quotas = np.minimum(np.rint(share * sizes), sizes - 1)
     is_held = np.arange(len(rows)) - (np.cumsum(sizes) - sizes)[groups] < quotas[groups]
     if not is_held.any():
+        classes = f" in {len(sizes):,} classes, such as {str(target[rows[0]])!r}"
         raise ValueError(
-            f"Too few rows to hold any out: {len(rows):,}"
-            + (
-                f" in {len(sizes):,} classes, such as {str(target[rows[0]])!r}."
-                if task == "classification"
-                else "."
-            )
-            + " Add rows, raise --holdout, or check --target and --task."
+            f"Too few rows to hold any out: {len(rows):,}{classes * (task == 'classification')}. "
+            "Add rows, raise --holdout, or check --target and --task."
         )
     return np.sort(rows[~is_held]), np.sort(rows[is_held])
 
 
-class TrainingFile:
-    """Reads the file only when rows are wanted, so a trained model can be rebuilt without it."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-
-    def part(self, name: str) -> Dataset:
-        return _Deferred(self._recipe["split"][name], lambda: self._parts[name])
-
-    @cached_property
-    def _parts(self) -> dict[str, Dataset]:
-        recipe = self._recipe
-        path, encoder = Path(recipe["path"]), Encoder.of(recipe)
-        if path.exists() and content_hash(path) != recipe["sha256"]:
-            raise ValueError(f"{path} has changed since this run began. Restore it, or train anew.")
-        target = encoder.target
-        # The recipe decides how the file is read, whatever a later release would make of it.
-        options = replace(
-            Options(**recipe["options"]),
-            kinds={column.name: column.kind for column in (target, *encoder.features)},
-            habits=recipe["habits"],
-        )
-        table = read_table(path, options)
-        rows = labelled_rows(target.name, table)
-        holdout, seed = recipe["split"]["holdout"], recipe["seed"]
-        parts = split_rows(table.columns[target.name], rows, target.task, holdout, seed)
-        used = {
-            name: table.columns[name] for name in (target.name, *(c.name for c in encoder.features))
-        }
-        return {
-            "train": encoder.rows_of(used, parts[0]),
-            "validation": encoder.rows_of(used, parts[1]),
-        }
+def training_data(recipe: Recipe) -> dict[str, Dataset]:
+    """The file is read only when rows are wanted, so a trained model can be rebuilt without it."""
+    load = cache(partial(_read_parts, recipe))
+    return {part: _Deferred(part, recipe["split"][part], load) for part in _PARTS}
 
 
+def _read_parts(recipe: Recipe) -> dict[str, Dataset]:
+    path, encoder = Path(recipe["path"]), Encoder.of(recipe)
+    if path.exists() and content_hash(path) != recipe["sha256"]:
+        raise ValueError(f"{path} has changed since this run began. Restore it, or train anew.")
+    target = encoder.target
+    # The recipe decides how the file is read, whatever a later release would make of it.
+    stored = {name: value for name, value in recipe["options"].items() if name != "habits"}
+    stored["kinds"] = {column.name: column.kind for column in (target, *encoder.features)}
+    table = read_table(path, Options(**stored, dialect=recipe["habits"]))
+    rows = labelled_rows(target.name, table)
+    holdout, seed = recipe["split"]["holdout"], recipe["seed"]
+    parts = split_rows(table.columns[target.name], rows, target.task, holdout, seed)
+    return {n: encoder.rows_of(table.columns, part) for n, part in zip(_PARTS, parts, strict=True)}
+
+
+@dataclass(frozen=True, eq=False)
 class _Deferred(Dataset):
-    def __init__(self, length: int, load: Callable[[], Dataset]) -> None:
-        self._length, self._load = length, load
+    part: str
+    length: int
+    load: Callable[[], dict[str, Dataset]]
 
     @property
     def columns(self) -> Arrays | None:
-        return self._load().columns
+        return self.load()[self.part].columns
 
     def __len__(self) -> int:
-        return self._length
+        return self.length
 
     def __getitem__(self, indices: NDArray[np.int64]) -> Arrays:
-        return self._load()[indices]
+        return self.load()[self.part][indices]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Workers get the rows themselves, as their nodes may lack the file."""
-        return as_dataset, (self._load(),)
+        return as_dataset, (self.load()[self.part],)

@@ -4,16 +4,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 import tapes
 from tapes import nn
-from workers.data.columns import to_array
-from workers.data.datasets import Arrays
-from workers.data.formats.table import FileTable, Kind, loosely, some_of
+from workers.data.columns import Arrays, to_array
+from workers.data.formats.table import FileTable, Kind, fold_name, some_of
 from workers.tabular.columns import (
     MOST_CATEGORIES,
     UNKNOWN,
@@ -21,17 +20,17 @@ from workers.tabular.columns import (
     Vocabulary,
     count_labels,
     label_of,
-    learn_measure,
+    learn_numeric,
     note_outliers,
     refuse_infinities,
+    usual_range,
 )
 
-TASKS = ("classification", "regression")
 _MOST_NUMBERED_CLASSES = 20
 
 
 @dataclass(frozen=True)
-class Classes:
+class Classification:
     name: str
     task: Literal["classification"]
     kind: Kind
@@ -74,9 +73,8 @@ class Classes:
         """Predicted spellings as the values that reading them gives."""
         if self.kind == "text":
             return predicted
-        return to_array(self.name, list(map(_number, self.labels)))[
-            Vocabulary(self.spellings).codes(predicted)
-        ]
+        numbers = to_array(self.name, list(map(_number, self.labels)))
+        return numbers[Vocabulary(self.spellings).codes(predicted)]
 
     def baseline(self, column: NDArray[Any]) -> dict[str, float]:
         return {"accuracy": float(np.mean(self.encode(column) == self.commonest))}
@@ -92,7 +90,7 @@ class Classes:
 
 
 @dataclass(frozen=True)
-class Quantity:
+class Regression:
     """The model learns the standardised value. All that it reports is in the target's units."""
 
     name: str
@@ -100,10 +98,7 @@ class Quantity:
     kind: Kind
     mean: float
     deviation: float
-
-    @property
-    def outputs(self) -> int:
-        return 1
+    outputs: ClassVar[int] = 1
 
     def check(self, column: NDArray[Any], rows: NDArray[np.int64], table: FileTable) -> None:
         NumericFeature(self.name, "number", [self.mean], [self.deviation], 0).check(column, table)
@@ -142,8 +137,8 @@ class Quantity:
         return self.deviation * math.sqrt(np.square(errors, dtype=np.float64).mean())
 
 
-def restore_target(stored: dict[str, Any]) -> Classes | Quantity:
-    return Classes(**stored) if stored["task"] == "classification" else Quantity(**stored)
+Target = Classification | Regression
+TASKS: dict[str, type[Target]] = {"classification": Classification, "regression": Regression}
 
 
 def labelled_rows(name: str, table: FileTable) -> NDArray[np.int64]:
@@ -183,16 +178,14 @@ def choose_task(name: str, table: FileTable, rows: NDArray[np.int64], asked: str
     return asked or ("classification" if are_classes else "regression")
 
 
-def learn_target(
-    name: str, table: FileTable, rows: NDArray[np.int64], task: str
-) -> Classes | Quantity:
+def learn_target(name: str, table: FileTable, rows: NDArray[np.int64], task: str) -> Target:
     column = table.columns[name]
     if task == "regression":
-        measure = learn_measure(name, column, rows)
+        feature = learn_numeric(name, column, rows)
         outcome = "In a target they drown the other values: correct or empty any that are wrong"
-        note_outliers(name, column, rows, table, outcome)
-        if measure.deviation[0] > 0:
-            return Quantity(name, "regression", "number", measure.mean[0], measure.deviation[0])
+        note_outliers(name, column, usual_range(column, rows), table, outcome)
+        if feature.deviation[0] > 0:
+            return Regression(name, "regression", "number", feature.mean[0], feature.deviation[0])
     elif len(counts := count_labels(_as_labels(column), rows)) > 1:
         if len(counts) > MOST_CATEGORIES:
             raise ValueError(
@@ -200,7 +193,7 @@ def learn_target(
             )
         is_text = column.dtype.kind in "OSU"
         labels = sorted(map(str, counts), key=str if is_text else _number)
-        _note_near_twins(labels, table)
+        _note_similar_labels(labels, table)
         written = {
             label_of(int(value) if isinstance(value, bool) else value): text
             for value, text in table.spellings.items()
@@ -210,16 +203,16 @@ def learn_target(
         spellings = [written.get(label, label) for label in labels]
         commonest = labels.index(max(labels, key=counts.__getitem__))
         kind: Kind = "text" if is_text else "number"
-        return Classes(name, "classification", kind, labels, spellings, commonest)
+        return Classification(name, "classification", kind, labels, spellings, commonest)
     raise ValueError(f"The target {name!r} is the same in every training row: nothing to learn.")
 
 
-def _note_near_twins(labels: list[str], table: FileTable) -> None:
+def _note_similar_labels(labels: list[str], table: FileTable) -> None:
     """Yes and yes may be one class mistyped, but A and a may be two letters."""
     first: dict[str, str] = {}
     for label in labels:
-        if (twin := first.setdefault(loosely(label), label)) != label:
-            table.notes.append(f"{twin!r} and {label!r} are taken as different classes.")
+        if (other := first.setdefault(fold_name(label), label)) != label:
+            table.notes.append(f"{other!r} and {label!r} are taken as different classes.")
             return
 
 

@@ -1,1 +1,1 @@
-"""File formats. `files.read` picks one by content."""
+"""File formats. `files.READERS` lists them, and says how to add one."""

@@ -1,24 +1,34 @@
 """From a path to its columns. The content, not the extension, tells the format."""
 
 import os
+import pkgutil
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from workers.data.datasets import Arrays, Columns
+from workers.data.columns import Arrays
 from workers.data.formats.idx import is_idx, read_idx
 from workers.data.formats.limits import unpacked_bytes
-from workers.data.formats.npy import read_folder, read_npy, read_npz
+from workers.data.formats.npy import read_folder
 from workers.data.formats.table import FileTable, Options
 
+# The bytes that a file starts with, and its reader in this package. To add a format, write a module
+# with a function `(path: Path, options: Options) -> FileTable` and list it here. It is imported
+# only when a file needs it, and raises ValueError for bad content.
+READERS = {
+    b"\x93NUMPY": "npy:read_npy",
+    b"PK\x03\x04": "npy:read_npz",
+    b"PK\x05\x06": "npy:read_npz",  # an empty archive
+    b"PAR1\x15": "parquet:read_parquet",
+}
 _FLAG = re.compile(r" --(delimiter|encoding|decimal|date-order|header-line|missing|text|ignore)\b")
 _NOT_READ = {
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "a pickle, which can run code",
     (b"\xd0\xcf\x11\xe0",): "an Excel workbook",
     (b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "compressed with something other than gzip",
-    (b"PAR1\x15", b"PK\x03\x04", b"\x93NUMPY"): "a binary table inside a gzip file or a pipe",
+    tuple(READERS): "a binary table inside a gzip file or a pipe",
     (b"[{", b'{"', b"[\n", b"{\n"): "JSON",
 }
 
@@ -39,16 +49,7 @@ def read(
 
     Whatever had to be skipped or assumed on the way is reported as a warning.
     """
-    options = Options(
-        delimiter=delimiter,
-        encoding=encoding,
-        decimal=decimal,
-        date_order=date_order,
-        header_line=header_line,
-        missing=missing,
-        text=text,
-        ignore=ignore,
-    )
+    options = Options(delimiter, encoding, decimal, date_order, header_line, missing, text, ignore)
     with keywords_for_flags():
         table = read_table(path, options)
     for note in table.notes:
@@ -57,7 +58,7 @@ def read(
 
 
 def for_python(message: str) -> str:
-    """A message that names a flag, for a caller who has no command line to put it on."""
+    """If the message names a command-line flag, add the Python keyword for it."""
     if flag := _FLAG.search(message):
         keyword = flag[1].replace("-", "_")
         return f"{message} (In Python: workers.readers.read(path, {keyword}=...).)"
@@ -86,7 +87,7 @@ def read_table(path: str | os.PathLike[str], options: Options) -> FileTable:
 
 @contextmanager
 def naming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Put the file's name before any complaint about its content."""
+    """Put the file's name before any error about its content."""
     try:
         yield
     except ValueError as error:
@@ -95,29 +96,20 @@ def naming(path: str | os.PathLike[str]) -> Iterator[None]:
 
 def _read_format(path: Path, options: Options) -> FileTable:
     if path.is_dir():
-        return table_of(read_folder(path), options)
+        return read_folder(path, options)
     if path.is_file():  # A pipe can be read only once.
         with path.open("rb") as stream:
-            magic = stream.read(6)
-        if magic.startswith(b"\x93NUMPY"):
-            return table_of(read_npy(path), options)
-        if magic.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            return table_of(read_npz(path), options)
-        if magic.startswith(b"PAR1\x15"):
-            from workers.data.formats.parquet import read_parquet
-
-            return read_parquet(path, options)
-    content = unpacked_bytes(path)
+            start = stream.read(max(map(len, READERS)))
+        for magic, reader in READERS.items():
+            if start.startswith(magic):
+                table: FileTable = pkgutil.resolve_name(f"{__package__}.{reader}")(path, options)
+                return table
+    content = unpacked_bytes(path)  # IDX and text may also be gzipped or piped.
     if is_idx(content):
-        return table_of(read_idx(path, content), options)
+        return read_idx(path, content, options)
     for starts, what in _NOT_READ.items():
-        if content[:8].startswith(starts):
+        if content[:64].startswith(starts):
             raise ValueError(f"It is {what}, and is not read. Save it as CSV, Parquet or .npz.")
     from workers.data.formats.text.delimited import read_delimited
 
     return read_delimited(content, options)
-
-
-def table_of(arrays: Arrays, options: Options) -> FileTable:
-    columns = {name: arrays[name] for name in options.select(arrays)}
-    return FileTable(columns, len(Columns(columns or arrays)))

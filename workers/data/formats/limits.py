@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import math
 import mmap
 import zlib
 from pathlib import Path
@@ -46,6 +47,15 @@ def check_width(columns: int) -> None:
         raise ValueError(
             f"It has {columns:,} columns, and the limit is {MOST_COLUMNS:,}. "
             "Save data this wide as a matrix, in an .npz or .npy file."
+        )
+
+
+def check_shape(name: str, shape: tuple[int, ...], itemsize: int, size: int, exact: bool) -> None:
+    """Refuse a header whose shape needs more than `size` bytes or, if `exact`, fewer."""
+    if not (size if exact else 0) <= (claimed := math.prod(shape) * itemsize) <= size:
+        raise ValueError(
+            f"{name} claims the shape {shape}, {claimed:,} bytes, but holds {size:,}. "
+            "It is damaged or cut short."
         )
 
 

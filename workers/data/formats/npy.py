@@ -1,6 +1,5 @@
-"""NumPy's own formats. No header is believed until the bytes it promises are known to be there."""
+"""NumPy's own formats. Each header is checked against the file's size before it is used."""
 
-import math
 import tokenize
 import zipfile
 import zlib
@@ -11,31 +10,31 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from workers.data.datasets import Arrays
-from workers.data.formats.limits import MEBIBYTE, check_expansion
+from workers.data.formats.limits import MEBIBYTE, check_expansion, check_shape
+from workers.data.formats.table import FileTable, Options, table_of
 
 _LONGEST_HEADER = 4 * MEBIBYTE  # NumPy's own limit leaves room for only some 500 fields
 
 
 def array_files(folder: Path) -> list[Path]:
-    """The folder's .npy files, less the hidden twins that macOS leaves on foreign disks."""
+    """The folder's .npy files, without the hidden `._` files that macOS leaves on other disks."""
     files = (file for file in folder.iterdir() if not file.name.startswith("."))
     return sorted(file for file in files if file.suffix.lower() == ".npy")
 
 
-def read_folder(folder: Path) -> Arrays:
+def read_folder(folder: Path, options: Options) -> FileTable:
     if not (files := array_files(folder)):
         raise ValueError("The folder has no .npy files. For any other format, name the file.")
-    return {file.stem: _map(file) for file in files}
+    return table_of({file.stem: _map(file) for file in files}, options)
 
 
-def read_npy(path: Path) -> Arrays:
+def read_npy(path: Path, options: Options) -> FileTable:
     array = _map(path)
     fields = array.dtype.names
-    return {name: array[name] for name in fields} if fields else {path.stem: array}
+    return table_of({f: array[f] for f in fields} if fields else {path.stem: array}, options)
 
 
-def read_npz(path: Path) -> Arrays:
+def read_npz(path: Path, options: Options) -> FileTable:
     try:
         with zipfile.ZipFile(path) as archive:
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
@@ -45,9 +44,10 @@ def read_npz(path: Path) -> Arrays:
                     "any other archive."
                 )
             check_expansion(path.stat().st_size, sum(member.file_size for member in members))
-            return {member.filename[:-4]: _unpack(archive, member) for member in members}
+            arrays = {member.filename[:-4]: _unpack(archive, member) for member in members}
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
         raise ValueError(f"The archive is damaged, cut short or locked ({error}).") from error
+    return table_of(arrays, options)
 
 
 def _map(path: Path) -> NDArray[Any]:
@@ -76,9 +76,4 @@ def _check_header(stream: IO[bytes], name: str, size: int) -> None:
             f"{name} holds pickled Python objects, which can run code and are never loaded. "
             "Save numbers, or text with array.astype(str)."
         )
-    claimed, present = math.prod(shape) * max(dtype.itemsize, 1), size - stream.tell()
-    if not 0 <= claimed <= present:
-        raise ValueError(
-            f"{name} claims the shape {shape}, {claimed:,} bytes, but holds {present:,}. "
-            "It is damaged or cut short."
-        )
+    check_shape(name, shape, max(dtype.itemsize, 1), size - stream.tell(), exact=False)

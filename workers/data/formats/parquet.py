@@ -66,7 +66,7 @@ def _without_overflow(fine: NDArray[Any], coarse: NDArray[Any]) -> NDArray[Any]:
     rounded = fine.astype(coarse.dtype)
     turns = np.rint((coarse.view(np.int64) - rounded.view(np.int64)) / (2**64 / 1000))
     # Older pyarrow writes times before 1970 so that it is `coarse` that is one turn off. A real
-    # time one turn ahead is in whole microseconds, which leaves its mark on `fine`.
+    # time one turn ahead is in whole microseconds, which shows in the last digits of `fine`.
     is_old_arrow = (turns == 1) & (fine.view(np.int64) % 1000 != -(2**64) % 1000)
     overflowed = (turns != 0) & ~is_old_arrow
     return np.where(overflowed, coarse, rounded) if overflowed.any() else fine

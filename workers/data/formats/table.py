@@ -1,16 +1,16 @@
-"""What every reader takes and gives."""
+"""The options that every reader takes, the table that it returns, and column names."""
 
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from workers.data.datasets import Arrays
+from workers.data.columns import Arrays, as_arrays, count_rows
 
 Kind = Literal["number", "date", "text"]
 
 
-def loosely(name: str) -> str:
+def fold_name(name: str) -> str:
     """A name without what people vary as they type it: case, spaces and underscores."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
@@ -20,8 +20,8 @@ def find_column(name: str, names: Iterable[str]) -> str | None:
     names = names if isinstance(names, Mapping) else list(names)
     if name in names:
         return name
-    wanted = loosely(name)
-    near = [other for other in names if loosely(other) == wanted]
+    wanted = fold_name(name)
+    near = [other for other in names if fold_name(other) == wanted]
     if len(near) > 1:
         raise ValueError(f"{name!r} could be any of the columns {near}. Spell it exactly.")
     return near[0] if near else None
@@ -59,7 +59,7 @@ class Options:
     ignore: Sequence[str] = ()
     # The rest is for a model's use, so that later files are read as its training file was.
     kinds: Mapping[str, Kind] | None = None  # only these columns, and as these kinds
-    habits: Mapping[str, str] = field(default_factory=dict)  # settle what a file leaves open
+    dialect: Mapping[str, str] = field(default_factory=dict)  # defaults where a file is ambiguous
     target: str | None = None  # the column whose spellings are kept
 
     def __post_init__(self) -> None:
@@ -91,11 +91,17 @@ class Options:
 
 @dataclass
 class FileTable:
-    """A file's columns, and what a person should know about how they were read."""
+    """A file's columns, and what was found out while reading them. Readers fill it in."""
 
     columns: Arrays
     rows: int
-    notes: list[str] = field(default_factory=list)
-    habits: dict[str, str] = field(default_factory=dict)  # empty where the columns differ
+    notes: list[str] = field(default_factory=list)  # for the user: what was skipped or assumed
+    dialect: dict[str, str] = field(default_factory=dict)  # by option; "" where columns differ
     spellings: dict[float, str] = field(default_factory=dict)  # of the target's numbers
     locate: Callable[[int], str] = lambda row: f"row {row + 1:,}"
+
+
+def table_of(arrays: Arrays, options: Options) -> FileTable:
+    """Those of the arrays that the options select."""
+    columns = {name: arrays[name] for name in options.select(arrays)}
+    return FileTable(columns, count_rows(as_arrays(columns or arrays)))

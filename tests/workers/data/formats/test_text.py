@@ -278,7 +278,7 @@ def test_a_character_may_lie_across_the_blocks_of_an_excerpt(load):
 
 def test_a_training_files_encoding_holds_for_later_ones(tmp_path):
     (path := tmp_path / "data.csv").write_bytes("a,b\n日本,1\n".encode("shift-jis"))
-    assert read_table(path, Options(habits={"encoding": "shift-jis"})).columns["a"][0] == "日本"
+    assert read_table(path, Options(dialect={"encoding": "shift-jis"})).columns["a"][0] == "日本"
 
 
 def test_python_is_told_the_keyword_for_a_flag(load):
@@ -337,10 +337,10 @@ def test_an_ordinary_file_gets_no_remark(tmp_path, content):
     assert read_table(tmp_path / "data.csv", Options()).notes == []
 
 
-def test_habits_settle_only_what_the_file_leaves_open(tmp_path):
+def test_a_known_dialect_decides_only_what_is_ambiguous(tmp_path):
     path = tmp_path / "data.csv"
     path.write_text("a;day\n1,234;01/02/2024\n")
-    options = Options(habits={"decimal": ",", "date_order": "mdy"})
+    options = Options(dialect={"decimal": ",", "date_order": "mdy"})
     columns = read_table(path, options).columns
     assert (columns["a"][0], columns["day"][0]) == (1.234, np.datetime64("2024-01-02"))
     path.write_text('a,b\n"1,234",1.234\n')

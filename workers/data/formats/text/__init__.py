@@ -1,1 +1,1 @@
-"""CSV and its kin, as people and spreadsheets save them."""
+"""CSV and other delimited text, as people and spreadsheets save them."""

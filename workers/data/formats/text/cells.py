@@ -21,13 +21,16 @@ MISSING_NUMBER = (*MISSING, "none", "nat", "nil", "n.a.", "-nan", "--", *"?.-\u2
 _PADDING = " \t\r\n\0\u00a0\u202f\u3000"
 _IP_ADDRESS = r"\.".join([r"(25[0-5]|2[0-4]\d|1?\d?\d|0[1-9]\d|00[1-9])"] * 4)
 _NUMBER = "|".join(NUMBER.values())
-_GLANCE = 200
+_SAMPLE_VALUES = 200
 _NEVER_REPEATING = 2000  # rows, after which a search for repeats is not worth its time
 _MOST_SPELLINGS = 10_000
 
 
 class Cells:
-    """One column, judged by its distinct `texts`; `values` are those that are not missing."""
+    """Infers one column's type, and writes its notes, dialect and spellings into `table`.
+
+    Row i holds `texts[codes[i]]`. `values` are the texts that are not missing, as `is_value` marks.
+    """
 
     def __init__(
         self, name: str, column: Any, kind: Kind | None, table: FileTable, options: Options
@@ -44,16 +47,16 @@ class Cells:
         self.values = self.texts.filter(self.is_value)
 
     def read(self, delimiter: str) -> NDArray[Any]:
-        glance, parsed = self.values[:_GLANCE], None
+        sample, parsed = self.values[:_SAMPLE_VALUES], None
         if self.kind == "text":
             return self._labels()
-        if len(glance) == 0:
+        if len(sample) == 0:
             return np.full(len(self.codes), np.nan)
-        if self.kind == "date" or (self.kind is None and matches(glance, DATE).any()):
+        if self.kind == "date" or (self.kind is None and matches(sample, DATE).any()):
             parsed = self._dates()
-        elif matches(glance, "true|false").all() and len(glance) < _GLANCE:
-            parsed = matches(glance, "true")
-        if parsed is None and (self.kind or matches(normalize(glance)[0], _NUMBER).any()):
+        elif matches(sample, "true|false").all() and len(sample) < _SAMPLE_VALUES:
+            parsed = matches(sample, "true")
+        if parsed is None and (self.kind or matches(normalize(sample)[0], _NUMBER).any()):
             parsed = self._numbers(delimiter)
         if parsed is None:
             return self._labels()
@@ -76,12 +79,12 @@ class Cells:
         fits = {order: ~np.isnat(found) for order, found in moments.items()}
         if not self._mostly(is_date := fits["dmy"] | fits["mdy"], "dates"):
             return None
-        is_open = is_date & (moments["dmy"] != moments["mdy"])
+        is_ambiguous = is_date & (moments["dmy"] != moments["mdy"])
         # Nobody writes the month first between dots.
-        is_sure = bool(matches(self.values, r"\d+\..*")[is_open].all())
-        default = "dmy" if is_sure else self.options.habits.get("date_order")
-        order = self._settle("date_order", fits, is_open, default, is_sure)
-        self._refuse_strays(fits[order], f"a date ({order})" if is_open.any() else "a date")
+        is_sure = bool(matches(self.values, r"\d+\..*")[is_ambiguous].all())
+        default = "dmy" if is_sure else self.options.dialect.get("date_order")
+        order = self._choose("date_order", fits, is_ambiguous, default, is_sure)
+        self._refuse_misfits(fits[order], f"a date ({order})" if is_ambiguous.any() else "a date")
         return moments[order]
 
     def _numbers(self, delimiter: str) -> NDArray[Any] | None:
@@ -89,14 +92,14 @@ class Cells:
         fits = {mark: matches(digits, pattern) for mark, pattern in NUMBER.items()}
         if not self.kind and self._stays_text(digits, fits, delimiter):
             return None
-        self._refuse_strays(fits["."] | fits[","], "a number")
+        self._refuse_misfits(fits["."] | fits[","], "a number")
         has_comma = matches(digits, ".*,.*").any()
         is_sure = delimiter == "," and not has_comma
         is_usually_point = delimiter == "," or (delimiter != ";" and not has_comma)
-        habit = None if is_sure else self.options.habits.get("decimal")
-        default = habit or ("." if is_usually_point else None)
-        mark = self._settle("decimal", fits, matches(digits, ".*[.,].*"), default, is_sure)
-        self._refuse_strays(fits[mark], f"a number with the decimal mark {mark!r}")
+        known = None if is_sure else self.options.dialect.get("decimal")
+        default = known or ("." if is_usually_point else None)
+        mark = self._choose("decimal", fits, matches(digits, ".*[.,].*"), default, is_sure)
+        self._refuse_misfits(fits[mark], f"a number with the decimal mark {mark!r}")
         numbers, is_rounded = parse_numbers(digits, mark)
         if not self.kind and self._note_as_text(is_rounded, "has more digits than a float holds"):
             return None
@@ -135,27 +138,32 @@ class Cells:
             self.table.notes.append(f"{self._cite(odd)} {reason} (so the column is read as text).")
         return bool(odd.any())
 
-    def _settle(
-        self, option: str, fits: dict[str, Mask], is_open: Mask, default: str | None, is_sure: bool
+    def _choose(
+        self,
+        option: str,
+        fits: dict[str, Mask],
+        is_ambiguous: Mask,
+        default: str | None,
+        is_sure: bool,
     ) -> str:
         """The user's convention, else the one that fits more values, else the default."""
         choice, other = sorted(fits, key=lambda choice: -fits[choice].sum())
-        if (given := getattr(self.options, option)) or not is_open.any():
+        if (given := getattr(self.options, option)) or not is_ambiguous.any():
             return given or choice
         if (fits[choice] == fits[other]).all():
             flag = "--" + option.replace("_", "-")
-            doubt = f"{self._cite(is_open)} can be read in two ways"
+            problem = f"{self._cite(is_ambiguous)} can be read in two ways"
             if not default:
-                raise ValueError(f"{doubt}. Pass {flag} {choice} or {flag} {other}")
+                raise ValueError(f"{problem}. Pass {flag} {choice} or {flag} {other}")
             choice, other = default, other if default == choice else choice
             if not is_sure:
-                self.table.notes.append(f"{doubt}; if {choice!r} is wrong, pass {flag} {other}")
-        if self.table.habits.setdefault(option, choice) != choice:
-            self.table.habits[option] = ""  # The file has no one habit.
+                self.table.notes.append(f"{problem}; if {choice!r} is wrong, pass {flag} {other}")
+        if self.table.dialect.setdefault(option, choice) != choice:
+            self.table.dialect[option] = ""  # The file's columns disagree.
         return choice
 
     def _mostly(self, fit: Mask, what: str) -> bool:
-        """Whether the values that do not fit are strays, rather than signs of a column of text."""
+        """Whether the values that do not fit are so few that they are errors, not labels."""
         if self.kind or fit.all():
             return True
         counts = np.bincount(self.codes, minlength=len(self.texts))[self.is_value]
@@ -165,7 +173,7 @@ class Cells:
         self._note(f"mixes {what} with other text, so it is read as text")
         return False
 
-    def _refuse_strays(self, fit: Mask, wanted: str) -> None:
+    def _refuse_misfits(self, fit: Mask, wanted: str) -> None:
         if not fit.all():
             reason = "as in training" if self.kind else "as others in the column are"
             labels = "" if self.kind else f", or --text {self.name!r} if the column holds labels"

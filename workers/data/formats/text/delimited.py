@@ -1,4 +1,4 @@
-"""Reads a delimited file with pyarrow, which also converts the numbers that need no care."""
+"""Reads a delimited file with pyarrow, which also converts the unambiguous numbers."""
 
 import csv
 import io
@@ -50,7 +50,7 @@ def read_delimited(content: Content, options: Options) -> FileTable:
 
     def convert(name: str) -> Cells | NDArray[Any]:
         if pa.types.is_floating(parsed[name].type):
-            table.habits["decimal"] = mark
+            table.dialect["decimal"] = mark
             return np.require(np.asarray(parsed[name]), requirements="W")
         if name in numeric and (integers := _integers(parsed[name])) is not None:
             return integers
@@ -89,7 +89,7 @@ def _may_be_rounded(column: Any) -> bool:
 def _integers(column: Any) -> NDArray[Any] | None:
     """Plain whole numbers, quickly. pyarrow's own inference would also take 007 and 0x1F."""
     with suppress(pa.ArrowInvalid):
-        for part in column[:100], column:  # Text is given up at a glance.
+        for part in column[:100], column:  # A column of text fails early, on the sample.
             is_gap = pc.is_in(part, pa.array(_GAPS))
             filled = pc.if_else(is_gap, "0", part) if pc.any(is_gap).as_py() else part
             numbers = np.require(filled.cast(pa.int64()).to_numpy(), requirements="W")
@@ -120,14 +120,14 @@ def _parse(
 
     # pyarrow takes a quote after a space for part of the value.
     has_padded_quotes = f'{layout.delimiter} "'.encode() in layout.content[:MEBIBYTE]
-    # It also skips empty lines without a word, and in a single column those may have been gaps.
+    # It also skips empty lines silently, and in a single column those may have been gaps.
     may_have_gaps = len(layout.header) == 1 and _EMPTY_LINE.search(layout.body())
     if not (has_padded_quotes or may_have_gaps):
-        with suppress(pa.ArrowInvalid):  # The slower way mends it, or names the line at fault.
+        with suppress(pa.ArrowInvalid):  # The slower path repairs it, or names the line at fault.
             parsed = parse(layout.body(), max(MEBIBYTE, 4096 * len(layout.header)))
             if not _has_blank_rows(parsed) and not (has_quotes and _has_line_breaks(parsed)):
                 return parsed
-    return parse(_tidy(layout, notes), 64 * MEBIBYTE)
+    return parse(_rewrite_rows(layout, notes), 64 * MEBIBYTE)
 
 
 def _has_blank_rows(parsed: Any) -> bool:
@@ -142,13 +142,13 @@ def _has_blank_rows(parsed: Any) -> bool:
 
 
 def _has_line_breaks(parsed: Any) -> bool:
-    """A break within a value may come of a stray quote that has swallowed the rows after it."""
+    """A break within a value may come from a stray quote that has swallowed the rows after it."""
     texts = (column for column in parsed.columns if pa.types.is_string(column.type))
     buffers = (chunk.buffers()[2].to_pybytes() for column in texts for chunk in column.chunks)
     return any(b"\n" in buffer or b"\r" in buffer for buffer in buffers)
 
 
-def _tidy(layout: TextLayout, notes: list[str]) -> bytes:
+def _rewrite_rows(layout: TextLayout, notes: list[str]) -> bytes:
     """The rows written out again, with no blank ones and all of one width."""
     width = len(layout.header)
     named = max((place for place, name in enumerate(layout.header, 1) if name), default=width)

@@ -19,7 +19,7 @@ def to_utf8(content: Content, options: Options, table: FileTable) -> Content:
     """The content in UTF-8. The table notes an encoding that had to be assumed."""
     if options.encoding:
         return _recode(content, options.encoding)
-    legacy = options.habits.get("encoding", "windows-1252")
+    legacy = options.dialect.get("encoding", "windows-1252")
     documented = [*_UNICODE, iana_name(legacy, strict=False), *_UNMARKED]
     matches = from_bytes(
         _excerpt(content),
@@ -42,7 +42,7 @@ def to_utf8(content: Content, options: Options, table: FileTable) -> Content:
         return content
     recoded = _recode(content, match.encoding)
     if match.encoding not in (*_UNICODE, *_UNMARKED):
-        table.habits["encoding"] = legacy
+        table.dialect["encoding"] = legacy
         start = found.start() if (found := re.search(rb"[\x80-\xff]", recoded)) else 0
         before = re.split(_FIELD_END, recoded[max(0, start - 20) : start])[-1]
         value = before + re.split(_FIELD_END, recoded[start : start + 40])[0]
