@@ -3,7 +3,7 @@
 This package is imported when the first such array reaches a routine.
 """
 
-from tapes.kernels.cuda import elements, products, rows, windows
+from tapes.kernels.cuda import elementwise, products, rowwise, windows
 
-FAMILIES = elements, products, rows, windows
+FAMILIES = elementwise, products, rowwise, windows
 ROUTINES = {name: getattr(family, name) for family in FAMILIES for name in family.__all__}
