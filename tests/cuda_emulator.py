@@ -110,12 +110,12 @@ def _launch(kernels, name, blocks, *arguments, last_only):
 
 
 def take_over(monkeypatch, *, last_only=False):
-    """For one test, the fused routines take and give NumPy arrays.
+    """For one test, the routines' CUDA versions take and give NumPy arrays.
 
     With `last_only`, only the last block along x runs, which is how a huge array's end is reached.
     """
     pytest.importorskip("cupy")
     if sys.platform != "linux" or not shutil.which("c++"):
         pytest.skip("needs Linux and a C++ compiler")
-    monkeypatch.setattr("tapes.kernels.cuda.operands.cupy", np)
+    monkeypatch.setattr("tapes.kernels.cuda.operands._cupy", lambda: np)
     monkeypatch.setattr(Kernels, "launch", functools.partialmethod(_launch, last_only=last_only))

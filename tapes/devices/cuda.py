@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from tapes.devices import array_module
+from tapes.devices.arrays import array_module
 
 THREADS = 256
 WARP = 32
-_ELEMENTS_A_THREAD = 4  # several loads in flight for each thread keep the memory bus full
+_ELEMENTS_PER_THREAD = 4  # several loads in flight for each thread keep the memory bus full
 
 _PRELUDE = f"""
 #define KERNEL extern "C" __global__ void __launch_bounds__({THREADS})
@@ -20,9 +20,9 @@ typedef long long Int;  // how CuPy passes a Python int; a Python float comes as
 typedef const float* __restrict__ In;
 typedef float* __restrict__ Out;
 
-#define TURNS {_ELEMENTS_A_THREAD}
-#define EACH(i, count) _Pragma("unroll") for (int turn = 0; turn < TURNS; turn++) \\
-    if (const Int i = ((Int)blockIdx.x * TURNS + turn) * THREADS + threadIdx.x; i < count)
+#define ITEMS {_ELEMENTS_PER_THREAD}
+#define EACH(i, count) _Pragma("unroll") for (int item = 0; item < ITEMS; item++) \\
+    if (const Int i = ((Int)blockIdx.x * ITEMS + item) * THREADS + threadIdx.x; i < count)
 
 template <typename T> __device__ T warp_sum(T term) {{
     for (int gap = WARP / 2; gap; gap /= 2) term += __shfl_xor_sync(~0u, term, gap);
@@ -33,12 +33,15 @@ OPTIONS = ("-std=c++17",)
 
 
 def is_cupy(array: object) -> bool:
-    """Whether kernels can run on this array, which they cannot on a look-alike's."""
+    """Whether CUDA kernels can run on this array. They cannot on a CuPy look-alike's."""
     return bool(array_module(array).__name__ == "cupy")
 
 
 class Kernels:
-    """The kernels of one source text. An array is passed as its pointer; 0 is a null one."""
+    """The kernels of one source text. An array is passed as its pointer, and 0 as a null pointer.
+
+    State: the kernels that have been compiled so far, by name.
+    """
 
     def __init__(self, source: str) -> None:
         self.source = _PRELUDE + source
@@ -55,7 +58,7 @@ class Kernels:
 
     def for_each(self, name: str, count: int, *arguments: Any) -> None:
         """Run a kernel that takes `count` first, and loops with `EACH(i, count)`."""
-        self.launch(name, (-(-count // (THREADS * _ELEMENTS_A_THREAD)),), count, *arguments)
+        self.launch(name, (-(-count // (THREADS * _ELEMENTS_PER_THREAD)),), count, *arguments)
 
     def for_rows(self, name: str, count: int, width: int, *arguments: Any) -> None:
         """Run a kernel that takes a matrix's shape first, with one warp for each row."""

@@ -9,11 +9,14 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, overload
 
-_PART_OPTIONS = "forceinline", "no_cpython_wrapper", "no_cfunc_wrapper"
+_INLINED_OPTIONS = "forceinline", "no_cpython_wrapper", "no_cfunc_wrapper"
 
 
 class Kernel:
-    """A function that Numba compiles when it is first called, from Python or another kernel."""
+    """A function that Numba compiles when it is first called, from Python or another kernel.
+
+    State: `compiled`, from the first call on. A kernel is pickled by name, without it.
+    """
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, function)
@@ -26,8 +29,10 @@ class Kernel:
 
         options = dict(self._options)
         compile_with = functools.partial(numba.njit, options.pop("signature", None), **options)
-        # Numba's cache watches the function's own file, but is filed under the function's name.
-        others = _files_behind(self.function) - {self.function.__code__.co_filename}
+        # Numba's cache notices changes only to the function's own file. Its key has the function's
+        # name, so a hash of the callees' files goes there. A file that supplies only a constant
+        # is not seen, so pass such a constant as an argument.
+        others = _source_files(self.function) - {self.function.__code__.co_filename}
         if texts := sorted(Path(file).read_bytes() for file in others if Path(file).is_file()):
             self.function.__qualname__ += "_" + hashlib.sha256(b"".join(texts)).hexdigest()[:12]
         try:
@@ -47,11 +52,11 @@ class Kernel:
         return self.function.__name__
 
 
-def _files_behind(function: Any) -> set[str]:
+def _source_files(function: Any) -> set[str]:
     """The files of a kernel, and of the kernels and instructions that it calls."""
     named = (function.__globals__.get(name) for name in function.__code__.co_names)
     callees = (vars(each).get("__wrapped__") for each in named if hasattr(each, "__dict__"))
-    files = (_files_behind(each) for each in callees if isinstance(each, FunctionType))
+    files = (_source_files(each) for each in callees if isinstance(each, FunctionType))
     return {function.__code__.co_filename}.union(*files)
 
 
@@ -70,5 +75,5 @@ def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
 
 
 def inlined(function: Callable[..., Any]) -> Kernel:
-    """A part of other kernels, never called from Python. It may take and return `Lanes`."""
-    return Kernel(function, dict.fromkeys(_PART_OPTIONS, True))
+    """A function that only other kernels call. It may take and return a `simd.Vector`."""
+    return Kernel(function, dict.fromkeys(_INLINED_OPTIONS, True))

@@ -1,7 +1,7 @@
-"""Vector registers for Numba kernels. This module imports Numba, so import it late.
+"""SIMD vectors for Numba kernels. This module imports Numba, so import it late.
 
-Numba vectorises only innermost loops, and so cannot keep a tile of sums in registers. `Lanes` is a
-value of 16 float32s, for whose operations LLVM picks the processor's own instructions.
+Numba vectorises only innermost loops, and so cannot keep a tile of sums in registers. A `Vector`
+holds 16 float32s, for whose operations LLVM picks the processor's own instructions.
 Addresses are plain integers: nothing here checks a bound or needs an alignment.
 """
 
@@ -20,13 +20,13 @@ _VECTOR = ir.VectorType(_FLOAT, WIDTH)
 _ZIPS = [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]
 
 
-class _LanesType(types.Type):  # type: ignore[misc]
+class _VectorType(types.Type):  # type: ignore[misc]
     pass
 
 
-Lanes = _LanesType("Lanes")
+Vector = _VectorType("Vector")
 Address = Count = types.int64
-register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
 
 
 def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -70,49 +70,49 @@ def _splat(builder: Any, value: Any) -> Any:
     return _shuffle(builder, first, first, [0] * WIDTH)
 
 
-def _first(builder: Any, count: Any) -> Any:
+def _prefix_mask(builder: Any, count: Any) -> Any:
     numbers = ir.VectorType(_WORD, WIDTH)(list(range(WIDTH)))
     return builder.icmp_signed("<", numbers, _splat(builder, builder.trunc(count, _WORD)))
 
 
-@_instruction(Lanes(types.float32))
+@_instruction(Vector(types.float32))
 def splat(builder: Any, value: Any) -> Any:
     return _splat(builder, value)
 
 
-@_instruction(Lanes(Address))
+@_instruction(Vector(Address))
 def load(builder: Any, address: Any) -> Any:
     return _load(builder, address, _VECTOR)
 
 
-@_instruction(Lanes(Address))
+@_instruction(Vector(Address))
 def load_splat(builder: Any, address: Any) -> Any:
     return _splat(builder, _load(builder, address, _FLOAT))
 
 
-@_instruction(Lanes(Address, Count))
+@_instruction(Vector(Address, Count))
 def load_first(builder: Any, address: Any, count: Any) -> Any:
-    """The other lanes are zero, and their memory is not touched."""
+    """Load `count` elements. The others are zero, and their memory is not touched."""
     pointer = builder.inttoptr(address, _VECTOR.as_pointer())
-    operands = pointer, _WORD(1), _first(builder, count), _VECTOR(None)
+    operands = pointer, _WORD(1), _prefix_mask(builder, count), _VECTOR(None)
     return _call(builder, f"llvm.masked.load.v{WIDTH}f32.p0", _VECTOR, *operands)
 
 
-@_instruction(types.void(Address, Lanes))
+@_instruction(types.void(Address, Vector))
 def store(builder: Any, address: Any, value: Any) -> None:
     _store(builder, address, value)
 
 
-@_instruction(types.void(Address, Lanes, Count))
+@_instruction(types.void(Address, Vector, Count))
 def store_first(builder: Any, address: Any, value: Any, count: Any) -> None:
     pointer = builder.inttoptr(address, _VECTOR.as_pointer())
-    operands = value, pointer, _WORD(1), _first(builder, count)
+    operands = value, pointer, _WORD(1), _prefix_mask(builder, count)
     _call(builder, f"llvm.masked.store.v{WIDTH}f32.p0", ir.VoidType(), *operands)
 
 
 @_instruction(Count(Address))
 def load_word(builder: Any, address: Any) -> Any:
-    """32 bits, as a number without a sign."""
+    """32 bits, as an unsigned integer."""
     return builder.zext(_load(builder, address, _WORD), address.type)
 
 
@@ -132,7 +132,9 @@ def copy_eight(builder: Any, source: Any, target: Any) -> None:
 
 
 @_instruction(types.void(Address, Count, Address, Count))
-def transpose_eight(builder: Any, source: Any, down: Any, target: Any, target_down: Any) -> None:
+def transpose_eight(
+    builder: Any, source: Any, stride: Any, target: Any, target_stride: Any
+) -> None:
     """Copy a square of 8 by 8, transposed. Each address comes with its stride between rows."""
 
     def row(address: Any, stride: Any, number: int, offset: int = 0) -> Any:
@@ -142,36 +144,36 @@ def transpose_eight(builder: Any, source: Any, down: Any, target: Any, target_do
     # Half rows are paired as they are loaded, so that no later shuffle crosses the halves.
     for half in 0, 1:
         halves = [
-            _load(builder, row(source, down, n, 16 * half), ir.VectorType(_FLOAT, 4))
+            _load(builder, row(source, stride, n, 16 * half), ir.VectorType(_FLOAT, 4))
             for n in range(8)
         ]
         rows = [_shuffle(builder, halves[n], halves[n + 4], list(range(8))) for n in range(4)]
         for _ in range(2):
             rows = [_shuffle(builder, rows[n], rows[n + 2], way) for n in (0, 1) for way in _ZIPS]
         for number, each in enumerate(rows):
-            _store(builder, row(target, target_down, 4 * half + number), each)
+            _store(builder, row(target, target_stride, 4 * half + number), each)
 
 
 @_instruction(types.void(Address))
 def prefetch(builder: Any, address: Any) -> None:
-    """Ask for a cache line. Any address will do."""
+    """Prefetch a cache line. An invalid address is harmless."""
     pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _WORD(0), _WORD(3), _WORD(1))
 
 
-@_instruction(Lanes(Lanes, Lanes, Lanes))
-def multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
+@_instruction(Vector(Vector, Vector, Vector))
+def fma(builder: Any, left: Any, right: Any, total: Any) -> Any:
     return _call(builder, f"llvm.fmuladd.v{WIDTH}f32", _VECTOR, left, right, total)
 
 
-@_instruction(Lanes(Lanes, Lanes))
-def at_least(builder: Any, value: Any, floor: Any) -> Any:
+@_instruction(Vector(Vector, Vector))
+def vmax(builder: Any, value: Any, floor: Any) -> Any:
     """The maximum, or `value` where either is NaN."""
     return builder.select(builder.fcmp_ordered("<", value, floor), floor, value)
 
 
-_arithmetic = _instruction(Lanes(Lanes, Lanes))
-plus = _arithmetic(lambda builder, left, right: builder.fadd(left, right))
-minus = _arithmetic(lambda builder, left, right: builder.fsub(left, right))
-times = _arithmetic(lambda builder, left, right: builder.fmul(left, right))
-over = _arithmetic(lambda builder, left, right: builder.fdiv(left, right))
+_arithmetic = _instruction(Vector(Vector, Vector))
+vadd = _arithmetic(lambda builder, left, right: builder.fadd(left, right))
+vsub = _arithmetic(lambda builder, left, right: builder.fsub(left, right))
+vmul = _arithmetic(lambda builder, left, right: builder.fmul(left, right))
+vdiv = _arithmetic(lambda builder, left, right: builder.fdiv(left, right))

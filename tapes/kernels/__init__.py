@@ -1,8 +1,12 @@
 """The arithmetic under the layers: arrays in, arrays out, and no tapes.
 
+Each family's file defines `Routine`s by their plain versions. Importing `cpu` and `cuda` registers
+the faster ones, but loads neither Numba nor CuPy: a kernel is compiled at its first call.
+
 Other packages use only the names that this module exports.
 """
 
+from tapes.kernels import cpu, cuda  # noqa: F401
 from tapes.kernels.products import has_avx2_alone
 from tapes.kernels.routine import plain_only
 from tapes.kernels.rows import ALL, move_rows, take_rows

@@ -1,14 +1,11 @@
-"""Taking rows from a table, and adding rows into one."""
+"""Rows of a table by id: gathering, scattering, summing and merging them."""
 
 from typing import TypeAlias
 
 import numpy as np
 
 from tapes.devices import Array, array_module
-from tapes.devices.jit import kernel
-from tapes.kernels.routine import Routine, may_compile, operand
-
-_MANY_IDS = 1 << 10
+from tapes.kernels.routine import Routine
 
 ALL = slice(None)
 Rows: TypeAlias = Array
@@ -21,13 +18,6 @@ def take_rows(table: Array, ids: Array) -> Array:
     return table.take(ids, axis=0)
 
 
-@take_rows.register
-def _take_rows(table: Array, ids: Array) -> Array:
-    out = np.empty((*ids.shape, *table.shape[1:]), np.float32)
-    _move_rows(table, ids.ravel(), out.reshape(ids.size, *table.shape[1:]), ALL)
-    return out
-
-
 @Routine
 def move_rows(source: Array, taken: Rows, target: Array, placed: Rows) -> Array:
     """`target[placed] = source[taken]`, for a C-contiguous `target`."""
@@ -37,40 +27,10 @@ def move_rows(source: Array, taken: Rows, target: Array, placed: Rows) -> Array:
     return target
 
 
-@move_rows.register
-def _move_rows(source: Array, taken: Rows, target: Array, placed: Rows) -> Array:
-    if source.ndim != 2 or not source.flags.c_contiguous:
-        return move_rows.plain(source, taken, target, placed)
-    from tapes.kernels.cpu.gather import copy_rows
-
-    taken, placed = (
-        None if isinstance(ids, slice) else np.ascontiguousarray(ids, np.int64)
-        for ids in (taken, placed)
-    )
-    copy_rows(source, taken, target, placed)
-    return target
-
-
+@Routine
 def distinct(ids: Array, bound: int) -> tuple[Array, Array]:
     """`np.unique(ids, return_inverse=True)`, for flat host int64s from 0 to below `bound`."""
-    bits = len(ids).bit_length()
-    if len(ids) < _MANY_IDS or bound.bit_length() + bits > 63 or not may_compile.get():
-        return np.unique(ids, return_inverse=True)
-    keys = ids << bits | np.arange(len(ids))  # sorting values is far quicker than an argsort
-    keys.sort()
-    places = np.empty_like(keys)
-    return keys[: _distinct_loop(keys, bits, places)], places
-
-
-@kernel
-def _distinct_loop(keys: Array, bits: int, places: Array) -> int:
-    """Leaves the distinct ids at the start of `keys`, and returns their number."""
-    count, last = 0, -1
-    for key in keys:
-        count += key >> bits != last
-        keys[count - 1] = last = key >> bits
-        places[key & ((1 << bits) - 1)] = count - 1
-    return count
+    return np.unique(ids, return_inverse=True)
 
 
 @Routine
@@ -82,16 +42,13 @@ def sum_by_id(rows: Array, ids: Array, count: int) -> Array:
     return table
 
 
-@sum_by_id.register
-def _sum_by_id(rows: Array, ids: Array, count: int) -> Array:
-    table = np.zeros((count, rows.shape[1]), np.float32)
-    _sum_by_id_loop(operand(rows), operand(ids, dtype=np.int64), table)
-    return table
-
-
-@kernel
-def _sum_by_id_loop(rows: Array, ids: Array, table: Array) -> None:
-    for i in range(len(ids)):
-        target = ids[i]
-        for j in range(rows.shape[1]):
-            table[target, j] += rows[i, j]
+@Routine
+def merge_rows(left_ids: Array, left: Array, right_ids: Array, right: Array) -> tuple[Array, Array]:
+    """The ids and rows of the sum of two sets of rows. Ids are sorted, distinct and on the host."""
+    if left.shape[1:] != right.shape[1:]:
+        raise ValueError(f"Rows of shapes {left.shape} and {right.shape} cannot be merged.")
+    xp, ids = array_module(left), np.union1d(left_ids, right_ids).astype(np.int64, copy=False)
+    merged = xp.full((len(ids), *left.shape[1:]), -0.0, left.dtype)  # -0.0 + x has x's bits
+    merged[xp.asarray(ids.searchsorted(left_ids))] = left
+    merged[xp.asarray(ids.searchsorted(right_ids))] += right
+    return ids, merged

@@ -5,9 +5,9 @@ from numpy import int64
 from tapes.devices import Array
 from tapes.devices.jit import kernel
 from tapes.devices.simd import prefetch
-from tapes.kernels.routine import any_c_array
+from tapes.kernels.cpu.operands import any_c_array
 
-_AHEAD = 16  # rows that are on their way at a time, as each is a miss of every cache
+_AHEAD = 16  # rows being prefetched at a time, as each one misses every cache
 _IDS = f"optional({any_c_array(1, 'int64')})"
 
 

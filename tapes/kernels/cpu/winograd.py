@@ -12,9 +12,9 @@ from numpy import float32, int64
 
 from tapes.devices import Array
 from tapes.devices.jit import inlined, kernel
-from tapes.devices.simd import load, minus, plus, store
-from tapes.kernels.cpu.gemm import FLOAT, LINE, NO_FLOOR, Matrix, multiply, transposed, workspace
-from tapes.kernels.routine import any_c_array
+from tapes.devices.simd import load, store, vadd, vsub
+from tapes.kernels.cpu.gemm import FLOAT, LINE, NO_FLOOR, Matrix, gemm, transposed, workspace
+from tapes.kernels.cpu.operands import any_c_array
 from tapes.kernels.windows import Pair, Window
 
 _FILTER = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], float32)
@@ -27,7 +27,7 @@ Four = tuple[Any, Any, Any, Any]
 
 
 class Winograd:
-    """Does the work of `convolution.Unfolding`, its reference, for channels in sixteens."""
+    """A faster equivalent of the im2col convolution, for channels in multiples of 16."""
 
     def __init__(self, matrices: Array, window: Window) -> None:
         self.window = window
@@ -40,8 +40,8 @@ class Winograd:
     def backward(
         self, images: Array, delta: Array, filters_delta: Array | None, images_delta: Array | None
     ) -> None:
-        turned = self.filters.mT.copy()
-        _backward(images, turned, delta, self.window.padding, filters_delta, images_delta)
+        filters_t = self.filters.mT.copy()
+        _backward(images, filters_t, delta, self.window.padding, filters_delta, images_delta)
 
     def matrices_delta(self, filters_delta: Array) -> Array:
         return _FILTERS.T @ filters_delta.reshape(16, -1)
@@ -52,34 +52,34 @@ class Winograd:
 
 @inlined
 def _spread_input(x: Four) -> Four:
-    return minus(x[0], x[2]), plus(x[1], x[2]), minus(x[2], x[1]), minus(x[3], x[1])
+    return vsub(x[0], x[2]), vadd(x[1], x[2]), vsub(x[2], x[1]), vsub(x[3], x[1])
 
 
 @inlined
 def _gather_input(p: Four) -> Four:
-    return p[0], minus(minus(p[1], p[2]), p[3]), minus(plus(p[1], p[2]), p[0]), p[3]
+    return p[0], vsub(vsub(p[1], p[2]), p[3]), vsub(vadd(p[1], p[2]), p[0]), p[3]
 
 
 @inlined
 def _spread_output(first: Any, second: Any) -> Four:
-    return first, plus(first, second), minus(first, second), second
+    return first, vadd(first, second), vsub(first, second), second
 
 
 @inlined
 def _gather_output(p: Four) -> tuple[Any, Any]:
-    return plus(plus(p[0], p[1]), p[2]), plus(minus(p[1], p[2]), p[3])
+    return vadd(vadd(p[0], p[1]), p[2]), vadd(vsub(p[1], p[2]), p[3])
 
 
 @inlined
-def _four(places: Array, first: int, offset: int) -> Four:
-    a, b, c, d = places[first], places[first + 1], places[first + 2], places[first + 3]
+def _four(addresses: Array, first: int, offset: int) -> Four:
+    a, b, c, d = addresses[first], addresses[first + 1], addresses[first + 2], addresses[first + 3]
     return load(a + offset), load(b + offset), load(c + offset), load(d + offset)
 
 
 @inlined
-def _store_column(places: Array, column: int, offset: int, values: Four) -> None:
+def _store_column(addresses: Array, column: int, offset: int, values: Four) -> None:
     for row in range(4):
-        store(places[4 * row + column] + offset, values[row])
+        store(addresses[4 * row + column] + offset, values[row])
 
 
 @kernel
@@ -100,7 +100,7 @@ def _add_to_inputs(planes: Array, pixels: Array, channels: int) -> None:
         for j in range(4):
             column = _gather_input((a[j], b[j], c[j], d[j]))
             for i in range(4):
-                store(pixels[4 * i + j] + at, plus(load(pixels[4 * i + j] + at), column[i]))
+                store(pixels[4 * i + j] + at, vadd(load(pixels[4 * i + j] + at), column[i]))
 
 
 @kernel
@@ -119,8 +119,8 @@ def _gather_outputs(planes: Array, bias: int, pixels: Array, channels: int) -> N
         c, d = _gather_output(_four(planes, 8, at)), _gather_output(_four(planes, 12, at))
         for j in range(2):
             above, below = _gather_output((a[j], b[j], c[j], d[j]))
-            store(pixels[j] + at, plus(above, load(bias + at)))
-            store(pixels[2 + j] + at, plus(below, load(bias + at)))
+            store(pixels[j] + at, vadd(above, load(bias + at)))
+            store(pixels[2 + j] + at, vadd(below, load(bias + at)))
 
 
 @kernel
@@ -142,13 +142,16 @@ def _locate(
 
 @kernel
 def _planes(channels: int) -> tuple[Array, Array]:
-    """Their memory, a line more apart than a power of two, and each square's addresses in it."""
+    """Memory for 16 planes, and each square's addresses in it.
+
+    The stride has a spare cache line, so that it is not a power of two.
+    """
     stride = _SQUARES * channels * FLOAT + LINE
-    memory, places = np.empty(16 * stride + LINE, np.uint8), np.empty((_SQUARES, 16), int64)
+    memory, addresses = np.empty(16 * stride + LINE, np.uint8), np.empty((_SQUARES, 16), int64)
     start = -(-int64(memory.ctypes.data) // LINE) * LINE
     for square, plane in np.ndindex(_SQUARES, 16):
-        places[square, plane] = start + plane * stride + square * channels * FLOAT
-    return memory, places
+        addresses[square, plane] = start + plane * stride + square * channels * FLOAT
+    return memory, addresses
 
 
 @inlined
@@ -158,26 +161,26 @@ def _matrix(address: int, columns: int) -> Matrix:
 
 @kernel(signature=f"void({_IMAGES}, {_PLANES}, {any_c_array(1)}, {_PAIR}, {_OUT})")
 def _forward(images: Array, filters: Array, bias: Array, padding: Pair, out: Array) -> None:
-    memory, room, zeros = workspace()
+    memory, scratch, zeros = workspace()
     _, depth, width = filters.shape
     (input_memory, inputs), (output_memory, outputs) = _planes(depth), _planes(width)
-    nothing, spare, pixels = np.zeros(depth, float32), np.empty(width, float32), np.empty(16, int64)
+    blank, spare, pixels = np.zeros(depth, float32), np.empty(width, float32), np.empty(16, int64)
     grid = (out.shape[1] + 1) // 2, (out.shape[2] + 1) // 2
     squares = len(out) * grid[0] * grid[1]
     for first in range(0, squares, _SQUARES):
         count = min(_SQUARES, squares - first)
         for n in range(count):
-            _locate(images, first + n, grid, padding, 4, nothing, pixels)
+            _locate(images, first + n, grid, padding, 4, blank, pixels)
             _spread_inputs(pixels, inputs[n], depth)
         for p in range(16):
             a, b = _matrix(inputs[0, p], depth), _matrix(filters[p].ctypes.data, width)
-            multiply(
-                a, b, zeros, NO_FLOOR, _matrix(outputs[0, p], width), (count, depth, width), room
+            gemm(
+                a, b, zeros, NO_FLOOR, _matrix(outputs[0, p], width), (count, depth, width), scratch
             )
         for n in range(count):
             _locate(out, first + n, grid, (0, 0), 2, spare, pixels)
             _gather_outputs(outputs[n], int64(bias.ctypes.data), pixels, width)
-    memory[0] = input_memory[0] = output_memory[0] = nothing[0] = spare[0] = 0  # kept until here
+    memory[0] = input_memory[0] = output_memory[0] = blank[0] = spare[0] = 0  # keeps them alive
 
 
 @kernel(
@@ -186,17 +189,17 @@ def _forward(images: Array, filters: Array, bias: Array, padding: Pair, out: Arr
 )
 def _backward(
     images: Array,
-    turned: Array,
+    filters_t: Array,
     delta: Array,
     padding: Pair,
     filters_delta: Array | None,
     images_delta: Array | None,
 ) -> None:
-    """`turned` is each plane's filters, transposed."""
-    memory, room, zeros = workspace()
-    _, width, depth = turned.shape
+    """`filters_t` is each plane's filters, transposed."""
+    memory, scratch, zeros = workspace()
+    _, width, depth = filters_t.shape
     (input_memory, inputs), (output_memory, outputs) = _planes(depth), _planes(width)
-    nothing, spare = np.zeros(max(depth, width), float32), np.zeros(depth, float32)
+    blank, spare = np.zeros(max(depth, width), float32), np.zeros(depth, float32)
     pixels, grid = np.empty(16, int64), ((delta.shape[1] + 1) // 2, (delta.shape[2] + 1) // 2)
     squares = len(delta) * grid[0] * grid[1]
     if images_delta is not None:
@@ -204,22 +207,22 @@ def _backward(
     for first in range(0, squares, _SQUARES):
         count = min(_SQUARES, squares - first)
         for n in range(count):
-            _locate(delta, first + n, grid, (0, 0), 2, nothing, pixels)
+            _locate(delta, first + n, grid, (0, 0), 2, blank, pixels)
             _spread_outputs(pixels, outputs[n], width)
         if filters_delta is not None:
             for n in range(count):
-                _locate(images, first + n, grid, padding, 4, nothing, pixels)
+                _locate(images, first + n, grid, padding, 4, blank, pixels)
                 _spread_inputs(pixels, inputs[n], depth)
             for p in range(16):
                 a, b = transposed(_matrix(inputs[0, p], depth)), _matrix(outputs[0, p], width)
                 total = _matrix(filters_delta[p].ctypes.data, width)
-                multiply(a, b, total, NO_FLOOR, total, (depth, count, width), room)
+                gemm(a, b, total, NO_FLOOR, total, (depth, count, width), scratch)
         if images_delta is not None:
             for p in range(16):
-                a, b = _matrix(outputs[0, p], width), _matrix(turned[p].ctypes.data, depth)
+                a, b = _matrix(outputs[0, p], width), _matrix(filters_t[p].ctypes.data, depth)
                 shape = count, width, depth
-                multiply(a, b, zeros, NO_FLOOR, _matrix(inputs[0, p], depth), shape, room)
+                gemm(a, b, zeros, NO_FLOOR, _matrix(inputs[0, p], depth), shape, scratch)
             for n in range(count):
                 _locate(images_delta[:], first + n, grid, padding, 4, spare, pixels)
                 _add_to_inputs(inputs[n], pixels, depth)
-    memory[0] = input_memory[0] = output_memory[0] = nothing[0] = spare[0] = 0  # kept until here
+    memory[0] = input_memory[0] = output_memory[0] = blank[0] = spare[0] = 0  # keeps them alive

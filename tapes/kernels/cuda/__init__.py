@@ -1,9 +1,8 @@
-"""Fused versions of the `Routine` routines for float32 CuPy arrays, each under its routine's name.
+"""The routines' CUDA versions. Importing these imports no CuPy.
 
-This package is imported when the first such array reaches a routine.
+Each file holds one source text, `KERNELS`, whose kernels share their device functions.
 """
 
 from tapes.kernels.cuda import elementwise, products, rowwise, windows
 
-FAMILIES = elementwise, products, rowwise, windows
-ROUTINES = {name: getattr(family, name) for family in FAMILIES for name in family.__all__}
+__all__ = ["elementwise", "products", "rowwise", "windows"]

@@ -4,10 +4,9 @@ import numpy as np
 
 from tapes.devices import Array
 from tapes.devices.cuda import Kernels
+from tapes.kernels import exponentials, masks, moments
 from tapes.kernels.cuda.operands import empty, packed
 from tapes.kernels.masks import Key, threshold_and_gain
-
-__all__ = ["add_to_rows", "drop", "gelu", "map_columns", "rectify", "where_positive"]
 
 KERNELS = Kernels("""
 KERNEL rectify(Int count, In x, Out y) {
@@ -20,9 +19,9 @@ KERNEL where_positive(Int count, In y, In delta, Out out) {
 
 KERNEL gelu(Int count, In x, Out value, Out slope) {
     EACH(i, count) {
-        const float below = normcdff(x[i]);
-        value[i] = x[i] * below;
-        slope[i] = below + x[i] * expf(-0.5f * x[i] * x[i]) * 0.3989422804f;
+        const float cdf = normcdff(x[i]);
+        value[i] = x[i] * cdf;
+        slope[i] = cdf + x[i] * expf(-0.5f * x[i] * x[i]) * 0.3989422804f;
     }
 }
 
@@ -49,10 +48,12 @@ KERNEL map_columns(Int count, Int width, In x, In center, In slope, In offset, O
 """)
 
 
+@masks.rectify.register_cuda
 def rectify(x: Array) -> Array:
     return _in_memory_order("rectify", x)
 
 
+@masks.where_positive.register_cuda
 def where_positive(delta: Array, y: Array) -> Array:
     return _in_memory_order("where_positive", y, delta)
 
@@ -69,12 +70,14 @@ def _in_memory_order(name: str, *arrays: Array) -> Array:
     return out
 
 
+@exponentials.gelu.register_cuda
 def gelu(x: Array) -> tuple[Array, Array]:
     value, slope = empty(*x.shape), empty(*x.shape)
     KERNELS.for_each("gelu", x.size, packed(x), value, slope)
     return value, slope
 
 
+@masks.drop.register_cuda
 def drop(x: Array, p: float, key: Key) -> Array:
     out, (threshold, gain) = empty(*x.shape), threshold_and_gain(p)
     settings = int(key[0]), int(key[1]), int(threshold), float(gain)
@@ -82,11 +85,13 @@ def drop(x: Array, p: float, key: Key) -> Array:
     return out
 
 
+@moments.add_to_rows.register_cuda
 def add_to_rows(x: Array, row: Array) -> Array:
     KERNELS.for_each("add_to_rows", x.size, row.size, packed(row), x)
     return x
 
 
+@moments.map_columns.register_cuda
 def map_columns(x: Array, center: Array, slope: Array, offset: Array) -> Array:
     out = empty(*x.shape)
     operands = map(packed, (x, center, slope, offset))

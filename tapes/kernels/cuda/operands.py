@@ -1,16 +1,23 @@
-"""Arrays as the kernels want them: they see a pointer, and neither strides nor dtype."""
+"""Arrays for the CUDA kernels, which see a pointer, and neither strides nor dtype."""
 
+import functools
 from typing import Any
 
-import cupy
 import numpy as np
 
 from tapes.devices import Array
 
 
+@functools.cache
+def _cupy() -> Any:
+    import cupy
+
+    return cupy
+
+
 def packed(array: Array, dtype: Any = np.float32) -> Array:
-    return cupy.ascontiguousarray(array, dtype)
+    return _cupy().ascontiguousarray(array, dtype)
 
 
 def empty(*shape: int, dtype: Any = np.float32) -> Array:
-    return cupy.ndarray(shape, dtype)
+    return _cupy().ndarray(shape, dtype)

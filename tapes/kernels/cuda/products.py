@@ -4,10 +4,9 @@ import numpy as np
 
 from tapes.devices import Array, array_module
 from tapes.devices.cuda import Kernels
+from tapes.kernels import products
 from tapes.kernels.cuda.operands import empty
 from tapes.kernels.products import LONGEST_SIDE
-
-__all__ = ["batched_product", "product"]
 
 _TILE = 64
 
@@ -27,14 +26,14 @@ __device__ void load_strip(
     In matrix, int depth, int width, Int down, Int across, float (*strip)[TILE + SIDE]
 ) {
     #pragma unroll
-    for (int turn = 0; turn < DEPTH * TILE / THREADS; turn++) {
-        const int at = turn * THREADS + threadIdx.x;
+    for (int item = 0; item < DEPTH * TILE / THREADS; item++) {
+        const int at = item * THREADS + threadIdx.x;
         const int k = down == 1 ? at % DEPTH : at / TILE, j = down == 1 ? at / DEPTH : at % TILE;
         strip[k][j] = k < depth && j < width ? matrix[k * down + j * across] : 0;
     }
 }
 
-KERNEL multiply(
+KERNEL batched_gemm(
     Int heads, Int rows, Int inner, Int columns, STACK(In, a), STACK(In, b), STACK(Out, c)
 ) {
     __shared__ __align__(16) float left[DEPTH][TILE + SIDE], right[DEPTH][TILE + SIDE];
@@ -64,6 +63,7 @@ KERNEL multiply(
 )
 
 
+@products.product.register_cuda
 def product(left: Array, right: Array, out: Array | None = None) -> Array:
     if left.ndim == 2:  # `dot` also costs the host less
         return left.dot(right, out)
@@ -72,6 +72,7 @@ def product(left: Array, right: Array, out: Array | None = None) -> Array:
     return left[0].dot(right[0], None if out is None else out[0])[None]
 
 
+@products.batched_product.register_cuda
 def batched_product(left: Array, right: Array) -> Array:
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
     if (
@@ -87,5 +88,5 @@ def batched_product(left: Array, right: Array) -> Array:
         out = empty(batch, heads, rows, columns)
     stacks = [part for x in (left, right, out) for part in (x, *(n // 4 for n in x.strides))]
     blocks = batch * heads, -(-rows // _TILE), -(-columns // _TILE)
-    KERNELS.launch("multiply", blocks, heads, rows, inner, columns, *stacks)
+    KERNELS.launch("batched_gemm", blocks, heads, rows, inner, columns, *stacks)
     return out

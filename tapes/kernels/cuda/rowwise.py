@@ -1,22 +1,11 @@
-"""Work along a matrix's rows, with a warp to each, and sums down its columns."""
+"""Work along a matrix's rows, with one warp for each row, and sums down its columns."""
 
 import numpy as np
 
 from tapes.devices import Array
 from tapes.devices.cuda import WARP, Kernels
+from tapes.kernels import exponentials, moments, rows
 from tapes.kernels.cuda.operands import empty, packed
-
-__all__ = [
-    "column_sums",
-    "nll",
-    "nll_delta",
-    "normalize_rows",
-    "normalize_rows_deltas",
-    "softmax",
-    "softmax_delta",
-    "sum_of_rows",
-    "take_rows",
-]
 
 _BLOCKS = 1024  # enough to fill a large GPU
 _LEAST_ROWS = 256  # in a block's band
@@ -34,46 +23,46 @@ KERNEL take_rows(Int count, Int width, In table, Int height, const Int* ids, Out
 }
 
 // The softmax of the first `seen` scores of a row. Gives the top score and the log of the total.
-__device__ float2 softmax_row(In scores, int width, int seen, float scale, Out shares) {
+__device__ float2 softmax_row(In scores, int width, int seen, float scale, Out probs) {
     float top = LOWEST, total = 0;
     ALONG(j) if (j < seen) top = fmaxf(top, scores[j] * scale);
     for (int gap = WARP / 2; gap; gap /= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, gap));
     const float shift = top == LOWEST ? 0 : top;
     // A fused multiply-add would not cancel the top score exactly.
-    ALONG(j) total += shares[j] = j < seen ? expf(__fmul_rn(scores[j], scale) - shift) : 0;
+    ALONG(j) total += probs[j] = j < seen ? expf(__fmul_rn(scores[j], scale) - shift) : 0;
     total = warp_sum(total);
     if (total == 0) total = 1;
-    ALONG(j) shares[j] /= total;
+    ALONG(j) probs[j] /= total;
     return make_float2(isnan(total) ? total : top, logf(total));
 }
 
 KERNEL softmax(
-    Int count, Int width, In scores, double scale, Int causal_rows, Out shares, Out top, Out logs
+    Int count, Int width, In scores, double scale, Int causal_rows, Out probs, Out top, Out logs
 ) {
     TAKE_ROW;
     const int seen = causal_rows ? (unsigned)row % (unsigned)causal_rows + 1 : width;
-    const float2 found = softmax_row(scores + first, width, seen, scale, shares + first);
+    const float2 found = softmax_row(scores + first, width, seen, scale, probs + first);
     if (LANE == 0) top[row] = found.x, logs[row] = found.y;
 }
 
-KERNEL softmax_delta(Int count, Int width, In shares, In delta, double scale, Out out) {
+KERNEL softmax_delta(Int count, Int width, In probs, In delta, double scale, Out out) {
     TAKE_ROW;
     float expected = 0;
-    ALONG(j) expected += shares[first + j] * delta[first + j];
+    ALONG(j) expected += probs[first + j] * delta[first + j];
     expected = warp_sum(expected);
-    ALONG(j) out[first + j] = (delta[first + j] - expected) * shares[first + j] * (float)scale;
+    ALONG(j) out[first + j] = (delta[first + j] - expected) * probs[first + j] * (float)scale;
 }
 
-KERNEL nll(Int count, Int width, In scores, const Int* labels, Out losses, Out shares) {
+KERNEL nll(Int count, Int width, In scores, const Int* labels, Out losses, Out probs) {
     TAKE_ROW;
-    const float2 found = softmax_row(scores + first, width, width, 1, shares + first);
+    const float2 found = softmax_row(scores + first, width, width, 1, probs + first);
     // No label is used as an index: a bad one is reported only when the pass has ended.
     ALONG(j) if (j == labels[row]) losses[row] = (found.x - scores[first + j]) + found.y;
 }
 
-KERNEL nll_delta(Int count, Int width, In shares, const Int* labels, In delta, Out out) {
+KERNEL nll_delta(Int count, Int width, In probs, const Int* labels, In delta, Out out) {
     TAKE_ROW;
-    ALONG(j) out[first + j] = (shares[first + j] - (j == labels[row])) * delta[row];
+    ALONG(j) out[first + j] = (probs[first + j] - (j == labels[row])) * delta[row];
 }
 
 KERNEL normalize(
@@ -96,22 +85,22 @@ KERNEL normalize_deltas(
 ) {
     TAKE_ROW;
     const float mean = means[row], scale = scales[row];
-    float shift = 0, stretch = 0;
+    float shift = 0, slope = 0;
     ALONG(j) {
-        const float pull = delta[first + j] * weight[j];
-        shift += pull;
-        stretch += pull * (x[first + j] - mean);
+        const float normal_delta = delta[first + j] * weight[j];
+        shift += normal_delta;
+        slope += normal_delta * (x[first + j] - mean);
     }
     shift = center ? warp_sum(shift) / width : 0;
-    stretch = warp_sum(stretch) * scale / width;
+    slope = warp_sum(slope) * scale / width;
     ALONG(j) {
         const float normal = (x[first + j] - mean) * scale, given = delta[first + j];
-        x_delta[first + j] = (given * weight[j] - normal * stretch - shift) * scale;
+        x_delta[first + j] = (given * weight[j] - normal * slope - shift) * scale;
         weight_terms[first + j] = given * normal;
     }
 }
 
-// A block sums `term` over a band of rows, a lane to a column, into that band's row of `sums`.
+// A block sums `term` over a band of rows, one thread a column, into that band's row of `sums`.
 template <typename T, typename Term> __device__ void sum_band(
     Int count, Int width, T* sums, Term term
 ) {
@@ -142,6 +131,7 @@ KERNEL moment_bands(Int count, Int width, In left, In right, In center, double* 
 """)
 
 
+@rows.take_rows.register_cuda
 def take_rows(table: Array, ids: Array) -> Array:
     out, width = empty(*ids.shape, *table.shape[1:]), table.size // len(table)
     operands = packed(table), len(table), packed(ids, np.int64)
@@ -149,6 +139,7 @@ def take_rows(table: Array, ids: Array) -> Array:
     return out
 
 
+@exponentials.softmax.register_cuda
 def softmax(scores: Array, scale: float = 1.0, causal: bool = False) -> tuple[Array, Array, Array]:
     *lead, width = scores.shape
     results = empty(*lead, width), empty(*lead, 1), empty(*lead, 1)
@@ -157,6 +148,7 @@ def softmax(scores: Array, scale: float = 1.0, causal: bool = False) -> tuple[Ar
     return results
 
 
+@exponentials.softmax_delta.register_cuda
 def softmax_delta(probabilities: Array, delta: Array, scale: float = 1.0) -> Array:
     out, width = empty(*delta.shape), delta.shape[-1]
     operands = packed(probabilities), packed(delta), float(scale)
@@ -164,6 +156,7 @@ def softmax_delta(probabilities: Array, delta: Array, scale: float = 1.0) -> Arr
     return out
 
 
+@exponentials.nll.register_cuda
 def nll(scores: Array, labels: Array) -> tuple[Array, Array]:
     count, width = scores.shape
     results = empty(count), empty(count, width)
@@ -171,13 +164,18 @@ def nll(scores: Array, labels: Array) -> tuple[Array, Array]:
     return results
 
 
-def nll_delta(shares: Array, labels: Array, delta: Array) -> Array:
-    count, width = shares.shape
-    out, operands = empty(count, width), (packed(shares), packed(labels, np.int64), packed(delta))
+@exponentials.nll_delta.register_cuda
+def nll_delta(probabilities: Array, labels: Array, delta: Array) -> Array:
+    count, width = probabilities.shape
+    out, operands = (
+        empty(count, width),
+        (packed(probabilities), packed(labels, np.int64), packed(delta)),
+    )
     KERNELS.for_rows("nll_delta", count, width, *operands, out)
     return out
 
 
+@moments.normalize_rows.register_cuda
 def normalize_rows(
     x: Array, weight: Array, bias: Array, eps: float, center: bool
 ) -> tuple[Array, Array, Array]:
@@ -188,6 +186,7 @@ def normalize_rows(
     return results
 
 
+@moments.normalize_rows_deltas.register_cuda
 def normalize_rows_deltas(
     x: Array, weight: Array, mean: Array, scale: Array, delta: Array, center: bool
 ) -> tuple[Array, Array, Array]:
@@ -198,6 +197,7 @@ def normalize_rows_deltas(
     return x_delta, sum_of_rows(terms), sum_of_rows(delta)
 
 
+@moments.sum_of_rows.register_cuda
 def sum_of_rows(x: Array, out: Array | None = None) -> Array:
     (count, width), (strips, bands) = x.shape, _grid(*x.shape)
     out = empty(width) if out is None else out
@@ -209,6 +209,7 @@ def sum_of_rows(x: Array, out: Array | None = None) -> Array:
     return out
 
 
+@moments.column_sums.register_cuda
 def column_sums(left: Array, right: Array, center: Array) -> tuple[Array, Array]:
     (count, width), (strips, bands) = left.shape, _grid(*left.shape)
     partial = empty(2, bands, width, dtype=np.float64)

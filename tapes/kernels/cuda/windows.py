@@ -1,4 +1,4 @@
-"""Sliding windows over channels-last images: a thread to each channel of each pixel written."""
+"""Sliding windows over channels-last images: one thread for each element written."""
 
 import functools
 import itertools
@@ -12,9 +12,7 @@ from tapes.kernels import windows
 from tapes.kernels.cuda.operands import empty, packed
 from tapes.kernels.windows import Pair, Window
 
-__all__ = ["fold", "max_pool", "max_pool_delta", "unfold"]
-
-_MOST_PLACES = 255  # in a window, for a place to fit in a byte
+_LARGEST_WINDOW = 255  # in elements, so that an index into it fits in a byte
 
 KERNELS = Kernels("""
 struct Pair { int y, x; };
@@ -36,7 +34,7 @@ struct Element {
     }
 };
 
-// Calls `visit(place, value)` for each place in the window of an output element.
+// Calls `visit(index, value)` for each index in the window of an output element.
 template <typename Visit> __device__ void scan_window(
     const Geometry& g, const Element& e, In images, float fill, Visit visit
 ) {
@@ -50,7 +48,7 @@ template <typename Visit> __device__ void scan_window(
         }
 }
 
-// The sum of `term(output pixel, place)` over the windows that hold an image element.
+// The sum of `term(output pixel, index)` over the windows that hold an image element.
 template <typename Term> __device__ float sum_over_windows(
     const Geometry& g, const Element& e, Term term
 ) {
@@ -77,8 +75,8 @@ KERNEL unfold(Int count, Geometry g, In images, double fill, Out patches) {
     EACH(i, count) {
         const Element e(i, g.output, g.channels);
         float* patch = patches + e.pixel * g.size.y * g.size.x * g.channels + e.channel;
-        scan_window(g, e, images, fill, [&](int place, float value) {
-            patch[(Int)place * g.channels] = value;
+        scan_window(g, e, images, fill, [&](int index, float value) {
+            patch[(Int)index * g.channels] = value;
         });
     }
 }
@@ -86,30 +84,30 @@ KERNEL unfold(Int count, Geometry g, In images, double fill, Out patches) {
 KERNEL fold(Int count, Geometry g, In patches, Out images) {
     EACH(i, count) {
         const Element e(i, g.image, g.channels);
-        images[i] = sum_over_windows(g, e, [&](Int pixel, int place) {
-            return patches[(pixel * (g.size.y * g.size.x) + place) * g.channels + e.channel];
+        images[i] = sum_over_windows(g, e, [&](Int pixel, int index) {
+            return patches[(pixel * (g.size.y * g.size.x) + index) * g.channels + e.channel];
         });
     }
 }
 
-KERNEL max_pool(Int count, Geometry g, In images, Out maxima, unsigned char* places) {
+KERNEL max_pool(Int count, Geometry g, In images, Out maxima, unsigned char* argmax) {
     EACH(i, count) {
         float best = LOWEST;
         int winner = 0;
-        scan_window(g, Element(i, g.output, g.channels), images, LOWEST, [&](int place, float x) {
-            if (!(x <= best) && best == best) best = x, winner = place;  // the first NaN wins
+        scan_window(g, Element(i, g.output, g.channels), images, LOWEST, [&](int index, float x) {
+            if (!(x <= best) && best == best) best = x, winner = index;  // the first NaN wins
         });
-        maxima[i] = best, places[i] = winner;
+        maxima[i] = best, argmax[i] = winner;
     }
 }
 
-KERNEL max_pool_delta(Int count, Geometry g, In delta, const unsigned char* places, Out images) {
+KERNEL max_pool_delta(Int count, Geometry g, In delta, const unsigned char* argmax, Out images) {
     EACH(i, count) {
         const Element e(i, g.image, g.channels);
-        images[i] = sum_over_windows(g, e, [&](Int pixel, int place) {
+        images[i] = sum_over_windows(g, e, [&](Int pixel, int index) {
             const Int at = pixel * g.channels + e.channel;
             const float given = delta[at];
-            return places[at] == place ? given : 0;
+            return argmax[at] == index ? given : 0;
         });
     }
 }
@@ -123,6 +121,7 @@ def _geometry(window: Window, *image: int) -> Array:
     return numbers.view([("numbers", np.int32, numbers.shape)])
 
 
+@windows.unfold.register_cuda
 def unfold(images: Array, window: Window, fill: float = 0.0) -> Array:
     patches = empty(len(images), *window.output, *window.size, images.shape[3])
     operands = _geometry(window, *images.shape[1:]), packed(images), float(fill)
@@ -130,6 +129,7 @@ def unfold(images: Array, window: Window, fill: float = 0.0) -> Array:
     return patches
 
 
+@windows.fold.register_cuda
 def fold(patches: Array, window: Window, image: Pair) -> Array:
     images = empty(len(patches), *image, patches.shape[-1])
     geometry = _geometry(window, *images.shape[1:])
@@ -137,19 +137,21 @@ def fold(patches: Array, window: Window, image: Pair) -> Array:
     return images
 
 
+@windows.max_pool.register_cuda
 def max_pool(images: Array, window: Window) -> tuple[Array, Array]:
-    if math.prod(window.size) > _MOST_PLACES:
+    if math.prod(window.size) > _LARGEST_WINDOW:
         return windows.max_pool.plain(images, window)
     maxima = empty(len(images), *window.output, images.shape[3])
-    places, geometry = empty(*maxima.shape, dtype=np.uint8), _geometry(window, *images.shape[1:])
-    KERNELS.for_each("max_pool", maxima.size, geometry, packed(images), maxima, places)
-    return maxima, places
+    argmax, geometry = empty(*maxima.shape, dtype=np.uint8), _geometry(window, *images.shape[1:])
+    KERNELS.for_each("max_pool", maxima.size, geometry, packed(images), maxima, argmax)
+    return maxima, argmax
 
 
-def max_pool_delta(delta: Array, places: Array, window: Window, image: Pair) -> Array:
-    if math.prod(window.size) > _MOST_PLACES:
-        return windows.max_pool_delta.plain(delta, places, window, image)
+@windows.max_pool_delta.register_cuda
+def max_pool_delta(delta: Array, argmax: Array, window: Window, image: Pair) -> Array:
+    if math.prod(window.size) > _LARGEST_WINDOW:
+        return windows.max_pool_delta.plain(delta, argmax, window, image)
     images = empty(len(delta), *image, delta.shape[3])
-    operands = _geometry(window, *images.shape[1:]), packed(delta), packed(places, np.uint8)
+    operands = _geometry(window, *images.shape[1:]), packed(delta), packed(argmax, np.uint8)
     KERNELS.for_each("max_pool_delta", images.size, *operands, images)
     return images

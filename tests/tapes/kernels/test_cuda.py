@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from tapes.devices import to_host
-from tapes.kernels import exponentials, masks, moments, products, rows, windows
+from tapes.kernels import cuda, exponentials, masks, moments, products, rows, windows
 from tests import cuda_emulator
 from tests.tapes.checking import compile_with_nvrtc, cupy_or_skip
 from tests.tapes.kernels import test_kernels
-from tests.tapes.kernels.test_kernels import normal, results
+from tests.tapes.kernels.test_kernels import ROUTINES, normal, results
 
 
 def cases():
@@ -35,11 +35,10 @@ def cases():
 
 def test_every_kernel_compiles_and_has_a_case():
     pytest.importorskip("cupy")
-    from tapes.kernels import cuda
-
-    assert cuda.ROUTINES.keys() <= {routine.__name__ for routine, _ in cases()}
-    for family in cuda.FAMILIES:
-        assert compile_with_nvrtc(family.KERNELS).count(".entry") >= 1
+    with_cuda = {routine for routine in ROUTINES if routine.cuda is not routine.plain}
+    assert with_cuda and with_cuda <= {routine for routine, _ in cases()}
+    for name in cuda.__all__:
+        assert compile_with_nvrtc(getattr(cuda, name).KERNELS).count(".entry") >= 1
 
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -54,7 +53,7 @@ def module(request, monkeypatch):
 @pytest.mark.parametrize(
     ("routine", "arguments"), [pytest.param(*case, id=case[0].__name__) for case in cases()]
 )
-def test_fused_matches_plain(module, routine, arguments, poisoned):
+def test_cuda_matches_plain(module, routine, arguments, poisoned):
     first = arguments[0].copy("K")
     if poisoned:
         first.flat[[0, 190]] = np.nan
@@ -65,7 +64,7 @@ def test_fused_matches_plain(module, routine, arguments, poisoned):
         return module.asarray(x.transpose(order).copy()).transpose(np.argsort(order).tolist())
 
     given = first, *arguments[1:]
-    found = results(routine.fused, *(upload(x) if isinstance(x, np.ndarray) else x for x in given))
+    found = results(routine.cuda, *(upload(x) if isinstance(x, np.ndarray) else x for x in given))
     for got, want in zip(found, results(routine.plain, *given), strict=True):
         np.testing.assert_allclose(to_host(got), want, rtol=2e-5, atol=2e-5, strict=True)
 
@@ -86,21 +85,21 @@ def test_windows_reach_past_32_bits(monkeypatch, channels):
     monkeypatch.setattr("tapes.kernels.cuda.windows.empty", untouched)
     count, side = (1 << 16) // channels + 2, 256
     window = windows.Window((2, 2), (side - 2, side - 2), (0, 0), (1, 1), (2, 2))
-    delta, places = normal(count, 2, 2, channels), np.full((count, 2, 2, channels), 3, np.uint8)
-    images = windows.max_pool_delta.fused(delta, places, window, (side, side))
+    delta, argmax = normal(count, 2, 2, channels), np.full((count, 2, 2, channels), 3, np.uint8)
+    images = windows.max_pool_delta.cuda(delta, argmax, window, (side, side))
     assert images.size > 1 << 32
     np.testing.assert_array_equal(images[-1, -1, -1], delta[-1, -1, -1])
 
     patches = normal(count, 2, 2, 2, 2, channels)
-    images = windows.fold.fused(patches, window, (side, side))
+    images = windows.fold.cuda(patches, window, (side, side))
     np.testing.assert_array_equal(images[-1, -1, -2:], patches[-1, -1, -1, -1])
 
     padded = windows.Window((1, 1), (1, 1), (side - 2, side - 2), (1, 1), (side, side))
     np.testing.assert_array_equal(
-        windows.unfold.fused(delta, padded)[-1, -1, -2:, 0, 0], delta[-1, -1]
+        windows.unfold.cuda(delta, padded)[-1, -1, -2:, 0, 0], delta[-1, -1]
     )
     np.testing.assert_array_equal(
-        windows.max_pool.fused(delta, padded)[0][-1, -1, -2:], delta[-1, -1]
+        windows.max_pool.cuda(delta, padded)[0][-1, -1, -2:], delta[-1, -1]
     )
 
 
@@ -108,4 +107,4 @@ def test_a_product_of_views_reaches_past_32_bits(monkeypatch):
     cuda_emulator.take_over(monkeypatch)
     left, right = untouched(1, 1, 40, 1 << 27)[..., :5], normal(1, 1, 5, 3)
     left[...] = normal(40, 5)
-    np.testing.assert_allclose(products.batched_product.fused(left, right), left @ right, atol=1e-5)
+    np.testing.assert_allclose(products.batched_product.cuda(left, right), left @ right, atol=1e-5)

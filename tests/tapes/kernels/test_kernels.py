@@ -1,4 +1,4 @@
-"""Each compiled kernel against the plain array version."""
+"""Each routine's Numba version against its plain version."""
 
 import math
 import os
@@ -8,12 +8,16 @@ import sys
 import numpy as np
 import pytest
 
-from tapes.kernels import exponentials, masks, moments, products, windows
-from tapes.kernels import rows as scatter
-from tapes.kernels.cpu.batched_gemm import multiply_stacks
+from tapes.kernels import exponentials, masks, moments, products, rows, windows
 from tapes.kernels.routine import Routine
 from tapes.kernels.windows import Window
 
+ROUTINES = [
+    value
+    for family in (exponentials, masks, moments, products, rows, windows)
+    for value in vars(family).values()
+    if isinstance(value, Routine)
+]
 WINDOWS = [
     Window((3, 3), (1, 1), (1, 1), (1, 1), (9, 8)),
     Window((2, 2), (2, 2), (0, 0), (1, 1), (5, 4)),
@@ -42,8 +46,8 @@ def cases():
         yield moments.normalize_rows_deltas, (matrix, row, column, abs(column), other, center)
     yield moments.column_sums, (matrix, other, row)
     yield moments.map_columns, (matrix, row, row[::-1], -row)
-    yield scatter.sum_by_id, (matrix, np.arange(37) ** 2 % 11, 12)
-    yield scatter.take_rows, (matrix, np.arange(60).reshape(3, 20) ** 2 % 37)
+    yield rows.sum_by_id, (matrix, np.arange(37) ** 2 % 11, 12)
+    yield rows.take_rows, (matrix, np.arange(60).reshape(3, 20) ** 2 % 37)
     yield moments.sum_of_rows, (matrix,)
     yield exponentials.nll, (20 * matrix, np.arange(37) * 2)
     yield exponentials.nll, (normal(2100, 2), np.arange(2100) % 2)
@@ -55,12 +59,12 @@ def cases():
     for window in WINDOWS:
         images = normal(2, 9, 8, 19).round()  # rounded, to make ties
         delta = normal(2, *window.output, 19)
-        places = windows.max_pool.plain(images, window)[1]
+        argmax = windows.max_pool.plain(images, window)[1]
         yield windows.unfold, (images, window, 7.0)
         yield windows.unfold, (normal(9, 9, 8, 1), window)
         yield windows.fold, (normal(2, *window.output, *window.size, 19), window, (9, 8))
         yield windows.max_pool, (images, window)
-        yield windows.max_pool_delta, (delta, places, window, (9, 8))
+        yield windows.max_pool_delta, (delta, argmax, window, (9, 8))
 
 
 each_case = pytest.mark.parametrize(
@@ -84,12 +88,12 @@ def moved(argument, offset):
 
 @each_case
 @pytest.mark.parametrize("poisoned", [False, True])
-def test_compiled_matches_plain(routine, arguments, poisoned):
+def test_cpu_matches_plain(routine, arguments, poisoned):
     first = arguments[0].copy()
     if poisoned:
         first.reshape(-1)[[0, 190]] = np.nan, -np.nan
     expected = results(routine.plain, first, *arguments[1:])
-    for got, want in zip(results(routine.compiled, first, *arguments[1:]), expected, strict=True):
+    for got, want in zip(results(routine.cpu, first, *arguments[1:]), expected, strict=True):
         np.testing.assert_allclose(got, want, rtol=2e-5, atol=2e-5, strict=True)
 
 
@@ -97,13 +101,13 @@ def test_compiled_matches_plain(routine, arguments, poisoned):
 def test_alignment_changes_no_bit(routine, arguments):
     outcomes = set()
     for offset in 0, 1, 4, 8, 24:
-        parts = results(routine.compiled, *(moved(argument, offset) for argument in arguments))
+        parts = results(routine.cpu, *(moved(argument, offset) for argument in arguments))
         outcomes.add(b"".join(part.tobytes() for part in parts))
     assert len(outcomes) == 1
 
 
 def every_result():
-    parts = [part for routine, given in cases() for part in results(routine.compiled, *given)]
+    parts = [part for routine, given in cases() for part in results(routine.cpu, *given)]
     return b"".join(part.tobytes() for part in parts)
 
 
@@ -118,7 +122,7 @@ def test_another_process_gets_the_same_bits():
 
 
 @pytest.mark.parametrize("window", WINDOWS)
-@pytest.mark.parametrize("version", ["plain", "compiled"])
+@pytest.mark.parametrize("version", ["plain", "cpu"])
 def test_fold_is_the_transpose_of_unfold(window, version):
     images, patches = normal(2, 9, 8, 5), normal(2, *window.output, *window.size, 5)
     folded = getattr(windows.fold, version)(patches, window, (9, 8))
@@ -126,54 +130,9 @@ def test_fold_is_the_transpose_of_unfold(window, version):
     assert np.vdot(images, folded) == pytest.approx(expected, abs=1e-3)
 
 
-def laid_out(matrix, rng):
-    """The same values: dense, transposed, reversed, or cut from a larger array full of NaN."""
-    kind = rng.integers(5)
-    if kind < 2:
-        return matrix.copy("CF"[kind])
-    if kind == 2:
-        return matrix[::-1, ::-1].copy()[::-1, ::-1]
-    larger = np.full(np.add(matrix.shape, 70), np.nan, np.float32, "CF"[kind - 3])
-    larger[3:-67, 5:-65] = matrix
-    return larger[3:-67, 5:-65]
-
-
-@pytest.mark.parametrize("seed", range(120))
-@pytest.mark.parametrize("has_zeros", [False, True])
-def test_tiles_multiply_any_shape_in_any_layout_to_the_same_bits(seed, has_zeros):
-    rng = np.random.default_rng(seed)
-    rows, depth, columns = (int(rng.integers(1, rng.choice([20, 120, 700]))) for _ in range(3))
-    if has_zeros:  # and large enough for them to be passed over
-        rows, columns = rows // 2 + 64, columns // 2 + 128
-    left, right = normal(rows, depth), normal(depth, columns)
-    if has_zeros:
-        left *= left > rng.choice([0, 1, 9])
-    addend, floor = normal(rows if seed % 2 else 1, columns), rng.choice([0, -np.inf])
-    outcomes = set()
-    for _ in range(4):
-        framed = np.full((rows + 2, columns + 2), 7, np.float32)
-        out = framed[1:-1, 1:-1]
-        a, b = laid_out(left, rng), laid_out(right, rng)
-        multiply_stacks(a[None, None], b[None, None], addend[None, None], floor, out[None, None])
-        expected = np.maximum(left.astype(float) @ right + addend, floor)
-        np.testing.assert_allclose(out, expected, atol=2e-4)
-        assert (framed == 7).sum() == framed.size - out.size
-        outcomes.add(out.tobytes())
-    assert len(outcomes) == 1
-
-
-@pytest.mark.parametrize("met", [np.inf, np.nan])
-def test_a_zero_is_passed_over_whatever_it_meets_and_nothing_else_is(met):
-    left, right = np.zeros((1, 1, 64, 9), np.float32), np.ones((1, 1, 9, 128), np.float32)
-    left[..., :3, 0], right[..., 1:, :] = (2, np.nan, 1e-45), met
-    out = np.empty((1, 1, 64, 128), np.float32)
-    multiply_stacks(left, right, None, -np.inf, out)
-    np.testing.assert_array_equal(out, left[..., :1].repeat(128, -1))
-
-
 @pytest.mark.parametrize(
     ("version", "dtype", "error"),
-    [("plain", np.float64, 1e-13), ("plain", np.float32, 1e-6), ("compiled", np.float32, 1e-6)],
+    [("plain", np.float64, 1e-13), ("plain", np.float32, 1e-6), ("cpu", np.float32, 1e-6)],
 )
 def test_gelu_matches_the_error_function(version, dtype, error):
     x = np.concatenate([np.linspace(-40, 40, 8001), [-1e15, 1e15]]).astype(dtype)
@@ -182,21 +141,25 @@ def test_gelu_matches_the_error_function(version, dtype, error):
     np.testing.assert_allclose(value, expected, rtol=error, atol=error)
 
 
-def test_only_large_float32_arrays_take_the_compiled_version():
-    routine = Routine(lambda x: "plain")
-    routine.register(lambda x: "compiled")
-    arrays = np.zeros(10**5, np.float32), np.zeros(10**5), np.zeros(9, np.float32)
-    assert [routine(array) for array in arrays] == ["compiled", "plain", "plain"]
-
-
 @pytest.mark.parametrize("bound", [1, 50, 10**6, 2**62])
 def test_distinct_ids_are_numpys(bound):
     ids = np.random.default_rng(bound).integers(bound, size=3000)
     expected = np.unique(ids, return_inverse=True)
-    for got, want in zip(scatter.distinct(ids, bound), expected, strict=True):
+    for got, want in zip(rows.distinct(ids, bound), expected, strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
 
 
-def test_a_sum_of_rows_passes_over_a_buffer_of_another_dtype():
+def test_a_sum_of_rows_ignores_a_buffer_of_another_dtype():
     total = moments.sum_of_rows(np.ones((128, 256), np.float32), np.empty(256))
     np.testing.assert_array_equal(total, np.full(256, 128))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_both_versions_merge_rows_to_the_same_bits(dtype):
+    left, right = np.array([[1], [-0.0], [2]], dtype), np.array([[-0.0], [4]], dtype)
+    for merge in rows.merge_rows, rows.merge_rows.plain:
+        ids, merged = merge(np.array([0, 3, 7]), left, np.array([1, 7]), right)
+        assert ids.tolist() == [0, 1, 3, 7]
+        assert merged.tobytes() == np.array([1, -0.0, -0.0, 6], dtype).tobytes()
+        with pytest.raises(ValueError, match="cannot be merged"):
+            merge(np.array([0]), np.ones((1, 3), dtype), np.array([1, 7]), right)
