@@ -1,4 +1,4 @@
-"""The weights' home: optimizers, consistency modes, and the protocol that updates them."""
+"""The parameter server: weights, optimizers, consistency modes, and the update protocol."""
 
 from parameter_server import compression, optim
 from parameter_server.modes import Async, LocalSGD, Sync

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parameter_server.optim.settings import check_count, check_fractions, check_numbers
+from parameter_server.checks import check_count, check_floats
 from tapes.devices import Array, array_module, to_device
 
 __all__ = ["Compressor", "Half", "LowRank", "TopK"]
@@ -68,13 +68,12 @@ _BFLOAT16 = Half("bfloat16")
 
 @dataclass
 class TopK(Compressor):
-    """Send the largest `fraction` of each delta, and carry the rest over to the next step."""
+    """Send the largest `fraction` of each delta, and add the rest to the next (error feedback)."""
 
     fraction: float
 
     def __post_init__(self) -> None:
-        check_numbers(self, "fraction", positive=True)
-        check_fractions(self, "fraction")
+        check_floats(self, "fraction", positive=True, most=1)
 
     def _kept(self, size: int) -> int:
         return min(size, max(1, round(self.fraction * size)))
@@ -88,11 +87,11 @@ class TopK(Compressor):
         kept = self._kept(delta.size)
         if kept == delta.size:
             return {"v": delta.copy()}
-        owed = (state["residual"] + delta).reshape(-1)
-        indices = _largest(owed, kept)
-        values = owed[indices]
-        owed[indices] = 0
-        state["residual"] = owed.reshape(delta.shape)
+        corrected = (state["residual"] + delta).reshape(-1)
+        indices = _largest(corrected, kept)
+        values = corrected[indices]
+        corrected[indices] = 0
+        state["residual"] = corrected.reshape(delta.shape)
         return {"i": indices.astype(np.min_scalar_type(delta.size - 1)), "v": values}
 
     def decode(self, payload: Arrays, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -114,13 +113,13 @@ def _largest(values: Array, count: int) -> Array:
     if candidates.size == count:
         return candidates
     tied = magnitudes[candidates] == threshold
-    room = count - (~tied).sum()
-    return candidates[~tied | (tied.cumsum() <= room)]
+    ties_kept = count - (~tied).sum()
+    return candidates[~tied | (tied.cumsum() <= ties_kept)]
 
 
 @dataclass
 class LowRank(Compressor):
-    """Send each matrix as two thin factors, and carry the error over (Vogels et al., PowerSGD).
+    """Send each matrix as two thin factors, with error feedback (Vogels et al., PowerSGD).
 
     The factors come from one power iteration that starts where the slot's last one ended.
     A vector, or a matrix no larger than its factors, is sent whole. With `half`, the factors go
@@ -146,29 +145,28 @@ class LowRank(Compressor):
         if not state:
             return {"v": delta.copy()}
         module = array_module(delta)
-        owed = (state["residual"] + delta).reshape(delta.shape[0], -1)
+        corrected = (state["residual"] + delta).reshape(delta.shape[0], -1)
         with np.errstate(invalid="ignore"):  # a non-finite delta is for the servers to report
-            sketch = (owed @ state["basis"]).astype(np.float64)
+            sketch = (corrected @ state["basis"]).astype(np.float64)
             left = module.ascontiguousarray(module.linalg.qr(sketch)[0], dtype=delta.dtype)
-            right = owed.T @ left
+            right = corrected.T @ left
             payload = {"p": self._pack(left), "q": self._pack(right)}
-            owed -= self.decode(payload, owed.shape, owed.dtype)
+            corrected -= self.decode(payload, corrected.shape, corrected.dtype)
             # A column of zeros would stay zero for ever, so it keeps its old direction.
             peaks = abs(right).max(axis=0)
             state["basis"] = module.where(peaks > 0, right / peaks, state["basis"])
-        state["residual"] = owed.reshape(delta.shape)
+        state["residual"] = corrected.reshape(delta.shape)
         return payload
 
     def _pack(self, factor: Array) -> Array:
         return _BFLOAT16.encode(factor, {})["v"].reshape(factor.shape) if self.half else factor
 
-    def _unpack(self, factor: Array, dtype: DTypeLike) -> Array:
-        return _BFLOAT16.decode({"v": factor}, factor.shape, dtype) if self.half else factor
-
     def decode(self, payload: Arrays, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         if "v" in payload:
             return payload["v"].astype(dtype).reshape(shape)
-        left, right = self._unpack(payload["p"], dtype), self._unpack(payload["q"], dtype)
+        left, right = payload["p"], payload["q"]
+        if self.half:
+            left, right = (_BFLOAT16.decode({"v": x}, x.shape, dtype) for x in (left, right))
         with np.errstate(invalid="ignore"):
             product = array_module(left).dot(left, right.T)
         return product.astype(dtype, copy=False).reshape(shape)

@@ -1,4 +1,4 @@
-"""Consistency modes. Each is three numbers to the one state machine (see `protocol.agenda`)."""
+"""Consistency modes. The protocol sees each as three settings (see `protocol.scheduler`)."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,14 +10,11 @@ from parameter_server.checks import require_whole_number
 class Mode:
     """What one update is made of, and how old the weights behind it may be."""
 
+    updates_per_slot = False  # whether each slot is an update of its own, not a part of its step's
+
     @property
     def steps_per_update(self) -> int:
         return 1
-
-    @property
-    def updates_per_slot(self) -> bool:
-        """Whether each slot is an update of its own, rather than a part of its step's."""
-        return False
 
     @property
     def staleness_bound(self) -> float:
@@ -34,14 +31,11 @@ class Async(Mode):
     """Each slot is applied as it arrives, at most `max_staleness` updates after its weights."""
 
     max_staleness: int | None = None
+    updates_per_slot = True
 
     def __post_init__(self) -> None:
         if self.max_staleness is not None:
             require_whole_number("max_staleness", self.max_staleness, least=0)
-
-    @property
-    def updates_per_slot(self) -> bool:
-        return True
 
     @property
     def staleness_bound(self) -> float:
@@ -50,7 +44,7 @@ class Async(Mode):
 
 @dataclass(frozen=True)
 class LocalSGD(Mode):
-    """Each slot takes `local_steps` steps alone; `outer` then applies their mean movement.
+    """Each slot takes `local_steps` steps alone; `outer` then applies their mean change.
 
     The default averages the slots' weights. Nesterov momentum gives DiLoCo.
     """

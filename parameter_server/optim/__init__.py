@@ -1,4 +1,4 @@
-"""Optimizers, the links that go before them, and learning-rate schedules."""
+"""Optimizers, gradient transforms, and learning-rate schedules."""
 
 from parameter_server.optim.base import Optimizer
 from parameter_server.optim.combining import chain, groups

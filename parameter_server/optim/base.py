@@ -1,4 +1,4 @@
-"""What an optimizer is."""
+"""The optimizer interface."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self, TypeAlias
@@ -19,7 +19,7 @@ class Optimizer(ABC):
     """Whether no element depends on another, so that `update` may be given part of a weight."""
 
     def __init_subclass__(cls) -> None:
-        # A new rule does not inherit a promise that was made about the one it replaces.
+        # `elementwise` describes one `update`, so a subclass that overrides it must opt in again.
         if "update" in vars(cls) and "elementwise" not in vars(cls):
             cls.elementwise = False
 
@@ -37,7 +37,7 @@ class Optimizer(ABC):
 
 
 def require_optimizer(candidate: object) -> None:
-    """Refuse whatever cannot serve as a link."""
+    """Raise unless `candidate` has the methods of an optimizer."""
     if isinstance(candidate, type):
         name = candidate.__name__
         raise TypeError(f"{name} is a class, not an optimizer: call it, as in {name}(...)")

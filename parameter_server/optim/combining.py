@@ -1,11 +1,11 @@
 """Optimizers made of optimizers, and the route that one weight takes through them.
 
-Chains and groups form a tree whose leaves are links. A link is known by its place in the tree,
-so every shard means the same clip by the same place, whichever weights it holds.
+Chains and groups form a tree whose leaves are links. A link is identified by its place, the path
+from the root, so all shards agree on which clip is meant, whichever weights they hold.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeAlias
@@ -26,7 +26,7 @@ class Link(NamedTuple):
 
 
 class _Branch(Optimizer):
-    """A node with children. Its `init` and `update` are the plain chain of a nameless weight."""
+    """A node with children. Its `init` and `update` run the route of an unnamed weight."""
 
     children: tuple[Any, ...]
 
@@ -121,10 +121,10 @@ def route(optimizer: Any, name: str) -> list[Link]:
     return links
 
 
-def agreements(optimizer: Any) -> list[Place | None]:
-    """For each round of a step, the place of the clip whose norm it settles.
+def clip_rounds(optimizer: Any) -> list[Place | None]:
+    """For each round of a step, the place of the clip whose global norm it computes.
 
-    The first round sees raw deltas, so it serves a clip only if no link comes before that.
+    The first round checks the raw deltas, so it serves a clip only if that is the first link.
     """
     leaves = list(_leaves(optimizer, None))
     clips = [place for leaf, place in leaves if isinstance(leaf, ClipByGlobalNorm)]
@@ -136,10 +136,9 @@ def is_elementwise(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "elementwise", False))
 
 
-def check_optimizer(optimizer: Any, dense_names: Iterable[str], table_names: Iterable[str]) -> None:
+def check_optimizer(optimizer: Any, dense_names: Iterable[str], tables: Collection[str]) -> None:
     """Refuse an optimizer that cannot train the weights and sparse tables of these names."""
     require_optimizer(optimizer)
-    tables = list(table_names)
     _check_patterns(optimizer, [*dense_names, *tables])
     for name in tables:
         for link in route(optimizer, name):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from parameter_server.optim.combining import Chain, Groups
-from parameter_server.optim.schedules import Cosine, StepDecay, Warmup
+from parameter_server.optim.schedules import Schedule
 
 
 def describe(value: Any, _within: tuple[int, ...] = ()) -> str:
@@ -42,7 +42,7 @@ def describe(value: Any, _within: tuple[int, ...] = ()) -> str:
             return "{" + ", ".join(sorted(map(inner, value))) + "}"
         case type() | ModuleType():
             return value.__name__
-    has_settings = isinstance(value, Cosine | StepDecay | Warmup) or hasattr(value, "init")
+    has_settings = isinstance(value, Schedule) or hasattr(value, "init")
     if callable(value) and not has_settings:
         return "schedule"
     settings = ", ".join(f"{name}={inner(getattr(value, name))}" for name in _settings(value))
@@ -53,14 +53,14 @@ def _settings(value: Any) -> list[str]:
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     hidden = {field.name for field in fields if not field.metadata.get("described", True)}
     if type(value).__module__.startswith("parameter_server."):
-        # So that a setting which a later release adds leaves stored descriptions true.
+        # So that a setting which a later release adds does not change stored descriptions.
         hidden |= {field.name for field in fields if is_default(value, field)}
     names = {*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())} - hidden
     return sorted(name for name in names if not name.startswith("_") and hasattr(value, name))
 
 
 def is_default(owner: Any, field: "dataclasses.Field[Any]") -> bool:
-    """Whether a dataclass's field is as it would be if it had not been given."""
+    """Whether a dataclass's field has its default value."""
     make = field.default_factory
     default = field.default if make is dataclasses.MISSING else make()
     given = getattr(owner, field.name)

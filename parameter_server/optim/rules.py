@@ -1,8 +1,8 @@
 """The update rules, with PyTorch's arguments and results.
 
-Each `update` is the only statement of its rule: it runs on arrays as it stands, and is traced
-to make the Numba and CUDA kernels. So it replaces state entries instead of writing into them,
-and branches only on settings.
+A rule is written once: its `update` runs on arrays, and is also traced to make the Numba and CUDA
+kernels. So it replaces state entries instead of writing into them, branches only on settings and
+counters, and uses only the operations that `fusion.tracing` lists.
 """
 
 import copy
@@ -12,10 +12,10 @@ from typing import Self
 
 import numpy as np
 
+from parameter_server.checks import as_float, check_floats
 from parameter_server.optim.base import Optimizer, State
 from parameter_server.optim.schedules import Rate, rate_at
-from parameter_server.optim.settings import check_fractions, check_numbers, number
-from tapes.devices import Array, aligned_zeros, array_module
+from tapes.devices import Array, aligned_zeros
 
 
 def _is_half(array: Array) -> bool:
@@ -25,10 +25,8 @@ def _is_half(array: Array) -> bool:
 
 def _zeros(weight: Array, **wanted: object) -> State:
     """An array for each name that is wanted, in at least float32."""
-    if _is_half(weight):
-        xp = array_module(weight)
-        return {name: xp.zeros(weight.shape, np.float32) for name in wanted if wanted[name]}
-    return {name: aligned_zeros(weight) for name in wanted if wanted[name]}
+    dtype = np.float32 if _is_half(weight) else weight.dtype
+    return {name: aligned_zeros(weight, dtype) for name in wanted if wanted[name]}
 
 
 @dataclass
@@ -37,9 +35,9 @@ class _Rule(Optimizer):
     maximize: bool = field(default=False, kw_only=True)
 
     def _check(self, *names: str) -> None:
-        check_numbers(self, *names, *([] if callable(self.lr) else ["lr"]))
+        check_floats(self, *names, *([] if callable(self.lr) else ["lr"]))
 
-    def _descent(self, delta: Array, weight: Array, weight_decay: float) -> Array:
+    def _gradient(self, delta: Array, weight: Array, weight_decay: float) -> Array:
         """The gradient of what is minimised, with its L2 penalty, in at least float32."""
         if _is_half(delta):
             delta = delta.astype(np.float32)
@@ -62,7 +60,7 @@ class SGD(_Rule):
 
     def __post_init__(self) -> None:
         self._check("weight_decay")
-        check_fractions(self, "momentum", "dampening")
+        check_floats(self, "momentum", "dampening", most=1)
         if self.nesterov and (self.dampening or not self.momentum):
             raise ValueError("SGD's nesterov needs a momentum above 0 and no dampening")
 
@@ -70,7 +68,7 @@ class SGD(_Rule):
         return {"steps": 0, **_zeros(weight, velocity=True)} if self.momentum else {}
 
     def update(self, delta: Array, state: State, weight: Array, step: int) -> Array:
-        delta = self._descent(delta, weight, self.weight_decay)
+        delta = self._gradient(delta, weight, self.weight_decay)
         if self.momentum:
             share = 1 - self.dampening if state["steps"] else 1.0
             state["steps"] += 1
@@ -98,7 +96,7 @@ class Adam(_Rule):
         label = f"{type(self).__name__}'s betas"
         if np.shape(self.betas) != (2,):
             raise TypeError(f"{label} must be a pair such as (0.9, 0.999), not {self.betas!r}")
-        self.betas = number(label, self.betas[0]), number(label, self.betas[1])
+        self.betas = as_float(label, self.betas[0]), as_float(label, self.betas[1])
         if max(self.betas) >= 1:
             raise ValueError(f"{label} must be below 1, not {self.betas!r}")
 
@@ -109,7 +107,7 @@ class Adam(_Rule):
     def update(self, delta: Array, state: State, weight: Array, step: int) -> Array:
         lr = rate_at(self.lr, step)
         first, second = self.betas
-        delta = self._descent(delta, weight, 0 if self._decouples_decay else self.weight_decay)
+        delta = self._gradient(delta, weight, 0 if self._decouples_decay else self.weight_decay)
         state["steps"] += 1
         state["mean"] = first * state["mean"] + (1 - first) * delta
         state["mean_square"] = square = second * state["mean_square"] + (1 - second) * delta * delta
@@ -159,7 +157,7 @@ class Adagrad(_Rule):
         return {"steps": 0, **_zeros(weight, sum_square=True)}
 
     def update(self, delta: Array, state: State, weight: Array, step: int) -> Array:
-        delta = self._descent(delta, weight, self.weight_decay)
+        delta = self._gradient(delta, weight, self.weight_decay)
         lr = rate_at(self.lr, step) / (1 + state["steps"] * self.lr_decay)
         state["steps"] += 1
         state["sum_square"] = square = state["sum_square"] + delta * delta
@@ -183,13 +181,13 @@ class RMSprop(_Rule):
 
     def __post_init__(self) -> None:
         self._check("eps", "weight_decay")
-        check_fractions(self, "alpha", "momentum")
+        check_floats(self, "alpha", "momentum", most=1)
 
     def init(self, weight: Array) -> State:
         return _zeros(weight, mean_square=True, mean=self.centered, velocity=self.momentum)
 
     def update(self, delta: Array, state: State, weight: Array, step: int) -> Array:
-        delta = self._descent(delta, weight, self.weight_decay)
+        delta = self._gradient(delta, weight, self.weight_decay)
         keep, share = self.alpha, 1 - self.alpha
         state["mean_square"] = square = keep * state["mean_square"] + share * delta * delta
         if self.centered:

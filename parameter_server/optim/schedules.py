@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from parameter_server.optim.settings import check_count, check_numbers, number
+from parameter_server.checks import as_float, check_count, check_floats
 
 Rate: TypeAlias = float | Callable[[int], float]
 
@@ -17,19 +17,23 @@ def rate_at(lr: Rate, step: int) -> float:
     """The value of a constant or scheduled learning rate."""
     if not callable(lr):
         return lr
-    return number(f"the learning rate that the schedule gives for step {step}", lr(step))
+    return as_float(f"the learning rate that the schedule gives for step {step}", lr(step))
+
+
+class Schedule:
+    """A built-in schedule. Unlike a plain function, it has settings that a resume compares."""
 
 
 @dataclass(frozen=True)
-class Warmup:
-    """Rise in a straight line for `steps` steps, then follow `lr` from its own step 0."""
+class Warmup(Schedule):
+    """Rise linearly for `steps` steps, then follow `lr` from its own step 0."""
 
     lr: Rate
     steps: int = field(metadata=_LENGTH)
 
     def __post_init__(self) -> None:
         if not callable(self.lr):
-            check_numbers(self, "lr")
+            check_floats(self, "lr")
         check_count(self, "steps", least=0)
 
     def __call__(self, step: int) -> float:
@@ -39,7 +43,7 @@ class Warmup:
 
 
 @dataclass(frozen=True)
-class Cosine:
+class Cosine(Schedule):
     """Fall from `lr` to `final` along half a cosine in `steps` steps, and stay there."""
 
     lr: float
@@ -47,7 +51,7 @@ class Cosine:
     final: float = 0.0
 
     def __post_init__(self) -> None:
-        check_numbers(self, "lr", "final")
+        check_floats(self, "lr", "final")
         check_count(self, "steps")
 
     def __call__(self, step: int) -> float:
@@ -56,7 +60,7 @@ class Cosine:
 
 
 @dataclass(frozen=True)
-class StepDecay:
+class StepDecay(Schedule):
     """Start at `lr` and multiply by `factor` after each `every` steps."""
 
     lr: float
@@ -64,7 +68,7 @@ class StepDecay:
     factor: float = 0.1
 
     def __post_init__(self) -> None:
-        check_numbers(self, "lr", "factor")
+        check_floats(self, "lr", "factor")
         check_count(self, "every")
 
     def __call__(self, step: int) -> float:

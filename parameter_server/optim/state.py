@@ -9,15 +9,15 @@ import numpy as np
 from parameter_server.optim.base import State
 from parameter_server.optim.combining import Link, is_elementwise, route
 from parameter_server.optim.fusion.tracing import is_traceable
-from tapes.devices import Array, array_module, on_host, read_only, to_device, to_host
+from tapes.devices import Array, array_module, read_only, to_device
 
 
 @dataclass
 class Stage:
     """A link with its state for one weight.
 
-    What `init` gave as plain numbers is kept in 0-d host arrays, so that it is saved and restored
-    like the rest, and is handed to `update` as plain numbers again.
+    State: `arrays`, on the weight's device, and `numbers`. Those are 0-d host arrays, so that they
+    are saved and restored like the rest, but `init` and `update` see them as plain numbers.
     """
 
     link: Link
@@ -59,17 +59,10 @@ def _start(link: Link, data: Array) -> Stage:
                 f"the weight's shape {data.shape}, not {value.shape}"
             )
         if value.ndim:
-            value = beside(value, data)
-        # State is written in place, so it may share memory with nothing else. The built-in
-        # rules' views are known to be of memory of their own.
+            value = to_device(value, array_module(data))
+        # State is written in place, so it may share memory with nothing else. A built-in
+        # rule's views, from `aligned_zeros`, share none.
         is_view = not stage.traceable and getattr(value, "base", None) is not None
         is_taken = any(value is other for other in (data, *stage.arrays.values()))
         stage.arrays[key] = value.copy() if is_view or is_taken else value
     return stage
-
-
-def beside(value: Any, target: Array) -> Array:
-    """`value` as an array on the device of `target`."""
-    if isinstance(value, int | float | np.generic | list | tuple):
-        value = np.asarray(value)
-    return to_host(value) if on_host(target) else to_device(value, array_module(target))

@@ -1,4 +1,4 @@
-"""A step over many weights: agree on finiteness and on norms, then write everything."""
+"""A step over many weights: check that deltas are finite, sum their norms, then write."""
 
 import math
 from collections.abc import Generator, Sequence
@@ -17,28 +17,26 @@ BLOCK = 4096
 """Squares are summed in blocks this long, so a weight cut between blocks keeps its norm's bits."""
 
 
-class Measure(NamedTuple):
-    """One shard's word on a step: whether its deltas are finite, and its terms of a clip's norm."""
+class DeltaStats(NamedTuple):
+    """Whether one shard's deltas are finite, and their terms of a clip's squared norm."""
 
     finite: bool
     squares: NDArray[np.float64]
 
 
-Stepping: TypeAlias = Generator[Measure, float, None]
+Stepping: TypeAlias = Generator[DeltaStats, float, None]
 
 
-def step_together(
-    updates: Sequence[OptimizerUpdate], agreements: Sequence[Place | None]
-) -> Stepping:
-    """Yield a measure for each agreement and take the global norm in return; then commit."""
-    for index, place in enumerate(agreements):
+def step_together(updates: Sequence[OptimizerUpdate], rounds: Sequence[Place | None]) -> Stepping:
+    """In each round, yield statistics and receive the global norm. Then commit."""
+    for index, place in enumerate(rounds):
         clipped: list[OptimizerUpdate] = []
         others: list[OptimizerUpdate] = []
         for update in updates:
             (clipped if update.advance_to(place) else others).append(update)
-        measure = _measure(clipped, checked=others if index == 0 else [])
-        norm = yield measure
-        if not measure.finite:
+        stats = _stats(clipped, checked=others if index == 0 else [])
+        norm = yield stats
+        if not stats.finite:
             raise FloatingPointError("a delta holds NaN or infinity, so no weight was updated")
         for update in clipped:
             update.clip(norm)
@@ -50,42 +48,35 @@ def step_together(
 
 
 def step_alone(stepping: Stepping) -> None:
-    """Drive a step that has no other shard to agree with."""
+    """Drive a step of a single shard."""
     try:
-        measure = next(stepping)
+        stats = next(stepping)
         while True:
-            measure = stepping.send(math.sqrt(math.fsum(measure.squares.tolist())))
+            stats = stepping.send(math.sqrt(math.fsum(stats.squares.tolist())))
     except StopIteration:
         return
 
 
-def _measure(clipped: list[OptimizerUpdate], checked: list[OptimizerUpdate]) -> Measure:
+def _stats(clipped: list[OptimizerUpdate], checked: list[OptimizerUpdate]) -> DeltaStats:
     """The squares of `clipped`, and whether those and `checked` are finite."""
     updates = [*clipped, *checked]
-    if not updates:
-        return Measure(True, np.empty(0))
-    if not on_host(updates[0].data):
+    if updates and not on_host(updates[0].data):
         sums = _device_squares(updates)
-        return Measure(bool(np.isfinite(sums).all()), sums[: len(clipped)])
+        return DeltaStats(bool(np.isfinite(sums).all()), sums[: len(clipped)])
     finite = all(cpu.is_finite(_for_numba(update), update.count) for update in checked)
     if not clipped:
-        return Measure(finite, np.empty(0))
-    sums = np.concatenate(
-        [
-            cpu.squares([part[span] for part in _for_numba(update)], update.count, _block(update))
-            for update in clipped
-            for span in update.spans
-        ]
-    )
-    return Measure(finite and bool(np.isfinite(sums).all()), sums)
-
-
-def _block(update: OptimizerUpdate) -> int:
-    return BLOCK if update.ids is None else max(1, math.prod(update.data.shape[1:]))
+        return DeltaStats(finite, np.empty(0))
+    blocks: list[Array] = []
+    for update in clipped:
+        parts = _for_numba(update)
+        size = BLOCK if update.ids is None else max(1, math.prod(update.data.shape[1:]))
+        blocks += [cpu.squares([x[at] for x in parts], update.count, size) for at in update.spans]
+    sums = np.concatenate(blocks)
+    return DeltaStats(finite and bool(np.isfinite(sums).all()), sums)
 
 
 def _for_numba(update: OptimizerUpdate) -> list[Array]:
-    """The parts in a type that Numba has, which float16 is not."""
+    """The parts in a dtype that Numba supports. It lacks float16."""
     if update.data.dtype.char in "fd":
         return update.parts
     return [sum(update.parts[1:], update.parts[0]).astype(np.float32)]

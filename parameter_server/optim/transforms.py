@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from parameter_server.checks import check_floats
 from parameter_server.optim.base import Optimizer, State
-from parameter_server.optim.settings import check_numbers
 from tapes.devices import Array
 
 
@@ -15,7 +15,7 @@ class _Penalty(Optimizer):
     strength: float
 
     def __post_init__(self) -> None:
-        check_numbers(self, "strength")
+        check_floats(self, "strength")
 
 
 class L1(_Penalty):
@@ -38,14 +38,14 @@ class L2(_Penalty):
 
 @dataclass
 class ClipByValue(Optimizer):
-    """Hold each element between `-limit` and `limit`."""
+    """Clamp each element between `-limit` and `limit`."""
 
     limit: float
 
     elementwise = True
 
     def __post_init__(self) -> None:
-        check_numbers(self, "limit", positive=True)
+        check_floats(self, "limit", positive=True)
 
     def update(self, delta: Array, state: State, weight: Array, step: int) -> Array:
         return np.minimum(np.maximum(delta, -self.limit), self.limit)
@@ -69,16 +69,16 @@ class ClipByGlobalNorm(Optimizer):
 
     max_norm: float
 
-    elementwise = True  # the norm is agreed between shards beforehand
+    elementwise = True  # the norm is summed over the shards beforehand
 
     def __post_init__(self) -> None:
-        check_numbers(self, "max_norm", positive=True)
+        check_floats(self, "max_norm", positive=True)
 
-    def given(self, norm: float) -> Scale:
-        """The link that clips deltas whose joint norm is `norm`, with PyTorch's margin."""
+    def for_norm(self, norm: float) -> Scale:
+        """The link that clips deltas whose joint norm is `norm`, with PyTorch's epsilon."""
         return Scale(min(1.0, self.max_norm / (norm + 1e-6)))
 
     def update(self, delta: Array, state: State, weight: Array, step: int) -> Array:
-        """Clip a delta that stands alone. A step over many weights goes through `given`."""
+        """Clip one delta by its own norm. A step over many weights uses `for_norm`."""
         norm = math.sqrt(float(np.square(delta.astype(np.float64)).sum()))
-        return self.given(norm).update(delta, state, weight, step)
+        return self.for_norm(norm).update(delta, state, weight, step)

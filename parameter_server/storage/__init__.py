@@ -1,1 +1,1 @@
-"""Checkpoints: `store` is their form on disk, `transfer` their way to and from the shards."""
+"""What the servers hold: weights, their split over shards, and checkpoints."""

@@ -14,7 +14,7 @@ import numpy as np
 import safetensors.numpy
 
 FORMAT = 1
-PART_BYTES = 2 << 20  # parts are small, so that nobody holds much of a checkpoint at once
+PART_BYTES = 2 << 20  # small, so that no process holds much of a checkpoint at once
 _MANIFEST = "manifest.msgpack"
 _NAME = re.compile(r"step-(\d+)")
 
@@ -35,11 +35,11 @@ def chunks_of(key: str, array: np.ndarray) -> Iterator[Chunk]:
 
 
 class DamagedCheckpointError(ValueError):
-    pass
+    """A checkpoint's file is missing or fails its checksum."""
 
 
 class Checkpoint:
-    """One step's state. `metadata` is what its writer said of it, beside the arrays."""
+    """One step's arrays and metadata, read from disk. State: a cache of the parts' headers."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -47,7 +47,7 @@ class Checkpoint:
             envelope = msgpack.unpackb((path / _MANIFEST).read_bytes())
             version = int(envelope["format"])  # the one field that every format has
             body = envelope["body"] if 1 <= version <= FORMAT else b""
-            is_whole = hashlib.sha256(body).hexdigest() == envelope.get("sha256")
+            is_intact = hashlib.sha256(body).hexdigest() == envelope.get("sha256")
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpointError(f"{path / _MANIFEST} is missing or unreadable") from error
         if version > FORMAT:
@@ -55,7 +55,7 @@ class Checkpoint:
                 f"{path} is in checkpoint format {version}, newer than the format {FORMAT} that "
                 "this Tapefleet reads. Upgrade Tapefleet."
             )
-        if not is_whole:
+        if not is_intact:
             raise DamagedCheckpointError(f"{path / _MANIFEST} does not match its checksum")
         manifest = msgpack.unpackb(body)
         self.step: int = manifest["step"]
@@ -106,7 +106,7 @@ class Checkpoint:
 
 
 class Store:
-    """A folder of checkpoints. One appears under its name only when it is whole."""
+    """A folder of checkpoints. One appears under its name only when it is complete."""
 
     def __init__(self, folder: Path, *, durable: bool) -> None:
         self.folder, self._durable = folder, durable
@@ -120,7 +120,7 @@ class Store:
         return self.folder / f"step-{step:09d}"
 
     def write(self, step: int, metadata: dict[str, Any], chunks: Iterable[Chunk]) -> None:
-        """`metadata` is read after the last chunk, so it may say what was found in them."""
+        """`metadata` is read after the last chunk, so the chunks' producer may add to it."""
         partial, final = self.folder / "partial", self.path(step)
         shutil.rmtree(partial, ignore_errors=True)
         try:
@@ -128,7 +128,8 @@ class Store:
             parts = self._write_parts(partial, chunks)
             body = msgpack.packb({"step": step, "facts": metadata, **parts})
             envelope = {"format": FORMAT, "body": body, "sha256": hashlib.sha256(body).hexdigest()}
-            self._write_file(partial / _MANIFEST, msgpack.packb(envelope))
+            (partial / _MANIFEST).write_bytes(msgpack.packb(envelope))
+            self._sync(partial / _MANIFEST)
             self._sync(partial)
             if final.exists():
                 self.set_aside(step, "replaced")
@@ -138,7 +139,7 @@ class Store:
             raise OSError(
                 error.errno,
                 f"The checkpoint of step {step} could not be written to {self.folder}: "
-                f"{error.strerror}. Earlier checkpoints are whole; mend that, then resume",
+                f"{error.strerror}. Earlier checkpoints are whole; fix that, then resume",
             ) from error
         finally:
             shutil.rmtree(partial, ignore_errors=True)
@@ -166,20 +167,16 @@ class Store:
         arrays: dict[str, dict[str, Any]] = {}
         files: dict[str, str] = {}
         for number, part in enumerate(in_batches(chunks)):
-            name = f"part-{number:05d}.safetensors"
+            name, tensors = f"part-{number:05d}.safetensors", {}
             for key, shape, start, values in part:
                 entry = {"shape": shape, "dtype": values.dtype.name, "chunks": []}
                 arrays.setdefault(key, entry)["chunks"].append((start, name))
-            data = safetensors.numpy.save(
-                {f"{each.key}@{each.start}": each.values for each in part}
-            )
+                tensors[f"{key}@{start}"] = values
+            data = safetensors.numpy.save(tensors)
             files[name] = hashlib.sha256(data).hexdigest()
-            self._write_file(folder / name, data)
+            (folder / name).write_bytes(data)
+            self._sync(folder / name)
         return {"arrays": arrays, "files": files}
-
-    def _write_file(self, path: Path, data: bytes) -> None:
-        path.write_bytes(data)
-        self._sync(path)
 
     def _sync(self, path: Path) -> None:
         if self._durable:

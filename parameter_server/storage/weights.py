@@ -1,4 +1,4 @@
-"""Weights that update themselves: what a server holds."""
+"""Weights with their optimizer state, as a server holds them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -6,23 +6,25 @@ from typing import Any, Self
 import numpy as np
 
 from parameter_server.optim.base import require_optimizer
-from parameter_server.optim.combining import agreements
 from parameter_server.optim.combining import check_optimizer as check_optimizer
+from parameter_server.optim.combining import clip_rounds
 from parameter_server.optim.combining import is_elementwise as is_elementwise
 from parameter_server.optim.state import start_stages
 from parameter_server.optim.stepping import BLOCK as BLOCK
-from parameter_server.optim.stepping import Measure as Measure
-from parameter_server.optim.stepping import Stepping, step_alone, step_together
+from parameter_server.optim.stepping import DeltaStats, Stepping, step_alone, step_together
 from parameter_server.optim.update import Delta, OptimizerUpdate
 from tapes import Weight
 from tapes.core.semigroups import SparseRows
 from tapes.devices import Array
 
+Measure = DeltaStats
+
 
 class INDArrayWeight(Weight):
     """A weight with an optimizer. It starts from a copy of `data`, which it updates in place.
 
-    `state` names the optimizer's arrays for this weight; writing into them restores them.
+    State: `data`; `state`, the optimizer's arrays by name, which a restore writes into; and the
+    number of steps that `backward` has taken.
     """
 
     def __init__(self, data: Any, optimizer: Any) -> None:
@@ -59,10 +61,9 @@ class INDArrayWeight(Weight):
             return
         try:
             delta = delta() if callable(delta) else delta
-            update = self._begin(
-                delta if isinstance(delta, SparseRows) else [delta], 1, self._steps
-            )
-            step_alone(step_together([update], agreements(self.optimizer)))
+            parts = delta if isinstance(delta, SparseRows) else [delta]
+            update = self._begin(parts, 1, self._steps)
+            step_alone(step_together([update], clip_rounds(self.optimizer)))
             self._steps += 1
         except Exception as exception:
             self.handle_exception(exception)
@@ -89,13 +90,13 @@ class INDArrayWeights(Mapping[str, INDArrayWeight]):
     """Named weights that step together or not at all. The arrays are not copied, and are updated.
 
     An array may be a whole weight, a shard's rows of a table or, if the optimizer is elementwise,
-    a flat slice of a weight that begins on a multiple of `BLOCK`.
+    a flat slice of a weight that begins on a multiple of `BLOCK`. All state is in the weights.
     """
 
     def __init__(self, arrays: Mapping[str, Array], optimizer: Any) -> None:
         require_optimizer(optimizer)
         self.optimizer = optimizer
-        self._agreements = agreements(optimizer)
+        self._agreements = clip_rounds(optimizer)
         self._weights = {
             name: INDArrayWeight._adopt(array, optimizer, name) for name, array in arrays.items()
         }
@@ -117,9 +118,9 @@ class INDArrayWeights(Mapping[str, INDArrayWeight]):
         step_alone(self.stepping(deltas, count, step))
 
     def stepping(self, deltas: Mapping[str, Delta], count: float, step: int) -> Stepping:
-        """`apply` for one shard of several: yields `rounds(optimizer)` measures, then writes.
+        """`apply` for one shard of several: yields a `DeltaStats` each round, then writes.
 
-        Answer each measure with the root of the `math.fsum` of every shard's squares. Until the
+        Answer each one with the root of the `math.fsum` of every shard's squares. Until the
         last answer nothing is written, so dropping the generator abandons the step.
         """
         try:
@@ -137,15 +138,15 @@ class INDArrayWeights(Mapping[str, INDArrayWeight]):
 
 
 def rounds(optimizer: Any) -> int:
-    """How many measures a step yields: the same on every shard."""
-    return len(agreements(optimizer))
+    """How many times `stepping` yields: the same on every shard."""
+    return len(clip_rounds(optimizer))
 
 
 def state_copies(optimizer: Any, name: str) -> int:
-    """How many arrays as large as the weight `name` its optimizer keeps, judged on a small one."""
+    """How many arrays as large as the weight `name` its optimizer keeps, tried on a small one."""
     sample = np.ones((5, 7), np.float32)
     try:
         stages = start_stages(optimizer, name, sample)
-    except Exception:  # a user's rule may insist on its real shapes; those report for themselves
+    except Exception:  # a user's rule may need its real shapes; a real failure is raised later
         return 0
     return sum(array.size >= sample.size for stage in stages for array in stage.arrays.values())

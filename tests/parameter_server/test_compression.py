@@ -44,7 +44,7 @@ def test_top_k_of_everything_is_exact():
 
 
 @pytest.mark.parametrize("compressor", [TopK(0.05), LowRank(2), LowRank(2, half=True)])
-def test_what_is_not_sent_is_owed(compressor):
+def test_what_is_not_sent_stays_in_the_residual(compressor):
     deltas = np.random.default_rng(0).standard_normal((20, 12, 3, 4))
     state = compressor.init(deltas[0])
     sent = sum(round_trip(compressor, delta, state) for delta in deltas)

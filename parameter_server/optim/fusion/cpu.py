@@ -15,10 +15,10 @@ from parameter_server.optim.fusion.tracing import Program, Trace
 from tapes.devices import Array
 from tapes.devices.jit import kernel
 
-_LANES = 64
+_ACCUMULATORS = 64
 _LEAST_SIZE = 1 << 14
 _ONLY_ROW = np.zeros(1, np.int64)
-# As the kernels choose between 0.0 and -0.0, which is not as NumPy does.
+# These choose between 0.0 and -0.0 as the kernels do. NumPy's own choose differently.
 _CHOICES: dict[str, Callable[..., Array]] = {
     "maximum": lambda left, right: np.where(left < right, right, left),
     "minimum": lambda left, right: np.where(left > right, right, left),
@@ -60,7 +60,7 @@ def _source(program: Program, dtype: np.dtype[Any]) -> str:
 def _update_kernel(program: Program, dtype: np.dtype[Any]) -> Callable[..., None]:
     from tapes.devices.simd import prefetch
 
-    # Numba files its cache by source file and function name. Claiming this file, with the text's
+    # Numba keys its cache by source file and function name. Claiming this file, with the text's
     # hash in the name, gives each program an entry of its own that cannot go stale.
     source = _source(program, dtype)
     name = f"update_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
@@ -133,14 +133,14 @@ def _squares(
     first: Array, second: Array, paired: bool, count: float, block: int, sums: Array
 ) -> None:
     # Separate running sums can be vectorised without letting the compiler choose the order.
-    lanes = np.empty(_LANES)
+    partials = np.empty(_ACCUMULATORS)
     for index in range(sums.size):
         start, stop = index * block, min((index + 1) * block, first.size)
-        used = min(_LANES, stop - start)
-        lanes[:used] = 0.0
-        for offset in range(start, stop, _LANES):
-            for lane in range(np.uint64(min(_LANES, stop - offset))):
-                i = np.uint64(offset) + np.uint64(lane)
+        used = min(_ACCUMULATORS, stop - start)
+        partials[:used] = 0.0
+        for offset in range(start, stop, _ACCUMULATORS):
+            for k in range(np.uint64(min(_ACCUMULATORS, stop - offset))):
+                i = np.uint64(offset) + np.uint64(k)
                 delta = np.float64((first[i] + second[i] if paired else first[i]) / count)
-                lanes[lane] += delta * delta
-        sums[index] = lanes[:used].sum()
+                partials[k] += delta * delta
+        sums[index] = partials[:used].sum()

@@ -25,26 +25,19 @@ KERNEL add_squares(Int count, const T* first, const T* second, double* sums, Int
 """
 
 
-def _element_function(program: Program) -> str:
-    """The program as a C++ function over the type `T`, which updates one element of each array."""
-    scalars = [f"T s{i}" for i in range(program.scalar_count)]
-    elements = [f"T& x{i}" for i in range(len(program.results))]
-    body = [
-        *(f"const T {assignment};" for assignment in program.assignments("c")),
-        *(f"x{i} = {result};" for i, result in enumerate(program.results)),
-    ]
-    return f"void element({', '.join(['T delta', *scalars, *elements])}) {{ {' '.join(body)} }}"
-
-
 @cache
 def update_kernels(program: Program, kind: str) -> Kernels:
+    """The program as a function of one element of each array, and a kernel that calls it."""
     scalars = [f"s{i}" for i in range(program.scalar_count)]
     arrays = [f"x{i}" for i in range(len(program.results))]
+    references = [*(f"T {s}" for s in scalars), *(f"T& {x}" for x in arrays)]
+    body = [f"const T {assignment};" for assignment in program.assignments("c")]
+    body += [f"{x} = {result};" for x, result in zip(arrays, program.results, strict=True)]
     parameters = [*(f"double {s}" for s in scalars), *(f"T* __restrict__ {x}" for x in arrays)]
     arguments = [*scalars, *(f"{x}[at]" for x in arrays)]
     return Kernels(f"""
 typedef {_C_TYPES[kind]} T;
-__device__ {_element_function(program)}
+__device__ void element(T delta, {", ".join(references)}) {{ {" ".join(body)} }}
 KERNEL update(
     Int count, const T* first, const T* second, const Int* ids, Int width, {", ".join(parameters)}
 ) {{

@@ -12,7 +12,7 @@ import numpy as np
 
 from parameter_server.optim.base import State
 
-_SPELLINGS = {  # in Python, in C
+_TEMPLATES = {  # in Python, in C
     "add": ("{0} + {1}", "{0} + {1}"),
     "subtract": ("{0} - {1}", "{0} - {1}"),
     "multiply": ("{0} * {1}", "{0} * {1}"),
@@ -37,7 +37,7 @@ class Program(NamedTuple):
 
     def assignments(self, language: Literal["python", "c"]) -> Iterator[str]:
         for index, (operation, *operands) in enumerate(self.operations):
-            yield f"t{index} = {_SPELLINGS[operation][language == 'c'].format(*operands)}"
+            yield f"t{index} = {_TEMPLATES[operation][language == 'c'].format(*operands)}"
 
 
 class Trace(NamedTuple):
@@ -49,6 +49,8 @@ class Trace(NamedTuple):
 
 
 class _Recorder:
+    """State: the operations and the scalars that have been recorded so far."""
+
     def __init__(self) -> None:
         self.operations: list[tuple[str, ...]] = []
         self.scalars: list[float] = []
@@ -88,7 +90,7 @@ class _Symbol:
 
 
 def is_traceable(link: object) -> bool:
-    """Whether this link's methods are ours, which are written to be traced."""
+    """Whether this link's methods are built in, and so are written to be traced."""
     methods = (getattr(type(link), name, None) for name in ("init", "update"))
     modules = (str(getattr(method, "__module__", "")) for method in methods)
     return all(module.startswith("parameter_server.optim.") for module in modules)

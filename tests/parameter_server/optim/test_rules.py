@@ -1,18 +1,13 @@
-"""The rules against PyTorch, and their settings, schedules and groups."""
+"""The rules against PyTorch, and the checks of their settings."""
 
-import functools
 import math
 
 import numpy as np
 import pytest
 
 from parameter_server import optim
-from parameter_server.compression import TopK
 from parameter_server.storage.weights import (
     INDArrayWeights,
-    check_optimizer,
-    is_elementwise,
-    state_copies,
 )
 from tapes.core.semigroups import SparseRows
 
@@ -32,14 +27,6 @@ RULES = [
     ("RMSprop", {}),
     ("RMSprop", {"alpha": 0.9, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
 ]
-
-
-class Whole:
-    def init(self, weight):
-        return {}
-
-    def update(self, delta, state, weight, step):
-        return delta / np.linalg.norm(delta)
 
 
 @pytest.fixture
@@ -119,15 +106,6 @@ def test_sparse_rows_match_pytorch(torch, kind, their_kind):
     np.testing.assert_allclose(table, parameter.detach().numpy(), rtol=0, atol=1e-9)
 
 
-def test_schedules():
-    cosine = optim.Cosine(1.0, 4, final=0.2)
-    assert [cosine(step) for step in (0, 2, 4, 9)] == pytest.approx([1, 0.6, 0.2, 0.2])
-    assert cosine(1) == pytest.approx(0.2 + 0.4 * (1 + math.sqrt(0.5)))
-    assert list(map(optim.StepDecay(8, 2, 0.5), range(5))) == [8, 8, 4, 4, 2]
-    assert list(map(optim.Warmup(1.0, 4), range(6))) == [0.25, 0.5, 0.75, 1, 1, 1]
-    assert list(map(optim.Warmup(cosine, 2), (0, 1, 2, 4))) == pytest.approx([0.5, 1, 1, 0.6])
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -140,8 +118,8 @@ def test_schedules():
         (lambda: optim.RMSprop(alpha=2), "alpha must be at most 1"),
         (lambda: optim.L1(-0.1), "L1's strength"),
         (lambda: optim.ClipByGlobalNorm(0), "above 0"),
-        (lambda: optim.Cosine(0.1, 0), "steps must be an integer of at least 1"),
-        (lambda: optim.Warmup(0.1, 0.5), "steps must be an integer"),
+        (lambda: optim.Cosine(0.1, 0), "steps must be at least 1"),
+        (lambda: optim.Warmup(0.1, 0.5), "steps must be a whole number"),
         (lambda: optim.chain(), "at least one"),
         (lambda: optim.chain(optim.Adam), "is a class"),
         (lambda: optim.groups({"*": 0.1}), "0.1 is not an optimizer"),
@@ -151,64 +129,3 @@ def test_schedules():
 def test_bad_settings_are_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
-
-
-@pytest.mark.parametrize(
-    ("patterns", "message"),
-    [
-        (["head.*"], "'body.weight' matches none"),
-        (["haed.*", "*"], r"'haed.\*' matches no trainable weight"),
-        (["*", "head.*"], "the first match wins"),
-    ],
-)
-def test_groups_must_fit_the_names(patterns, message):
-    optimizer = optim.chain(optim.L2(0.1), optim.groups(dict.fromkeys(patterns, optim.SGD())))
-    with pytest.raises(ValueError, match=message):
-        check_optimizer(optimizer, ["body.weight", "head.weight"], [])
-
-
-def test_a_table_needs_elementwise_links():
-    optimizer = optim.groups({"table": optim.Adagrad(), "*": Whole()})
-    check_optimizer(optimizer, ["dense"], ["table"])
-    with pytest.raises(ValueError, match=r"Whole needs whole weights.*'other'"):
-        check_optimizer(optimizer, [], ["table", "other"])
-
-
-def test_a_new_rule_is_not_elementwise_until_it_says_so():
-    class Normalised(optim.SGD):
-        update = Whole.update
-
-    assert is_elementwise(optim.chain(optim.ClipByGlobalNorm(1), optim.AdamW()))
-    assert not is_elementwise(Normalised())
-    assert not is_elementwise(optim.chain(Whole(), optim.SGD()))
-
-
-def test_state_copies():
-    optimizer = optim.groups(
-        {"a": optim.Adam(amsgrad=True), "b": optim.SGD(0.1, 0.9), "*": Whole()}
-    )
-    assert [state_copies(optimizer, name) for name in "abc"] == [3, 1, 0]
-
-
-def test_descriptions_hold_settings_and_nothing_that_varies():
-    def described(lr):
-        return optim.describe(optim.groups({"*": optim.chain(optim.L2(1), optim.Adam(lr))}))
-
-    def warm(lr, steps):
-        return optim.Warmup(optim.Cosine(lr, steps), steps // 10)
-
-    assert described(warm(0.1, 100)) == described(warm(0.1, 500)) != described(warm(0.2, 100))
-    assert described(lambda step: 1) == described(functools.partial(max, 1))
-    assert described(1) == described(np.float32(1)) != described(0.1)
-    assert described(0.1).startswith("groups({'*': chain(L2(strength=1), Adam(")
-    custom = Whole()
-    custom.rate, custom.itself, custom.other, custom._cache = 0.5, custom, object(), 7
-    assert optim.describe(custom) == "Whole(itself=..., other=object(), rate=0.5)"
-    assert optim.describe(optim.Adam(0.5, eps=1e-8, amsgrad=True)) == "Adam(amsgrad=True, lr=0.5)"
-    assert optim.describe(TopK(0.01)) == "TopK(fraction=0.01)"
-
-
-def test_a_repr_rebuilds_the_optimizer():
-    rule = optim.AdamW(optim.Warmup(optim.Cosine(0.1, 90), 10))
-    optimizer = optim.chain(optim.ClipByGlobalNorm(1), optim.groups({"a": optim.L1(1), "*": rule}))
-    assert eval(repr(optimizer), vars(optim).copy()) == optimizer

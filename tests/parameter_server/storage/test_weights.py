@@ -9,7 +9,8 @@ import pytest
 
 import tapes
 from parameter_server import optim
-from parameter_server.storage.weights import BLOCK, INDArrayWeight, INDArrayWeights, rounds
+from parameter_server.optim.stepping import BLOCK
+from parameter_server.storage.weights import INDArrayWeight, INDArrayWeights, rounds
 from tapes.core.semigroups import SparseRows
 
 pytestmark = pytest.mark.usefixtures("either_update")
@@ -51,11 +52,11 @@ def step_shards(shards, deltas, count, step):
     generators = [
         shard.stepping(own, count, step) for shard, own in zip(shards, deltas, strict=True)
     ]
-    measures = [next(generator) for generator in generators]
+    stats = [next(generator) for generator in generators]
     for left in reversed(range(rounds(shards[0].optimizer))):
-        norm = math.sqrt(math.fsum(np.concatenate([measure.squares for measure in measures])))
+        norm = math.sqrt(math.fsum(np.concatenate([each.squares for each in stats])))
         if left:
-            measures = [generator.send(norm) for generator in generators]
+            stats = [generator.send(norm) for generator in generators]
     for generator in generators:
         with pytest.raises(StopIteration):
             generator.send(norm)
@@ -157,8 +158,8 @@ def test_bits_depend_on_neither_shards_nor_parts(optimizer, expected_rounds):
     dense, table = noise(0, size), noise(1, 40, 3)
     whole = INDArrayWeights({"w": dense.reshape(3, -1).copy(), "t": table.copy()}, optimizer)
     shifted = np.concatenate([dense[:1], dense[cut:]])[1:]  # off the vector alignment
-    holdings = [{"w": dense[:cut].copy(), "t": table[:9].copy()}, {"w": shifted}, {}]
-    shards = [INDArrayWeights(own, optimizer) for own in [*holdings, {"t": table[9:].copy()}]]
+    arrays = [{"w": dense[:cut].copy(), "t": table[:9].copy()}, {"w": shifted}, {}]
+    shards = [INDArrayWeights(own, optimizer) for own in [*arrays, {"t": table[9:].copy()}]]
     ids = np.arange(1, 40, 2)
     for step in range(3):
         a, b, rows = noise(step + 2, size), noise(step + 5, size), noise(step + 8, 20, 3)
@@ -183,7 +184,7 @@ def test_a_clip_spans_dense_and_sparse_but_only_its_own_group():
 @pytest.mark.parametrize("optimizer", [optim.Adam(), optim.chain(CLIP, optim.Adam())])
 @pytest.mark.parametrize("spoiler", [np.nan, np.inf, 3e38])
 @pytest.mark.parametrize("position", [0, BLOCK + 2])
-def test_a_measure_finds_a_bad_element_and_writes_nothing(optimizer, spoiler, position):
+def test_the_first_round_finds_a_bad_element_and_writes_nothing(optimizer, spoiler, position):
     weights = INDArrayWeights({"w": np.ones(BLOCK + 3, np.float32)}, optimizer)
     before, delta = snapshot(weights), noise(0, BLOCK + 3).copy()
     good = next(weights.stepping({"w": [delta, delta]}, 2, 0))
