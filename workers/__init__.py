@@ -1,4 +1,4 @@
-"""Describe a `Job`, `train` it anywhere, and `load` what came of it."""
+"""Describe a `Job`, `train` it anywhere, and `load` the result."""
 
 import importlib
 import importlib.util
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Best", "Job", "Result", "load", "simulate", "sweep", "train"]
 
-_HOMES = {
+_MODULES = {
     "Best": "job",
     "Job": "job",
     "Result": "result",
@@ -31,9 +31,9 @@ for _package in "tapes", "parameter_server":
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `tapefleet --help` is instant."""
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'workers' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"workers.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"workers.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -74,18 +74,13 @@ class Job:
         for name in "best", "validate_every":
             if getattr(self, name) is not None and self.validation is None:
                 raise ValueError(f"{name} needs validation data: give the Job `validation`.")
-        self._check_data("train")
-        if self.validation is not None:
-            self._check_data("validation")
-
-    def _check_data(self, name: str) -> None:
-        if isinstance(data := getattr(self, name), str | os.PathLike):
-            return  # a file is read once, when a run begins
-        try:
-            as_dataset(data)
-        except (TypeError, ValueError) as error:
-            error.add_note(f"That is the Job's `{name}`.")
-            raise
+        for name in ["train"] if self.validation is None else ["train", "validation"]:
+            try:
+                if not isinstance(data := getattr(self, name), str | os.PathLike):
+                    as_dataset(data)  # a file is read only once, when a run begins
+            except (TypeError, ValueError) as error:
+                error.add_note(f"That is the Job's `{name}`.")
+                raise
 
     def _check_kinds(self) -> None:
         if not isinstance(self.model, nn.Module):

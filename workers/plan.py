@@ -1,4 +1,4 @@
-"""A job with nothing left open: its slots, its steps, and where its weights go."""
+"""A job with its defaults resolved: the slots, the steps and the shards of its weights."""
 
 import copy
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from parameter_server.modes import LocalSGD
 from parameter_server.protocol.config import ServerConfig
 from parameter_server.storage.sharding import Layout, WeightSpec
 from parameter_server.storage.weights import is_elementwise
-from tapes import Weight, nn
+from tapes import nn
 from tapes.nn.buffers import fold_statistics
 from workers.data.datasets import as_dataset
 from workers.data.sampling import BatchSampler
@@ -24,20 +24,26 @@ _SHARED_BYTES = 1 << 16  # a snapshot of a model copies only the arrays smaller 
 
 
 class Plan:
+    """What the driver and the workers know of a run. Each worker gets a copy.
+
+    Only `first_loss` changes: the preflight sets it to the loss of the first slot.
+    """
+
     def __init__(self, job: Job, slots: int, shards: int | None, workers: int) -> None:
-        """With `shards` left open, they follow the model's size, up to one a worker."""
+        """If `shards` is None, it follows the model's size, up to one for each worker."""
         self.job = job = copy.copy(job)
-        self.job.model = snapshot(job.model)  # which nothing that happens in the run can change
+        self.job.model = snapshot(job.model)  # later changes to the job do not reach the run
         self.job.train = as_dataset(job.train)
         self.job.validation = None if job.validation is None else as_dataset(job.validation)
         self.slots = slots
-        self.first_loss: float | None = None  # what the checks before a run found for slot 0
+        self.first_loss: float | None = None
         self.batches = BatchSampler(self.job, slots)
         self.steps = int(job.steps or (job.epochs or 0) * self.batches.steps_per_epoch)
+        self.validate_every = job.validate_every or self.batches.steps_per_epoch
 
         weights = {name: w for name, w in job.model.named_weights().items() if w.is_trainable}
-        dense = {name: _spec(w) for name, w in weights.items() if not w.is_sparse}
-        tables = {name: _spec(w) for name, w in weights.items() if w.is_sparse}
+        dense = {n: WeightSpec(w.shape, w.dtype) for n, w in weights.items() if not w.is_sparse}
+        tables = {n: WeightSpec(w.shape, w.dtype) for n, w in weights.items() if w.is_sparse}
         optimizer = job.mode.outer if isinstance(job.mode, LocalSGD) else job.optimizer
         if shards is None:
             wanted = max(
@@ -67,7 +73,7 @@ class Plan:
 
     @property
     def has_slot_state(self) -> bool:
-        """Whether a slot remembers anything between steps, which ties it to one worker."""
+        """Whether a slot keeps state between steps, which ties it to one worker."""
         return isinstance(self.job.mode, LocalSGD) or self.has_residuals
 
     def boundary(self, step: int) -> int:
@@ -77,11 +83,20 @@ class Plan:
     def next_validation(self, step: int) -> int | None:
         if self.job.validation is None:
             return None
-        every = self.job.validate_every or self.batches.steps_per_epoch
-        return self.boundary((step // every + 1) * every)
+        return self.boundary((step // self.validate_every + 1) * self.validate_every)
+
+    def scheduled_validations(self, after: int, until: int) -> int:
+        """How many a longer job would have in those steps. Each waits for the end of its round."""
+        every, length = self.validate_every, self.job.mode.steps_per_update
+        first, last = after // length, until // length
+        return min(last - first, last * length // every - first * length // every)
+
+    def is_scheduled(self, step: int) -> bool:
+        """Whether a longer job would be validated at this step too."""
+        return self.scheduled_validations(step - 1, step) == 1
 
     def working_model(self) -> nn.Module:
-        """A model of one's own to bind weights to. Frozen ones are set; no weight is copied."""
+        """A private copy of the model to bind weights to. It shares their arrays."""
         model, seed = self.job.model, self.job.seed
         # Any other array is copied: `forward` may write to it, and an actor's arrives read-only.
         held = [vars(weight) for weight in model.named_weights().values()]
@@ -90,10 +105,6 @@ class Plan:
             if not weight.is_trainable:
                 weight.data = weight.initial(seed, name)
         return model
-
-
-def _spec(weight: Weight) -> WeightSpec:
-    return WeightSpec(weight.shape, weight.dtype)
 
 
 def snapshot(model: nn.Module) -> nn.Module:

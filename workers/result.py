@@ -1,4 +1,4 @@
-"""What a run gives back: a view of its directory."""
+"""`Result` and `load`: a view of a run's directory."""
 
 import copy
 import logging
@@ -14,7 +14,8 @@ from tapes import nn
 from workers.job import Job
 from workers.plan import snapshot
 from workers.runs.directory import RunDirectory, with_nans
-from workers.runs.history import History, Row, check_history
+from workers.runs.history import Row, check_history, read_history_later
+from workers.runs.sources import rebuild
 from workers.runs.weights_file import fingerprint_of, map_weights
 
 _VERIFIED_BYTES = 1 << 28  # `load` reads no larger file just to check it
@@ -23,7 +24,7 @@ logger = logging.getLogger("tapefleet")
 
 
 class Result:
-    """A finished or stopped run. Weights are read from the disk only as they are used."""
+    """A finished or stopped run. `weights`, `history` and `model` are loaded on first use."""
 
     def __init__(self, run: RunDirectory, model: Callable[[], nn.Module]) -> None:
         settings = run.settings()
@@ -37,15 +38,15 @@ class Result:
         self.steps: int = settings["result"]["steps"]
         self.stop_reason: str = settings["result"]["stop_reason"]
         self.metrics: dict[str, float] = with_nans(settings["result"]["metrics"])
-        # Both are taken now, so that they stay this result's if the run is made longer.
-        self._history = History(run)
+        # Both are opened now, so that extending the run later does not change this result.
+        self._history = read_history_later(run)
         self.weights: dict[str, np.ndarray] = map_weights(run.weights_path)
         self._untrained = model
 
     @cached_property
     def history(self) -> list[Row]:
         """A row for each step. The file has more if the run was made longer and has not ended."""
-        return self._history.rows(self.steps)
+        return self._history(self.steps)
 
     @cached_property
     def model(self) -> nn.Module:
@@ -62,18 +63,17 @@ class Result:
         aliases = {alias for alias, name in model.weight_aliases().items() if name in tables}
         placed = tables | aliases
         rest = {name: array for name, array in arrays.items() if name not in placed}
+        mismatch = f"The model is not the one trained in {self.run_dir}"
         try:
             report = model.load_state_dict(rest, strict=False)
         except ValueError as error:
             cause = str(error).partition(" To keep")[0]
-            raise ValueError(
-                f"The model is not the one trained in {self.run_dir}. {cause}"
-            ) from None
+            raise ValueError(f"{mismatch}. {cause}") from None
         missing = set(report.missing_keys) - placed
         if missing or report.unexpected_keys:
             raise ValueError(
-                f"The model is not the one trained in {self.run_dir}: the run has no weights for "
-                f"{sorted(missing)}, and the model no place for {list(report.unexpected_keys)}."
+                f"{mismatch}: the run has no weights for {sorted(missing)}, "
+                f"and the model no place for {list(report.unexpected_keys)}."
             )
         return model.eval()
 
@@ -87,8 +87,6 @@ class Result:
 
 def load(run_dir: str | os.PathLike[str], job: Job | None = None) -> Result:
     """Open a run, without Ray. `model` needs `job`, unless the command line started the run."""
-    from workers.runs.sources import rebuild
-
     if not isinstance(job, Job | None):
         hint = " Call it: load(run_dir, job())." if callable(job) else ""
         raise TypeError(f"job must be a Job, not a {type(job).__name__}.{hint}")

@@ -41,12 +41,12 @@ def slots_per_second(workers, shards):
 
 def microseconds_per_push(workers, mode):
     """The real processor time of one server, with a model too small to hide the protocol's."""
-    launcher, fleets = virtual_launcher(workers, 1, {}), []
+    launcher, backends = virtual_launcher(workers, 1, {}), []
 
     @contextmanager
     def watched(plan):
         with launcher.prepare(plan) as backend:
-            fleets.append(backend)
+            backends.append(backend)
             yield backend
 
     gc.collect()
@@ -56,7 +56,7 @@ def microseconds_per_push(workers, mode):
         run_job(small, replace(launcher, prepare=watched), Controls())
     finally:
         gc.enable()
-    return fleets[0].server_seconds / PUSHES * 1e6
+    return backends[0].server_seconds / PUSHES * 1e6
 
 
 def main():

@@ -39,11 +39,11 @@ class Placement:
         worker_resources: Mapping[str, float] | None = None,
         server_resources: Mapping[str, float] | None = None,
     ) -> Self:
-        """From `train`'s arguments, refusing those that make no sense."""
+        """Check `train`'s arguments, and fill in their defaults."""
         if device != "cuda":  # which the driver itself need not have
             load_device(device)
         if workers is None:
-            workers = 1 if device == "cuda" else min(cpus_at_hand(), MOST_DEFAULT_WORKERS)
+            workers = 1 if device == "cuda" else min(available_cpus(), MOST_DEFAULT_WORKERS)
         if isinstance(workers, tuple | list):
             if len(workers) != 2:
                 raise ValueError(f"workers must be a number or (least, most), not {workers!r}")
@@ -86,7 +86,7 @@ def _resources(argument: str, given: Mapping[str, float] | None) -> dict[str, fl
     return {name: float(amount) for name, amount in given.items()}
 
 
-def cpus_at_hand() -> int:
+def available_cpus() -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, int(min(cpus, cgroups.cpu_limit())))
 

@@ -1,16 +1,12 @@
 """`tapefleet sweep`, `report` and `replay`."""
 
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from workers.cli import options
-
-if TYPE_CHECKING:
-    from workers.experiments.trials import Axes
+from workers.system.streams import forgiving_streams
 
 Grid = Annotated[
     list[str] | None,
@@ -22,7 +18,6 @@ Grid = Annotated[
 ]
 
 
-@options.with_groups
 def sweep(
     what: Annotated[str, typer.Argument(help="A JOB.py file, or 'digits'.")],
     *,
@@ -30,24 +25,22 @@ def sweep(
     run_dir: Annotated[Path | None, typer.Option(help="By default runs/NAME-sweep.")] = None,
     simulate: Annotated[bool, typer.Option("--simulate", help="Use a virtual cluster.")] = False,
     as_json: options.Json = False,
-    watching: options.Watching,
-    where: options.Where,
+    controls: options.ControlFlags,
+    where: options.PlacementFlags,
 ) -> None:
     """Train every combination of the --set values. Run it again to finish what is left."""
     from workers.experiments.sweeps import Sweep
     from workers.runs.directory import to_json
     from workers.runs.sources import file_source, job_function
-    from workers.system.streams import forgiving_streams
 
-    source = {"kind": "digits"} if what == "digits" else file_source(Path(what))
-    path, axes = run_dir or Path("runs", f"{Path(what).stem}-sweep"), _axes(grid or [])
-    flags = where.arguments() | options.given(watching)
+    source = {"kind": "digits"} if what == "digits" else file_source(Path(what).expanduser())
+    path, axes = run_dir or Path("runs", f"{Path(what).stem}-sweep"), _parse_grid(grid or [])
+    flags = where.arguments() | options.given(controls)
     arguments = {name: value for name, value in flags.items() if value is not None}
-    # A job may print.
-    with forgiving_streams(), redirect_stdout(sys.stderr if as_json else sys.stdout):
+    with forgiving_streams(), options.job_output(as_json):
         plan = Sweep(job_function(source), axes, path, arguments, simulate=simulate, source=source)
         typer.echo(f"Sweep directory: {path}", err=True)
-        rows = plan.run(with_labels=True)
+        rows = plan.run()
         typer.echo(_summary(rows, path))
     if as_json:
         typer.echo(to_json({"run_dir": str(path), "trials": rows}))
@@ -55,11 +48,11 @@ def sweep(
         raise typer.Exit(1)
 
 
-def _axes(assignments: list[str]) -> "Axes":
+def _parse_grid(assignments: list[str]) -> dict[str, dict[str, Any]]:
     from workers.experiments.trials import split_values
     from workers.runs.settings import parse_value, split_settings
 
-    axes: Axes = {}
+    axes: dict[str, dict[str, Any]] = {}
     for assignment in assignments:
         ((name, texts),) = split_settings([assignment]).items()
         for text in split_values(texts):
@@ -120,13 +113,13 @@ def replay(
     from workers.runs.sources import rebuild
 
     result = load(run)
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+    with options.job_output(as_json):
         fingerprint = compute_again(run, rebuild(run, job_file), progress=progress)
     matches = fingerprint == result.fingerprint
     typer.echo(f"Recorded: {result.fingerprint}\nReplayed: {fingerprint}", err=as_json)
     if as_json:
-        facts = {"recorded": result.fingerprint, "matches": matches, "steps": result.steps}
-        typer.echo(to_json({"fingerprint": fingerprint, **facts}))
+        answer = {"fingerprint": fingerprint, "recorded": result.fingerprint}
+        typer.echo(to_json(answer | {"matches": matches, "steps": result.steps}))
     if not matches:
         raise RuntimeError(
             "The replay gave other weights. Either the job's code has changed, or it draws random "

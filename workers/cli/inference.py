@@ -5,20 +5,15 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from workers.cli import options
 
-if TYPE_CHECKING:
-    from workers.data.datasets import Dataset
-    from workers.job import Job
-
 _NOT_CSV = {".gz", ".json", ".npy", ".npz", ".parquet", ".xls", ".xlsx", ".zip"}
 
 
-@options.with_groups
 def evaluate(
     run: options.Run,
     data: Annotated[
@@ -27,19 +22,22 @@ def evaluate(
     *,
     job_file: options.JobFile = None,
     as_json: options.Json = False,
-    reading: options.Rereading,
+    reading: options.InferenceReadFlags,
 ) -> None:
     """Score a finished run on labelled rows."""
     from workers.data.datasets import as_dataset
-    from workers.inference.inputs import explaining_absent_columns, restore
+    from workers.inference.inputs import explaining_absent_columns, read_rows, restore
     from workers.runs.directory import to_json
     from workers.worker import evaluation
 
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a job may print
+    with options.job_output(as_json):
         job, model = restore(run, job_file)
-        if data is None and job.validation is None:
+        if data:
+            rows = read_rows(run, job, data, asdict(reading), labelled=True)
+        elif job.validation is not None:
+            rows = as_dataset(job.validation)
+        else:
             raise ValueError("This job has no validation data. Name a file: evaluate RUN DATA.")
-        rows = _read(run, job, data, reading, labelled=True) if data else as_dataset(job.validation)
         with explaining_absent_columns(rows):
             metrics = evaluation.evaluate(job, model, rows)
     if as_json:
@@ -48,7 +46,6 @@ def evaluate(
         print(f"rows: {len(rows):,}", *(f"{k}: {v:.6g}" for k, v in metrics.items()), sep="\n")
 
 
-@options.with_groups
 def predict(
     run: options.Run,
     data: Annotated[Path, typer.Argument(help="The rows to predict for.")],
@@ -57,10 +54,10 @@ def predict(
     ] = Path("-"),
     *,
     job_file: options.JobFile = None,
-    reading: options.Rereading,
+    reading: options.InferenceReadFlags,
 ) -> None:
     """Write a run's predictions as CSV, one line for each row of the data, in order."""
-    from workers.inference.inputs import explaining_absent_columns, restore
+    from workers.inference.inputs import explaining_absent_columns, read_rows, restore
     from workers.inference.outputs import refuse_overwriting, writing
     from workers.inference.predictions import predictions, write_csv
 
@@ -69,7 +66,7 @@ def predict(
     refuse_overwriting(output, run, data, job_file)
     with redirect_stdout(sys.stderr):  # what a job prints must not land in the CSV
         job, model = restore(run, job_file)
-    rows = _read(run, job, data, reading, labelled=False)
+    rows = read_rows(run, job, data, asdict(reading), labelled=False)
     with explaining_absent_columns(rows), writing(output) as stream, redirect_stdout(sys.stderr):
         text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
         try:
@@ -104,15 +101,3 @@ def export(
     with writing(output) as stream:
         WRITERS[output.suffix.lower()](weights, stream)
     typer.echo(f"Wrote {output}", err=True)
-
-
-def _read(
-    run: Path, job: "Job", data: Path, reading: options.Rereading, *, labelled: bool
-) -> "Dataset":
-    from workers.data.formats.table import Options
-    from workers.inference.inputs import read_rows
-
-    rows, notes = read_rows(run, job, data, Options(**asdict(reading)), labelled=labelled)
-    for note in notes:
-        typer.echo(note, err=True)
-    return rows

@@ -2,8 +2,10 @@
 
 import functools
 import inspect
-import itertools
+import os
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, redirect_stdout
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,8 +13,8 @@ from typing import Annotated, Any
 import typer
 
 
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command a flag for each field of every dataclass among its parameters."""
+def as_command(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command a flag for each field of its dataclass parameters. Expand `~` in paths."""
     flags: list[inspect.Parameter] = []
     groups: dict[str, Any] = {}
     for name, parameter in inspect.signature(command).parameters.items():
@@ -24,6 +26,9 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def flat(**values: Any) -> None:
+        for name, value in values.items():
+            if isinstance(value, Path):  # a shell leaves the ~ in --output=~/x, and in quotes
+                values[name] = Path(os.path.expanduser(value))
         for name, group in groups.items():
             values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
         command(**values)
@@ -37,6 +42,11 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 def given(group: Any) -> dict[str, Any]:
     """The flags of a group that the user set."""
     return {name: value for name, value in asdict(group).items() if value not in (None, "")}
+
+
+def job_output(as_json: bool) -> AbstractContextManager[object]:
+    """With --json, what a job prints goes to standard error."""
+    return redirect_stdout(sys.stderr if as_json else sys.stdout)
 
 
 def _where(text: str, **more: Any) -> Any:
@@ -68,14 +78,14 @@ ShowProgress = Annotated[bool, typer.Option("--progress/--no-progress", help="Sh
 
 
 @dataclass(frozen=True)
-class Watching:
+class ControlFlags:
     checkpoint_every: CheckpointEvery = None
     slot_timeout: SlotTimeout = None
     progress: ShowProgress = True
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadFlags:
     delimiter: Annotated[str | None, _reading("The character between fields, or 'tab'.")] = None
     encoding: Annotated[str | None, _reading("The file's encoding, such as shift-jis.")] = None
     decimal: Annotated[str | None, _reading("The decimal mark: . or ,")] = None
@@ -85,7 +95,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Rereading(Reading):
+class InferenceReadFlags(ReadFlags):
     """A job's columns are not recorded in its run, so its later files need these two as well."""
 
     text: Annotated[str, _reading("Columns to keep as written.")] = ""
@@ -93,7 +103,7 @@ class Rereading(Reading):
 
 
 @dataclass(frozen=True)
-class Where:
+class PlacementFlags:
     workers: Workers = None
     servers: Servers = None
     device: Device = None
@@ -128,15 +138,3 @@ def _parse_resources(text: str) -> dict[str, float]:
         return {name.strip(): float(amount) for name, amount in pairs}
     except ValueError:
         raise ValueError(f"Resources are written as in CPU=2,GPU=0.5, not {text!r}.") from None
-
-
-def next_directory(parent: Path, name: str) -> Path:
-    """A new folder `parent/NAME-N`. Making it is what claims the number."""
-    parent.mkdir(parents=True, exist_ok=True)
-    for number in itertools.count(1):
-        try:
-            (path := parent / f"{name}-{number}").mkdir()
-        except FileExistsError:
-            continue
-        break
-    return path

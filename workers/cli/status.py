@@ -14,36 +14,36 @@ def status(run: options.Run, as_json: options.Json = False) -> None:
 
     directory = RunDirectory(run)
     settings = directory.settings()
-    known = directory.current_status()
-    if "result" in settings and known["state"] in ("finished", "stopped"):
-        known["result"] = settings["result"]
-    known["checkpoints"] = sorted(directory.checkpoints.steps())
-    check_history(directory, max([known.get("result", {}).get("steps", 0), *known["checkpoints"]]))
-    typer.echo(to_json(known) if as_json else "\n".join(_lines(known, "simulated" in settings)))
-    if not as_json and known["state"] in ("killed", "stopped", "failed"):
+    info = directory.current_status()
+    if "result" in settings and info["state"] in ("finished", "stopped"):
+        info["result"] = settings["result"]
+    info["checkpoints"] = sorted(directory.checkpoints.steps())
+    check_history(directory, max([info.get("result", {}).get("steps", 0), *info["checkpoints"]]))
+    typer.echo(to_json(info) if as_json else "\n".join(_lines(info, "simulated" in settings)))
+    if not as_json and info["state"] in ("killed", "stopped", "failed"):
         typer.echo(f"Go on with: tapefleet resume {run}")
 
 
-def _lines(known: dict[str, Any], is_simulated: bool) -> list[str]:
+def _lines(info: dict[str, Any], is_simulated: bool) -> list[str]:
     from workers.driver.progress import format_metrics
     from workers.runs.directory import with_nans
 
     unit = "simulated s" if is_simulated else "s"
-    head = f"{known['state']}: step {known['step']:,} of {known['steps']:,}"
-    if known.get("loss") is not None:
-        head += f", loss {known['loss']:.4g}, after {known['seconds']:,.1f} {unit}"
-    lines = [head, *([known["error"]] if "error" in known else [])]
-    if result := known.get("result"):
+    head = f"{info['state']}: step {info['step']:,} of {info['steps']:,}"
+    if info.get("loss") is not None:
+        head += f", loss {info['loss']:.4g}, after {info['seconds']:,.1f} {unit}"
+    lines = [head, *([info["error"]] if "error" in info else [])]
+    if result := info.get("result"):
         lines.append(f"fingerprint {result['fingerprint']}")
         if result["metrics"]:
             lines.append(f"validation {format_metrics(with_nans(result['metrics']))}")
-    lines.append(f"checkpoints at steps: {', '.join(map(str, known['checkpoints'])) or 'none'}")
+    lines.append(f"checkpoints at steps: {', '.join(map(str, info['checkpoints'])) or 'none'}")
     for kind in "servers", "workers":
         lines += [
             f"{each.get('name', kind[:-1])}: pid {each['pid']} on {each.get('host', each['node'])}"
-            for each in known[kind]
+            for each in info[kind]
         ]
-    for each in known.get("recoveries", []):
+    for each in info.get("recoveries", []):
         costs = [f"{each['steps_lost']:,} steps lost"]
         if each["seconds"] is not None:
             costs.append(f"next step after {each['seconds']:.2f} {unit}")

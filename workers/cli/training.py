@@ -1,8 +1,9 @@
 """`tapefleet train` and `tapefleet resume`."""
 
-import sys
+import itertools
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from workers.cli import options
+from workers.system.streams import forgiving_streams
 
 if TYPE_CHECKING:
     from workers.result import Result
@@ -31,25 +33,21 @@ class TableFlags:
     ignore: Annotated[str | None, _table("Columns to leave out.")] = None
 
 
-@options.with_groups
 def train(
     what: Annotated[str, typer.Argument(help="A JOB.py file, a data file, or 'digits'.")],
     *,
     settings: options.Settings = None,
     run_dir: Annotated[Path | None, typer.Option(help="By default runs/NAME-N.")] = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Go on, if --run-dir has a run.")
-    ] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Resume a run in --run-dir.")] = False,
     as_json: options.Json = False,
-    watching: options.Watching,
-    where: options.Where,
+    controls: options.ControlFlags,
+    where: options.PlacementFlags,
     table: TableFlags,
-    reading: options.Reading,
+    reading: options.ReadFlags,
 ) -> None:
     """Train a job file, a table, or the embedded digits."""
     from workers.runs.directory import local_path
     from workers.runs.settings import split_settings
-    from workers.system.streams import forgiving_streams
 
     if resume and run_dir is None:
         raise ValueError("--resume needs the --run-dir to resume from.")
@@ -59,46 +57,41 @@ def train(
     with forgiving_streams():
         source = source_of(what, flags) | {"settings": split_settings(settings or [])}
     with nullcontext(run_dir) if run_dir else _new_directory(what) as path:
-        _run(source, placement, watching, path, resume=resume, as_json=as_json)
+        _run(source, placement, controls, path, resume=resume, as_json=as_json)
 
 
-@options.with_groups
 def resume(
     run: options.Run,
     *,
     settings: options.Settings = None,
     job_file: options.JobFile = None,
     as_json: options.Json = False,
-    watching: options.Watching,
-    where: options.Where,
+    controls: options.ControlFlags,
+    where: options.PlacementFlags,
 ) -> None:
     """Go on with a run from its last checkpoint. --set epochs=N makes it longer."""
+    from workers.runs.directory import RunDirectory
     from workers.runs.settings import overridden, split_settings
     from workers.runs.sources import stored_source
-    from workers.system.streams import forgiving_streams
 
     with forgiving_streams():
         source = stored_source(run, job_file)
     source["settings"] = overridden(source.get("settings", {}), split_settings(settings or []))
-    placement = _stored_placement(run) | where.arguments()
-    _run(source, placement, watching, run, resume=True, as_json=as_json)
-
-
-def _stored_placement(run: Path) -> dict[str, Any]:
-    """A run goes on where it ran, unless told otherwise."""
-    from workers.runs.directory import RunDirectory
-
-    placement: dict[str, Any] = RunDirectory(run).settings().get("placement", {})
+    placement = RunDirectory(run).settings().get("placement", {})  # where it ran, by default
     if placement:
         least, most = placement.pop("least"), placement.pop("most")
         placement["workers"] = most if least == most else (least, most)
-    return placement
+    _run(source, placement | where.arguments(), controls, run, resume=True, as_json=as_json)
 
 
 @contextmanager
 def _new_directory(what: str) -> Iterator[Path]:
-    """runs/NAME-N, which goes again if the run is refused before it begins."""
-    path = options.next_directory(Path("runs"), Path(what).name.partition(".")[0])
+    """runs/NAME-N, which is removed if the run is refused before it begins."""
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        with suppress(FileExistsError):  # making the folder is what claims its number
+            (path := Path("runs", f"{Path(what).name.partition('.')[0]}-{number}")).mkdir()
+            break
     try:
         yield path
     finally:
@@ -113,7 +106,7 @@ def source_of(what: str, table: dict[str, Any]) -> "Source":
     """`table` holds the flags for training on a table, of those that were given."""
     from workers.runs.sources import file_source
 
-    path = Path(what)
+    path = Path(os.path.expanduser(what))
     if what == "digits" or path.suffix == ".py":
         if table:
             flag = next(iter(table)).replace("_", "-")
@@ -134,7 +127,7 @@ def source_of(what: str, table: dict[str, Any]) -> "Source":
 def _run(
     source: "Source",
     placement: dict[str, Any],
-    watching: options.Watching,
+    flags: options.ControlFlags,
     run_dir: Path,
     *,
     resume: bool,
@@ -142,20 +135,19 @@ def _run(
 ) -> None:
     from workers.backends.placement import Placement
     from workers.driver.run import run_job
+    from workers.driver.supervisor import Controls
     from workers.runs.directory import to_json
     from workers.runs.sources import build
-    from workers.system.streams import forgiving_streams
-    from workers.training import checked_controls, launcher_for
+    from workers.training import launcher_for
 
-    controls = checked_controls(**asdict(watching))
+    controls = Controls(**asdict(flags))
     launcher = launcher_for(Placement.of(**placement), source=source)
-    # A job may print.
-    with forgiving_streams(), redirect_stdout(sys.stderr if as_json else sys.stdout):
+    with forgiving_streams(), options.job_output(as_json):
         job = build(source)
         typer.echo(f"Run directory: {run_dir}", err=True)
         result = run_job(job, launcher, controls, run_dir, resume=resume)
         typer.echo(_summary(result, source))
-    if as_json:  # the one thing whose loss is an error
+    if as_json:  # unlike other output, a failure to write this is an error
         typer.echo(to_json(result.summary()))
 
 
@@ -170,10 +162,9 @@ def _summary(result: "Result", source: "Source") -> str:
     lines = [f"{ending} {result.steps:,} steps in {seconds:.1f} s."]
     if result.metrics:
         step = run.settings()["result"]["weights_step"]
-        best = (
-            "" if step == result.steps else f" (the best, at step {step:,}, whose weights are kept)"
-        )
-        lines.append(f"Validation:  {format_metrics(result.metrics)}{best}")
+        lines.append(f"Validation:  {format_metrics(result.metrics)}")
+        if step != result.steps:
+            lines[-1] += f" (the best, at step {step:,}, whose weights are kept)"
     lines += [
         f"Fingerprint: {result.fingerprint}",
         f"Weights:     {result.run_dir / 'weights.safetensors'}",

@@ -1,4 +1,4 @@
-"""All that the driver knows of the processes that it supervises."""
+"""The interface between the driver and its servers and workers. See `workers.backends`."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ class Joined(NamedTuple):
 
 
 class Lost(Exception):
-    """A server or worker is gone, and the fleet has asked for another."""
+    """A server or worker is gone, and the backend is replacing it."""
 
     def __init__(self, address: str, cause: str) -> None:
         super().__init__(address, cause)
@@ -44,11 +44,11 @@ class Backend(ABC):
 
     @abstractmethod
     def begin(self, start: Start) -> None:
-        """Have every server begin a generation. May raise `Lost`."""
+        """Start a new generation on every server. May raise `Lost`."""
 
     @abstractmethod
     def add_worker(self, worker: str, slot_states: dict[int, State]) -> None:
-        """Have a worker join the current generation, without waiting for it."""
+        """Add a worker to the current generation, without waiting for it."""
 
     @abstractmethod
     def call(self, shard: int, method: str, *arguments: Any) -> Any:
@@ -56,25 +56,26 @@ class Backend(ABC):
 
     @abstractmethod
     def slot_states(self, worker: str, applied: int) -> dict[int, State]:
-        """May raise `Lost`."""
+        """The state of a worker's slots after `applied` updates. May raise `Lost`."""
 
     @abstractmethod
-    def send(self, orders: Control) -> None: ...
+    def send(self, control: Control) -> None:
+        """Send a control message to the leader."""
 
     @abstractmethod
     def wait(self, seconds: float) -> list[Report | Joined | Lost]:
-        """What has happened, as soon as anything has."""
+        """Return the pending events, waiting up to `seconds` for the first."""
 
     @abstractmethod
     def replace(self, worker: str, cause: str) -> None:
-        """End a worker. `wait` then tells of its loss."""
+        """Kill a worker and start another. `wait` then reports the loss."""
 
     @abstractmethod
     def processes(self) -> dict[str, list[dict[str, Any]]]:
         """The `pid` and `node` of each of the "workers" and "servers"."""
 
     def stack(self, address: str) -> str:
-        """Where a worker's or server's computation stands, if that can be found out."""
+        """A worker's or server's stack trace, if one can be had."""
         return ""
 
     def is_compiling(self, worker: str) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,9 @@ from parameter_server.storage.checkpoints import (
 )
 from parameter_server.storage.resharding import BUFFERS, WEIGHTS, gather
 from tapes.devices import to_host
-from workers.driver.backend import Backend, Lost
-from workers.driver.finite import FiniteCheck
-from workers.driver.trainer_state import TrainerState, standing_at
+from workers.driver.backend import Backend
+from workers.driver.trainer_state import TrainerState
+from workers.job import Job
 from workers.plan import Plan
 from workers.runs.directory import RunDirectory
 from workers.runs.history import sync_history
@@ -29,13 +30,16 @@ SLOTS = "slots/"
 KEPT = 3
 INTERVAL_SECONDS = 30.0
 _INTERVAL_AFTER_ROLLBACK = 1.0  # then doubling: faults come in bursts, and must not undo all work
-_RESTS_PER_WRITE = 4  # so that a huge table is not being copied and written all the time
+_IDLE_TIME_FACTOR = 4  # times the last write, so a huge table is not always being saved
 
 logger = logging.getLogger("tapefleet")
 
 
 class Checkpointer:
-    """Takes a snapshot while the run is paused, and writes it out while the run goes on."""
+    """Takes a snapshot while the run is paused, and writes it out while the run goes on.
+
+    State: the pending write, the step last saved, when the next is due, and the warnings given.
+    """
 
     def __init__(self, plan: Plan, backend: Backend, run: RunDirectory, every: int | None) -> None:
         self._plan, self._backend, self._run, self._every = plan, backend, run, every
@@ -43,7 +47,7 @@ class Checkpointer:
         self._writing: Future[None] | None = None
         self._interval = INTERVAL_SECONDS
         self._step, self._due_at = 0, 0.0
-        self._finite = FiniteCheck(plan.job)
+        self._initial_nonfinite = cache(partial(_initial_nonfinite, plan.job))
         self._warned: set[str] = set()
 
     def begin(self, step: int, *, after_rollback: bool) -> None:
@@ -61,37 +65,33 @@ class Checkpointer:
         return planned
 
     def is_due(self, step: int) -> bool:
-        """Whether it is time for one. Raises whatever went wrong with the last."""
+        """Whether a timed checkpoint is due. Raises the error of the last write, if any."""
         if self._writing and self._writing.done():
-            self.finish()
+            self.flush()
         is_time = not self._every and self._backend.now() >= self._due_at
         return is_time and step > self._step and not self._writing
 
-    def save(self, standing: TrainerState, pause: Pause, owners: list[str], *, wait: bool) -> None:
-        self.finish()
+    def save(self, state: TrainerState, pause: Pause, owners: list[str], *, wait: bool) -> None:
+        self.flush()
         backend, layout = self._backend, self._plan.layout
         in_background = backend.is_concurrent and not wait
         arrays = {BUFFERS + name: array for name, array in pause.buffers.items()}
         for owner in dict.fromkeys(owners):
-            for slot, state in backend.slot_states(owner, pause.applied).items():
-                arrays |= {f"{SLOTS}{slot}/{key}": array for key, array in state.items()}
+            for slot, held in backend.slot_states(owner, pause.applied).items():
+                arrays |= {f"{SLOTS}{slot}/{key}": array for key, array in held.items()}
         shapes = [backend.call(shard, "keep", in_background) for shard in range(layout.shards)]
         chunks = self._chunks(arrays, shapes)
-        self._step, self._interval = standing.step, min(2 * self._interval, INTERVAL_SECONDS)
+        self._step, self._interval = state.step, min(2 * self._interval, INTERVAL_SECONDS)
         if in_background:
-            self._writing = self._thread.submit(self._write, standing, chunks)
+            self._writing = self._thread.submit(self._write, state, chunks)
         else:
-            self._write(standing, chunks)
+            self._write(state, chunks)
 
-    def finish(self) -> None:
+    def flush(self) -> None:
+        """Wait for the pending checkpoint to finish or fail."""
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
-
-    def settle(self) -> None:
-        """Wait for the pending checkpoint to finish or fail."""
-        with suppress(Lost):
-            self.finish()
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -107,23 +107,33 @@ class Checkpointer:
         for key, array in arrays.items():
             yield from chunks_of(key, to_host(array))
 
-    def _write(self, standing: TrainerState, chunks: Iterator[Chunk]) -> None:
-        started, metadata = self._backend.now(), asdict(standing)
+    def _write(self, state: TrainerState, chunks: Iterator[Chunk]) -> None:
+        started, metadata = self._backend.now(), asdict(state)
         sync_history(self._run)  # a checkpoint is never ahead of the history
         try:
-            self._run.checkpoints.write(standing.step, metadata, self._checked(chunks, metadata))
+            self._run.checkpoints.write(state.step, metadata, self._check_finite(chunks, metadata))
         except FloatingPointError as error:
-            if standing.counted(self._plan.job.best).best_step in (None, standing.step):
+            if state.update_best(self._plan.job.best).best_step in (None, state.step):
                 raise
             self._warn_once("weights", f"{error} The best weights are from before that.")
         else:
-            self._prune(standing.step)
+            self._prune(state.step)
         ended = self._backend.now()
-        self._due_at = ended + max(self._interval, _RESTS_PER_WRITE * (ended - started))
+        self._due_at = ended + max(self._interval, _IDLE_TIME_FACTOR * (ended - started))
 
-    def _checked(self, chunks: Iterator[Chunk], metadata: dict[str, Any]) -> Iterator[Chunk]:
-        found: list[str] = []
-        yield from self._finite.watch(chunks, metadata["step"], found)
+    def _check_finite(self, chunks: Iterator[Chunk], metadata: dict[str, Any]) -> Iterator[Chunk]:
+        """Look for NaN and infinity here, where it costs the steps nothing.
+
+        The servers refuse a gradient that is not finite, but a finite one can overflow the update.
+        """
+        found = []
+        for chunk in chunks:
+            if kinds := _nonfinite(chunk.values):
+                if not chunk.key.startswith((WEIGHTS, BUFFERS)):
+                    found.append(f"{chunk.key} holds {min(kinds)}")
+                elif kinds := kinds - self._initial_nonfinite(chunk.key):
+                    raise _overflow_error(chunk, min(kinds), metadata["step"])
+            yield chunk
         metadata["is_finite"] = not found
         if found:  # no error: the weights are finite, and a user's rule may keep an infinity
             self._warn_once(
@@ -143,7 +153,7 @@ class Checkpointer:
                 checkpoint = Checkpoint(store.path(each))
                 is_finite = checkpoint.metadata.get("is_finite", True)
                 if place < KEPT or (is_finite and not has_finite):
-                    keep |= {each, standing_at(checkpoint).best_step or each}
+                    keep |= {each, TrainerState.at(checkpoint).best_step or each}
                 has_finite |= is_finite
         store.prune(keep)
 
@@ -151,3 +161,34 @@ class Checkpointer:
         if subject not in self._warned:
             self._warned.add(subject)
             logger.warning("%s", text)
+
+
+def _nonfinite(values: np.ndarray) -> set[str]:
+    if values.dtype.kind != "f" or np.isfinite(values).all():
+        return set()
+    return {
+        kind for kind, test in [("NaN", np.isnan), ("infinity", np.isinf)] if test(values).any()
+    }
+
+
+def _initial_nonfinite(job: Job, key: str) -> set[str]:
+    """A weight or buffer may start with such values, as a mask of -inf does."""
+    name = key.partition("/")[2]
+    if key.startswith(BUFFERS):
+        return _nonfinite(to_host(job.model.named_buffers()[name]))
+    weight = job.model.named_weights()[name]
+    if weight.is_sparse and not weight.is_given:  # it may be too large to draw
+        return set()
+    return _nonfinite(weight.initial(job.seed, name))
+
+
+def _overflow_error(chunk: Chunk, kind: str, step: int) -> FloatingPointError:
+    key, dtype = chunk.key, chunk.values.dtype
+    what, advice = "weight", "Lower the learning rate, clip the gradients"
+    if key.startswith(BUFFERS):
+        what, advice = "buffer", "Check what is assigned to it, scale the inputs"
+    return FloatingPointError(
+        f"The {what} {key.partition('/')[2]!r} is not finite after step {step:,}: it holds {kind}, "
+        f"as an update overflowed {dtype} or divided by zero. That step is not saved, and earlier "
+        f"checkpoints are kept. {advice}, or use a wider dtype."
+    )

@@ -1,33 +1,30 @@
-"""Saying so when a job's own code breaks the promise that the job decides the weights.
+"""Warnings for a job whose own code makes its weights depend on the workers.
 
 One probe serves every check: the loss of the first slot, from the initial weights. It is computed
 twice before the run, once by a worker as part of it, and after it if `on_step` could change it.
 """
 
-import copy
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from parameter_server.optim import describe
 from tapes.core.tables import Table
 from tapes.kernels import plain_only
-from workers.backends.ray import pickling
+from workers.driver.reporter import OnStep
 from workers.job import Job
 from workers.plan import Plan
-from workers.runs.captured import generator_states, schedule_values
+from workers.runs.captured import generator_states, optimizers_of, schedule_values
 from workers.runs.checksums import checksum
 from workers.worker.replica import Replica
 
-_REPEATS_OF_A_TRANSFORM = 3  # so that one which only flips a coin is likely to show it
+_REPEATS_OF_A_TRANSFORM = 3  # so that even a single coin flip is likely to show
 _CHECK_SECONDS = 2.0
-
-OnStep: TypeAlias = Callable[[dict[str, Any]], object]
 
 
 class _Probe(NamedTuple):
@@ -38,7 +35,6 @@ class _Probe(NamedTuple):
 def initial_replica(plan: Plan) -> Replica:
     """The model at step 0, in this process. No table is built."""
     seed, weights = plan.job.seed, plan.server_config.weights
-
     tables = {n: w.initial_lookup(seed, n) for n, w in weights.items() if isinstance(w, Table)}
     replica = Replica(plan, np, lambda name, ids: tables[name](ids))
     replica.bind_weights({name: weights[name].initial(seed, name) for name in plan.layout.dense})
@@ -86,16 +82,9 @@ def compare_with_worker(plan: Plan, loss: float, device: str) -> None:
         )
 
 
-def with_own_optimizers(job: Job) -> Job:
-    """A job whose optimizers are copies, as an actor's are: `on_step` cannot reach them."""
-    job = copy.copy(job)
-    job.optimizer, job.mode = pickling.copied((job.optimizer, job.mode))
-    return job
-
-
 @contextmanager
-def noticing_changes(job: Job, plan: Plan, on_step: OnStep) -> Iterator[OnStep]:
-    """Gives the `on_step` to call. Warns if it changes `job`, from which `plan` was made."""
+def warning_of_changes(job: Job, plan: Plan, on_step: OnStep) -> Iterator[OnStep]:
+    """Yield a wrapped `on_step` that warns if it changes `job`, from which `plan` was made."""
     before, checked_at = _settings(job), time.monotonic()
 
     def check_settings() -> None:
@@ -134,13 +123,8 @@ def noticing_changes(job: Job, plan: Plan, on_step: OnStep) -> Iterator[OnStep]:
 
 
 def _settings(job: Job) -> dict[str, str]:
-    settings: dict[str, str] = {}
-    for path, optimizer in (
-        ("optimizer", job.optimizer),
-        ("mode.outer", getattr(job.mode, "outer", 0)),
-    ):
-        captured, lengths = schedule_values(optimizer, path)
-        settings |= captured | lengths | {f"the {path}": describe(optimizer)}
+    captured, lengths = schedule_values(job)
+    settings = captured | lengths | {f"the {k}": describe(v) for k, v in optimizers_of(job).items()}
     weights = job.model.named_weights().items()
     return settings | {f"whether {name!r} is frozen": str(w.is_trainable) for name, w in weights}
 

@@ -1,4 +1,4 @@
-"""Refusing, before any process starts, whatever can be known to fail."""
+"""Checks that refuse a job that is bound to fail, before any process starts."""
 
 import re
 import warnings
@@ -20,12 +20,6 @@ _BLOCK_ELEMENTS = 1 << 20
 
 
 def check(plan: Plan) -> None:
-    _check_combination(plan)
-    with plain_only():
-        _rehearse(plan)
-
-
-def _check_combination(plan: Plan) -> None:
     job, layout = plan.job, plan.layout
     if not layout.dense and not layout.tables:
         raise ValueError(
@@ -45,9 +39,11 @@ def _check_combination(plan: Plan) -> None:
             "slot to the next, and Async computes those steps at the same time. Use Half(), or "
             "Sync or LocalSGD."
         )
+    with plain_only():
+        _dry_run(plan)
 
 
-def _rehearse(plan: Plan) -> None:
+def _dry_run(plan: Plan) -> None:
     """Run the user's functions once, forward only, on the rows likeliest to be out of range."""
     job, replica = plan.job, determinism.initial_replica(plan)
     slots = _with_extremes(plan.batches.rows(0, 0), job.train)

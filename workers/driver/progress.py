@@ -16,15 +16,14 @@ _LOSS_STEPS = 10
 
 
 class Progress:
-    """Shows nothing."""
+    """Draws on a Rich `bar`, or else prints a line every few seconds.
 
-    def show(self, rows: list[Row]) -> None:
-        pass
+    State: the recent rows, the last validation, and when the last line was printed.
+    """
 
-
-class _Lines(Progress):
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, bar: Any = None) -> None:
         self._steps, self._stream = steps, sys.stderr
+        self._bar, self._task = bar, bar and bar.add_task("starting", total=steps)
         self._recent: deque[Row] = deque(maxlen=_RECENT_STEPS)
         self._validation = ""
         self._shown_at = -_LINE_SECONDS
@@ -33,12 +32,11 @@ class _Lines(Progress):
         if self._recent and rows[0]["step"] <= self._recent[-1]["step"]:
             self._recent.clear()  # after a rollback
         self._recent += rows
-        if "validation" in rows[-1]:
-            self._validation = f"validation {format_metrics(rows[-1]['validation'])}"
-        self._draw(rows[-1])
-
-    def _draw(self, row: Row) -> None:
-        if row["step"] == self._steps or time.monotonic() - self._shown_at >= _LINE_SECONDS:
+        if "validation" in (row := rows[-1]):
+            self._validation = f"validation {format_metrics(row['validation'])}"
+        if self._bar:
+            self._bar.update(self._task, completed=row["step"], description=self._text(row))
+        elif row["step"] == self._steps or time.monotonic() - self._shown_at >= _LINE_SECONDS:
             self._shown_at = time.monotonic()
             print(self._text(row), file=self._stream, flush=True)
 
@@ -52,29 +50,16 @@ class _Lines(Progress):
         ]
         if (seconds := last["seconds"] - first["seconds"]) > 0:
             left = timedelta(seconds=round(seconds / len(rest) * (self._steps - last["step"])))
-            parts += [
-                f"{sum(row['samples'] for row in rest) / seconds:,.0f} rows/s",
-                f"{left} left",
-            ]
+            rate = sum(row["samples"] for row in rest) / seconds
+            parts += [f"{rate:,.0f} rows/s", f"{left} left"]
             parts += ["(simulated time)"] * last.get("simulated", False)
         return "  ".join([*parts, self._validation]).rstrip()
 
 
-class _Bar(_Lines):
-    def __init__(self, steps: int, bar: Any) -> None:
-        super().__init__(steps)
-        self._bar, self._task = bar, bar.add_task("starting", total=steps)
-
-    def _draw(self, row: Row) -> None:
-        self._bar.update(self._task, completed=row["step"], description=self._text(row))
-
-
 @contextmanager
-def showing_progress(steps: int, *, enabled: bool) -> Iterator[Progress]:
-    if not enabled:
-        yield Progress()
-    elif not sys.stderr.isatty():
-        yield _Lines(steps)
+def showing_progress(steps: int, *, enabled: bool) -> Iterator[Progress | None]:
+    if not (enabled and sys.stderr.isatty()):
+        yield Progress(steps) if enabled else None
     else:
         from rich import console, progress, table
 
@@ -88,7 +73,7 @@ def showing_progress(steps: int, *, enabled: bool) -> Iterator[Progress]:
             refresh_per_second=4,
             redirect_stdout=sys.stdout.isatty(),
         ) as bar:
-            yield _Bar(steps, bar)
+            yield Progress(steps, bar)
 
 
 def format_metrics(metrics: dict[str, float]) -> str:

@@ -1,10 +1,10 @@
-"""Telling of a run as it goes: its history, its status, `on_step` and the progress bar."""
+"""Reports a run as it goes: history.jsonl, status.json, `on_step` and the progress bar."""
 
 import logging
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,8 +12,10 @@ from workers.driver.backend import Backend, Lost
 from workers.driver.progress import Progress
 from workers.driver.trainer_state import TrainerState
 from workers.plan import Plan
-from workers.runs.directory import LIVE_STATES, RunDirectory
-from workers.runs.history import Row, append_history, cut_history
+from workers.runs.directory import LIVE_STATES, NO_PROCESSES, RunDirectory
+from workers.runs.history import Row, append_history, truncate_history
+
+OnStep: TypeAlias = Callable[[Row], object]
 
 STATUS_SECONDS = 1.0
 
@@ -21,65 +23,66 @@ logger = logging.getLogger("tapefleet")
 
 
 class Reporter:
+    """Takes the leader's history rows, in order and each once, and publishes them.
+
+    State: the last step recorded, the run's clock, any request to stop, a row that waits for its
+    validation, the state in status.json, and the recoveries.
+    """
+
     def __init__(
         self,
         plan: Plan,
         backend: Backend,
         run: RunDirectory,
-        progress: Progress,
-        on_step: Callable[[Row], object] | None,
+        progress: Progress | None,
+        on_step: OnStep | None,
     ) -> None:
         self.step = 0
         self.is_interrupted = False
         self.failure: BaseException | None = None  # what `on_step` raised, held until the save
-        self._unwanted_from: int | None = None  # the step at which `on_step` asked to stop
+        self._stop_step: int | None = None  # the step at which `on_step` asked to stop
         self._plan, self._backend, self._run = plan, backend, run
         self._progress, self._on_step = progress, on_step
-        self._state = "starting"
+        self._status = "starting"
         self._origin: float | None = None
         self._resumed_at = 0.0
-        self._told = 0  # a step that is computed again is not announced again
-        self._withheld_step: int | None = None
-        self._withheld: Row | None = None
+        self._last_announced = 0  # a step that is computed again is not announced again
+        self.validation_step: int | None = None  # its row is held until `validated`
+        self._held_row: Row | None = None
         self._loss: float | None = None
         self._written_at = -STATUS_SECONDS
         self._recoveries: list[dict[str, Any]] = run.status().get("recoveries", [])
-        self._unfinished: list[tuple[dict[str, Any], float]] = []
+        self._open_recoveries: list[tuple[dict[str, Any], float]] = []
 
     @property
     def seconds(self) -> float:
         """Since the first step was handed out, less any time between a stop and a resume."""
-        return self._resumed_at + (
-            0 if self._origin is None else self._backend.now() - self._origin
-        )
+        elapsed = 0 if self._origin is None else self._backend.now() - self._origin
+        return self._resumed_at + elapsed
 
     @property
     def stop_reason(self) -> str | None:
         """Why to save and stop. After a rollback, the step that `on_step` saw is regained first."""
         if self.is_interrupted:
             return "interrupted"
-        if self._unwanted_from and self.step >= self._unwanted_from:
+        if self._stop_step and self.step >= self._stop_step:
             return "interrupted" if self.failure else "on_step"
         return None
 
-    def rewind(self, standing: TrainerState) -> None:
-        cut_history(self._run, standing.step)
-        self.step, self._withheld = standing.step, None
+    def rewind(self, state: TrainerState) -> None:
+        truncate_history(self._run, state.step)
+        self.step, self._held_row = state.step, None
         if self._origin is None:
-            self._resumed_at = standing.seconds
-        self.write_status(self._state)
+            self._resumed_at = state.seconds
+        self.write_status(self._status)
 
     def training(self) -> None:
         if self._origin is None:
             self._origin = self._backend.now()
         self.write_status("running")
 
-    def withhold(self, step: int | None) -> None:
-        """That step's row is to wait for its validation."""
-        self._withheld_step = step
-
     def record(self, rows: list[Row]) -> None:
-        """Take the rows that are news: reports may repeat and overlap."""
+        """Keep the new rows only: reports may repeat and overlap."""
         ready = []
         for row in rows:
             if row["step"] == self.step + 1:
@@ -88,15 +91,15 @@ class Reporter:
                     row["simulated"] = True
                 self.step += 1
                 self._time_recoveries(row)
-                if self.step == self._withheld_step:
-                    self._withheld = row
+                if self.step == self.validation_step:
+                    self._held_row = row
                 else:
                     ready.append(row)
         self._publish(ready)
 
     def validated(self, metrics: dict[str, float]) -> None:
-        assert self._withheld
-        self._publish([self._withheld | {"validation": metrics}])
+        assert self._held_row
+        self._publish([self._held_row | {"validation": metrics}])
 
     def recovering(self, lost: Lost, *, back_to: int | None) -> None:
         recovery = {
@@ -109,17 +112,17 @@ class Reporter:
             "seconds_to_regain": None,
         }
         self._recoveries.append(recovery)
-        self._unfinished.append((recovery, self.seconds))
+        self._open_recoveries.append((recovery, self.seconds))
         plan = "carrying on" if back_to is None else f"going back to step {back_to:,}"
         logger.warning("%s after step %s; %s.", lost, f"{self.step:,}", plan)
-        self.write_status(self._state if back_to is None else "recovering")
+        self.write_status(self._status if back_to is None else "recovering")
 
     def tick(self) -> None:
         if time.monotonic() - self._written_at >= STATUS_SECONDS:
-            self.write_status(self._state)
+            self.write_status(self._status)
 
     def write_status(self, state: str, **more: Any) -> None:
-        self._state, self._written_at = state, time.monotonic()
+        self._status, self._written_at = state, time.monotonic()
         is_live = state in LIVE_STATES
         self._run.write_status(
             {
@@ -128,39 +131,38 @@ class Reporter:
                 "steps": self._plan.steps,
                 "loss": self._loss,
                 "seconds": self.seconds,
-                **(self._backend.processes() if is_live else {"workers": [], "servers": []}),
+                **(self._backend.processes() if is_live else NO_PROCESSES),
                 "recoveries": self._recoveries,
                 **more,
             }
         )
 
     def _time_recoveries(self, row: Row) -> None:
-        for recovery, since in self._unfinished:
-            if (elapsed := row["seconds"] - since) < 0:  # news from before the loss
+        for recovery, since in self._open_recoveries.copy():
+            if (elapsed := row["seconds"] - since) < 0:  # committed before the failure
                 recovery["step"] = row["step"]
                 continue
             if recovery["seconds"] is None:
                 recovery["seconds"] = elapsed
             if row["step"] >= recovery["step"]:
                 recovery["seconds_to_regain"] = elapsed
-        self._unfinished = [
-            each for each in self._unfinished if each[0]["seconds_to_regain"] is None
-        ]
+                self._open_recoveries.remove((recovery, since))
 
     def _publish(self, rows: list[Row]) -> None:
         if not rows:
             return
         append_history(self._run, rows)
         self._loss = rows[-1]["loss"]
-        self._progress.show(rows)
+        if self._progress:
+            self._progress.show(rows)
         for row in rows:
-            if row["step"] > self._told:
-                self._told = row["step"]
-                if not self._is_wanted(row):
-                    self._unwanted_from = self._unwanted_from or row["step"]
+            if row["step"] > self._last_announced:
+                self._last_announced = row["step"]
+                if not self._call_on_step(row):
+                    self._stop_step = self._stop_step or row["step"]
 
-    def _is_wanted(self, row: Row) -> bool:
-        """Ask `on_step` whether the run is to go on."""
+    def _call_on_step(self, row: Row) -> bool:
+        """Return whether the run should continue."""
         if not self._on_step or self.failure:
             return True
         try:

@@ -1,8 +1,8 @@
 """A run's result on disk: weights.safetensors, and its record in run.json.
 
-The weights are replaced only by those of a run that has come at least as far, and under `Best` only
-by better ones, unless the best was a last step's extra validation, which a longer run never has. A
-file that differs from its record is set aside, since its worth is unknown.
+Weights are replaced only by those of a run with at least as many steps. Under `Best` they must also
+be better, unless the old best came from a last step's extra validation, which a longer run never
+has. A file that differs from its record is renamed, since it may still be worth keeping.
 """
 
 import logging
@@ -12,12 +12,7 @@ from typing import Any
 
 from parameter_server.storage.checkpoints import Checkpoint, DamagedCheckpointError
 from parameter_server.storage.resharding import BUFFERS, WEIGHTS
-from workers.driver.trainer_state import (
-    TrainerState,
-    is_better,
-    is_scheduled,
-    scheduled_validations,
-)
+from workers.driver.trainer_state import TrainerState, is_better
 from workers.plan import Plan
 from workers.runs.directory import RunDirectory, replacing, with_nans
 from workers.runs.weights_file import fingerprint_of, write_weights
@@ -26,7 +21,7 @@ logger = logging.getLogger("tapefleet")
 
 
 class ResultWriter:
-    """`record` is the result that the run had when it was opened, or is empty."""
+    """State: the run's earlier result (`record`, or empty) and its weights' cached fingerprint."""
 
     def __init__(self, run: RunDirectory, plan: Plan, settings: dict[str, Any]) -> None:
         self.record: dict[str, Any] = settings.get("result", {})
@@ -44,44 +39,43 @@ class ResultWriter:
         """Whether the weights file has that step's weights."""
         return self.record.get("weights_step") == step and self.is_intact
 
-    def standing(self) -> TrainerState:
-        """Where the run stood when it ended, as far as the record tells."""
+    def final_state(self) -> TrainerState:
+        """The run's state when it ended, as far as the record gives it."""
         steps, kept = self.record["steps"], self.record["weights_step"]
         metrics, best = with_nans(self.record["metrics"]), self._plan.job.best
         if best and is_better(metrics, None, best):
-            misses = scheduled_validations(self._plan, kept, steps)
+            misses = self._plan.scheduled_validations(kept, steps)
             return TrainerState(steps, best_step=kept, best_metrics=metrics, misses=misses)
-        return TrainerState(
-            steps, metrics=metrics, misses=scheduled_validations(self._plan, 0, steps)
-        )
+        misses = self._plan.scheduled_validations(0, steps)
+        return TrainerState(steps, metrics=metrics, misses=misses)
 
-    def write(self, standing: TrainerState, reason: str) -> None:
-        if standing.step < self.record.get("steps", 0) and self.is_intact:
+    def write(self, state: TrainerState, reason: str) -> None:
+        if state.step < self.record.get("steps", 0) and self.is_intact:
             logger.warning("The result of step %s is kept.", f"{self.record['steps']:,}")
             return
         if reason == "finished":
-            standing = standing.counted(self._plan.job.best)
-        if earlier := self._better_than(standing):
-            standing = replace(earlier, step=standing.step)
-        step = standing.best_step or standing.step
-        is_fresh = step == standing.step > self.record.get("steps", 0)
+            state = state.update_best(self._plan.job.best)
+        if earlier := self._better_than(state):
+            state = replace(earlier, step=state.step)
+        step = state.best_step or state.step
+        is_fresh = step == state.step > self.record.get("steps", 0)
         fingerprint = self._fingerprint if earlier else self._write_weights(step, is_fresh=is_fresh)
         result = {
             "fingerprint": fingerprint,
-            "steps": standing.step,
+            "steps": state.step,
             "weights_step": step,
             "stop_reason": reason,
-            "metrics": standing.best_metrics or standing.metrics or {},
+            "metrics": state.best_metrics or state.metrics or {},
         }
         self._run.write_settings(self._settings | {"result": result})
 
-    def _better_than(self, standing: TrainerState) -> TrainerState | None:
-        """Steps that are trained again under `Async` may not reach the best that they once did."""
+    def _better_than(self, state: TrainerState) -> TrainerState | None:
+        """The earlier result, if it is better: steps repeated under `Async` can score worse."""
         if not (self.record and (best := self._plan.job.best)):
             return None
-        earlier = self.standing()
-        is_rival = earlier.best_step and is_scheduled(self._plan, earlier.best_step)
-        wins = is_rival and is_better(earlier.best_metrics or {}, standing.best_metrics, best)
+        earlier = self.final_state()
+        is_candidate = earlier.best_step and self._plan.is_scheduled(earlier.best_step)
+        wins = is_candidate and is_better(earlier.best_metrics or {}, state.best_metrics, best)
         return earlier if wins and self.is_intact else None
 
     def _write_weights(self, step: int, *, is_fresh: bool) -> str:

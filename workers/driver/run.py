@@ -1,5 +1,6 @@
-"""A run from its directory's point of view: open or resume it, supervise, and write the result."""
+"""One run: check the job, lock its directory, start the backend, train, and write the result."""
 
+import copy
 import logging
 import os
 import platform
@@ -15,19 +16,17 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
-from parameter_server.storage.checkpoints import Checkpoint
 from workers.driver import determinism, preflight
 from workers.driver.backend import Backend
 from workers.driver.progress import showing_progress
 from workers.driver.reporter import Reporter
 from workers.driver.result_writer import ResultWriter
-from workers.driver.resume import Resumption
+from workers.driver.resume import CheckpointSelector
 from workers.driver.supervisor import Controls, Supervisor
-from workers.driver.trainer_state import standing_at
 from workers.job import Job
 from workers.plan import Plan
 from workers.result import Result
-from workers.runs.directory import RunDirectory, state_after
+from workers.runs.directory import NO_PROCESSES, RunDirectory, state_after
 from workers.runs.history import check_history
 from workers.runs.identity import differences, identity, warn_of_changes, with_corrected_data
 from workers.system.signals import Interrupts
@@ -40,13 +39,14 @@ logger = logging.getLogger("tapefleet")
 
 @dataclass(frozen=True)
 class Launcher:
-    """Where a job runs."""
+    """Where a job runs: how to make its backend."""
 
     workers: int  # the most there will be
     servers: int | None
     prepare: Callable[[Plan], AbstractContextManager[Backend]]
     """Refuses a plan that it cannot run. Nothing starts until its result is entered."""
     settings: dict[str, Any] = field(default_factory=dict)  # for run.json
+    copy: Callable[[Any], Any] = copy.deepcopy  # as an object is copied on its way to an actor
 
 
 def run_job(
@@ -64,15 +64,13 @@ def run_job(
         return _run_job(job, launcher, controls, RunDirectory(run_dir), resume=resume)
     if resume:
         raise ValueError("resume=True needs the run_dir to resume from.")
-    temporary = tempfile.mkdtemp(prefix="tapefleet-")
+    temporary = RunDirectory(tempfile.mkdtemp(prefix="tapefleet-"), durable=False)
     try:
-        result = _run_job(
-            job, launcher, controls, RunDirectory(temporary, durable=False), resume=False
-        )
+        result = _run_job(job, launcher, controls, temporary, resume=False)
     except BaseException:
-        shutil.rmtree(temporary, ignore_errors=True)
+        shutil.rmtree(temporary.path, ignore_errors=True)
         raise
-    weakref.finalize(result, shutil.rmtree, temporary, ignore_errors=True)
+    weakref.finalize(result, shutil.rmtree, temporary.path, ignore_errors=True)
     return result
 
 
@@ -89,105 +87,86 @@ def _run_job(
         if existed := run.path.exists():
             stack.enter_context(run.locked())
         stored = _stored_settings(run, resume=resume)
-        with seeded_globals():  # a data set is read here, and may draw from them
-            own = determinism.with_own_optimizers(job) if controls.on_step else job
+        with seeded_globals():  # a data set is read here, and may draw random numbers
+            own = copy.copy(job)
+            if controls.on_step:  # which must not reach the optimizers, as it cannot on an actor
+                own.optimizer, own.mode = launcher.copy((job.optimizer, job.mode))
             plan = _plan(own, launcher, stored)
             settings = _settings(plan, launcher, run, stored)
         preflight.check(plan)
         if controls.on_step:
-            noticing = determinism.noticing_changes(job, plan, controls.on_step)
-            controls = replace(controls, on_step=stack.enter_context(noticing))
-        backend = launcher.prepare(plan)
+            watched = determinism.warning_of_changes(job, plan, controls.on_step)
+            controls = replace(controls, on_step=stack.enter_context(watched))
+        launch = launcher.prepare(plan)
         if not existed:
             stack.enter_context(run.locked())
             _stored_settings(run, resume=False)  # another driver may have been quicker
+        _supervise(plan, launch, controls, run, settings)
         untrained = plan.job.model
-        outcome = ResultWriter(run, plan, settings)
-        resumption = Resumption(run, plan, outcome)
-        standing, checkpoint = resumption.start()
-        check_history(run, standing.step)
-        with Interrupts() as interrupts:
-            if reason := standing.stop_reason(plan.steps, job.best):
-                outcome.write(standing, reason)
-                _write_final_status(run, standing.step, plan.steps)
-            else:
-                start = _Start(plan, run, settings, checkpoint, resumption, outcome)
-                with _telling_how_to_resume(run, settings):
-                    _supervise(start, backend, controls, interrupts)
-            if interrupts.received:
-                interrupts.raise_received()
         return Result(run, lambda: untrained)
 
 
-def _write_final_status(run: RunDirectory, step: int, steps: int) -> None:
-    status = {name: value for name, value in run.status().items() if name != "error"}
-    final = {"state": "finished", "step": step, "steps": steps, "workers": [], "servers": []}
-    run.write_status(status | final)
-
-
-@dataclass(frozen=True)
-class _Start:
-    plan: Plan
-    run: RunDirectory
-    settings: dict[str, Any]
-    checkpoint: Checkpoint | None
-    resumption: Resumption
-    outcome: ResultWriter
-
-
 def _supervise(
-    start: _Start,
-    opening: AbstractContextManager[Backend],
+    plan: Plan,
+    launch: AbstractContextManager[Backend],
     controls: Controls,
-    interrupts: Interrupts,
+    run: RunDirectory,
+    settings: dict[str, Any],
 ) -> None:
-    """The result is written before the fleet is closed, so a hung shutdown costs no weights."""
-    plan, run = start.plan, start.run
-    with (
-        opening as backend,
-        forgiving_streams(),
-        showing_progress(plan.steps, enabled=controls.progress) as progress,
-    ):
-        run.write_settings(start.settings)
-        journal = Reporter(plan, backend, run, progress, controls.on_step)
+    """Start the backend, train, and write the result first, so a hung shutdown costs no weights."""
+    writer = ResultWriter(run, plan, settings)
+    selector = CheckpointSelector(run, plan, writer)
+    start, checkpoint = selector.start()
+    check_history(run, start.step)
+    with Interrupts() as interrupts, ExitStack() as stack:
+        if reason := start.stop_reason(plan.steps, plan.job.best):  # nothing is left to train
+            writer.write(start, reason)
+            status = {name: value for name, value in run.status().items() if name != "error"}
+            status |= {"state": "finished", "step": start.step, "steps": plan.steps}
+            run.write_status(status | NO_PROCESSES)
+            return
+        stack.enter_context(_advising_to_resume(run, settings))
+        backend = stack.enter_context(launch)
+        stack.enter_context(forgiving_streams())
+        progress = stack.enter_context(showing_progress(plan.steps, enabled=controls.progress))
+        run.write_settings(settings)
+        reporter = Reporter(plan, backend, run, progress, controls.on_step)
 
-        def stop_gently() -> bool:
-            journal.is_interrupted = True
-            has_moved = journal.step > standing_at(start.checkpoint).step
-            return run.durable and has_moved and bool(backend.workers)
+        def request_stop() -> bool:
+            reporter.is_interrupted = True
+            return run.durable and reporter.step > start.step and bool(backend.workers)
 
-        interrupts.stop_gently = stop_gently
+        interrupts.request_stop = request_stop
         try:
-            supervisor = Supervisor(plan, backend, run, journal, controls)
-            standing, reason = supervisor.run(start.checkpoint, start.resumption)
+            supervisor = Supervisor(plan, backend, run, reporter, controls)
+            state, reason = supervisor.run(checkpoint, selector)
             # Like any other failure, one of `on_step` leaves an earlier result as it was.
-            if not (journal.failure and reason == "interrupted" and start.outcome.record):
-                start.outcome.write(standing, reason)
+            if not (reporter.failure and reason == "interrupted" and writer.record):
+                writer.write(state, reason)
             if reason == "interrupted":
-                advice = _resuming(run, start.settings)
                 saved = max(run.checkpoints.steps(), default=0)  # a step that overflowed is not
-                logger.warning("Saved step %s. %s", f"{saved:,}", advice)
-            if journal.failure:
-                raise journal.failure
+                logger.warning("Saved step %s. %s", f"{saved:,}", _how_to_resume(run, settings))
+            if reporter.failure:
+                raise reporter.failure
         except BaseException as error:
-            with suppress(OSError):  # a full disk has been told of already
+            with suppress(OSError):  # a full disk is already being reported
                 is_failure = isinstance(error, Exception)
                 more = {"error": f"{type(error).__name__}: {error}"} if is_failure else {}
-                journal.write_status("failed" if is_failure else "stopped", **more)
+                reporter.write_status("failed" if is_failure else "stopped", **more)
             raise
         finally:
-            interrupts.stop_gently = lambda: False  # nothing is left to save
-        journal.write_status(state_after(reason))
+            interrupts.request_stop = lambda: False  # nothing is left to save
+        reporter.write_status(state_after(reason))
 
 
 @contextmanager
-def _telling_how_to_resume(run: RunDirectory, settings: dict[str, Any]) -> Iterator[None]:
-    """A fleet raises a plain `ConnectionError` when Ray itself has died or frozen."""
+def _advising_to_resume(run: RunDirectory, settings: dict[str, Any]) -> Iterator[None]:
+    """A backend raises a plain `ConnectionError` when Ray itself has died or frozen."""
     try:
         yield
     except ConnectionError as error:
         if type(error) is ConnectionError and run.durable and run.holds_a_run:
-            error.args = (f"{str(error).rstrip('.')}. {_resuming(run, settings)}",)
+            error.args = (f"{str(error).rstrip('.')}. {_how_to_resume(run, settings)}",)
         raise
 
 
@@ -221,7 +200,7 @@ def _settings(
         kind = "simulated" if "simulated" in stored else "real"
         raise ValueError(
             f"The run in {run.path} was {kind}, and one history cannot mix virtual and real "
-            f"seconds. {_resuming(run, stored)}"
+            f"seconds. {_how_to_resume(run, stored)}"
         )
     given = identity(plan, stored)
     if stored and (changed := differences(with_corrected_data(stored, given, plan.job), given)):
@@ -244,7 +223,7 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _resuming(run: RunDirectory, settings: dict[str, Any]) -> str:
+def _how_to_resume(run: RunDirectory, settings: dict[str, Any]) -> str:
     if "trial" in settings:
         return "Go on by running its sweep again."
     if "simulated" in settings:

@@ -1,17 +1,17 @@
-"""What the driver knows at a step, and a checkpoint keeps beside the arrays."""
+"""The driver's state at a step, which a checkpoint stores as its metadata."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from typing import Self
 
 from parameter_server.storage.checkpoints import Checkpoint
 from workers.job import Best
-from workers.plan import Plan
 
 
 @dataclass(frozen=True)
 class TrainerState:
-    """`Best` counts only scheduled validations, so a run that is made longer is the unbroken one.
+    """`Best` counts only scheduled validations, so an extended run equals an uninterrupted one.
 
     The extra validation of a run's last step is kept in `metrics`, and counts for its result alone.
     """
@@ -23,8 +23,14 @@ class TrainerState:
     best_metrics: dict[str, float] | None = None
     misses: int = 0  # validations since the best
 
-    def counted(self, best: Best | None) -> "TrainerState":
-        """With this step's validation counted for `best`."""
+    @classmethod
+    def at(cls, checkpoint: Checkpoint | None) -> Self:
+        """The state that a checkpoint stores, or that of step 0."""
+        metadata = checkpoint.metadata if checkpoint else {}
+        return cls(**{f.name: metadata[f.name] for f in fields(cls) if f.name in metadata})
+
+    def update_best(self, best: Best | None) -> Self:
+        """A copy in which this step's validation is the new best, or one more miss."""
         if best is None or not self.metrics:
             return self
         if is_better(self.metrics, self.best_metrics, best):
@@ -39,27 +45,8 @@ class TrainerState:
         return None
 
 
-def standing_at(checkpoint: Checkpoint | None) -> TrainerState:
-    metadata = checkpoint.metadata if checkpoint else {}
-    return TrainerState(
-        **{f.name: metadata[f.name] for f in fields(TrainerState) if f.name in metadata}
-    )
-
-
 def is_better(metrics: Mapping[str, float], than: Mapping[str, float] | None, best: Best) -> bool:
-    """A NaN never is."""
+    """A NaN or a missing metric is never better."""
     sign = 1 if best.goal == "min" else -1
     record = sign * than[best.metric] if than else math.inf
     return sign * metrics.get(best.metric, math.nan) < record
-
-
-def scheduled_validations(plan: Plan, after: int, until: int) -> int:
-    """How many a longer job has in those steps. Each waits for the end of its round."""
-    every = plan.job.validate_every or plan.batches.steps_per_epoch
-    length = plan.job.mode.steps_per_update
-    first, last = after // length, until // length
-    return min(last - first, last * length // every - first * length // every)
-
-
-def is_scheduled(plan: Plan, step: int) -> bool:
-    return scheduled_validations(plan, step - 1, step) == 1

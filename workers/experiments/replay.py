@@ -24,9 +24,8 @@ def replay(run_dir: str | os.PathLike[str], job: Job, *, progress: bool = False)
             "Change that back, or name the right file with --job FILE."
         )
     warn_of_changes(settings, given)
-    mode = (
-        _recorded(result.history[:steps], steps, slots) if job.mode.updates_per_slot else job.mode
-    )
+    is_async = job.mode.updates_per_slot
+    mode = _recorded(result.history[:steps], steps, slots) if is_async else job.mode
     # Validation only chose the step whose weights were kept, and that is known now.
     unvalidated = replace(job, validation=None, validate_every=None, best=None)
     again = replace(unvalidated, mode=mode, micro_batches=slots, steps=steps, epochs=None)

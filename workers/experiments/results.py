@@ -13,54 +13,52 @@ from workers.runs.history import read_history
 _LAST_COLUMNS = "fingerprint", "run_dir", "error"
 
 
-def is_readable(run: RunDirectory) -> bool:
+def readable_settings(run: RunDirectory) -> dict[str, Any]:
     try:
-        return bool(run.settings())
-    except (FileNotFoundError, ValueError):  # not begun; or damaged, which its attempt will say
-        return False
-
-
-def _result(run: RunDirectory) -> dict[str, Any]:
-    return dict(run.settings().get("result", {})) if is_readable(run) else {}
+        return run.settings()
+    except (FileNotFoundError, ValueError):  # not begun, or damaged: running the trial reports that
+        return {}
 
 
 def is_finished(run: RunDirectory) -> bool:
     """A trial that `on_step` stopped is over too; one that a signal stopped is not."""
-    has_ended = _result(run).get("stop_reason", "interrupted") != "interrupted"
-    return has_ended and run.weights_path.exists()
+    reason = readable_settings(run).get("result", {}).get("stop_reason", "interrupted")
+    return reason != "interrupted" and run.weights_path.exists()
 
 
 def outcome(run: RunDirectory, error: str | None = None) -> dict[str, Any]:
     if error or not is_finished(run):
         status = "failed" if error else "pending"
         return {"status": status, "run_dir": str(run.path), "error": error}
-    result = _result(run)
+    result = run.settings()["result"]
     history = read_history(run, result["steps"])
     last = history[-1] if history else {}
-    measures = {
+    row = {
         "status": "finished",
         "steps": result["steps"],
         "train_loss": _last_epochs_loss(history),
         "simulated_seconds" if last.get("simulated") else "seconds": last.get("seconds"),
-        "bytes_pushed": sum(row["bytes_pushed"] for row in history),
+        "bytes_pushed": sum(each["bytes_pushed"] for each in history),
         "fingerprint": result["fingerprint"],
         "run_dir": str(run.path),
         "error": None,
     }
-    return measures | _apart_from(measures, with_nans(result["metrics"]), "validation_")
+    return row | _prefix_clashes(row, with_nans(result["metrics"]), "validation_")
 
 
 def table_row(settings: Mapping[str, Any], outcome: Mapping[str, Any]) -> dict[str, Any]:
-    ours = {"status": None, "error": None, "run_dir": None}  # which callers rely on
-    named = _apart_from(ours, settings, "setting_")
-    return named | _apart_from(named, outcome, "result_")
+    reserved = {"status": None, "error": None, "run_dir": None}  # which callers rely on
+    named = _prefix_clashes(reserved, settings, "setting_")
+    return named | _prefix_clashes(named, outcome, "result_")
 
 
-def _apart_from(taken: Mapping[str, Any], new: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+def _prefix_clashes(
+    taken: Mapping[str, Any], new: Mapping[str, Any], prefix: str
+) -> dict[str, Any]:
     return {prefix * (name in taken) + name: value for name, value in new.items()}
 
 
-def write_results(rows: list[dict[str, Any]], path: Path) -> None:
+def write_table(rows: list[dict[str, Any]], path: Path) -> None:
     names = sorted(dict.fromkeys(name for row in rows for name in row), key=_LAST_COLUMNS.count)
     columns = {
         name: np.array(["" if row.get(name) is None else str(row[name]) for row in rows])

@@ -8,11 +8,12 @@ from numbers import Real
 from typing import Any
 
 from parameter_server.checks import require_whole_number
+from workers.backends.ray import pickling
 from workers.backends.simulated import Conditions, SimulatedBackend
 from workers.driver.run import Launcher, run_job
+from workers.driver.supervisor import Controls
 from workers.job import Job
 from workers.result import Result
-from workers.training import checked_controls
 
 
 def simulate(
@@ -28,10 +29,9 @@ def simulate(
     **conditions: Any,
 ) -> Result:
     """Train `job` for real, on a virtual cluster. docs/experiments.md lists the `conditions`."""
-    controls = checked_controls(on_step, checkpoint_every, None, progress)
-    return run_job(
-        job, virtual_launcher(workers, servers, conditions), controls, run_dir, resume=resume
-    )
+    controls = Controls(on_step, checkpoint_every, None, progress)
+    launcher = virtual_launcher(workers, servers, conditions)
+    return run_job(job, launcher, controls, run_dir, resume=resume)
 
 
 def virtual_launcher(
@@ -59,4 +59,5 @@ def virtual_launcher(
         servers,
         lambda plan: nullcontext(SimulatedBackend(plan, workers, cluster)),
         {"simulated": {"workers": workers, "servers": servers, **asdict(cluster)}, **settings},
+        pickling.copied,
     )

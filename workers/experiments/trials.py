@@ -1,4 +1,4 @@
-"""The points of a sweep's grid: what each is called, and where it is kept."""
+"""The points of a sweep's grid: their labels and directory names."""
 
 import dataclasses
 import hashlib
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from parameter_server.optim.description import describe, is_default
 
-Axes: TypeAlias = dict[str, dict[str, Any]]  # setting -> a value's label -> the value
+Grid: TypeAlias = dict[str, dict[str, Any]]  # setting -> a value's label -> the value
 
 _LONGEST_NAME = 100
 _QUOTED_OR_SINGLE = re.compile(r"""(?<!\w)(["'])(?:\\.|(?!\1).)*\1|.""", re.DOTALL)
@@ -22,18 +22,18 @@ class Trial(NamedTuple):
     values: dict[str, Any]
 
 
-def trials_of(axes: Axes, context: Mapping[str, Any]) -> list[Trial]:
+def trials_of(grid: Grid, context: Mapping[str, Any]) -> list[Trial]:
     """Every combination. A trial keeps its name as the grid grows, until `context` changes."""
     trials = []
-    for choice in itertools.product(*axes.values()):
-        labels = dict(zip(axes, choice, strict=True))
+    for choice in itertools.product(*grid.values()):
+        labels = dict(zip(grid, choice, strict=True))
         words = "_".join(f"{name}={text}" for name, text in sorted(labels.items()))
         stem = re.sub(r"[^\w.=-]+", "_", words, flags=re.ASCII).replace("__", "_")
-        # The stem is for people: it drops case on some disks, and most punctuation on all.
+        # The stem is not unique: it drops punctuation, and some file systems ignore case.
         whole = json.dumps([labels, {k: label(v) for k, v in context.items()}], sort_keys=True)
         digest = hashlib.sha256(whole.encode()).hexdigest()[:8]
         name = f"{stem[:_LONGEST_NAME].strip('._-') or 'trial'}-{digest}"
-        trials.append(Trial(name, labels, {key: axes[key][text] for key, text in labels.items()}))
+        trials.append(Trial(name, labels, {key: grid[key][text] for key, text in labels.items()}))
     return trials
 
 

@@ -1,16 +1,18 @@
 """A finished run's model, and a file's rows as that run's job takes them."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tapes import nn
-from workers import digits
 from workers.data.datasets import Arrays, Dataset, as_dataset
 from workers.data.formats.files import naming, read_table
 from workers.data.formats.table import FileTable, Options, find_column, some_of
+from workers.digits import from_columns
 from workers.job import Job
 from workers.result import load
 from workers.runs import sources
@@ -24,22 +26,23 @@ def restore(run: Path, job_file: Path | None) -> tuple[Job, nn.Module]:
     return job, result.restore(job.model)
 
 
-def read_rows(
-    run: Path, job: Job, data: Path, options: Options, *, labelled: bool
-) -> tuple[Dataset, list[str]]:
-    """The rows, and notes on how they were read."""
-    source = RunDirectory(run).settings().get("source") or {}
-    if source.get("kind") == "table":
-        return read_new_rows(source["recipe"], data, options, labelled=labelled)
-    table = read_table(data, options)
-    with naming(data):
-        is_digits = source.get("kind") == "digits"
-        columns = digits.from_columns(table.columns) if is_digits else _as_in_training(table, job)
-    return as_dataset(columns), table.notes
+def read_rows(run: Path, job: Job, data: Path, flags: dict[str, Any], *, labelled: bool) -> Dataset:
+    """`flags` are the reading options. Notes on how the file was read go to standard error."""
+    source, options = RunDirectory(run).settings().get("source") or {}, Options(**flags)
+    if (kind := source.get("kind")) == "table":
+        rows, notes = read_new_rows(source["recipe"], data, options, labelled=labelled)
+    else:
+        table = read_table(data, options)
+        with naming(data):
+            columns = from_columns(table.columns) if kind == "digits" else _renamed(table, job)
+        rows, notes = as_dataset(columns), table.notes
+    for note in notes:
+        print(note, file=sys.stderr)
+    return rows
 
 
-def _as_in_training(table: FileTable, job: Job) -> Arrays:
-    """The columns, with those that the job has under its names. The table notes their gaps."""
+def _renamed(table: FileTable, job: Job) -> Arrays:
+    """The columns, also under the job's names for them. Adds a note for each with NaN."""
     columns = dict(table.columns)
     # Other kinds of training data would have to be opened, and need not be here any more.
     for name in job.train if isinstance(job.train, Mapping) else table.columns:

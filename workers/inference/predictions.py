@@ -65,11 +65,11 @@ def write_csv(batches: Iterable[Arrays], stream: TextIO) -> None:
             for index in np.ndindex(array.shape[1:]):
                 columns["_".join([name, *map(str, index)])] = _texts(array[:, *index])
         if place == 0:
-            writer.writerow(map(defuse, columns))
+            writer.writerow(map(escape_formula, columns))
         writer.writerows(zip(*columns.values(), strict=True))
 
 
-def defuse(text: str) -> str:
+def escape_formula(text: str) -> str:
     """Text that no spreadsheet runs as a formula. Numbers and a lone sign stay as they are."""
     return text if _HARMLESS.fullmatch(text) else _FORMULA.sub(r"\1'", text)
 
@@ -80,5 +80,5 @@ def _texts(column: NDArray[Any]) -> list[str]:
     texts: list[str] = column.astype(str).tolist()
     if column.dtype.kind in "biuf":
         return texts
-    safe = {text: defuse(text) for text in set(texts)}
+    safe = {text: escape_formula(text) for text in set(texts)}
     return [safe[text] for text in texts]

@@ -19,40 +19,49 @@ from typing import Any
 
 import numpy as np
 
+from parameter_server.modes import LocalSGD
 from parameter_server.optim import Cosine, StepDecay, Warmup
+from workers.job import Job
 from workers.runs.checksums import checksum, is_mapped
+from workers.system.packages import OUR_PACKAGES
 
 _LENGTHS = {Cosine: "steps", StepDecay: "every", Warmup: "steps"}
-_LIBRARIES = "numpy", "scipy", "math", "logging", "tapes", "parameter_server", "workers"
+_LIBRARIES = "numpy", "scipy", "math", "logging", *OUR_PACKAGES
 _MOST_VALUES = 256  # of one schedule, and so of one container
 _DEEPEST = 8
 _GENERATOR = "a generator"
 _GLOBAL_DRAWS = np.random.rand, random.random
 _LARGEST_BYTES = 1 << 24
 
-Found = Iterator[tuple[str, str]]
+
+def optimizers_of(job: Job) -> dict[str, Any]:
+    outer = {"mode.outer": job.mode.outer} if isinstance(job.mode, LocalSGD) else {}
+    return {"optimizer": job.optimizer} | outer
 
 
-def schedule_values(optimizer: Any, name: str) -> tuple[dict[str, str], dict[str, str]]:
+def schedule_values(job: Job) -> tuple[dict[str, str], dict[str, str]]:
     """What the user's schedules capture, and the lengths of the built-in ones."""
     captured: dict[str, str] = {}
     lengths: dict[str, str] = {}
-    for path, schedule in _schedules(optimizer, name, set()):
-        if length := _LENGTHS.get(type(schedule)):
-            lengths[f"{path}.{length}"] = str(getattr(schedule, length))
-        else:
-            with suppress(Exception):  # an odd object must not keep the job from training
-                captured.update(islice(_values(schedule, f"{path}:", set(), ()), _MOST_VALUES))
+    for name, optimizer in optimizers_of(job).items():
+        for path, schedule in _schedules(optimizer, name, set()):
+            if length := _LENGTHS.get(type(schedule)):
+                lengths[f"{path}.{length}"] = str(getattr(schedule, length))
+            else:
+                captured |= _captured(schedule, path)
     return captured, lengths
 
 
 def generator_states(functions: Mapping[str, Any]) -> dict[str, str]:
     """The random generators that those functions capture, each with a checksum of its state."""
+    found = (each for name, f in functions.items() for each in _captured(f, name).items())
+    return {path: text for path, text in found if text.startswith(_GENERATOR)}
+
+
+def _captured(function: Any, name: str) -> dict[str, str]:
     found: dict[str, str] = {}
-    for name, function in functions.items():
-        with suppress(Exception):
-            values = islice(_values(function, f"{name}:", set(), ()), _MOST_VALUES)
-            found |= {path: text for path, text in values if text.startswith(_GENERATOR)}
+    with suppress(Exception):  # an odd object must not keep the job from training
+        found.update(islice(_values(function, f"{name}:", set(), ()), _MOST_VALUES))
     return found
 
 
@@ -60,21 +69,23 @@ def _schedules(holder: Any, path: str, seen: set[int]) -> Iterator[tuple[str, An
     if id(holder) in seen or isinstance(holder, type):
         return
     seen.add(id(holder))
-    is_link = hasattr(holder, "init")
-    if callable(holder) and not is_link:
+    is_optimizer = hasattr(holder, "init")
+    if callable(holder) and not is_optimizer:
         yield path, holder
     parts: Mapping[str, Any] = {}
     if isinstance(holder, Mapping | list | tuple):
         parts = _items(holder, set())
-    elif is_link or type(holder) in _LENGTHS:
+    elif is_optimizer or type(holder) in _LENGTHS:
         parts = {f".{name}": value for name, value in _attributes(holder).items()}
     for name, part in parts.items():
         yield from _schedules(part, path + name, seen)
 
 
-def _values(value: Any, path: str, names: set[str], above: tuple[int, ...]) -> Found:
+def _values(
+    value: Any, path: str, names: set[str], above: tuple[int, ...]
+) -> Iterator[tuple[str, str]]:
     """`names` are those in the code that reached `value`: its other attributes are not read."""
-    if (text := _plain(value)) is not None:
+    if (text := _describe_leaf(value)) is not None:
         yield path, text
     elif id(value) not in above and len(above) < _DEEPEST:
         parts, names = _parts(value, names)
@@ -83,10 +94,10 @@ def _values(value: Any, path: str, names: set[str], above: tuple[int, ...]) -> F
             yield from _values(part, joined, names, (*above, id(value)))
 
 
-def _plain(value: Any) -> str | None:
+def _describe_leaf(value: Any) -> str | None:
     match value:
         case np.generic():
-            return _plain(value.item())
+            return _describe_leaf(value.item())
         case None | Number() | range():
             return str(value).removesuffix(".0")
         case str() | bytes():
@@ -172,19 +183,19 @@ def _variables(function: FunctionType) -> dict[str, Any]:
     found |= dict(zip(parameters, reversed(function.__defaults__ or ()), strict=False))
     found |= function.__kwdefaults__ or {}
     if str(function.__module__).partition(".")[0] not in _LIBRARIES:
-        for each in (each for inner in _codes(code) for each in dis.get_instructions(inner)):
+        for each in (each for inner in nested_code(code) for each in dis.get_instructions(inner)):
             if each.opname == "LOAD_GLOBAL" and each.argval in function.__globals__:
                 found[each.argval] = function.__globals__[each.argval]
     return {f".{name}": value for name, value in found.items()}
 
 
 def _names_in(code: CodeType) -> set[str]:
-    words = (word for each in _codes(code) for word in (*each.co_names, *each.co_consts))
+    words = (word for each in nested_code(code) for word in (*each.co_names, *each.co_consts))
     return {word for word in words if isinstance(word, str)}
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for each in code.co_consts:
         if isinstance(each, CodeType):
-            yield from _codes(each)
+            yield from nested_code(each)

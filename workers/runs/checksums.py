@@ -20,7 +20,7 @@ def checksum(array: np.ndarray, so_far: int = 0) -> int:
     """The CRC-32 of the array's bytes in C order, or of the values of its objects."""
     for block in _blocks(array):
         if array.dtype.hasobject:
-            data: Any = _spelled(block.reshape(-1).tolist()).encode(errors="backslashreplace")
+            data: Any = _stable_repr(block.reshape(-1).tolist()).encode(errors="backslashreplace")
         else:
             data = np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
         so_far = zlib.crc32(data, so_far)
@@ -45,13 +45,13 @@ def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:
         yield from (block for row in array for block in _blocks(row))
 
 
-def _spelled(value: Any, depth: int = 8) -> str:
-    """The same in every process. Of an object of another kind, only the class can be trusted."""
+def _stable_repr(value: Any, depth: int = 8) -> str:
+    """A repr that is the same in every process. An unknown object gives only its class."""
     match value:
         case np.ndarray():
             return f"{value.dtype}{value.shape}{checksum(value)}"
         case np.generic():
-            return _spelled(value.item(), depth)
+            return _stable_repr(value.item(), depth)
         case (
             None | str() | bytes() | Number() | date() | time() | timedelta() | PurePath() | UUID()
         ):
@@ -59,8 +59,8 @@ def _spelled(value: Any, depth: int = 8) -> str:
         case list() | tuple() if _EXACT.issuperset(map(type, value)):
             return repr(list(value))
         case list() | tuple() if depth:
-            return f"[{', '.join(_spelled(each, depth - 1) for each in value)}]"
+            return f"[{', '.join(_stable_repr(each, depth - 1) for each in value)}]"
         case Mapping() | set() | frozenset() if depth:
             items = value.items() if isinstance(value, Mapping) else value
-            return f"{{{', '.join(sorted(_spelled(each, depth - 1) for each in items))}}}"
+            return f"{{{', '.join(sorted(_stable_repr(each, depth - 1) for each in items))}}}"
     return type(value).__name__

@@ -16,6 +16,7 @@ from parameter_server.storage.checkpoints import Store, sync
 
 FORMAT = 1
 LIVE_STATES = "starting", "running", "recovering"
+NO_PROCESSES: dict[str, Any] = {"workers": [], "servers": []}
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+:(/|$|:[a-z]+:)", re.IGNORECASE)  # a `Path` folds // to /
 _SETTINGS = {"job": dict, "steps": int}
@@ -30,8 +31,8 @@ _STATUS = {"state": str, "step": int, "steps": int, "workers": list, "servers": 
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    """Refuses a URL, which would otherwise become a local folder with a name such as `s3:`."""
-    local = Path(path)
+    """Expands `~` and refuses a URL. Either would otherwise become a folder: `~`, or `s3:`."""
+    local = Path(os.path.expanduser(path))  # `Path.expanduser` raises for a name like ~draft
     if url := next(filter(_URL.match, [str(path), str(local)]), None):
         shown = re.sub(r":/(?!/)", "://", url, count=1)
         if not local.exists():
@@ -45,7 +46,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 class RunDirectory:
     def __init__(self, path: str | os.PathLike[str], *, durable: bool = True) -> None:
-        """A directory that is not `durable` is a temporary one: not worth waiting for the disk."""
+        """A temporary directory is not `durable`: its files are not synced."""
         self.path, self.durable = local_path(path), durable
         self._folder = self.path.absolute()  # a job may change the current folder as it runs
         self.history_path = self._folder / "history.jsonl"
@@ -54,7 +55,7 @@ class RunDirectory:
 
     @property
     def own_paths(self) -> list[Path]:
-        """What would be missed: all but the status and the lock."""
+        """The files that hold results: all but the status and the lock."""
         return [
             self._folder / "run.json",
             self.history_path,
@@ -109,17 +110,16 @@ class RunDirectory:
                 f"{self.path} is in run format {settings['format']}, newer than the format "
                 f"{FORMAT} that this Tapefleet reads. Upgrade Tapefleet."
             )
-        lacking = _lacking(settings, _SETTINGS)
-        if not lacking and "result" in settings:
-            lacking = _lacking(settings["result"], _RESULT)
-        if lacking:
-            raise ValueError(f"{self.path / 'run.json'} is damaged: it lacks {lacking!r}.")
+        missing = _missing_key(settings, _SETTINGS)
+        if not missing and "result" in settings:
+            missing = _missing_key(settings["result"], _RESULT)
+        if missing:
+            raise ValueError(f"{self.path / 'run.json'} is damaged: it lacks {missing!r}.")
         return settings
 
     def write_settings(self, settings: dict[str, Any]) -> None:
-        self._write(
-            "run.json", to_json(settings | {"format": FORMAT}, indent=1), durable=self.durable
-        )
+        text = to_json(settings | {"format": FORMAT}, indent=1)
+        write_text(self._folder / "run.json", text + "\n", durable=self.durable)
 
     def status(self) -> dict[str, Any]:
         """Empty if it is missing or damaged. It is not synced, so a power cut can do either."""
@@ -127,25 +127,26 @@ class RunDirectory:
             status = self._read("status.json") or {}
         except ValueError:
             return {}
-        is_damaged = _lacking(status, _STATUS) or not isinstance(status.get("recoveries", []), list)
+        is_damaged = _missing_key(status, _STATUS) or not isinstance(
+            status.get("recoveries", []), list
+        )
         return {} if is_damaged else status
 
     def current_status(self) -> dict[str, Any]:
-        """The status for a reader: from run.json if it is lost, and `killed` if its driver is."""
+        """The status to show: from run.json if status.json is lost, `killed` if the driver is."""
         settings = self.settings()
-        nobody: dict[str, Any] = {"workers": [], "servers": []}
         result = settings.get("result", {})
         known = {"state": "starting", "step": result.get("steps", 0), "steps": settings["steps"]}
-        status = self.status() or known | nobody
+        status = self.status() or known | NO_PROCESSES
         if status["state"] not in LIVE_STATES or self.is_in_use:
             return status
         if result and not self.status():
             return status | {"state": state_after(result["stop_reason"])}
-        return status | nobody | {"state": "killed"}
+        return status | NO_PROCESSES | {"state": "killed"}
 
     def write_status(self, status: dict[str, Any]) -> None:
         # With an indent, `json` would leave cycles for the garbage collector every second.
-        self._write("status.json", to_json(status), durable=False)
+        write_text(self._folder / "status.json", to_json(status) + "\n")
 
     def _read(self, name: str) -> dict[str, Any] | None:
         try:
@@ -158,16 +159,12 @@ class RunDirectory:
             raise ValueError(f"{self.path / name} is damaged: it is not a JSON object.")
         return content
 
-    def _write(self, name: str, text: str, *, durable: bool) -> None:
-        with replacing(self._folder / name, durable=durable) as partial:
-            partial.write_text(text + "\n", encoding="utf-8")
-
 
 def state_after(stop_reason: str) -> str:
     return "stopped" if stop_reason in ("on_step", "interrupted") else "finished"
 
 
-def _lacking(content: Any, kinds: Mapping[str, type]) -> str | None:
+def _missing_key(content: Any, kinds: Mapping[str, type]) -> str | None:
     """The first key that is missing, or of another type."""
     found = content if isinstance(content, dict) else {}
     return next((key for key, kind in kinds.items() if not isinstance(found.get(key), kind)), None)
@@ -175,7 +172,7 @@ def _lacking(content: Any, kinds: Mapping[str, type]) -> str | None:
 
 @contextmanager
 def replacing(path: Path, *, durable: bool) -> Iterator[Path]:
-    """A path to write to, which then takes the place of `path` in one move."""
+    """A path to write to, which then replaces `path` atomically."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         yield partial
@@ -191,14 +188,18 @@ def replacing(path: Path, *, durable: bool) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def write_text(path: Path, text: str, *, durable: bool = False) -> None:
+    with replacing(path, durable=durable) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+
+
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, which has no NaN or infinity: those become null."""
     try:
         return json.dumps(value, indent=indent, allow_nan=False)
     except ValueError:
-        return json.dumps(
-            json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent
-        )
+        nulled = json.loads(json.dumps(value), parse_constant=lambda _: None)
+        return json.dumps(nulled, indent=indent)
 
 
 def with_nans(numbers: dict[str, float | None]) -> dict[str, float]:

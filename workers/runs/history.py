@@ -5,8 +5,9 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -23,26 +24,24 @@ _GARBAGE_TO_ZERO = bytes(byte if 32 <= byte < 128 or byte == 10 else 0 for byte 
 logger = logging.getLogger("tapefleet")
 
 
-class History:
-    """The file's bytes as they are now, whatever later becomes of it. Parsing is what is slow."""
-
-    def __init__(self, run: RunDirectory) -> None:
-        self._path, self._data = run.history_path, b""
-        with suppress(FileNotFoundError):
-            self._data = self._path.read_bytes()
-
-    def rows(self, steps: int | None = None) -> list[Row]:
-        """Those of the first `steps` steps, or all. It warns if any of them is missing."""
-        found = {row["step"]: row for line in io.BytesIO(self._data) if (row := _parse(line))}
-        steps = max(found, default=0) if steps is None else steps
-        rows = [found[step] for step in sorted(found) if 0 < step <= steps]
-        if len(rows) < steps:
-            _warn_of_damage(self._path, steps)
-        return rows
-
-
 def read_history(run: RunDirectory, steps: int | None = None) -> list[Row]:
-    return History(run).rows(steps)
+    """The rows of the first `steps` steps, or all. Warns if any of them is missing."""
+    return read_history_later(run)(steps)
+
+
+def read_history_later(run: RunDirectory) -> Callable[[int | None], list[Row]]:
+    """`read_history` of the file as it is now. Parsing is the slow part, so only that waits."""
+    path = run.history_path
+    return partial(_parse_rows, path, path.read_bytes() if path.exists() else b"")
+
+
+def _parse_rows(path: Path, data: bytes, steps: int | None) -> list[Row]:
+    found = {row["step"]: row for line in io.BytesIO(data) if (row := _parse(line))}
+    steps = max(found, default=0) if steps is None else steps
+    rows = [found[step] for step in sorted(found) if 0 < step <= steps]
+    if len(rows) < steps:
+        _warn_of_damage(path, steps)
+    return rows
 
 
 def check_history(run: RunDirectory, steps: int) -> None:
@@ -53,9 +52,9 @@ def check_history(run: RunDirectory, steps: int) -> None:
     lines = 0
     with run.history_path.open("rb") as file:
         while lines < steps and (block := file.read(_BLOCK_BYTES) + file.readline()):
-            sound = block.translate(_GARBAGE_TO_ZERO).partition(b"\0")[0]
-            lines += sound.count(b"}\n")
-            if len(sound) < len(block):
+            intact = block.translate(_GARBAGE_TO_ZERO).partition(b"\0")[0]
+            lines += intact.count(b"}\n")
+            if len(intact) < len(block):
                 break
     if lines < steps:
         _warn_of_damage(run.history_path, steps)
@@ -75,7 +74,7 @@ def append_history(run: RunDirectory, rows: Iterable[Row]) -> None:
         raise
 
 
-def cut_history(run: RunDirectory, step: int) -> None:
+def truncate_history(run: RunDirectory, step: int) -> None:
     """Drop the steps after `step`. Only those are read: they may be garbage, as none was synced."""
     run.history_path.touch()
     os.truncate(run.history_path, _find_from_end(run.history_path, step)[1] if step else 0)

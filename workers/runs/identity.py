@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from parameter_server.modes import LocalSGD
 from parameter_server.optim import describe
 from workers.data.datasets import Dataset
 from workers.job import Job
@@ -31,12 +30,9 @@ def identity(plan: Plan, stored: Mapping[str, Any]) -> dict[str, Any]:
         if data is not None:
             described[name], objects = _describe_data(data, was.get(name))
             details["columns"][name] = objects
-    captured, lengths = schedule_values(job.optimizer, "optimizer")
-    if isinstance(job.mode, LocalSGD):
-        outer = schedule_values(job.mode.outer, "mode.outer")
-        captured, lengths = captured | outer[0], lengths | outer[1]
+    captured, lengths = schedule_values(job)
     if job.best:
-        captured["validate_every"] = str(job.validate_every or plan.batches.steps_per_epoch)
+        captured["validate_every"] = str(plan.validate_every)
     details |= {"settings": captured, "schedule lengths": lengths}
     return {"job": described, "details": details, "steps": plan.steps}
 
@@ -83,7 +79,7 @@ def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str
 
 
 def warn_of_changes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    """These may be meant: a schedule can follow the job's length, or be lowered after a NaN."""
+    """Only a warning, as a schedule can follow the job's length, or be lowered after a NaN."""
     was, now = stored.get("details", {}), given["details"]
     kinds = ["settings", *(["schedule lengths"] if stored["steps"] == given["steps"] else [])]
     if changed := [each for k in kinds if k in was for each in _compare(was[k], now[k])]:
@@ -127,12 +123,9 @@ def _compare(stored: dict[str, Any], given: dict[str, Any], within: str = "") ->
         if isinstance(was, dict) and isinstance(now, dict):
             found += _compare(was, now, f"{name}: ")
         elif was != now:
-            found.append(f"{within}{name} was {_shown(was)} and is now {_shown(now)}")
+            was, now = ("absent" if each is None else each for each in (was, now))
+            found.append(f"{within}{name} was {was} and is now {now}")
     return found
-
-
-def _shown(value: object) -> str:
-    return "absent" if value is None else str(value)
 
 
 def _describe_data(data: Dataset, was: str | None) -> tuple[str, dict[str, str]]:
@@ -148,7 +141,7 @@ def _describe_data(data: Dataset, was: str | None) -> tuple[str, dict[str, str]]
 
 
 def _describe_columns(rows: int, columns: Mapping[str, np.ndarray]) -> tuple[str, dict[str, str]]:
-    """One text for all the columns but those of objects, which have one each."""
+    """One description of all plain columns together, and one of each column of objects."""
     total, objects = 0, {}
     for name, column in sorted(columns.items()):
         total = zlib.crc32(f"{name} {column.dtype} {column.shape[1:]}".encode(), total)

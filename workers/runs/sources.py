@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import cloudpickle
 
+from workers import digits
 from workers.job import Job
 from workers.runs.directory import RunDirectory
 from workers.runs.settings import make_job, parse_value
@@ -38,11 +39,9 @@ def job_function(source: Source) -> Callable[..., Job]:
     if source["kind"] == "file":
         return _import_job(Path(source["path"]))
     if source["kind"] == "table":
-        from workers import tabular
+        from workers import tabular  # slow to import
 
         return partial(tabular.job, source["recipe"])
-    from workers import digits
-
     return digits.job
 
 

@@ -6,7 +6,7 @@ import math
 import struct
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -52,11 +52,11 @@ def fingerprint_of(path: Path) -> str | None:
         return None
 
 
-def map_weights(path: Path) -> dict[str, np.ndarray]:
+def map_weights(path: Path, mode: Literal["c", "r"] = "c") -> dict[str, np.ndarray]:
     """The file's arrays, read from the disk as they are touched. Writes stay in memory."""
     dtypes = {_code(np.dtype(char)): np.dtype(char) for char in "?efdbhiqBHIQ"}
     try:
-        data = np.memmap(path, np.uint8, "c").view(np.ndarray)
+        data = np.memmap(path, np.uint8, mode).view(np.ndarray)
         start = 8 + int(data[:8].view("<u8")[0])
         return {
             name: data[start:][slice(*entry["data_offsets"])]

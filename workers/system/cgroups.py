@@ -15,10 +15,8 @@ def cpu_limit() -> float:
     """In CPUs; infinite if there is none."""
     limits = [math.inf]
     for group in _groups("cpu"):
-        words = _words(group / "cpu.max") or [
-            *_words(group / "cpu.cfs_quota_us"),
-            *_words(group / "cpu.cfs_period_us"),
-        ]
+        version_1 = (_text(group / f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+        words = (_text(group / "cpu.max") or " ".join(version_1)).split()
         if len(words) == 2 and words[0].isdecimal():  # "max" and "-1" mean no limit
             limits.append(int(words[0]) / int(words[1]))
     return min(limits)
@@ -27,7 +25,7 @@ def cpu_limit() -> float:
 def memory_limit() -> float:
     """In bytes; infinite if there is none."""
     names = "memory.max", "memory.limit_in_bytes"
-    words = (word for group in _groups("memory") for n in names for word in _words(group / n))
+    words = (_text(group / name) for group in _groups("memory") for name in names)
     return min(map(int, filter(str.isdecimal, words)), default=math.inf)
 
 
@@ -44,11 +42,7 @@ def _groups(controller: str) -> Iterator[Path]:
             yield from (mount / each for each in (own, *own.parents))
 
 
-def _words(path: Path) -> list[str]:
-    return _text(path).split()
-
-
 def _text(path: Path) -> str:
     with suppress(OSError):
-        return path.read_text()
+        return path.read_text().strip()
     return ""

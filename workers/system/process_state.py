@@ -1,4 +1,4 @@
-"""Changing what belongs to the whole process, while runs in other threads rely on it too."""
+"""Changes to process-wide state, which runs in other threads may rely on too."""
 
 import os
 import threading
@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 
 class SharedContext:
-    """One context for all who use it at the same time: the first enters it, the last leaves it."""
+    """A reference-counted context: the first user enters it, and the last one leaves it."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

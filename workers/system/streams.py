@@ -11,20 +11,23 @@ _FAILURES = OSError, ValueError  # a closed file raises the second
 _LOCK = threading.Lock()
 
 
-class _Forgiving:
-    """Stands in for `sys.stdout` or `sys.stderr`, and drops what cannot be written."""
+class _SafeStream:
+    """Stands in for `sys.stdout` or `sys.stderr`, and drops what cannot be written.
+
+    State: the original stream, and the number of `users`: runs in several threads share one.
+    """
 
     def __init__(self, name: str) -> None:
-        self.users = 0  # runs in several threads share one
+        self.users = 0
         self.original = getattr(sys, name)
         self._name = name
-        self._stream: TextIO = self.original
+        self.target: TextIO = self.original
         if _is_closed(self.original):  # libraries expect a real file, with a descriptor
-            self._stream = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
+            self.target = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
 
     def write(self, text: str) -> int:
         with suppress(*_FAILURES):
-            self._stream.write(text)
+            self.target.write(text)
         return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
@@ -32,19 +35,13 @@ class _Forgiving:
 
     def flush(self) -> None:
         with suppress(*_FAILURES):
-            self._stream.flush()
+            self.target.flush()
 
     def isatty(self) -> bool:
-        return not _is_closed(self._stream) and self._stream.isatty()
-
-    def withdraw(self) -> None:
-        if getattr(sys, self._name) is self:
-            setattr(sys, self._name, self.original)
-        if self._stream is not self.original:
-            self._stream.close()
+        return not _is_closed(self.target) and self.target.isatty()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+        return getattr(self.target, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _current, (self._name,)
@@ -66,15 +63,15 @@ def forgiving_streams(*, only_closed: bool = False) -> Iterator[None]:
         for name in "stdout", "stderr":
             stack.callback(_drop_unwritten, _current(name))
             if not only_closed or _is_closed(_current(name)):
-                stack.enter_context(_standing_in(name))
+                stack.enter_context(_wrapping(name))
         yield
 
 
 @contextmanager
-def _standing_in(name: str) -> Iterator[None]:
+def _wrapping(name: str) -> Iterator[None]:
     with _LOCK:
-        if not isinstance(stream := _current(name), _Forgiving):
-            setattr(sys, name, stream := _Forgiving(name))
+        if not isinstance(stream := _current(name), _SafeStream):
+            setattr(sys, name, stream := _SafeStream(name))
         stream.users += 1
     try:
         yield
@@ -82,7 +79,10 @@ def _standing_in(name: str) -> Iterator[None]:
         with _LOCK:
             stream.users -= 1
             if not stream.users:
-                stream.withdraw()
+                if _current(name) is stream:
+                    setattr(sys, name, stream.original)
+                if stream.target is not stream.original:
+                    stream.target.close()
 
 
 def _is_closed(stream: TextIO | None) -> bool:
@@ -90,7 +90,7 @@ def _is_closed(stream: TextIO | None) -> bool:
 
 
 def _fill_closed_descriptors() -> None:
-    """Or else the next file to be opened takes the number, and gets what is printed."""
+    """Otherwise the next file to be opened takes the number, and gets what is printed."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

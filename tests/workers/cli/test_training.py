@@ -13,7 +13,7 @@ import pytest
 from parameter_server import Async, LocalSGD, optim
 from tests.workers.jobs import column, simulate_crashes, small_job, train_here
 from workers import cli, load
-from workers.cli.options import Where
+from workers.cli.options import PlacementFlags
 from workers.runs.settings import parse_value
 
 ROOT = Path(__file__).parents[3]
@@ -102,7 +102,7 @@ def test_values_are_read(text, value):
 
 
 def test_placement_flags_become_trains_arguments():
-    where = Where(workers="2:4", worker_resources="CPU=2, GPU=0.5", address="local")
+    where = PlacementFlags(workers="2:4", worker_resources="CPU=2, GPU=0.5", address="local")
     expected = {"workers": (2, 4), "worker_resources": {"CPU": 2, "GPU": 0.5}, "address": None}
     assert where.arguments() == expected
 

@@ -292,7 +292,7 @@ def test_a_rollback_parses_only_the_steps_that_it_drops(tmp_path, monkeypatch):
     parsed, parse = [], history._parse
     monkeypatch.setattr(history, "_parse", lambda line: parsed.append(line) or parse(line))
     history.check_history(run, 9_990)
-    history.cut_history(run, 9_990)
+    history.truncate_history(run, 9_990)
     assert len(parsed) == 11
     assert json.loads(run.history_path.read_text().splitlines()[-1])["step"] == 9_990
 

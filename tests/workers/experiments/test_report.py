@@ -16,7 +16,7 @@ from tests.workers.experiments.commands import tapefleet
 from tests.workers.jobs import small_job
 from workers import load, simulate, sweep, train
 from workers.experiments.report import series
-from workers.experiments.report.groups import Group, Run, group_seeds, read_runs
+from workers.experiments.report.groups import Group, RunRecord, group_seeds, read_runs
 
 NAME = "<img src=x onerror=alert(1)> $\\oops{$ & 精度"
 LOOK = """<iframe src="report.html" width="1200" height="900"></iframe><script>
@@ -102,7 +102,9 @@ def test_seeds_make_a_band_around_their_mean(swept):
 
 def test_a_curve_outlives_a_shorter_seed_and_passes_over_nans():
     losses = [4, np.nan, 2], [2, np.nan]
-    runs = [Run("", {}, {}, [{"loss": each, "samples": 10} for each in some]) for some in losses]
+    runs = [
+        RunRecord("", {}, {}, [{"loss": each, "samples": 10} for each in some]) for some in losses
+    ]
     np.testing.assert_array_equal(
         series.curve(Group(runs), None, "samples"), [[10, 30], [3, 2], [2, 2], [4, 2]]
     )

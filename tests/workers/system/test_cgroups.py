@@ -57,4 +57,4 @@ def test_the_least_limit_above_this_process_counts(
     assert (cgroups.cpu_limit(), cgroups.memory_limit()) == (cpus, memory)
     assert placement.available_memory() <= memory
     assert limits.memory_limit() <= memory / 2
-    assert placement.cpus_at_hand() == 1 or cpus == math.inf
+    assert placement.available_cpus() == 1 or cpus == math.inf

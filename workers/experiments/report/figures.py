@@ -1,4 +1,4 @@
-"""A report's figures. No name of the user's goes into one: those are the page's, as text."""
+"""A report's figures. They hold no user-supplied text: the page shows that, escaped."""
 
 import io
 import re
@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
 from workers.experiments.report.groups import Group
 from workers.experiments.report.series import curve, staleness_counts
@@ -47,12 +47,9 @@ def draw_curves(axes: Axes, groups: list[Group], metric: str | None, against: st
         axes.xaxis.set_major_locator(MaxNLocator(5))
     if _spans_widely([value for each in curves for value in (*each.least, *each.most)]):
         axes.set_yscale("log")
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    if against == "seconds":
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    else:
-        axes.xaxis.set_major_formatter(EngFormatter())
-    _tidy(axes)
+        axes.yaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_major_formatter("{x:g}" if against == "seconds" else EngFormatter())
+    _style(axes)
 
 
 def _spans_widely(values: list[float]) -> bool:
@@ -70,10 +67,10 @@ def draw_staleness(axes: Axes, groups: list[Group]) -> None:
     axes.set_xlabel("staleness: updates applied since the weights were read")
     axes.set_ylabel("% of updates")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    _tidy(axes)
+    _style(axes)
 
 
-def _tidy(axes: Axes) -> None:
+def _style(axes: Axes) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.set_axisbelow(True)
@@ -82,10 +79,8 @@ def _tidy(axes: Axes) -> None:
 def curves_svg(groups: list[Group], metric: str | None) -> str:
     figure = Figure(figsize=(11, 3))
     figure.subplots_adjust(left=0.06, right=0.985, bottom=0.17, top=0.95, wspace=0.2)
-    for axes, against in zip(
-        figure.subplots(1, 3), ("samples", "seconds", "bytes_pushed"), strict=True
-    ):
-        draw_curves(axes, groups, metric, against)
+    for place, against in enumerate(["samples", "seconds", "bytes_pushed"], 1):
+        draw_curves(figure.add_subplot(1, 3, place), groups, metric, against)
     return _inline(figure)
 
 

@@ -1,4 +1,4 @@
-"""Reading runs, putting those together that differ only in their seed, and naming the groups."""
+"""Reads runs, groups those that differ only in their seed, and labels the groups."""
 
 import json
 import os
@@ -14,21 +14,21 @@ from workers.runs.history import Row, read_history
 _SHOWN = "mode", "compression", "optimizer", "batch_size", "micro_batches"
 
 
-@dataclass(eq=False)
-class Run:
+@dataclass(frozen=True, eq=False)
+class RunRecord:
     name: str
     settings: dict[str, Any]
     status: dict[str, Any]
     history: list[Row]
 
     @property
-    def places(self) -> list[int]:
+    def step_indices(self) -> list[int]:
         """Each row's step, from 0. A damaged history has gaps."""
         return [row.get("step", place) - 1 for place, row in enumerate(self.history, 1)]
 
     @property
     def steps(self) -> int:
-        return int(max(self.status.get("step", 0), max(self.places, default=-1) + 1))
+        return int(max(self.status.get("step", 0), max(self.step_indices, default=-1) + 1))
 
     @property
     def is_simulated(self) -> bool:
@@ -42,37 +42,36 @@ class Run:
         return int(self.settings.get("placement", {}).get("most", 0))
 
     @property
-    def typed(self) -> dict[str, str]:
-        """The settings that the user spelled out."""
+    def overrides(self) -> dict[str, str]:
+        """The settings given by `--set` or by a sweep's grid."""
         source = self.settings.get("source", {})
         return {**source.get("settings", {}), **self.settings.get("trial", {})}
 
     @property
-    def chosen(self) -> dict[str, str]:
-        return {name: text for name, text in self.typed.items() if name != "seed"}
+    def variant(self) -> dict[str, str]:
+        return {name: text for name, text in self.overrides.items() if name != "seed"}
 
     @property
-    def facts(self) -> dict[str, str]:
+    def summary(self) -> dict[str, str]:
         cluster = self.settings.get("simulated") or self.settings.get("placement", {})
-        facts = {name: self.settings["job"][name] for name in _SHOWN}
-        facts |= {"steps": self.settings["steps"], "workers": self.workers}
-        facts |= {k: v for k, v in cluster.items() if k not in ("seed", "least", "most")}
-        return {name: str(value) for name, value in facts.items()}
+        summary = {name: self.settings["job"][name] for name in _SHOWN}
+        summary |= {"steps": self.settings["steps"], "workers": self.workers}
+        summary |= {k: v for k, v in cluster.items() if k not in ("seed", "least", "most")}
+        return {name: str(value) for name, value in summary.items()}
 
     @property
-    def kind(self) -> str:
+    def experiment(self) -> str:
         """Equal for runs of one experiment. Its data may depend on the seed, but not its size."""
         job, source = self.settings["job"], self.settings.get("source", {})
         rows = job["training data"].split()[0]
         model = job["model"], job["model layers"]
-        return json.dumps(
-            [self.chosen, self.facts, model, rows, source.get("path")], sort_keys=True
-        )
+        parts = self.variant, self.summary, model, rows, source.get("path")
+        return json.dumps(parts, sort_keys=True)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Group:
-    runs: list[Run]
+    runs: list[RunRecord]
     label: str = ""
 
     @property
@@ -80,7 +79,7 @@ class Group:
         return self.runs[0].is_simulated
 
 
-def read_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
+def read_runs(paths: Iterable[str | os.PathLike[str]]) -> list[RunRecord]:
     """A directory of runs, such as a sweep's, stands for all of them."""
     found: list[Path] = []
     for path in (local_path(each).resolve() for each in paths):
@@ -91,29 +90,27 @@ def read_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
     return [_read(each, str(each.path.relative_to(root))) for each in directories]
 
 
-def _read(directory: RunDirectory, name: str) -> Run:
+def _read(directory: RunDirectory, name: str) -> RunRecord:
     settings, status = directory.settings(), directory.current_status()
     has_result = status["state"] in ("finished", "stopped") and "result" in settings
     steps = max(status["step"], settings["result"]["steps"]) if has_result else None
-    return Run(name, settings, status, read_history(directory, steps))
+    return RunRecord(name, settings, status, read_history(directory, steps))
 
 
-def group_seeds(runs: list[Run]) -> list[Group]:
-    members: dict[tuple[str, int], list[Run]] = {}
+def group_seeds(runs: list[RunRecord]) -> list[Group]:
+    members: dict[tuple[str, int], list[RunRecord]] = {}
     repeats: Counter[tuple[str, int, str | None]] = Counter()
     for run in runs:  # a seed that comes again starts another group
-        seed = run.kind, run.settings["job"]["seed"], run.typed.get("seed")
-        members.setdefault((run.kind, repeats[seed]), []).append(run)
+        seed = run.experiment, run.settings["job"]["seed"], run.overrides.get("seed")
+        members.setdefault((run.experiment, repeats[seed]), []).append(run)
         repeats[seed] += 1
-    groups = [Group(each) for each in members.values()]
-    for group, label in zip(groups, _labels([each.runs[0] for each in groups]), strict=True):
-        group.label = label + " (simulated)" * group.is_simulated
-    return groups
+    labelled = zip(members.values(), _labels([each[0] for each in members.values()]), strict=True)
+    return [Group(each, label + " (simulated)" * each[0].is_simulated) for each, label in labelled]
 
 
-def _labels(runs: list[Run]) -> list[str]:
+def _labels(runs: list[RunRecord]) -> list[str]:
     """What differs between the runs, in the user's own words if those are enough."""
-    for settings in [run.chosen for run in runs], [run.facts | run.chosen for run in runs]:
+    for settings in [run.variant for run in runs], [run.summary | run.variant for run in runs]:
         names = dict.fromkeys(name for each in settings for name in each)
         varied = [n for n in names if len({each.get(n) for each in settings}) > 1]
         labels = [", ".join(f"{n}={each[n]}" for n in varied if n in each) for each in settings]

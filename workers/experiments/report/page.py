@@ -7,8 +7,8 @@ from importlib import resources
 from pathlib import Path
 
 from workers.experiments.report import series
-from workers.experiments.report.groups import Group, Run, group_seeds, read_runs
-from workers.runs.directory import replacing
+from workers.experiments.report.groups import Group, RunRecord, group_seeds, read_runs
+from workers.runs.directory import write_text
 
 _HEAD = """<!DOCTYPE html>
 <html lang="en"><meta charset="utf-8">
@@ -38,8 +38,7 @@ def write_report(paths: Iterable[str | os.PathLike[str]], output: Path) -> None:
     style = resources.files(__package__).joinpath("page.css").read_text("utf-8")
     page = "\n".join([_HEAD, _tag("style", _Markup(style)), *_sections(groups), "</html>\n"])
     output.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(output, durable=False) as partial:
-        partial.write_text(page, encoding="utf-8", errors="replace")
+    write_text(output, page)
 
 
 def _sections(groups: list[Group]) -> Iterator[_Markup]:
@@ -73,7 +72,7 @@ def _sections(groups: list[Group]) -> Iterator[_Markup]:
         yield _tag("p", "In an asynchronous run, a wait at the staleness bound counts as a pause.")
     yield _section("Recoveries", _recoveries(groups), "recoveries")
     rows = [_run_row(run, colours[group], metrics) for group in groups for run in group.runs]
-    head = ["Run", "State", "Steps", *metrics, "Time", "Bytes pushed", "Fingerprint"]
+    head = ["RunRecord", "State", "Steps", *metrics, "Time", "Bytes pushed", "Fingerprint"]
     yield _section("Runs", _table(head, rows), "runs")
 
 
@@ -132,11 +131,11 @@ def _recoveries(groups: list[Group]) -> _Markup:
         for run in group.runs
         for each in run.status.get("recoveries", [])
     ]
-    head = ["Run", "Cause", "At step", "Steps lost", "Next step after", "Regained after"]
+    head = ["RunRecord", "Cause", "At step", "Steps lost", "Next step after", "Regained after"]
     return _table(head, rows) if rows else _tag("p", "No process was lost.")
 
 
-def _run_row(run: Run, colour: str, metrics: list[str]) -> list[object]:
+def _run_row(run: RunRecord, colour: str, metrics: list[str]) -> list[object]:
     result, state = run.settings.get("result", {}), run.status["state"]
     validations = [row["validation"] for row in run.history if "validation" in row]
     has_result = result and state in ("finished", "stopped")

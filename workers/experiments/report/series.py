@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workers.experiments.report.groups import Group, Run
+from workers.experiments.report.groups import Group, RunRecord
 from workers.runs.history import Row
 
 _MOST_POINTS = 120
@@ -25,9 +25,9 @@ def curve(group: Group, metric: str | None, against: str) -> Curve:
     x = np.cumsum(costs.mean(axis=0).filled(0))
     values = _by_seed(group, lambda run: (_value(row, metric) for row in run.history))
     steps = np.flatnonzero(values.count(axis=0))
-    # A long curve is drawn from the means of stretches, which also calms the training loss.
-    stretches = np.array_split(steps, min(len(steps), _MOST_POINTS)) if len(steps) else []
-    points = [(x[each].mean(), values[:, each].mean(axis=1)) for each in stretches]
+    # A long curve is drawn from the means of bins, which also smooths the training loss.
+    bins = np.array_split(steps, min(len(steps), _MOST_POINTS)) if len(steps) else []
+    points = [(x[each].mean(), values[:, each].mean(axis=1)) for each in bins]
     table = [(at, seeds.mean(), seeds.min(), seeds.max()) for at, seeds in points]
     return Curve(*np.array(table, float).reshape(-1, 4).T)
 
@@ -41,15 +41,15 @@ def _value(row: Row, metric: str | None) -> float:
     return float(row["loss"] if metric is None else row.get("validation", {}).get(metric, np.nan))
 
 
-def _by_seed(group: Group, values: Callable[[Run], Iterable[float]]) -> np.ma.MaskedArray:
+def _by_seed(group: Group, values: Callable[[RunRecord], Iterable[float]]) -> np.ma.MaskedArray:
     """A row for each run and a column for each step, masked where there is no finite value."""
     table = np.full((len(group.runs), max(run.steps for run in group.runs)), np.nan)
     for row, run in zip(table, group.runs, strict=True):
-        row[run.places] = list(values(run))
+        row[run.step_indices] = list(values(run))
     return np.ma.MaskedArray(table, ~np.isfinite(table))
 
 
-def metric_names(runs: Iterable[Run]) -> list[str]:
+def metric_names(runs: Iterable[RunRecord]) -> list[str]:
     rows = (row for run in runs for row in run.history)
     return list(dict.fromkeys(name for row in rows for name in row.get("validation", ())))
 

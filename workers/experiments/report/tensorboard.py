@@ -6,7 +6,7 @@ from pathlib import Path
 
 from workers.experiments.report.groups import read_runs
 
-_MEASURES = "loss", "staleness", "bytes_pushed", "bytes_pulled"
+_SCALARS = "loss", "staleness", "bytes_pushed", "bytes_pulled"
 _TIMES = "seconds", "compute_seconds", "wait_seconds"
 _SUFFIX = ".tapefleet"
 
@@ -26,7 +26,7 @@ def write_events(paths: Iterable[str | os.PathLike[str]], output: Path) -> None:
         clock = "simulated_time" if run.is_simulated else "time"
         with SummaryWriter(str(folder), filename_suffix=_SUFFIX, max_queue=1000) as writer:
             for row in run.history:
-                scalars = {f"train/{name}": row[name] for name in _MEASURES}
+                scalars = {f"train/{name}": row[name] for name in _SCALARS}
                 scalars |= {f"{clock}/{name}": row[name] for name in _TIMES}
                 scalars |= {f"validation/{k}": v for k, v in row.get("validation", {}).items()}
                 for tag, value in scalars.items():
