@@ -1,8 +1,9 @@
-"""Writing a command's output, at no cost to what is stored."""
+"""Writes a command's output without overwriting a run, its data or its code."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.machinery import all_suffixes
 from pathlib import Path
 from typing import IO
 
@@ -10,17 +11,19 @@ from workers.runs.directory import RunDirectory, local_path, replacing
 
 
 def refuse_overwriting(output: Path, run_dir: Path, *inputs: Path | None) -> None:
-    """An earlier output may be replaced, but no run's file, nor what this run or command reads."""
+    """An earlier output may be replaced, but not a run's file, an input or a Python module."""
     if not local_path(output).is_file():
         return
+    if output.resolve().suffix in all_suffixes():  # the job may import it, now or only in training
+        raise ValueError(f"{output} is a Python module. Give --output another name.")
     places = output, *output.resolve().parents
     runs = [RunDirectory(place) for place in places if (place / "run.json").is_file()]
     source = RunDirectory(run_dir).settings().get("source", {})
-    precious = dict.fromkeys(inputs, "the data itself, or its job") | {
+    protected = dict.fromkeys(inputs, "the data itself, or its job") | {
         source.get("recipe", source).get("path"): "what the run was trained from",
         **{path: f"a part of the run {run.path}" for run in runs for path in run.own_paths},
     }
-    for path, what in precious.items():
+    for path, what in protected.items():
         if path and Path(path).exists() and any(place.samefile(path) for place in places):
             raise ValueError(f"{output} is {what}. Give --output another name.")
 
