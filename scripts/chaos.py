@@ -2,7 +2,7 @@
 
 scripts/python scripts/chaos.py --faults 300
 
-Faults strike workers, servers, the raylet, the GCS and the driver, in training and at start-up.
+Faults hit workers, servers, the raylet, the GCS and the driver, in training and at start-up.
 A run that cannot survive one must leave no process or file behind, and is then resumed.
 """
 
@@ -45,14 +45,14 @@ _COMMANDS = {
 T = TypeVar("T")
 
 
-class Blow(NamedTuple):
-    victim: str  # at start-up "actor", as workers and servers cannot yet be told apart
+class Fault(NamedTuple):
+    target: str  # at start-up "actor", as workers and servers cannot yet be told apart
     signal: signal.Signals
     at_start: bool = False
 
     @property
     def is_fatal(self) -> bool:
-        return self.signal == signal.SIGKILL and self.victim in ("raylet", "GCS", "driver")
+        return self.signal == signal.SIGKILL and self.target in ("raylet", "GCS", "driver")
 
     @property
     def frequency(self) -> int:
@@ -60,21 +60,21 @@ class Blow(NamedTuple):
         return 1 if self.at_start or self.is_fatal else 4
 
     def __str__(self) -> str:
-        article = "the" if self.victim in ("raylet", "GCS", "driver") else "a" + "n" * self.at_start
-        return f"{self.signal.name} to {article} {self.victim}" + " at start-up" * self.at_start
+        article = "the" if self.target in ("raylet", "GCS", "driver") else "a" + "n" * self.at_start
+        return f"{self.signal.name} to {article} {self.target}" + " at start-up" * self.at_start
 
 
-BLOWS = [
-    Blow(victim, number, at_start)
+FAULTS = [
+    Fault(target, number, at_start)
     for at_start, actors in ((False, ["worker", "server"]), (True, ["actor"]))
-    for victim in (*actors, "raylet", "GCS", "driver")
+    for target in (*actors, "raylet", "GCS", "driver")
     for number in (signal.SIGKILL, signal.SIGSTOP)
 ]
 
 
 @dataclass(frozen=True)
-class Fault:
-    blow: Blow
+class Recovery:
+    fault: Fault
     stall: float  # the longest wait for a step after it, a resume included
     regained: float  # until the run was past the step that it had reached
 
@@ -82,12 +82,12 @@ class Fault:
 def job(steps: int, *, slow: bool) -> Job:
     """The digits with dropout. Slowing its slots down changes no weight, and spares the cores."""
 
-    def dawdle(batch: Any, _rng: Any) -> Any:
+    def sleep(batch: Any, _rng: Any) -> Any:
         time.sleep(_SLOT_SECONDS * slow)
         return batch
 
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.1), nn.Linear(128, 10))
-    return replace(digits.job(), model=model, transform=dawdle, epochs=None, steps=steps)
+    return replace(digits.job(), model=model, transform=sleep, epochs=None, steps=steps)
 
 
 def drive(run_dir: str, transport: str) -> None:
@@ -155,11 +155,11 @@ class Driver:
                     found[process] = " ".join(process.cmdline())
         return found
 
-    def named(self, victim: str) -> list[int]:
+    def named(self, target: str) -> list[int]:
         self.require_alive()
-        if victim == "driver":
+        if target == "driver":
             return [self.process.pid]
-        return [p.pid for p, line in self.processes().items() if re.search(_COMMANDS[victim], line)]
+        return [p.pid for p, line in self.processes().items() if re.search(_COMMANDS[target], line)]
 
     def require_nothing_left(self) -> None:
         def left() -> list[str]:
@@ -182,40 +182,40 @@ class Driver:
                     steps.append((int(found[1]), float(found[2])))
 
 
-class Saboteur:
-    """`_steps` has every step that any of the run's drivers has reported, with its time."""
+class FaultInjector:
+    """State: the current `driver`, and `_steps`: each step of every driver, with its time."""
 
     def __init__(self, run: RunDirectory, transport: str, rng: random.Random) -> None:
         self._run, self._transport, self._rng = run, transport, rng
         self._steps = [(0, time.monotonic())]
         self.driver = Driver(run, transport, self._steps)
 
-    def strike(self, blow: Blow) -> Fault:
-        if blow.at_start:
+    def inject(self, fault: Fault) -> Recovery:
+        if fault.at_start:
             self.stop()
             self._restart()
             # The driver's own start is over once it has started Ray's first process.
-            first = "GCS" if blow.victim == "driver" else blow.victim
+            first = "GCS" if fault.target == "driver" else fault.target
             wait_for(lambda: self.driver.named(first), lambda: f"No {first} has started.")
-        time.sleep(self._rng.random() * (3 if blow.at_start else 1))
-        pid = self._rng.choice(self._candidates(blow.victim))
-        step, struck = max(self._steps)[0], time.monotonic()
-        os.kill(pid, blow.signal)
-        if blow.is_fatal:
+        time.sleep(self._rng.random() * (3 if fault.at_start else 1))
+        pid = self._rng.choice(self._candidates(fault.target))
+        step, began = max(self._steps)[0], time.monotonic()
+        os.kill(pid, fault.signal)
+        if fault.is_fatal:
             self.driver.require_nothing_left()
             is_told = "resume=True" in self.driver.errors
-            if blow.victim != "driver" and not blow.at_start and not is_told:
+            if fault.target != "driver" and not fault.at_start and not is_told:
                 raise AssertionError(f"It did not say how to resume:\n{self.driver.errors}")
             self._restart()
-        elif blow.victim == "driver":
+        elif fault.target == "driver":
             time.sleep(5 * self._rng.random())
             os.kill(pid, signal.SIGCONT)
-        elif blow.signal == signal.SIGSTOP:
+        elif fault.signal == signal.SIGSTOP:
             wait_for(lambda: not _is_stopped(pid), lambda: f"It stays frozen: {self.driver.errors}")
-        self.await_health(without=pid if blow.victim in ("worker", "server") else None)
-        later = [(number, at) for number, at in self._steps if at > struck]
-        stall = max(after - before for before, after in pairwise([struck, *(t for _, t in later)]))
-        return Fault(blow, stall, next(at for number, at in later if number > step) - struck)
+        self.await_health(without=pid if fault.target in ("worker", "server") else None)
+        later = [(number, at) for number, at in self._steps if at > began]
+        stall = max(after - before for before, after in pairwise([began, *(t for _, t in later)]))
+        return Recovery(fault, stall, next(at for number, at in later if number > step) - began)
 
     def await_health(self, without: int | None = None) -> None:
         beyond = max(self._steps)[0] + _HEALTHY_STEPS
@@ -238,10 +238,10 @@ class Saboteur:
         self.driver.close()
         self.driver = Driver(self._run, self._transport, self._steps)
 
-    def _candidates(self, victim: str) -> list[int]:
-        if victim in ("worker", "server"):
-            return [each["pid"] for each in self._run.status().get(f"{victim}s", [])]
-        return self.driver.named(victim)
+    def _candidates(self, target: str) -> list[int]:
+        if target in ("worker", "server"):
+            return [each["pid"] for each in self._run.status().get(f"{target}s", [])]
+        return self.driver.named(target)
 
 
 def _is_stopped(pid: int) -> bool:
@@ -251,26 +251,26 @@ def _is_stopped(pid: int) -> bool:
     return False
 
 
-def disturb(transport: str, blows: list[Blow], seed: int) -> list[Fault]:
+def disturb(transport: str, faults: list[Fault], seed: int) -> list[Recovery]:
     """Raises unless the run ends with the clean run's weights, and each step once."""
     with tempfile.TemporaryDirectory() as folder:
         run = RunDirectory(Path(folder, "run"))
-        saboteur, faults = Saboteur(run, transport, random.Random(seed)), []
+        injector, recoveries = FaultInjector(run, transport, random.Random(seed)), []
         try:
-            saboteur.await_health()
-            for number, blow in enumerate(blows, 1):
-                print(f"{transport} {number}/{len(blows)}: {blow}", file=sys.stderr, flush=True)
-                faults.append(saboteur.strike(blow))
-            saboteur.stop()
+            injector.await_health()
+            for number, fault in enumerate(faults, 1):
+                print(f"{transport} {number}/{len(faults)}: {fault}", file=sys.stderr, flush=True)
+                recoveries.append(injector.inject(fault))
+            injector.stop()
         finally:
-            saboteur.driver.close()
+            injector.driver.close()
         disturbed = load(run.path)
         clean = train(job(disturbed.steps, slow=False), workers=0, progress=False)
         if disturbed.fingerprint != clean.fingerprint:
             raise AssertionError(f"{disturbed.fingerprint} is not the clean {clean.fingerprint}")
         if [row["step"] for row in disturbed.history] != list(range(1, clean.steps + 1)):
             raise AssertionError("The history does not have each step once.")
-        return faults
+        return recoveries
 
 
 def main() -> None:
@@ -291,24 +291,24 @@ def main() -> None:
     logging.getLogger("tapefleet").setLevel(logging.ERROR)
     count = arguments.faults // len(arguments.transports)
 
-    def disturb_at_random(transport: str) -> list[Fault]:
-        mix = [blow for blow in BLOWS for _ in range(blow.frequency)]
-        blows = random.Random(f"{arguments.seed} {transport}").sample(
+    def disturb_at_random(transport: str) -> list[Recovery]:
+        mix = [fault for fault in FAULTS for _ in range(fault.frequency)]
+        faults = random.Random(f"{arguments.seed} {transport}").sample(
             mix * -(-count // len(mix)), count
         )
-        faults = disturb(transport, blows, arguments.seed)
+        recoveries = disturb(transport, faults, arguments.seed)
         print(f"{transport}: {count} faults, and the clean run's fingerprint", file=sys.stderr)
-        return faults
+        return recoveries
 
     with ThreadPoolExecutor() as threads:
-        faults = list(chain.from_iterable(threads.map(disturb_at_random, arguments.transports)))
+        recoveries = list(chain.from_iterable(threads.map(disturb_at_random, arguments.transports)))
     print("| Fault | Count | Next step: median, worst | Lost steps regained: worst |")
     print("|---|---|---|---|")
-    for blow in BLOWS:
-        if found := [each for each in faults if each.blow == blow]:
+    for fault in FAULTS:
+        if found := [each for each in recoveries if each.fault == fault]:
             stalls = [each.stall for each in found]
             print(
-                f"| {blow} | {len(found)} | "
+                f"| {fault} | {len(found)} | "
                 f"{statistics.median(stalls):.2f} s, {max(stalls):.2f} s | "
                 f"{max(each.regained for each in found):.2f} s |"
             )

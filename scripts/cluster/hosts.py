@@ -1,4 +1,4 @@
-"""Make-believe machines: each has its own network, processes, shared memory and files.
+"""Simulated machines: each has its own network, processes, shared memory and files.
 
 They are joined to each other by a bridge, and to nothing else. No namespace has a name, so nothing
 outlives the process that made them. Needs Linux, root, iproute2 and util-linux.
@@ -65,7 +65,7 @@ class Host(Namespaces):
         self.run("mount", "--bind", own, path)
 
     def cut(self) -> None:
-        """Its packets vanish from now on, and nobody is told."""
+        """Drop its packets silently from now on."""
         self._switch.configure(f"link set {self._port} nomaster")
 
     def mend(self) -> None:

@@ -56,9 +56,9 @@ class Node:
     def wait(self) -> Self:
         """Until it has joined."""
         deadline = time.monotonic() + _START_SECONDS
-        while "Ray runtime started" not in (said := self.log.read_text()):
+        while "Ray runtime started" not in (output := self.log.read_text()):
             if self.process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"{self.name} did not start:\n{said}")
+                raise RuntimeError(f"{self.name} did not start:\n{output}")
             time.sleep(0.1)
         return self
 
@@ -69,7 +69,7 @@ class Node:
         return [root, *root.children(recursive=True)]
 
     def kill(self) -> None:
-        """As a power cut would."""
+        """SIGKILL all its processes, as in a power cut."""
         for process in self.processes():
             with suppress(psutil.Error):
                 process.kill()
@@ -77,7 +77,7 @@ class Node:
 
 
 class LocalCluster(ExitStack):
-    """The first node added is the head."""
+    """State: `nodes`, the head first, and the callbacks that stop them and delete their files."""
 
     def __init__(self, *, isolated: bool = False, takes_jobs: bool = False) -> None:
         super().__init__()
@@ -198,7 +198,7 @@ def free_port() -> int:
             return port
 
 
-def obey(cluster: LocalCluster, line: str, cpus: int) -> str:
+def run_command(cluster: LocalCluster, line: str, cpus: int) -> str:
     nodes = {str(number): node for number, node in enumerate(cluster.nodes)}
     match line.split():
         case ["add"]:
@@ -236,7 +236,7 @@ def main() -> None:
         print(*(f"export {k}={shlex.quote(v)}" for k, v in cluster.environment.items()), sep="\n")
         print(*head.enter(), "tapefleet train digits --address auto\n", flush=True)
         while (line := sys.stdin.readline()) and line.strip() != "quit":
-            print(obey(cluster, line, flags.cpus), flush=True)
+            print(run_command(cluster, line, flags.cpus), flush=True)
 
 
 if __name__ == "__main__":

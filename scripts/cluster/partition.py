@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from scripts.cluster.local import LocalCluster
-from workers.backends.ray.shipping import OUR_PACKAGES
+from workers.system.packages import OUR_PACKAGES
 
 PROMISED_SECONDS = 30
 DRIVER = """
@@ -31,13 +31,13 @@ from workers import digits, train
 HOME = Path(__file__).parent
 
 
-def sign(batch, rng):
+def mark_node(batch, rng):
     (HOME / "trained").touch()
     return batch
 
 
 plain = dict.fromkeys(["epochs", "validation", "metrics", "best"])
-job = replace(digits.job(), **plain, steps=10**6, micro_batches=2, transform=sign)
+job = replace(digits.job(), **plain, steps=10**6, micro_batches=2, transform=mark_node)
 cut = train(
     job, workers=2, servers=1, address="auto", run_dir=HOME / "run", progress=False,
     on_step=lambda row: not (HOME / "stop").exists(),
@@ -75,21 +75,21 @@ def main() -> None:
         (head.files / "driver.py").write_text(DRIVER)
         command = [*head.enter(), sys.executable, str(cluster.files / "driver.py")]
         driver = subprocess.Popen(command, env=os.environ | cluster.environment)
-        signature = victim.files / "trained"
-        wait_for("the node to train", signature.exists, driver)
+        marker = victim.files / "trained"
+        wait_for("the node to train", marker.exists, driver)
         wait_for("200 steps", lambda: len(history(head.files)) > 200, driver)
 
         before = len(history(head.files))
         victim.host.cut()
         time.sleep(seconds)
         during = len(history(head.files)) - before
-        signature.unlink()
+        marker.unlink()
         victim.host.mend()
-        back = wait_for("the node", lambda: signature.exists() or not victim.processes(), driver)
-        if not signature.exists():
+        back = wait_for("the node", lambda: marker.exists() or not victim.processes(), driver)
+        if not marker.exists():
             print("Ray gave the node up for dead, so it is started there again.")
             cluster.add(instead_of=victim)
-            back += wait_for("the node to train again", signature.exists, driver)
+            back += wait_for("the node to train again", marker.exists, driver)
         time.sleep(2)
         (head.files / "stop").touch()
         has_failed = driver.wait()

@@ -1,8 +1,8 @@
 """`ray start --block` for a node of `local.py`. At the end of input it ends, with all it started.
 
 Ray refuses to join a cluster on loopback, and starts more services than a small machine can bear
-three times over. Both are put right here, before its own command line takes over.
-This imports nothing of Tapefleet, which an isolated node does not have.
+three times over. Both are patched here, before its own command line takes over. The patches
+are not in workers/backends/ray/internals.py, as an isolated node may not have Tapefleet.
 """
 
 import os

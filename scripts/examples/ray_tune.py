@@ -19,12 +19,12 @@ WORKERS = 2
 def trial(config: dict[str, Any]) -> None:
     from ray import tune
 
-    def tell_tune(row: dict[str, Any]) -> None:
+    def report(row: dict[str, Any]) -> None:
         if "validation" in row:
             tune.report({"step": row["step"], **row["validation"]})
 
     job = replace(digits.job(lr=config["lr"]), epochs=config["epochs"])
-    result = train(job, workers=config["workers"], on_step=tell_tune, progress=False)
+    result = train(job, workers=config["workers"], on_step=report, progress=False)
     tune.report({"step": result.steps, "fingerprint": result.fingerprint, **result.metrics})
 
 
@@ -43,8 +43,8 @@ def search(rates: list[float], storage: str | Path, epochs: int = 5, workers: in
 
 
 if __name__ == "__main__":
-    # The Ray that `train` would start, which keeps to this machine. `ray_session` is not public:
-    # in a script of your own, call ray.init(address="auto").
+    # The private Ray that `train` would start: a plain ray.init() contacts cloud metadata
+    # addresses. `ray_session` is not public, so on your cluster call ray.init(address="auto").
     with ray_session(cpus=1 + WORKERS), tempfile.TemporaryDirectory() as folder:
         best = search([0.0001, 0.005], folder).get_best_result()
         print(f"lr={best.config['lr']} reached an accuracy of {best.metrics['accuracy']:.3f}")

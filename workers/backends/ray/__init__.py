@@ -1,1 +1,1 @@
-"""Runs on Ray: starting or joining it, placing the actors, and watching over them."""
+"""Runs on Ray: starting or joining it, placing the actors, and monitoring them."""

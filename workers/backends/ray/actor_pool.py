@@ -17,32 +17,34 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from parameter_server.protocol import errors
 from parameter_server.protocol.messages import server_address
 from parameter_server.transport.actor import PULSE_SECONDS
-from workers.backends.ray import liveness, private
+from workers.backends.ray import internals, liveness, private
 from workers.backends.ray.actors import Actor, ActorConfig, ActorInfo
-from workers.backends.ray.capacity import Capacity, Resources, live_nodes, require_server_memory
+from workers.backends.ray.capacity import Capacity, live_nodes, require_server_memory
 from workers.driver.backend import Joined, Lost
 from workers.driver.plan import Plan
 
 _ROUND_SECONDS = 0.5
 _SUSPECT_SECONDS = 90.0  # Ray itself takes over a minute to give up on a silent node
-_FAR_SILENCE_SECONDS = 12.0
+_REMOTE_SILENCE_SECONDS = 12.0
 _START_SECONDS = 30.0  # then doubling, as an actor may merely be waiting for room
 _PRIVATE_START_SECONDS = 4.0
 _FAILED_STARTS = 8
 _PING_SECONDS = 5.0
-_FAREWELL_SECONDS = 5.0
+_SHUTDOWN_SECONDS = 5.0
 
 _RemoteActor: Any = ray.remote(Actor)
 
 
 @dataclass(eq=False)
 class PooledActor:
+    """The driver's record of one actor. `silence` is the seconds since it last answered."""
+
     address: str
     handle: Any
-    pending: Any  # its start, and from then on its pulse
-    home: str | None
-    patience: float  # the seconds for which it may be silent as it starts
-    greeting: Any = None  # a call that it answers even then
+    pending: Any  # the call to await: its start, and from then on a heartbeat
+    node: str | None
+    start_timeout: float  # the seconds for which it may be silent as it starts
+    ping: Any = None  # a call that it answers even then
     identity: ActorInfo | None = None
     silence: float = 0.0
     lost: Lost | None = None
@@ -64,51 +66,55 @@ class SpawnConfig:
     """What it takes to start an actor."""
 
     briefing: ActorConfig
-    worker_crate: Any
-    server_crate: Any
+    worker_payload: Any
+    server_payload: Any
     runtime_env: dict[str, Any] | None
 
 
 class ActorPool:
+    """State: the actors, under `_lock`; `_suspects`, the nodes that lately lost a server;
+    `_failed_starts` since the last good one; and `_remote_timeout`, which grows at each use.
+    """
+
     def __init__(
         self,
         plan: Plan,
         capacity: Capacity,
-        kit: SpawnConfig,
+        config: SpawnConfig,
         size: int,
-        tell: Callable[[Joined | Lost | Exception | None], None],
+        notify: Callable[[Joined | Lost | Exception | None], None],
     ) -> None:
-        """`tell` hears of workers and errors; None says that the servers have changed."""
+        """`notify` gets workers' arrivals and losses, errors, and None when a server changes."""
         self._servers: dict[int, PooledActor] = {}
         self._workers: dict[str, PooledActor] = {}
         self.has_room_for_snapshots = True
-        self._plan, self._capacity, self._size, self._tell = plan, capacity, size, tell
-        self._kit, self._briefing = kit, kit.briefing
+        self._plan, self._capacity, self._size, self._notify = plan, capacity, size, notify
+        self._config, self._actor_config = config, config.briefing
         self._numbers = itertools.count()
         self._suspects: dict[str, float] = {}
-        self._far_silence = _FAR_SILENCE_SECONDS
+        self._remote_timeout = _REMOTE_SILENCE_SECONDS
         self._failed_starts: set[int] = set()  # the moments, as a lost node takes many at once
-        self._patience = _PRIVATE_START_SECONDS if private.current else _START_SECONDS
+        self._start_timeout = _PRIVATE_START_SECONDS if private.current else _START_SECONDS
         self._scanned_at = 0.0
         self._lock = threading.RLock()
         self._is_over = False
         self._watcher: futures.Future[None] | None = None
 
     def start(self) -> None:
-        homes: list[str | None] = []
+        nodes: list[str | None] = []
         for _ in range(self._plan.layout.shards):
-            homes.append(self._capacity.server_node(filter(None, homes), ()))
-        require_server_memory(self._plan, homes)
+            nodes.append(self._capacity.server_node(filter(None, nodes), ()))
+        require_server_memory(self._plan, nodes)
         try:
-            require_server_memory(self._plan, homes * 2)
+            require_server_memory(self._plan, nodes * 2)
         except MemoryError:
             self.has_room_for_snapshots = False
-        for shard, home in enumerate(homes):
-            self._hire_server(shard, home, self._patience)
+        for shard, node in enumerate(nodes):
+            self._spawn_server(shard, node, self._start_timeout)
         for _ in range(self._size):  # those without room wait, which is what an autoscaler sees
-            self._hire_worker(self._patience)
-        if self._briefing.shared_bytes is not None:  # a successor needs only its own share
-            self._briefing = self._briefing._replace(shared_bytes=self._plan.layout.nbytes)
+            self._spawn_worker(self._start_timeout)
+        if self._actor_config.shared_bytes is not None:  # a successor needs only its own share
+            self._actor_config = self._actor_config._replace(shared_bytes=self._plan.layout.nbytes)
         self._watcher = liveness.in_thread(self._watch)
 
     def servers(self) -> list[PooledActor]:
@@ -126,94 +132,84 @@ class ActorPool:
         return next((member for member in self.members() if member.address == address), None)
 
     def lose(self, member: PooledActor, cause: str) -> Lost:
-        """End it if it lives, and ask for another."""
+        """Kill the actor if it is alive, and spawn a replacement."""
         with self._lock:
             if member.lost:
                 return member.lost
             member.lost = Lost(member.address, cause)
             if self._is_over:
                 return member.lost
-            liveness.bounded(partial(self._dismiss, [member]))
-            patience = member.patience * (2 if member.silence > member.patience else 1)
+            liveness.bounded(partial(self._kill, [member]))
+            timeout = member.start_timeout * (2 if member.silence > member.start_timeout else 1)
             if was_worker := self._workers.pop(member.address, None):
-                self._hire_worker(patience)
+                self._spawn_worker(timeout)
             else:
-                self._move_server(member, patience)
+                self._respawn_server(member, timeout)
         if member.identity:
-            self._tell(member.lost if was_worker else None)
+            self._notify(member.lost if was_worker else None)
         return member.lost
 
     def disband(self) -> None:
-        def dismiss_all() -> None:
+        def kill_all() -> None:
             members = self.members()  # in here, as the lock's holder may be waiting for Ray
             for member in members:
                 self.lose(member, "was stopped")
             # Or the job's data would stay in the object store until the next garbage collection.
-            self._kit = replace(self._kit, worker_crate=None, server_crate=None)
-            self._dismiss(members)
+            self._config = replace(self._config, worker_payload=None, server_payload=None)
+            self._kill(members)
 
         self._is_over = True
         with suppress(ConnectionError):  # the actors end with this process's connection
-            liveness.bounded(dismiss_all, _FAREWELL_SECONDS)
+            liveness.bounded(kill_all, _SHUTDOWN_SECONDS)
         if self._watcher:
-            futures.wait([self._watcher], _FAREWELL_SECONDS)
+            futures.wait([self._watcher], _SHUTDOWN_SECONDS)
 
-    def _hire_worker(self, patience: float) -> None:
-        address, needs = f"worker-{next(self._numbers)}", self._capacity.worker_needs
-        crate = self._kit.worker_crate
-        self._workers[address] = self._hire(address, needs, crate, None, patience, threads=8)
+    def _spawn_worker(self, start_timeout: float) -> None:
+        address = f"worker-{next(self._numbers)}"
+        self._workers[address] = self._spawn(address, None, start_timeout, is_server=False)
 
-    def _hire_server(self, shard: int, home: str | None, patience: float) -> None:
-        # A held call for each client, as many on their way out, and the driver's.
-        threads = 2 * (self._size + self._plan.layout.shards) + 8
-        needs, crate = self._capacity.server_needs, self._kit.server_crate
+    def _spawn_server(self, shard: int, node: str | None, start_timeout: float) -> None:
         address = server_address(shard)
-        self._servers[shard] = self._hire(address, needs, crate, home, patience, threads)
+        self._servers[shard] = self._spawn(address, node, start_timeout, is_server=True)
 
-    def _move_server(self, member: PooledActor, patience: float) -> None:
+    def _respawn_server(self, member: PooledActor, start_timeout: float) -> None:
         shard = next(shard for shard, each in self._servers.items() if each is member)
         now = time.monotonic()
-        if member.home:
-            self._suspects[member.home] = now
-        suspects = {
-            node for node, since in self._suspects.items() if now - since < _SUSPECT_SECONDS
-        }
-        taken = [each.home for each in self._servers.values() if each.home and each is not member]
-        self._hire_server(shard, self._capacity.server_node(taken, suspects), patience)
+        if member.node:
+            self._suspects[member.node] = now
+        suspects = {node for node, at in self._suspects.items() if now - at < _SUSPECT_SECONDS}
+        taken = [each.node for each in self._servers.values() if each.node and each is not member]
+        self._spawn_server(shard, self._capacity.server_node(taken, suspects), start_timeout)
 
-    def _hire(
-        self,
-        address: str,
-        needs: Resources,
-        crate: Any,
-        home: str | None,
-        patience: float,
-        threads: int,
+    def _spawn(
+        self, address: str, node: str | None, start_timeout: float, *, is_server: bool
     ) -> PooledActor:
-        custom = dict(needs)
+        custom = dict(self._capacity.server_needs if is_server else self._capacity.worker_needs)
+        payload = self._config.server_payload if is_server else self._config.worker_payload
+        # A server holds a call for each client, with as many on their way out, and the driver's.
+        threads = 8 + (2 * (self._size + self._plan.layout.shards) if is_server else 0)
         actor = _RemoteActor.options(
             num_cpus=custom.pop("CPU"),
             num_gpus=custom.pop("GPU", None),
             memory=custom.pop("memory", None),
             resources=custom,
             # Not soft: Ray would put an actor that needs no resource on any node at random.
-            scheduling_strategy=NodeAffinitySchedulingStrategy(home, soft=False) if home else None,
-            runtime_env=self._kit.runtime_env,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False) if node else None,
+            runtime_env=self._config.runtime_env,
             max_concurrency=threads,
             enable_task_events=False,
         )
         handle = liveness.bounded(actor.remote)
-        start = handle.start.remote(address, self._briefing, crate)
-        return PooledActor(address, handle, start, home, patience)
+        start = handle.start.remote(address, self._actor_config, payload)
+        return PooledActor(address, handle, start, node, start_timeout)
 
     @staticmethod
-    def _dismiss(members: list[PooledActor]) -> None:
+    def _kill(members: list[PooledActor]) -> None:
         for member in members:
             process = member.process()
             ray.kill(member.handle)
-            if process and private.is_stopped(process):  # for which Ray would wait five seconds
-                with suppress(psutil.Error):
-                    process.kill()
+            if process:
+                private.kill_if_stopped(process)  # for which Ray would wait five seconds
 
     def _watch(self) -> None:
         pinged_at = time.monotonic()
@@ -227,16 +223,16 @@ class ActorPool:
                 pending = {member.pending: member for member in self.members()}
                 started = time.monotonic()
                 ready, silent = ray.wait(list(pending), timeout=_ROUND_SECONDS)
-                # Time in which this process itself stood still is nobody's silence.
+                # Time in which this process was suspended does not count as silence.
                 waited = min(time.monotonic() - started, _ROUND_SECONDS)
                 for reference in () if self._is_over else ready:
-                    self._hear(pending[reference])
+                    self._on_answer(pending[reference])
                 for reference in silent:
-                    self._miss(pending[reference], waited)
+                    self._on_silence(pending[reference], waited)
         except Exception as error:
-            self._tell(error)
+            self._notify(error)
 
-    def _hear(self, member: PooledActor) -> None:
+    def _on_answer(self, member: PooledActor) -> None:
         try:
             answer = ray.get(member.pending)
         except ray.exceptions.RayError as error:
@@ -249,10 +245,10 @@ class ActorPool:
             raise errors.unpack(answer)
         member.pending, member.silence = member.handle.invoke.remote("pulse"), 0.0
         if answer:
-            member.identity, member.home = answer, answer.node
-            member.patience = self._patience
+            member.identity, member.node = answer, answer.node
+            member.start_timeout = self._start_timeout
             self._failed_starts.clear()
-            self._tell(Joined(member.address) if member in self.workers() else None)
+            self._notify(Joined(member.address) if member in self.workers() else None)
 
     def _count_failed_start(self, member: PooledActor, error: Exception) -> None:
         self._failed_starts.add(int(time.monotonic()))
@@ -264,34 +260,34 @@ class ActorPool:
         if len(self._failed_starts) >= _FAILED_STARTS:
             raise RuntimeError(f"Actors keep dying as they start. {member.address} did so: {error}")
 
-    def _miss(self, member: PooledActor, seconds: float) -> None:
+    def _on_silence(self, member: PooledActor, seconds: float) -> None:
         member.silence += seconds
         if member.silence < 2 * PULSE_SECONDS:
             return
         if not member.identity:
-            self._miss_start(member)
+            self._on_slow_start(member)
             return
         if process := member.process():  # one that is merely busy may be holding Python's lock
             if private.is_stopped(process):
                 self.lose(member, "froze")
             return
-        # From afar, busy and cut off look the same. Wait longer each time, and only where no
-        # other worker could take over.
-        has_stand_in = member in self.workers() and any(w.is_answering for w in self.workers())
-        is_needed = not has_stand_in or self._plan.has_slot_state
-        if is_needed and member.silence > self._far_silence:
+        # On another node, busy and cut off look the same. So give up only where no other worker
+        # could take over, and wait longer each time.
+        has_substitute = member in self.workers() and any(w.is_answering for w in self.workers())
+        is_needed = not has_substitute or self._plan.has_slot_state
+        if is_needed and member.silence > self._remote_timeout:
             cause = f"did not answer for {member.silence:.0f} s"
-            self._far_silence *= 1.5
+            self._remote_timeout *= 1.5
             self.lose(member, cause)
 
-    def _miss_start(self, member: PooledActor) -> None:
+    def _on_slow_start(self, member: PooledActor) -> None:
         """Its process is not known yet, and may be slow, frozen, dead or not even begun."""
-        if member.greeting and ray.wait([member.greeting], timeout=0)[0]:
-            member.greeting, member.silence = None, 0.0
+        if member.ping and ray.wait([member.ping], timeout=0)[0]:
+            member.ping, member.silence = None, 0.0
             return
-        member.greeting = member.greeting or member.handle.__ray_ready__.remote()
+        member.ping = member.ping or internals.ping(member.handle)
         if not (own := private.current):
-            if member.silence > member.patience:
+            if member.silence > member.start_timeout:
                 self.lose(member, "did not start")
         elif time.monotonic() - self._scanned_at > PULSE_SECONDS:
             self._scanned_at = time.monotonic()
@@ -302,9 +298,8 @@ class ActorPool:
         members = self.members()
         known = {each.identity.pid for each in members if each.identity}
         for process in actors:
-            if process.pid not in known and private.is_stopped(process):
-                with suppress(psutil.Error):
-                    process.kill()
+            if process.pid not in known:
+                private.kill_if_stopped(process)
         for member in members if len(actors) < len(members) else ():
-            if not member.identity and member.silence > member.patience:
+            if not member.identity and member.silence > member.start_timeout:
                 self.lose(member, "did not start")

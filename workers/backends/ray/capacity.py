@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import ray
 
 from workers.backends.placement import Placement, available_memory, require_memory
-from workers.backends.ray import liveness, private
-from workers.backends.ray.autoscaler import Growth, growth
+from workers.backends.ray import internals, liveness, private
+from workers.backends.ray.internals import Growth
 from workers.driver.plan import Plan
 
 Resources: TypeAlias = Mapping[str, float]
@@ -32,19 +32,16 @@ def live_nodes() -> dict[str, dict[str, Any]]:
 
 
 class Capacity:
+    """What each actor needs. State: when the autoscaler was asked, and how long to wait for it."""
+
     def __init__(self, placement: Placement) -> None:
-        self.server_needs: Resources = {"CPU": 0, **placement.server_resources}
-        """A server works while the workers wait for it, so it takes no CPU of its own."""
-        self.worker_needs: Resources = {
-            "CPU": 1,
-            **_gpu_share(placement),
-            **placement.worker_resources,
-        }
+        # A server works while the workers wait for it, so it takes no CPU of its own.
+        self.server_needs = {"CPU": 0, **placement.server_resources}
+        self.worker_needs = {"CPU": 1, **_gpu_share(placement), **placement.worker_resources}
         if private.current:  # it has room for any number, as runs in other threads may share it
-            self.server_needs = {**self.server_needs, "CPU": 0}
-            self.worker_needs = {**self.worker_needs, "CPU": 0}
+            self.server_needs["CPU"] = self.worker_needs["CPU"] = 0
         self._first_asked_at = time.monotonic()
-        self._asked_at = self._hope_until = -math.inf
+        self._asked_at = self._wait_until = -math.inf
 
     def workers_now(self, servers: int = 0) -> int:
         """How many fit on today's nodes beside that many servers, were no other run there."""
@@ -87,11 +84,11 @@ class Capacity:
     def _may_grow(self) -> bool:
         state, now = _growth(), time.monotonic()
         is_new_question = now - self._asked_at > _AUTOSCALER_SECONDS
-        is_waking = state is Growth.UNKNOWN and now - self._first_asked_at < _AUTOSCALER_SECONDS
-        if state is Growth.UNDER_WAY or is_new_question or is_waking:
-            self._hope_until = now + _AUTOSCALER_SECONDS
+        is_starting = state is Growth.UNKNOWN and now - self._first_asked_at < _AUTOSCALER_SECONDS
+        if state is Growth.UNDER_WAY or is_new_question or is_starting:
+            self._wait_until = now + _AUTOSCALER_SECONDS
         self._asked_at = now
-        return state is not Growth.NEVER and now < self._hope_until
+        return state is not Growth.NEVER and now < self._wait_until
 
     def server_node(self, taken: Iterable[str], suspects: Collection[str]) -> str | None:
         """The node with the fewest shards, of those that can take one."""
@@ -100,14 +97,14 @@ class Capacity:
         return min(able, key=lambda node: (node in suspects, shards[node]), default=None)
 
 
-def require_server_memory(plan: Plan, homes: list[str | None]) -> None:
+def require_server_memory(plan: Plan, server_nodes: list[str | None]) -> None:
     nodes, own = live_nodes(), ray.get_runtime_context().get_node_id()
     room = {
         f"node {nodes[node]['NodeManagerAddress']} ({node[:8]})": (
             available_memory() if node == own else int(nodes[node]["Resources"].get("memory", 0)),
             shards,
         )
-        for node, shards in Counter(homes).items()
+        for node, shards in Counter(server_nodes).items()
         if node in nodes
     }
     require_memory(plan, room)
@@ -121,8 +118,8 @@ def _gpu_share(placement: Placement) -> dict[str, float]:
     return {"GPU": math.floor(1e4 / sharers) / 1e4}
 
 
-def _bundles() -> list[Resources] | None:
-    """In a Ray Tune trial, all that its actors may use: each bundle but the trial's own."""
+def _trial_resources() -> list[Resources] | None:
+    """In a Ray Tune trial, what its actors may use: each placement-group bundle but the first."""
     group = ray.util.get_current_placement_group()
     if group and ray.get_runtime_context().should_capture_child_tasks_in_placement_group:
         return list(group.bundle_specs[1:])
@@ -130,12 +127,13 @@ def _bundles() -> list[Resources] | None:
 
 
 def _offers() -> list[Resources]:
-    bundles = _bundles()
-    return [node["Resources"] for node in live_nodes().values()] if bundles is None else bundles
+    trial = _trial_resources()
+    return [node["Resources"] for node in live_nodes().values()] if trial is None else trial
 
 
 def _growth() -> Growth:
-    return growth() if _bundles() is None else Growth.NEVER
+    is_fixed = _trial_resources() is not None or internals.is_head()
+    return Growth.NEVER if is_fixed else liveness.bounded(internals.growth)
 
 
 def _fitting(needs: Resources, offer: Resources) -> int:

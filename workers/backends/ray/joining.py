@@ -16,7 +16,7 @@ from workers.backends.ray import internals
 CONNECT_SECONDS = 10
 _REJECTED = "InvalidAuthToken|Unauthenticated|AuthenticationError"
 _HTTP2_SETTINGS = b"\4"  # the kind of frame that each side begins with
-_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _HTTP2_SETTINGS + bytes(5)
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _HTTP2_SETTINGS + bytes(5)
 
 
 @contextmanager
@@ -46,7 +46,7 @@ def _require_listening(address: str) -> None:
         with socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS) as head:
             # Ray would try for most of a minute with whatever listens there.
             if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
-                head.sendall(_HTTP2_GREETING)
+                head.sendall(_HTTP2_PREFACE)
                 if head.recv(4, socket.MSG_WAITALL)[3:] != _HTTP2_SETTINGS:
                     raise OSError("something else listens there")
     except OSError as error:
@@ -85,7 +85,7 @@ def require_same_cluster(address: str | None) -> None:
 
 
 def _resolved(address: str) -> tuple[str, str]:
-    """The host's number and the port, with all of this machine's numbers as one."""
+    """The IP address and the port. All of this machine's addresses count as one."""
     host, _, port = address.rpartition(":")
     with suppress(OSError):
         host = socket.gethostbyname(host)

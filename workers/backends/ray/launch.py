@@ -1,4 +1,4 @@
-"""From a plan to a fleet on Ray."""
+"""From a plan to a `RayBackend`."""
 
 import os
 import sys
@@ -17,11 +17,6 @@ from workers.driver.plan import Plan
 from workers.system.packages import refuse_shadows
 from workers.worker import arithmetic
 
-# Between nodes, a frame inside its call costs less CPU than one that two raylets hand on.
-_WITHIN_CALLS = {
-    "RAY_max_direct_call_object_size": str(32 << 20),
-    "RAY_task_rpc_inlined_bytes_limit": str(64 << 20),
-}
 _SLOWEST_PUT = 10e6  # bytes a second
 
 
@@ -30,12 +25,12 @@ def prepare_on_ray(plan: Plan, placement: Placement) -> AbstractContextManager[B
     if is_private(placement.address):
         load_device(placement.device)
         require_memory(plan, {"this machine": (available_memory(), plan.layout.shards)})
-    crate = partial(pickling.crate, across_nodes=not is_started_here(placement.address))
+    pack = partial(pickling.crate, across_nodes=not is_started_here(placement.address))
     try:
-        crates = crate(plan), crate(plan.server_config)
+        payloads = pack(plan), pack(plan.server_config)
     except Exception as error:
         raise pickling.unpicklable(plan.job, error) from None
-    return _launch(plan, placement, *crates)
+    return _launch(plan, placement, *payloads)
 
 
 @contextmanager
@@ -59,23 +54,24 @@ def _launch(
             shipped = stack.enter_context(shipping.shipped_code())
             runtime_env = {
                 "py_modules": [*shipped, *inherited],
-                "env_vars": _WITHIN_CALLS | arithmetic.ACTOR_VARIABLES,
+                "env_vars": internals.INLINE_FRAMES | arithmetic.ACTOR_VARIABLES,
             }
             search_path = []
-        briefing = ActorConfig(
+        actor_config = ActorConfig(
             placement.device,
             plan.layout.nbytes * (1 + placement.least) if placement.transport == "auto" else None,
             search_path,
             {name: value for name, value in os.environ.items() if name.startswith("CUPY_")},
         )
-        kit = SpawnConfig(briefing, _put(for_workers), _put(for_servers), runtime_env)
+        config = SpawnConfig(actor_config, _put(for_workers), _put(for_servers), runtime_env)
         del for_workers, for_servers  # which may hold contiguous copies of the data
-        with RayBackend(plan, placement, kit) as backend:
+        with RayBackend(plan, placement, config) as backend:
             yield backend
 
 
-def _put(crate: pickling.Payload) -> Any:
+def _put(payload: pickling.Payload) -> Any:
     import ray
 
-    size = len(crate.pickled) + sum(array.nbytes for array in crate.arrays)
-    return liveness.bounded(partial(ray.put, crate), liveness.ANSWER_SECONDS + size / _SLOWEST_PUT)
+    size = len(payload.pickled) + sum(array.nbytes for array in payload.arrays)
+    seconds = liveness.ANSWER_SECONDS + size / _SLOWEST_PUT
+    return liveness.bounded(partial(ray.put, payload), seconds)

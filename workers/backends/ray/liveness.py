@@ -13,6 +13,9 @@ T = TypeVar("T")
 failure: str | None = None
 """Why the Ray in use is known to be lost. Whoever watches it sets this; a new session clears it."""
 
+is_ray_worker = False
+"""Such a process needs no deadlines: Ray monitors it. And a task's context is per thread."""
+
 unfinished: set[futures.Future[Any]] = set()
 """The threads that may yet call into Ray, whether or not anyone still waits for them."""
 
@@ -24,12 +27,8 @@ def check() -> None:
 
 def bounded(call: Callable[[], T], seconds: float | None = None) -> T:
     """The result of a call into Ray, or a `ConnectionError` if Ray is lost or does not answer."""
-    import ray
-
     check()
-    if ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
-        return call()  # Ray watches over its own workers, and a task's context is per thread
-    return result_of(in_thread(call), seconds)
+    return call() if is_ray_worker else result_of(in_thread(call), seconds)
 
 
 def in_thread(call: Callable[[], T], then: Callable[[], object] | None = None) -> futures.Future[T]:
@@ -55,7 +54,7 @@ def in_thread(call: Callable[[], T], then: Callable[[], object] | None = None) -
 
 def result_of(future: futures.Future[T], seconds: float | None = None) -> T:
     seconds = seconds or ANSWER_SECONDS
-    # Counted in rounds, as time in which this process itself stood still is no fault of Ray's.
+    # Counted in rounds, so that time in which this process was suspended does not count.
     for _ in range(round(seconds / _CHECK_SECONDS)):
         if futures.wait([future], _CHECK_SECONDS).done:
             if future.exception():

@@ -13,10 +13,10 @@ from functools import reduce
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
-State: TypeAlias = dict[str, dict[tuple[str, ...], bytes | None]]
+ModuleGlobals: TypeAlias = dict[str, dict[tuple[str, ...], bytes | None]]
 """By module, and by the names that lead to each value: its pickle.
 
-That is empty for what belongs to its node, and None for what cannot be sent.
+The pickle is empty for a node-local value, such as a path, and None for one that cannot be sent.
 """
 Dumps: TypeAlias = Callable[[Any], bytes]
 
@@ -24,8 +24,11 @@ _IMPORTS = "IMPORT_NAME", "IMPORT_FROM"
 _DEEPEST = 2
 
 
-class Reach:
-    """Which of the user's modules the values shown to `note` lead to."""
+class ReachableModules:
+    """Finds the user's modules that the values passed to `note` refer to.
+
+    State: the modules not reached so far, and those reached whose globals are yet to be pickled.
+    """
 
     def __init__(self, modules: Mapping[str, ModuleType]) -> None:
         self._unreached = dict(modules)
@@ -44,9 +47,9 @@ class Reach:
         elif isinstance(wrapped := getattr(value, "__dict__", {}).get("__wrapped__"), FunctionType):
             self.note(wrapped)
 
-    def state(self, dumps: Dumps) -> State:
-        """`dumps` shows what it pickles to `note`, so one module leads to the next."""
-        state: State = {}
+    def state(self, dumps: Dumps) -> ModuleGlobals:
+        """`dumps` passes what it pickles to `note`, so one module leads to the next."""
+        state: ModuleGlobals = {}
         while self._unvisited:
             module = self._unvisited.pop()
             state[module.__name__] = dict(_pickles(module, dumps))
@@ -57,7 +60,7 @@ class Reach:
             self._unvisited.append(module)
 
     def _note_imports(self, code: CodeType) -> None:
-        """Of `import config` inside a function."""
+        """Follow an `import config` inside a function."""
         if not self._last_names.isdisjoint(name.rpartition(".")[2] for name in code.co_names):
             steps = dis.get_instructions(code)
             imported = {s.argval.rpartition(".")[2] for s in steps if s.opname in _IMPORTS}
@@ -68,7 +71,7 @@ class Reach:
                 self._note_imports(inner)
 
 
-def restore(state: State, dumps: Dumps) -> None:
+def restore(state: ModuleGlobals, dumps: Dumps) -> None:
     """Import those modules, and set what differs from the driver's. The rest keeps its identity."""
     modules = {}
     for name in state:
@@ -95,7 +98,7 @@ def _differs(own: bytes | None, pickled: bytes, dumps: Dumps) -> bool:
 
 
 def _assign(module: ModuleType, path: tuple[str, ...], value: Any) -> None:
-    owner = reduce(lambda holder, name: _parts(holder)[name], path[:-1], module)
+    owner = reduce(lambda holder, name: _attributes(holder)[name], path[:-1], module)
     if isinstance(owner, dict):
         owner[path[-1]] = value
     else:
@@ -107,7 +110,7 @@ def _pickles(
 ) -> Iterator[tuple[tuple[str, ...], bytes | None]]:
     """Goes into the module's own classes, and into what cannot be pickled whole."""
     home = getattr(holder, "__module__", None) if path else holder.__name__
-    for name, value in list(_parts(holder).items()):
+    for name, value in list(_attributes(holder).items()):
         is_special = not isinstance(name, str) or name.startswith(("__", "@"))
         if is_special and not isinstance(value, FunctionType):
             continue
@@ -123,5 +126,5 @@ def _pickles(
             yield from _pickles(value, dumps, (*path, name))
 
 
-def _parts(holder: Any) -> Mapping[Any, Any]:
+def _attributes(holder: Any) -> Mapping[Any, Any]:
     return holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})

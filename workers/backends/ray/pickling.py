@@ -1,4 +1,4 @@
-"""A job's objects on their way to its actors."""
+"""Pickling a job's objects for its actors."""
 
 import functools
 import io
@@ -29,11 +29,11 @@ _registry_lock = threading.Lock()  # cloudpickle has one list of the modules tha
 
 
 class Payload(NamedTuple):
-    """A pickle whose arrays lie beside it, so that a node's actors share one read-only copy."""
+    """A pickle whose arrays are out of band, so that a node's actors share one read-only copy."""
 
     pickled: bytes
     arrays: list[np.ndarray]
-    modules: module_state.State
+    modules: module_state.ModuleGlobals
     across_nodes: bool
 
     def open(self) -> Any:
@@ -46,7 +46,7 @@ class Payload(NamedTuple):
 def crate(value: Any, *, across_nodes: bool = False) -> Payload:
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     with _by_value(lambda module: not is_importable(module)) as importable:
-        reach = module_state.Reach(importable)
+        reach = module_state.ReachableModules(importable)
         _Pickler(stream, reach.note, across_nodes, buffers.append).dump(value)
         modules = reach.state(
             functools.partial(_pickle_global, across_nodes=across_nodes, note=reach.note)
@@ -62,26 +62,26 @@ def copied(value: T) -> T:
     """
     classes: list[type] = []
 
-    class Pickler(_Pickler):
+    class CopyPickler(_Pickler):
         def persistent_id(self, each: object) -> int | None:
             if not isinstance(each, type):
                 return None
             classes.append(each)
             return len(classes) - 1
 
-    class Unpickler(pickle.Unpickler):
+    class CopyUnpickler(pickle.Unpickler):
         def persistent_load(self, place: int) -> type:
             return classes[place]
 
     with suppress(Exception), _by_value(lambda _: True):
-        Pickler(stream := io.BytesIO(), lambda _: None).dump(value)
-        value = Unpickler(io.BytesIO(stream.getvalue())).load()
+        CopyPickler(stream := io.BytesIO(), lambda _: None).dump(value)
+        value = CopyUnpickler(io.BytesIO(stream.getvalue())).load()
     return value
 
 
 @contextmanager
 def _by_value(is_chosen: Callable[[ModuleType], bool]) -> Iterator[dict[str, ModuleType]]:
-    """Has the chosen ones of the user's modules pickled by value. Gives those that go by name."""
+    """Pickle the chosen user modules by value. Yields the others, which go by name."""
     with _registry_lock, ExitStack() as registered:
         by_name = {}
         for module in user_modules():
@@ -115,9 +115,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         stream: Any,
         note: Note,
         across_nodes: bool = False,
-        beside: Callable[[pickle.PickleBuffer], None] | None = None,
+        on_buffer: Callable[[pickle.PickleBuffer], None] | None = None,
     ) -> None:
-        super().__init__(stream, protocol=5, buffer_callback=beside)
+        super().__init__(stream, protocol=5, buffer_callback=on_buffer)
         self._note, self._across_nodes = note, across_nodes
 
     def reducer_override(self, value: Any) -> Any:
@@ -156,22 +156,21 @@ class _LimitedStream(io.BytesIO):
         return super().write(data)
 
 
-class _NodesOwnError(Exception):
-    pass
+class _NodeLocalError(Exception):
+    """The value holds an absolute path, as from `__file__`. Each node keeps its own."""
 
 
 class _GlobalPickler(_Pickler):
     def persistent_id(self, value: object) -> None:
-        """An absolute path, as from `__file__`, may hold on one node only: each keeps its own."""
         is_path = self._across_nodes and isinstance(value, str | PurePath) and os.path.isabs(value)
         if is_path and not str(value).endswith(".py"):  # which every function's code names
-            raise _NodesOwnError
+            raise _NodeLocalError
 
 
 def _pickle_global(value: Any, across_nodes: bool, note: Note = lambda _: None) -> bytes:
     stream = _LimitedStream()
     try:
         _GlobalPickler(stream, note, across_nodes).dump(value)
-    except _NodesOwnError:
+    except _NodeLocalError:
         return b""
     return stream.getvalue()

@@ -1,8 +1,6 @@
-"""A Ray of the run's own: on loopback, with its own token, watched, and gone without a trace."""
+"""A private Ray: on loopback, with its own token, monitored, and leaving nothing behind."""
 
 import os
-import re
-import secrets
 import shutil
 import signal
 import subprocess
@@ -20,26 +18,8 @@ from workers.backends.ray import internals, janitor, liveness
 from workers.worker import arithmetic
 
 _WATCH_SECONDS = 0.25
-_CLEAR_UP_SECONDS = 10.0
+_CLEANUP_SECONDS = 10.0
 _DAEMONS = {internals.GCS: "GCS", internals.RAYLET: "raylet"}
-_ACTOR = re.compile(r"^ray::(?!\w+Agent)|(default|setup)_worker\.py")
-_ERROR = re.compile(r"^\[\S+ \S+ [ECF] \d+ \d+\] (.*)", re.MULTILINE)
-
-_VARIABLES = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address, and every socket's, is loopback
-    "RAY_ENABLE_AUTO_CONNECT": "0",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_process_group_cleanup_enabled": "0",  # actors stay in the group that the janitor kills
-    "RAY_worker_niceness": "0",
-    **arithmetic.ACTOR_VARIABLES,
-}
-_CONFIGURATION = {
-    "max_direct_call_object_size": 4 << 20,  # the object store costs more than it saves, below this
-    "enable_metrics_collection": False,
-    "task_events_report_interval_ms": 0,
-    "gcs_rpc_server_reconnect_timeout_s": 1_000_000,  # after which Ray would end this process
-}
 
 current: "PrivateRay | None" = None
 
@@ -50,19 +30,9 @@ def private_ray(cpus: int | None) -> Iterator[None]:
     internals.require_names()
     current = own = PrivateRay()
     try:
-        token = own.folder / "token"  # the folder is readable by this user alone
-        token.write_text(secrets.token_hex(32))
         search_path = os.pathsep.join(map(os.path.abspath, sys.path))
-        init = partial(
-            internals.private_init,
-            token_path=str(token),
-            group=own.group,
-            variables=_VARIABLES | {"PYTHONPATH": search_path},
-            on_start=own.watch,
-            num_cpus=cpus,
-            _temp_dir=str(own.folder),
-            _system_config=dict(_CONFIGURATION),
-        )
+        variables = arithmetic.ACTOR_VARIABLES | {"PYTHONPATH": search_path}
+        init = partial(internals.private_init, own.folder, own.group, variables, own.watch, cpus)
         with internals.connection(init):
             yield
     finally:
@@ -73,7 +43,8 @@ def private_ray(cpus: int | None) -> Iterator[None]:
 class PrivateRay:
     """The folder and the process group of a private Ray, and a thread that watches its daemons.
 
-    A daemon's death is reported through `liveness`.
+    State: the janitor's process, and `_children`, Ray's processes by kind. A daemon's death is
+    reported through `liveness`.
     """
 
     def __init__(self) -> None:
@@ -105,7 +76,7 @@ class PrivateRay:
         found = []
         for process in self._descendants():
             with suppress(psutil.Error):
-                if _ACTOR.search(" ".join(process.cmdline())):
+                if internals.ACTOR_COMMAND.search(" ".join(process.cmdline())):
                     found.append(process)
         return found
 
@@ -121,7 +92,7 @@ class PrivateRay:
                 process.kill()
         for child in *self._children.values(), self._janitor:
             with suppress(subprocess.TimeoutExpired):
-                child.communicate(timeout=_CLEAR_UP_SECONDS)
+                child.communicate(timeout=_CLEANUP_SECONDS)
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _descendants(self) -> list[psutil.Process]:
@@ -131,19 +102,14 @@ class PrivateRay:
                 return list(psutil.Process(raylet.pid).children(recursive=True))
         return []
 
-    def _last_words(self, kind: str) -> str:
-        """Its logs go with the folder, so the last error in them is passed on."""
-        logs = self.folder.glob(f"session_latest/logs/{kind}.*")
-        errors = [line for log in logs for line in _ERROR.findall(log.read_text(errors="replace"))]
-        return f"exited ({errors[-1][:300].strip()})" if errors else "exited"
-
     def _watch(self) -> None:
         while not self._is_over.wait(_WATCH_SECONDS):
             for kind, name in _DAEMONS.items():
                 if (daemon := self._children.get(kind)) and (status := daemon.poll()) is not None:
-                    how = (
-                        f"was killed by signal {-status}" if status < 0 else self._last_words(kind)
-                    )
+                    how = f"was killed by signal {-status}" if status < 0 else "exited"
+                    # Its logs are deleted with the folder, so their last error is passed on.
+                    if status >= 0 and (errors := internals.logged_errors(self.folder, kind)):
+                        how += f" ({errors[-1][:300].strip()})"
                     liveness.failure = f"Ray's {name} {how}, and the run cannot go on without it."
                     return
 
@@ -152,3 +118,9 @@ def is_stopped(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return bool(process.status() == psutil.STATUS_STOPPED)
     return False
+
+
+def kill_if_stopped(process: psutil.Process) -> None:
+    with suppress(psutil.Error):
+        if is_stopped(process):
+            process.kill()

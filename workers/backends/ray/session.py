@@ -43,7 +43,7 @@ def _opened(address: str | None, cpus: int | None) -> Iterator[None]:
         from workers.backends.ray import internals, joining, private
 
     internals.require_usable()
-    liveness.failure = None
+    liveness.failure, liveness.is_ray_worker = None, internals.is_worker()
     with internals.no_auto_start():
         if _is_initialised():
             yield

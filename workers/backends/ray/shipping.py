@@ -1,6 +1,5 @@
 """Getting Tapefleet's code and the user's to the nodes of a cluster, as packages."""
 
-import hashlib
 import importlib.machinery
 import io
 import os
@@ -25,21 +24,15 @@ _RESOURCE_BYTES = 1 << 20  # a larger file in a package is data, which is not sh
 def shipped_code() -> Iterator[list[str]]:
     """The addresses of Tapefleet's code and the user's, good for any node that joins meanwhile.
 
-    They go apart, so that an edit to a job does not cost the nodes their compiled kernels.
+    They are separate archives, so that the nodes keep their compiled kernels when a job is edited.
     """
-    from ray._private.runtime_env import packaging
+    from workers.backends.ray.internals import pin_package  # which imports Ray
 
     ours = [_top(sys.modules[name]) for name in OUR_PACKAGES]
-    packages = {
-        f"gcs://_ray_pkg_{hashlib.sha256(archive).hexdigest()[:16]}.zip": archive
-        for archive in (_archive(tops) for tops in (ours, list(_user_code())) if tops)
-    }
+    archives = [_archive(tops) for tops in (ours, list(_user_code())) if tops]
 
-    def renew() -> None:
-        for uri, archive in packages.items():
-            packaging.pin_runtime_env_uri(uri, expiration_s=_LEASE_SECONDS)
-            if not packaging.package_exists(uri):
-                packaging.upload_package_to_gcs(uri, archive)
+    def renew() -> list[str]:
+        return [pin_package(archive, _LEASE_SECONDS) for archive in archives]
 
     def keep_renewing() -> None:
         while not is_over.wait(_LEASE_SECONDS / 4):
@@ -47,10 +40,10 @@ def shipped_code() -> Iterator[list[str]]:
                 renew()
 
     is_over = threading.Event()
-    liveness.bounded(renew)
+    addresses = liveness.bounded(renew)
     threading.Thread(target=keep_renewing, name="shipping", daemon=True).start()
     try:
-        yield list(packages)
+        yield addresses
     finally:
         is_over.set()
 

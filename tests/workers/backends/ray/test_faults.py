@@ -9,7 +9,7 @@ import pytest
 
 from parameter_server import LocalSGD, compression
 from scripts import chaos
-from scripts.chaos import Blow
+from scripts.chaos import Fault
 from tests.workers.jobs import FreezingOnArrival, loss, small_job
 from workers import train
 from workers.driver import watchdog
@@ -45,15 +45,15 @@ def causes(result):
 
 
 @pytest.mark.parametrize(
-    ("transport", "blows"),
+    ("transport", "faults"),
     [
-        ("auto", [Blow("worker", signal.SIGKILL), Blow("server", signal.SIGSTOP)]),
-        ("ray", [Blow("server", signal.SIGKILL), Blow("worker", signal.SIGSTOP)]),
-        pytest.param("auto", chaos.BLOWS, marks=pytest.mark.timeout(900)),
+        ("auto", [Fault("worker", signal.SIGKILL), Fault("server", signal.SIGSTOP)]),
+        ("ray", [Fault("server", signal.SIGKILL), Fault("worker", signal.SIGSTOP)]),
+        pytest.param("auto", chaos.FAULTS, marks=pytest.mark.timeout(900)),
     ],
 )
-def test_chaos_ends_with_the_clean_fingerprint(transport, blows):
-    assert [fault.blow for fault in chaos.disturb(transport, blows, seed=1)] == blows
+def test_chaos_ends_with_the_clean_fingerprint(transport, faults):
+    assert [each.fault for each in chaos.disturb(transport, faults, seed=1)] == faults
 
 
 def test_a_worker_that_is_stopped_in_mid_step_and_wakes_later_changes_nothing(tmp_path):

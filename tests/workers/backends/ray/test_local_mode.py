@@ -137,7 +137,9 @@ def test_it_keeps_to_loopback_and_ctrl_c_saves_and_leaves_nothing(tmp_path):
             assert raylet.environ()["RAY_AUTH_MODE"] == "token"
             shared = {each.path for process in processes for each in process.memory_maps()}
             shared = {path for path in shared if path.startswith("/dev/shm/")}
-            assert any(path.startswith("/dev/shm/#") for path in shared)  # the lane's
+            assert any(
+                path.startswith("/dev/shm/#") for path in shared
+            )  # the shared-memory channel's
             assert not any(map(os.path.exists, shared))  # with no name, it ends with its processes
 
             os.killpg(run.driver.pid, signal.SIGINT)

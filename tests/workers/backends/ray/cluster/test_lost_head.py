@@ -19,9 +19,9 @@ SCRIPT = """
 import os, pathlib, sys, time
 from tests.workers.jobs import FreezingOnArrival, small_job
 from workers import train
-from workers.backends.ray import crew, liveness
+from workers.backends.ray import actor_pool, liveness
 
-liveness.ANSWER_SECONDS, crew._START_SECONDS = 20, 15
+liveness.ANSWER_SECONDS, actor_pool._START_SECONDS = 20, 15
 pid, number, steps = map(int, sys.argv[1:4])
 
 def on_step(row):
@@ -31,7 +31,7 @@ def on_step(row):
 job = small_job(steps=steps, validate_every=10**6)
 if "freeze" in sys.argv:
     job.loss = FreezingOnArrival(pathlib.Path("frozen").resolve())
-if "dawdle" in sys.argv:
+if "slow" in sys.argv:
     class Slow:
         def __call__(self, batch, rng):
             return batch
@@ -101,7 +101,7 @@ def test_an_actor_that_freezes_as_it_starts_is_replaced(head, tmp_path):
 
 
 def test_an_actor_that_is_slow_to_start_is_not(head, tmp_path):
-    ended = run(head, tmp_path, None, 0, 30, "dawdle")
+    ended = run(head, tmp_path, None, 0, 30, "slow")
     assert ended.returncode == 0, ended.stderr
     assert (tmp_path / "starts").read_text() == "started "
 
