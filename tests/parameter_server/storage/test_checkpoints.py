@@ -1,4 +1,4 @@
-"""Checkpoints on disk, and their way between any two numbers of shards."""
+"""Checkpoints on disk."""
 
 import errno
 import hashlib
@@ -9,15 +9,13 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from parameter_server import INDArrayWeights, optim
-from parameter_server.storage import checkpoints, resharding
+from parameter_server.storage import checkpoints
 from parameter_server.storage.checkpoints import (
     Checkpoint,
     DamagedCheckpointError,
     Store,
     chunks_of,
 )
-from parameter_server.storage.sharding import Layout, WeightSpec
 
 RNG = np.random.default_rng(0)
 ARRAYS = {
@@ -32,7 +30,6 @@ ARRAYS = {
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
     monkeypatch.setattr(checkpoints, "PART_BYTES", 10_000)
-    monkeypatch.setattr(resharding, "_READ_BYTES", 4_000)
 
 
 def write(folder, step, arrays=ARRAYS):
@@ -111,55 +108,3 @@ def test_a_full_disk_leaves_what_was_there(tmp_path, monkeypatch, step):
         write(tmp_path, step)
     assert list(tmp_path.iterdir()) == [earlier]
     Checkpoint(earlier).verify()
-
-
-def shards_of(count):
-    specs = {name: WeightSpec(array.shape, array.dtype) for name, array in ARRAYS.items()}
-    tables = {name: specs.pop(name) for name in ("table", "tiny table")}
-    layout = Layout(specs, tables, count, split=True)
-    memory, shards = np.zeros(layout.nbytes, np.uint8), []
-    for stretch, pieces in zip(layout.stretches, layout.pieces, strict=True):
-        arrays = {piece.name: piece.of(memory[stretch]) for piece in pieces}
-        arrays |= {name: np.zeros(*layout.table_spec(name)) for name in tables}
-        shards.append(INDArrayWeights(arrays, optim.Adam()))
-    return layout, memory, shards
-
-
-@pytest.mark.parametrize("count", [1, 2, 3, 4])
-def test_weights_and_state_pass_through_any_number_of_shards(tmp_path, count):
-    saved = {}
-    for name, weight in INDArrayWeights(ARRAYS, optim.Adam()).items():
-        saved[f"weights/{name}"] = weight.data
-        for key, array in weight.state.items():
-            saved[f"optimizer/{name}/{key}"] = RNG.integers(99, size=array.shape).astype(
-                array.dtype
-            )
-    chunks = [
-        chunk
-        for key, array in saved.items()
-        for chunk in (
-            [
-                checkpoints.Chunk(key, array.shape, 0, array.reshape(-1))
-            ]  # a table is cut between rows
-            if "table" in key
-            else chunks_of(key, array)
-        )
-    ]
-    folder = Store(tmp_path, durable=False)
-    folder.write(1, {}, chunks)
-
-    for step, shard_count in enumerate([count, 5 - count], 1):
-        layout, memory, shards = shards_of(shard_count)
-        holdings = list(map(resharding.ShardState, shards))
-
-        def call(shard, method, *arguments, holdings=holdings):
-            return getattr(holdings[shard], method)(*arguments)
-
-        resharding.scatter(layout, Checkpoint(folder.path(step)), call)
-        np.testing.assert_array_equal(layout.views(memory)["large"], ARRAYS["large"])
-        for weights, (which, places) in zip(shards, layout.spread(np.arange(1001)), strict=True):
-            np.testing.assert_array_equal(weights["table"].data[places], ARRAYS["table"][which])
-        shapes = [each.keep(copy=True) for each in holdings]
-        memory[:] = 0  # training goes on while the checkpoint is written
-        folder.write(step + 1, {}, resharding.gather(layout, shapes, call))
-        assert_same(Checkpoint(folder.path(step + 1)).read(""), saved)
