@@ -40,6 +40,7 @@ class Routine(Generic[Parameters, Result]):
     version is registered; `dtype`; and `least_size`.
     """
 
+    __slots__ = "__dict__", "cpu", "cuda", "dtype", "plain"  # quicker to read, at every call
     least_size = 1 << 14  # below it, a compiled loop saves too little to import Numba for
 
     def __init__(self, plain: Callable[Parameters, Result]) -> None:
