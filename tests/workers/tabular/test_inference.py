@@ -1,56 +1,13 @@
-import csv
-import io
-import json
-import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from safetensors.numpy import load_file, save_file
-from sklearn.datasets import load_digits
+from safetensors.numpy import load_file
 from sklearn.metrics import r2_score, root_mean_squared_error
-from typer.main import get_command
-from typer.testing import CliRunner
 
 import workers
-from workers.cli import app
-from workers.inference import export
-from workers.inference.predictions import write_csv
-
-JOB_FILE = """
-import numpy as np
-from parameter_server import optim
-from tapes import nn
-from workers import Job
-
-def job():
-    x = np.linspace(-1, 1, 16, dtype=np.float32).reshape(-1, 1)
-    return Job(
-        model=nn.Linear(1, 1),
-        loss=lambda model, batch: nn.mse_loss(model(batch["x"]), batch["y"]),
-        predict=lambda model, batch: {"prediction": model(batch["x"])[:, 0]},
-        optimizer=optim.SGD(0.5), train={"x": x, "y": 3 * x + 1}, batch_size=16, steps=40,
-    )
-"""
-
-
-def tapefleet(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
-def trained(source, run, *flags):
-    assert tapefleet("train", source, "--workers", 0, "--run-dir", run, *flags).exit_code == 0
-    return run
-
-
-def predicted(*arguments):
-    return pd.read_csv(io.StringIO(tapefleet("predict", *arguments, "--output", "-").stdout))
-
-
-def scored(*arguments):
-    return json.loads(tapefleet("evaluate", *arguments, "--json").stdout)["metrics"]
+from tests.workers.inference.commands import predicted, scored, tapefleet, trained
 
 
 @pytest.fixture(scope="module")
@@ -191,15 +148,6 @@ def test_ids_keep_every_bit_as_categories_and_as_classes(tmp_path, first, gap_in
     assert scored(run, new)["accuracy"] > 0.95
 
 
-def test_a_job_passes_ids_and_their_gaps_on_to_its_predictions(tmp_path):
-    passing = JOB_FILE.replace('model(batch["x"])[:, 0]', 'batch["id"], "x": batch["x"]')
-    (tmp_path / "line.py").write_text(passing)
-    (tmp_path / "new.csv").write_text(f"id,x\n{2**55 + 1},1\n,7\n{2**55 + 2},3\n")
-    run = trained(tmp_path / "line.py", tmp_path / "run")
-    lines = tapefleet("predict", run, tmp_path / "new.csv").stdout.splitlines()
-    assert lines[1:] == [f"{2**55 + 1},1", ",7", f"{2**55 + 2},3"]
-
-
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("gap", [np.nan, pd.NA])
 def test_a_gap_in_a_list_of_strings_is_no_category(save, tmp_path, gap):
@@ -209,88 +157,10 @@ def test_a_gap_in_a_list_of_strings_is_no_category(save, tmp_path, gap):
     assert found["prediction"].tolist() == ["a", "c"]
 
 
-@pytest.mark.parametrize("command", ["predict", "evaluate"])
-def test_the_advice_of_a_readers_message_can_be_followed(tmp_path, command):
-    (tmp_path / "line.py").write_text(JOB_FILE)
-    run, data = trained(tmp_path / "line.py", tmp_path / "run"), tmp_path / "new.parquet"
-    pd.DataFrame({"x": [[1.0], [2.0]], "y": [[4.0], [7.0]], "tags": [[1], []]}).to_parquet(data)
-    with pytest.raises(ValueError, match="--ignore 'tags'"):
-        tapefleet(command, run, data)
-    assert tapefleet(command, run, data, "--ignore", "tags").exit_code == 0
-    sources = Path(workers.__file__).with_name("data").rglob("*.py")
-    advised = {flag for path in sources for flag in re.findall(r" (--[a-z-]+)", path.read_text())}
-    flags = {flag for option in get_command(app).commands[command].params for flag in option.opts}
-    assert advised <= flags
-
-
-def test_a_job_file_finds_its_columns_in_any_case_and_hears_of_gaps(tmp_path):
-    (tmp_path / "line.py").write_text(JOB_FILE.replace('batch["x"]', 'batch["x"].reshape(-1, 1)'))
-    (tmp_path / "new.csv").write_text("X ;n\n2;1\n;2\n")
-    done = tapefleet(
-        "predict", trained(tmp_path / "line.py", tmp_path / "run"), tmp_path / "new.csv"
-    )
-    assert float(done.stdout.split()[1]) == pytest.approx(7, 1e-3)
-    assert "'X' has no value in 1 row(s), from line 3" in done.stderr
-
-
 @pytest.mark.parametrize(("name", "load"), [("w.npz", np.load), ("w.safetensors", load_file)])
 def test_export(runs, tmp_path, name, load):
     tapefleet("export", runs / "plan", "--output", tmp_path / name)
     np.testing.assert_equal(dict(load(tmp_path / name)), dict(workers.load(runs / "plan").weights))
-
-
-def test_a_large_weight_is_exported_in_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "_VALUES_AT_ONCE", 10)
-    weights = {"table": np.arange(33, dtype=np.float32).reshape(11, 3), "count": np.array(4)}
-    save_file(weights, tmp_path / "w.safetensors")
-    with (tmp_path / "w.npz").open("wb") as stream:
-        export.write_npz(tmp_path / "w.safetensors", stream)
-    np.testing.assert_equal(dict(np.load(tmp_path / "w.npz")), weights)
-
-
-def test_a_job_file_predicts_after_it_has_moved(tmp_path):
-    (tmp_path / "line.py").write_text(JOB_FILE)
-    run = trained(tmp_path / "line.py", tmp_path / "run")
-    moved = (tmp_path / "line.py").rename(tmp_path / "moved.py")
-    np.savez(data := tmp_path / "new.npz", x=np.array([[2], [-4]], np.float32))
-    np.testing.assert_allclose(predicted(run, data, "--job", moved).prediction, [7, -11], 1e-3)
-    with pytest.raises(ValueError, match="asked for 'y'"):
-        scored(run, data, "--job", moved)
-
-
-def test_what_a_job_prints_stays_out_of_the_output(tmp_path):
-    chatty = JOB_FILE.replace("batch: ", "batch: print('called') or ") + "print('loaded')"
-    (tmp_path / "line.py").write_text(chatty)
-    run, x = trained(tmp_path / "line.py", tmp_path / "run"), np.array([[2], [-4]], np.float32)
-    np.savez(data := tmp_path / "new.npz", x=x, y=3 * x + 1)
-    np.testing.assert_allclose(predicted(run, data).prediction, [7, -11], 1e-3)
-    assert scored(run, data)["loss"] < 1e-3
-
-
-def test_the_digits(tmp_path, save):
-    run = trained("digits", tmp_path / "run")
-    held_out = load_digits(as_frame=True).frame[::5]
-    accuracy = np.mean(predicted(run, save(held_out)).prediction == held_out.target.to_numpy())
-    assert accuracy >= 0.95
-    assert scored(run)["accuracy"] == pytest.approx(accuracy)
-    assert scored(run, save(held_out))["accuracy"] == pytest.approx(accuracy)
-
-
-def test_no_text_becomes_a_formula():
-    texts = {"=1+1": "'=1+1", "@a": "'@a", " -a": "' -a", "\tb": "'\tb", "a;=b": "a;'=b"}
-    texts |= {harmless: harmless for harmless in ("-1", "+", "a-b")}
-    write_csv([{"=name": np.array(list(texts))}], stream := io.StringIO())
-    written = [row[0] for row in csv.reader(io.StringIO(stream.getvalue()))]
-    assert written == ["'=name", *texts.values()]
-
-
-def test_predictions_that_hold_nan_are_counted_in_a_warning(tmp_path, caplog):
-    (job := tmp_path / "job.py").write_text(JOB_FILE)
-    np.savez(tmp_path / "new.npz", x=np.array([[1], [np.nan], [2]], np.float32))
-    trained(job, tmp_path / "run")
-    result = tapefleet("predict", tmp_path / "run", tmp_path / "new.npz", "--output", "-")
-    assert result.stdout.splitlines()[2] == "nan"
-    assert "1 of 3 predictions hold NaN" in caplog.text + result.stderr
 
 
 def test_predict_reports_empty_rows_and_far_values(tmp_path):
@@ -303,13 +173,3 @@ def test_predict_reports_empty_rows_and_far_values(tmp_path):
     assert "1 empty row(s) are skipped, from line 3" in result.stderr
     assert "'a' is over 8 deviations from its training mean in 1 of" in result.stderr
     assert "'b'" not in result.stderr
-
-
-def test_a_jobs_relative_paths_hold_from_another_folder(tmp_path, monkeypatch):
-    (tmp_path / "job.py").write_text(JOB_FILE.replace("3 * x + 1", "np.load('slope.npy') * x"))
-    np.save(tmp_path / "slope.npy", np.float32(2))
-    monkeypatch.chdir(tmp_path)
-    trained("job.py", "run")
-    monkeypatch.chdir(tmp_path / "run")
-    assert tapefleet("resume", ".", "--set", "steps=50").exit_code == 0
-    assert workers.load(".").model.weight.data.item() == pytest.approx(2, abs=1e-3)
