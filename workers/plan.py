@@ -15,6 +15,7 @@ from tapes import nn
 from tapes.nn.buffers import fold_statistics
 from workers.data.datasets import as_dataset
 from workers.data.sampling import BatchSampler
+from workers.data.source import DataSource
 from workers.job import Job
 
 _BYTES_PER_SHARD = 4 << 20  # below this, a second shard costs more in messages than it saves
@@ -37,7 +38,7 @@ class Plan:
         self.job.validation = None if job.validation is None else as_dataset(job.validation)
         self.slots = slots
         self.first_loss: float | None = None
-        self.batches = BatchSampler(self.job, slots)
+        self.batches: DataSource = BatchSampler(self.job, slots)
         self.steps = int(job.steps or (job.epochs or 0) * self.batches.steps_per_epoch)
         self.validate_every = job.validate_every or self.batches.steps_per_epoch
 

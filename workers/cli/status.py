@@ -13,10 +13,7 @@ def status(run: options.Run, as_json: options.Json = False) -> None:
     from workers.runs.history import check_history
 
     directory = RunDirectory(run)
-    settings = directory.settings()
-    info = directory.current_status()
-    if "result" in settings and info["state"] in ("finished", "stopped"):
-        info["result"] = settings["result"]
+    settings, info = directory.settings(), directory.current_status()
     info["checkpoints"] = sorted(directory.checkpoints.steps())
     check_history(directory, max([info.get("result", {}).get("steps", 0), *info["checkpoints"]]))
     typer.echo(to_json(info) if as_json else "\n".join(_lines(info, "simulated" in settings)))

@@ -55,7 +55,7 @@ def train(
     placement = where.arguments()
     flags = options.given(table) | options.given(reading)
     with forgiving_streams():
-        source = source_of(what, flags) | {"settings": split_settings(settings or [])}
+        source = _source_of(what, flags) | {"settings": split_settings(settings or [])}
     with nullcontext(run_dir) if run_dir else _new_directory(what) as path:
         _run(source, placement, controls, path, resume=resume, as_json=as_json)
 
@@ -69,7 +69,7 @@ def resume(
     controls: options.ControlFlags,
     where: options.PlacementFlags,
 ) -> None:
-    """Go on with a run from its last checkpoint. --set epochs=N makes it longer."""
+    """Resume a run from its last checkpoint. --set epochs=N makes it longer."""
     from workers.runs.directory import RunDirectory
     from workers.runs.settings import overridden, split_settings
     from workers.runs.sources import stored_source
@@ -102,8 +102,8 @@ def _new_directory(what: str) -> Iterator[Path]:
                 path.parent.rmdir()
 
 
-def source_of(what: str, table: dict[str, Any]) -> "Source":
-    """`table` holds the flags for training on a table, of those that were given."""
+def _source_of(what: str, table: dict[str, Any]) -> "Source":
+    """`table` holds the given flags for training on a table."""
     from workers.runs.sources import file_source
 
     path = Path(os.path.expanduser(what))

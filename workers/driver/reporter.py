@@ -123,7 +123,6 @@ class Reporter:
 
     def write_status(self, state: str, **more: Any) -> None:
         self._status, self._written_at = state, time.monotonic()
-        is_live = state in LIVE_STATES
         self._run.write_status(
             {
                 "state": state,
@@ -131,7 +130,7 @@ class Reporter:
                 "steps": self._plan.steps,
                 "loss": self._loss,
                 "seconds": self.seconds,
-                **(self._backend.processes() if is_live else NO_PROCESSES),
+                **(self._backend.processes() if state in LIVE_STATES else NO_PROCESSES),
                 "recoveries": self._recoveries,
                 **more,
             }

@@ -113,7 +113,7 @@ def _supervise(
     run: RunDirectory,
     settings: dict[str, Any],
 ) -> None:
-    """Start the backend, train, and write the result first, so a hung shutdown costs no weights."""
+    """The result is written before the backend is closed, so a hung shutdown costs no weights."""
     writer = ResultWriter(run, plan, settings)
     selector = CheckpointSelector(run, plan, writer)
     start, checkpoint = selector.start()

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from workers.backends.placement import Placement
+from workers.backends.ray.session import ray_session
 from workers.backends.simulated import Conditions
 from workers.driver.run import Launcher, run_job
 from workers.driver.supervisor import Controls
@@ -102,8 +103,6 @@ class Sweep:
                     continue
                 self._print(heading)
                 if not has_ray and not self._is_simulated and self._launcher(trial, seed=0).workers:
-                    from workers.backends.ray.session import ray_session
-
                     has_ray = True
                     ray.enter_context(ray_session(self._arguments.get("address")))
                 outcomes[place] = self._run_trial(trial, run, slots)
@@ -136,8 +135,7 @@ class Sweep:
         return self._arguments | {name: trial.values[name] for name in self._launcher_keys}
 
     def _controls(self, trial: Trial) -> Controls:
-        arguments = self._arguments_of(trial)
-        return Controls(**{name: arguments[name] for name in _CONTROLS & arguments.keys()})
+        return Controls(**{k: v for k, v in self._arguments_of(trial).items() if k in _CONTROLS})
 
     def _launcher(self, trial: Trial, seed: int) -> Launcher:
         where = {k: v for k, v in self._arguments_of(trial).items() if k not in _CONTROLS}

@@ -12,6 +12,8 @@ from uuid import UUID
 
 import numpy as np
 
+from workers.data.mapped import owners
+
 _BLOCK_BYTES = 1 << 20
 _EXACT = {str, bytes, int, float, bool, type(None)}
 
@@ -29,9 +31,7 @@ def checksum(array: np.ndarray, so_far: int = 0) -> int:
 
 def is_mapped(array: Any) -> bool:
     """Whether reading all of it would load a file."""
-    while not (array is None or isinstance(array, mmap.mmap)):
-        array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
-    return array is not None
+    return any(isinstance(each, mmap.mmap) for each in owners(array))
 
 
 def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:

@@ -133,16 +133,19 @@ class RunDirectory:
         return {} if is_damaged else status
 
     def current_status(self) -> dict[str, Any]:
-        """The status to show: from run.json if status.json is lost, `killed` if the driver is."""
-        settings = self.settings()
+        """The status to show: from run.json if status.json is lost, `killed` if the driver is.
+
+        Once the run has ended, it has the `result` too.
+        """
+        settings, stored = self.settings(), self.status()
         result = settings.get("result", {})
         known = {"state": "starting", "step": result.get("steps", 0), "steps": settings["steps"]}
-        status = self.status() or known | NO_PROCESSES
-        if status["state"] not in LIVE_STATES or self.is_in_use:
-            return status
-        if result and not self.status():
-            return status | {"state": state_after(result["stop_reason"])}
-        return status | NO_PROCESSES | {"state": "killed"}
+        status = stored or known | NO_PROCESSES
+        if status["state"] in LIVE_STATES and not self.is_in_use:
+            state = state_after(result["stop_reason"]) if result and not stored else "killed"
+            status |= NO_PROCESSES | {"state": state}
+        has_ended = result and status["state"] in ("finished", "stopped")
+        return status | {"result": result} if has_ended else status
 
     def write_status(self, status: dict[str, Any]) -> None:
         # With an indent, `json` would leave cycles for the garbage collector every second.

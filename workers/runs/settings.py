@@ -91,9 +91,8 @@ def make_job(function: Callable[..., Job], values: Mapping[str, Any]) -> Job:
             f"{unknown[0]!r} is neither a parameter of job() ({', '.join(sorted(named)) or 'none'})"
             f" nor a field of Job.{f' Did you mean {close[0]!r}?' if close else ''}"
         )
-    if needed := [
-        p.name for p in parameters if p.name in named - values.keys() and p.default is p.empty
-    ]:
+    required = (p.name for p in parameters if p.name in named and p.default is p.empty)
+    if needed := [name for name in required if name not in values]:
         raise ValueError(f"job() has no default for {needed[0]}: give --set {needed[0]}=VALUE.")
     changes = {name: v for name, v in values.items() if name in job_fields and name not in named}
     job = function(**{name: v for name, v in values.items() if name not in changes})

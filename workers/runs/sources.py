@@ -1,7 +1,6 @@
 """Where a job comes from, in a form that run.json keeps: a file, a table, or `digits`."""
 
 import contextlib
-import hashlib
 import importlib.util
 import logging
 import os
@@ -17,6 +16,7 @@ from workers import digits
 from workers.job import Job
 from workers.runs.directory import RunDirectory
 from workers.runs.settings import make_job, parse_value
+from workers.runs.weights_file import fingerprint_of
 from workers.system.packages import refuse_shadows
 
 Source: TypeAlias = dict[str, Any]
@@ -31,7 +31,7 @@ def file_source(path: Path) -> Source:
         raise FileNotFoundError(
             f"There is no job file {path}. If a run's job file has moved, name it with --job FILE."
         )
-    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    digest = fingerprint_of(path)
     return {"kind": "file", "path": str(path.resolve()), "sha256": digest, "folder": os.getcwd()}
 
 
@@ -47,7 +47,7 @@ def job_function(source: Source) -> Callable[..., Job]:
 
 def build(source: Source) -> Job:
     values = {name: parse_value(text) for name, text in source.get("settings", {}).items()}
-    folder = source.get("folder", "")  # from which the job's relative paths start
+    folder = source.get("folder", "")  # the job's relative paths start here
     with contextlib.chdir(folder) if os.path.isdir(folder) else contextlib.nullcontext():
         return make_job(job_function(source), values)
 
@@ -62,10 +62,9 @@ def stored_source(run_dir: str | os.PathLike[str], job_file: Path | None = None)
             "Name a file with a job() function by --job FILE, or call load(run_dir, job)."
         )
     if source["kind"] == "file":
-        current = source | {"sha256": file_source(Path(source["path"]))["sha256"]}
-        if current != source:
+        was, source["sha256"] = source.get("sha256"), file_source(Path(source["path"]))["sha256"]
+        if was != source["sha256"]:
             logger.warning("%s has changed since the run began.", source["path"])
-        return current
     return source
 
 

@@ -5,6 +5,7 @@ import json
 import math
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -45,11 +46,9 @@ def write_weights(path: Path, checkpoint: Checkpoint, keys: Mapping[str, str]) -
 
 def fingerprint_of(path: Path) -> str | None:
     """None if there is no such file."""
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except FileNotFoundError:
-        return None
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
 
 
 def map_weights(path: Path, mode: Literal["c", "r"] = "c") -> dict[str, np.ndarray]:

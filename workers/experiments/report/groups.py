@@ -92,8 +92,7 @@ def read_runs(paths: Iterable[str | os.PathLike[str]]) -> list[RunRecord]:
 
 def _read(directory: RunDirectory, name: str) -> RunRecord:
     settings, status = directory.settings(), directory.current_status()
-    has_result = status["state"] in ("finished", "stopped") and "result" in settings
-    steps = max(status["step"], settings["result"]["steps"]) if has_result else None
+    steps = max(status["step"], status["result"]["steps"]) if "result" in status else None
     return RunRecord(name, settings, status, read_history(directory, steps))
 
 

@@ -136,10 +136,9 @@ def _recoveries(groups: list[Group]) -> _Markup:
 
 
 def _run_row(run: RunRecord, colour: str, metrics: list[str]) -> list[object]:
-    result, state = run.settings.get("result", {}), run.status["state"]
+    result, state = run.status.get("result"), run.status["state"]
     validations = [row["validation"] for row in run.history if "validation" in row]
-    has_result = result and state in ("finished", "stopped")
-    scores = result["metrics"] if has_result else validations[-1] if validations else {}
+    scores = result["metrics"] if result else validations[-1] if validations else {}
     return [
         _key(run.name, colour),
         ": ".join(filter(None, [state, run.status.get("error")])),
@@ -147,5 +146,5 @@ def _run_row(run: RunRecord, colour: str, metrics: list[str]) -> list[object]:
         *("" if scores.get(name) is None else f"{scores[name]:.4g}" for name in metrics),
         _duration(run.history[-1]["seconds"] if run.history else None, run.is_simulated),
         f"{sum(row['bytes_pushed'] for row in run.history):,}",
-        _tag("code", result["fingerprint"][:12], title=result["fingerprint"]) if has_result else "",
+        _tag("code", result["fingerprint"][:12], title=result["fingerprint"]) if result else "",
     ]
