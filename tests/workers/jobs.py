@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
+import tapes
 from parameter_server import INDArrayWeights, optim
 from tapes import nn, value_and_grad
 from workers import Job, simulate, train
@@ -108,3 +109,24 @@ def train_serially(job):
         weights.apply({name: delta for name, delta in deltas.items() if delta.any()}, 1, step)
         losses.append(float(value))
     return arrays, losses
+
+
+class Walker(nn.Module):
+    def __init__(self):
+        self.place = tapes.Weight(np.zeros(()))
+
+
+def walk(scores, best):
+    """The weight counts the steps, and the validation after step n scores `scores[n]`."""
+    return Job(
+        model=Walker(),
+        loss=lambda model, batch: -model.place,
+        metrics=lambda model, batch: {"score": [0, *scores][round(float(model.place.data))]},
+        optimizer=optim.SGD(1.0),
+        train={"x": np.zeros(4)},
+        validation={"x": np.zeros(4)},
+        batch_size=4,
+        micro_batches=4,
+        steps=len(scores),
+        best=best,
+    )

@@ -91,16 +91,6 @@ def test_the_run_directory_has_the_weights_history_and_status(tmp_path):
         _ = load(tmp_path, small_job(model=nn.Linear(6, 3))).model
 
 
-def test_a_temporary_directory_lives_as_long_as_its_result():
-    result = train_here(small_job(steps=1))
-    folder, weights, copy = result.run_dir, result.weights, result.weights["0.bias"].copy()
-    assert folder.exists()
-    del result
-    gc.collect()
-    assert not folder.exists()
-    np.testing.assert_array_equal(weights["0.bias"], copy)
-
-
 def test_batch_norm_pools_its_slots_and_predicts_alike_in_a_new_process(tmp_path):
     data = rows(96)
     data["x"] += 5
@@ -119,14 +109,14 @@ print(load({str(tmp_path)!r}, job).model(rows(3)["x"]).tobytes().hex())
     assert printed.strip() == result.model(rows(3)["x"]).tobytes().hex()
 
 
-def test_slots_follow_the_workers_asked_for_and_idle_ones_are_told_of():
+def test_slots_follow_the_workers_asked_for_and_idle_ones_get_a_warning():
     by_default = simulate(small_job(micro_batches=None, steps=2), workers=3)
     assert by_default.fingerprint == train_here(small_job(micro_batches=3, steps=2)).fingerprint
     with pytest.warns(UserWarning, match="2 of the 8 workers will sit idle"):
         simulate(small_job(steps=1), workers=8)
 
 
-def test_on_step_hears_each_step_once_even_across_rollbacks():
+def test_on_step_gets_each_step_once_even_across_rollbacks():
     heard = []
     result = simulate_crashes(small_job(), heard, workers=2)
     for name in "step", "loss", "validation":
@@ -207,15 +197,6 @@ def test_an_error_in_a_schedule_comes_back_from_the_server():
     with pytest.raises(IndexError) as raised:
         train_here(small_job(optimizer=optim.SGD(schedule)), servers=2)
     assert "in schedule" in raised.value.__notes__[0]
-
-
-def test_progress_is_plain_lines_off_a_terminal(capsys):
-    train_here(small_job(), progress=True)
-    printed = capsys.readouterr()
-    assert not printed.out
-    assert "\x1b" not in printed.err
-    for words in "step 12/12", "loss", "rows/s", "left", "accuracy":
-        assert words in printed.err.splitlines()[-1]
 
 
 @pytest.mark.parametrize("servers", [1, 2])

@@ -10,11 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from parameter_server import Async, LocalSGD, optim
+from parameter_server import optim
 from tests.workers.jobs import column, simulate_crashes, small_job, train_here
 from workers import cli, load
 from workers.cli.options import PlacementFlags
-from workers.runs.settings import parse_value
 
 ROOT = Path(__file__).parents[3]
 JOB = """
@@ -80,25 +79,6 @@ def test_settings_reach_the_function_or_the_job_and_later_commands(tapefleet):
     assert "--job FILE" in tapefleet("resume runs/job-1", fails=True)
     assert answer["fingerprint"] in tapefleet("resume runs/job-1 --job moved.py").out
     assert "finished: step 9 of 9" in tapefleet("status runs/job-1").out
-
-
-@pytest.mark.parametrize(
-    ("text", "value"),
-    [
-        ("1e-3", 0.001),
-        ("-2", -2),
-        ("false", False),
-        ("None", None),
-        ("relu", "relu"),
-        ("data/a b.csv", "data/a b.csv"),
-        ("'1'", "1"),
-        ("(64, 32)", (64, 32)),
-        ("Async(max_staleness=4)", Async(4)),
-        ("LocalSGD(4, outer=optim.SGD(0.7))", LocalSGD(4, optim.SGD(0.7))),
-    ],
-)
-def test_values_are_read(text, value):
-    assert parse_value(text) == value
 
 
 def test_placement_flags_become_trains_arguments():

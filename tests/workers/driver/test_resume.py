@@ -14,6 +14,7 @@ import pytest
 from parameter_server import LocalSGD, compression, optim
 from tapes import nn
 from tests.workers.jobs import column, rows, small_job, train_here
+from tests.workers.runs.files import snapshot
 from workers import Best, load, simulate
 from workers.data.shuffling import shuffled
 
@@ -24,11 +25,6 @@ def assert_same_run(result, expected):
         assert column(result, name) == column(expected, name)
     assert result.metrics == expected.metrics
     assert column(result, "seconds") == sorted(column(result, "seconds"))
-
-
-def snapshot(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
-    return {path: path.read_bytes() for path in files}
 
 
 @pytest.fixture(scope="module")
@@ -247,8 +243,3 @@ def test_a_run_directory_can_be_moved_and_its_weights_written_again(halfway, tmp
     with pytest.raises(ValueError, match="damaged"):
         load(moved)
     assert train_here(small_job(steps=5), run_dir=moved, resume=True).fingerprint == fingerprint
-
-
-def test_rollbacks_without_progress_end_in_an_error():
-    with pytest.raises(RuntimeError, match=r"went back to step 0 .* no further.*server-0 died"):
-        simulate(small_job(), workers=2, server_failures=0.9)

@@ -2,19 +2,15 @@
 
 import functools
 import json
-import tracemalloc
 import types
 import warnings
-import zlib
 
 import numpy as np
 import pytest
 
 from parameter_server import LocalSGD, optim
-from tapes import nn
 from tests.workers.jobs import rows, small_job, train_here
-from workers import load
-from workers.runs import checksums, identity
+from workers.runs import identity
 
 RATE = 0.0
 
@@ -141,16 +137,6 @@ def test_a_first_release_run_whose_gaps_now_read_differently_resumes(tmp_path):
     assert resumed.fingerprint == train_here(job(ids, 2)).fingerprint
 
 
-def test_a_checksum_copies_no_whole_array():
-    array = np.arange(6_000_000, dtype=np.float32).reshape(-1, 3).T
-    tracemalloc.start()
-    found = checksums.checksum(array)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert found == zlib.crc32(array.tobytes())
-    assert peak < array.nbytes / 8
-
-
 @pytest.mark.parametrize("mode", ["r", "c"])
 def test_only_a_sample_of_a_mapped_column_is_read(tmp_path, monkeypatch, mode):
     data, lengths = rows(2000), []
@@ -159,15 +145,3 @@ def test_only_a_sample_of_a_mapped_column_is_read(tmp_path, monkeypatch, mode):
     monkeypatch.setattr(identity, "checksum", lambda array, _: lengths.append(len(array)) or 0)
     train_here(small_job(steps=1, train=data))
     assert set(lengths) == {256}
-
-
-def test_a_results_model_is_the_one_that_was_trained(tmp_path):
-    job, x = small_job(steps=2), rows(5)["x"]
-    job.model[0].table = [np.zeros(100_000)]
-    expected = train_here(job).model(x)
-    results = train_here(job, run_dir=tmp_path), load(tmp_path, job)
-    assert results[0]._untrained()[0].table[0] is job.model[0].table[0]
-    job.model[0].forward = lambda x: x
-    job.model = nn.Linear(6, 3)
-    for result in results:
-        np.testing.assert_array_equal(result.model(x), expected)

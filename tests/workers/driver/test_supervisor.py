@@ -1,4 +1,4 @@
-"""Metrics over every row, when they are taken, and `Best`."""
+"""Metrics over every row, when they are taken, `Best`, and the limit on rollbacks."""
 
 import shutil
 from dataclasses import replace
@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import tapes
-from parameter_server import LocalSGD, Sync, optim
+from parameter_server import LocalSGD, Sync
 from parameter_server.storage.checkpoints import Checkpoint, Store
 from tapes import nn
-from tests.workers.jobs import column, loss, rows, small_job, train_here
-from workers import Best, Job, simulate
+from tests.workers.jobs import column, loss, rows, small_job, train_here, walk
+from workers import Best, simulate
 
 
 def auc(labels, scores):
@@ -51,27 +51,6 @@ def test_validation_runs_when_asked_and_at_the_end_and_changes_no_weight(every, 
     assert result.metrics == result.history[-1]["validation"]
     without = train_here(small_job(steps=7, validation=None))
     assert (without.fingerprint, without.metrics) == (result.fingerprint, {})
-
-
-class Walker(nn.Module):
-    def __init__(self):
-        self.place = tapes.Weight(np.zeros(()))
-
-
-def walk(scores, best):
-    """The weight counts the steps, and the validation after step n scores `scores[n]`."""
-    return Job(
-        model=Walker(),
-        loss=lambda model, batch: -model.place,
-        metrics=lambda model, batch: {"score": [0, *scores][round(float(model.place.data))]},
-        optimizer=optim.SGD(1.0),
-        train={"x": np.zeros(4)},
-        validation={"x": np.zeros(4)},
-        batch_size=4,
-        micro_batches=4,
-        steps=len(scores),
-        best=best,
-    )
 
 
 @pytest.mark.parametrize(
@@ -148,3 +127,8 @@ def test_best_warns_once_of_a_metric_that_is_nan():
 def test_best_warns_of_keeping_the_lowest_accuracy():
     with pytest.warns(UserWarning, match="lowest accuracy"):
         train_here(small_job(best=Best("accuracy"), steps=1))
+
+
+def test_rollbacks_without_progress_end_in_an_error():
+    with pytest.raises(RuntimeError, match=r"went back to step 0 .* no further.*server-0 died"):
+        simulate(small_job(), workers=2, server_failures=0.9)

@@ -1,5 +1,9 @@
 """A finished run has finite weights, and no other checkpoint displaces a finite one."""
 
+import itertools
+import json
+import sys
+
 import numpy as np
 import pytest
 
@@ -121,3 +125,34 @@ def test_best_still_gives_the_weights_from_before_an_overflow(tmp_path, caplog):
     assert "'place' is not finite" in caplog.text
     assert first.weights["place"] == pytest.approx(-1e37)
     assert train_here(job, run_dir=tmp_path, resume=True).summary() == first.summary()
+
+
+class Many(nn.Module):
+    def __init__(self, count):
+        self.parts = [Weight(np.ones(2, np.float32)) for _ in range(count)]
+
+
+def test_saving_and_resuming_many_weights_takes_calls_in_proportion(tmp_path, monkeypatch):
+    def calls(count):
+        job = Job(
+            model=Many(count),
+            loss=lambda model, batch: model.parts[0].sum(),
+            optimizer=optim.Adam(),
+            train={"x": np.zeros(1)},
+            batch_size=1,
+            steps=1,
+        )
+        events = itertools.count()
+        sys.setprofile(lambda *_: next(events))
+        try:
+            for job.steps in 1, 2:
+                train_here(job, run_dir=tmp_path / str(count), resume=True)
+        finally:
+            sys.setprofile(None)
+        return next(events)
+
+    headers, loads = [], json.loads
+    calls(1)
+    monkeypatch.setattr(json, "loads", lambda text: headers.append(text) or loads(text))
+    assert calls(160) < 4 * calls(40)
+    assert sum("weights/parts.0@0" in str(text) for text in headers) == 2 * 3

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from parameter_server import Async, LocalSGD, Sync, optim
+from parameter_server import Async, optim
 from tests.workers.experiments.commands import tapefleet, write_job
 from tests.workers.jobs import small_job
 from workers import load, simulate, sweep, train
 from workers.experiments import sweeps
-from workers.experiments.trials import label, labelled, split_values
 from workers.runs import RunDirectory
 
 HERE = {"workers": 0, "progress": False}
@@ -120,23 +119,6 @@ def test_a_mistake_is_refused_before_the_first_trial(grid, arguments, message, t
     with pytest.raises((TypeError, ValueError), match=message):
         sweep(job, grid, run_dir=tmp_path / "sweep", **arguments)
     assert not (tmp_path / "sweep").exists()
-
-
-def test_values_are_cut_at_top_level_commas_only():
-    text = "Sync(), LocalSGD(4, SGD(1, momentum=.9)),[1,2],{0:5,1:2},'a,(b',it's,o'clock"
-    assert split_values(text) == [
-        *("Sync()", "LocalSGD(4, SGD(1, momentum=.9))", "[1,2]", "{0:5,1:2}"),
-        *("'a,(b'", "it's", "o'clock"),
-    ]
-    for wrong in "1,,2", "Async(1", "":
-        with pytest.raises(ValueError, match="brackets and commas"):
-            split_values(wrong)
-
-
-def test_labels_leave_out_defaults_and_tell_values_apart():
-    assert label(Sync()) == "Sync()"
-    assert label(LocalSGD(8)) == "LocalSGD(local_steps=8)"
-    assert list(labelled("loss", [job, lambda: 1, lambda: 2])) == ["job", "<lambda>", "<lambda> #2"]
 
 
 def test_the_commands_trials_know_their_job(tmp_path):

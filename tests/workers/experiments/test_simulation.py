@@ -1,5 +1,6 @@
 """Modes and compressors against independent answers, and through faults."""
 
+import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import pytest
 import tapes
 from parameter_server import Async, LocalSGD, Sync, optim
 from parameter_server.compression import Half, LowRank, TopK
+from parameter_server.protocol.server import Server
 from tapes import nn
 from tests.workers.jobs import small_job
 from workers import Job, simulate, train
@@ -230,3 +232,31 @@ def test_a_simulation_repeats_with_its_seed():
     first, again, other = (simulate(job, workers=3, seed=seed, jitter=1) for seed in (1, 1, 2))
     assert first.history == again.history
     assert first.fingerprint == again.fingerprint != other.fingerprint
+
+
+PUSHES = 512
+
+
+@pytest.mark.parametrize("mode", [Sync(), Async()], ids=repr)
+def test_a_push_costs_the_server_as_much_among_256_workers_as_among_16(mode, monkeypatch):
+    """The cost is counted in calls, which unlike seconds are the same on every machine."""
+    step, calls = Server.step, []
+
+    def count(frame, event, argument):
+        calls[-1] += event in ("call", "c_call")
+
+    def counted(*arguments):
+        sys.setprofile(count)
+        try:
+            return step(*arguments)
+        finally:
+            sys.setprofile(None)
+
+    simulate(regression(mode=mode), workers=3)  # whatever is compiled or imported once
+    monkeypatch.setattr(Server, "step", counted)
+    for workers in 16, 256:
+        calls.append(0)
+        rows = {name: column.repeat(8, axis=0) for name, column in regression().train.items()}
+        sizes = {"batch_size": workers, "micro_batches": workers, "steps": PUSHES // workers}
+        simulate(regression(mode=mode, train=rows, epochs=None, **sizes), workers=workers)
+    assert PUSHES < calls[1] < 1.2 * calls[0]
