@@ -28,9 +28,9 @@ from tapes import nn, value_and_grad
 from workers import Best, Job, Result, train
 from workers.backends.simulated import Conditions, SimulatedBackend
 from workers.data.sampling import BatchSampler
-from workers.driver.plan import Plan
 from workers.driver.run import Launcher, run_job
 from workers.driver.supervisor import Controls
+from workers.plan import Plan
 
 ROWS, BATCH_SIZE, SLOTS, STEPS = 15, 6, 3, 5  # an epoch's last batch is short
 MOST_CRASHES = 3  # in one driver's life; more of them in one place rightly end a run
@@ -98,11 +98,11 @@ class DriverCrash(BaseException):
     pass
 
 
-class WatchedFleet(SimulatedBackend):
+class CheckedBackend(SimulatedBackend):
     """Kills its driver too, and checks the frames that go by."""
 
     def __init__(self, plan: Plan, workers: int, conditions: Conditions, life: float) -> None:
-        """The driver dies at its call of the fleet number `life`."""
+        """The driver dies after `life` calls to the backend."""
         super().__init__(plan, workers, conditions, most_crashes=MOST_CRASHES)
         self._life = life
         self._commands: dict[tuple[int, int], Any] = {}
@@ -123,13 +123,13 @@ class WatchedFleet(SimulatedBackend):
         if self._life < 0:
             raise DriverCrash
 
-    def _post(self, address: str, frame: Frame) -> None:
+    def _transmit(self, address: str, frame: Frame) -> None:
         for message in frame.messages:
             if isinstance(message, Lease):
                 self._works[frame.generation, message.update] = message.work
             elif isinstance(message, Command):
                 self._check(frame.generation, *message)
-        super()._post(address, frame)
+        super()._transmit(address, frame)
 
     def _check(self, generation: int, number: int, action: Any) -> None:
         first = self._commands.setdefault((generation, number), action)
@@ -140,18 +140,18 @@ class WatchedFleet(SimulatedBackend):
             assert len(self._applied[generation, work]) == 1, f"{work} is applied twice"
 
 
-def _cluster(dice: random.Random, is_last: bool) -> Launcher:
+def _cluster(rng: random.Random, is_last: bool) -> Launcher:
     def sometimes(most: float) -> float:
-        return dice.choice([0, most * dice.random()])
+        return rng.choice([0, most * rng.random()])
 
-    workers, servers = dice.randint(1, 5), dice.randint(1, 4)
+    workers, servers = rng.randint(1, 5), rng.randint(1, 4)
     conditions = Conditions(
-        seed=dice.getrandbits(32),
-        slot_seconds=dice.choice([0.01, 0.1, 0.5]),
-        jitter=dice.random(),
-        latency=dice.choice([1e-4, 0.02]),
-        restart_seconds=dice.choice([0.01, 2.0]),
-        stragglers={0: dice.choice([1, 1, 8])},
+        seed=rng.getrandbits(32),
+        slot_seconds=rng.choice([0.01, 0.1, 0.5]),
+        jitter=rng.random(),
+        latency=rng.choice([1e-4, 0.02]),
+        restart_seconds=rng.choice([0.01, 2.0]),
+        stragglers={0: rng.choice([1, 1, 8])},
         worker_failures=sometimes(0.15),
         server_failures=sometimes(0.02),
         freezes=sometimes(0.1),
@@ -159,23 +159,23 @@ def _cluster(dice: random.Random, is_last: bool) -> Launcher:
         repeats=sometimes(0.3),
         delays=sometimes(0.2),
     )
-    life = float("inf") if is_last else dice.expovariate(1 / 40)
+    life = float("inf") if is_last else rng.expovariate(1 / 40)
     return Launcher(
-        workers, servers, lambda plan: nullcontext(WatchedFleet(plan, workers, conditions, life))
+        workers, servers, lambda plan: nullcontext(CheckedBackend(plan, workers, conditions, life))
     )
 
 
 def run_schedule(seed: int) -> Result:
     """Raises if the schedule breaks an invariant or changes a bit."""
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     kind = KINDS[seed % len(KINDS)]
-    job, controls = make_job(kind), Controls(checkpoint_every=dice.choice([None, 2, 3]))
+    job, controls = make_job(kind), Controls(checkpoint_every=rng.choice([None, 2, 3]))
     in_memory = "/dev/shm" if Path("/dev/shm").is_dir() else None  # where syncing costs nothing
     with tempfile.TemporaryDirectory(dir=in_memory) as run_dir, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of idle workers, and of the NaN
-        for crashes_left in range(dice.choice([0, 0, 1, 2]), -1, -1):
+        for crashes_left in range(rng.choice([0, 0, 1, 2]), -1, -1):
             with suppress(DriverCrash):
-                launcher = _cluster(dice, is_last=not crashes_left)
+                launcher = _cluster(rng, is_last=not crashes_left)
                 result = run_job(job, launcher, controls, run_dir, resume=True)
         _check_result(kind, job, result)
     return result

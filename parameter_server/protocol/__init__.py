@@ -1,4 +1,4 @@
 """The training protocol, as state machines without I/O: frames in, messages out, time an argument.
 
-Start with `messages` for the words, then `leader` for the rules, then `shard`.
+Start with `messages` for the messages, then `leader` for the rules, then `shard`.
 """

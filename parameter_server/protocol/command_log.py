@@ -1,4 +1,4 @@
-"""The leader's commands to the shards, kept until every shard has heard them."""
+"""The leader's commands to the shards, kept until every shard has acknowledged them."""
 
 from collections import deque
 
@@ -12,41 +12,43 @@ from parameter_server.protocol.messages import (
 )
 
 
-class Log:
+class CommandLog:
+    """State: the unacknowledged commands, each shard's last ack, and when those last changed."""
+
     def __init__(self, shards: int, outbox: Outbox) -> None:
-        self.moved_at = 0.0
+        self.progress_at = 0.0
         self._addresses = [server_address(shard) for shard in range(shards)]
-        self._heard = [0] * shards
-        self._unheard: deque[Command] = deque()
+        self._acked = [0] * shards
+        self._unacked: deque[Command] = deque()
         self._written = 0
         self._outbox = outbox
 
     @property
-    def is_heard(self) -> bool:
-        return not self._unheard
+    def is_acked(self) -> bool:
+        return not self._unacked
 
     def append(self, action: Commit | Publish | Confirm, now: float) -> None:
-        if self.is_heard:
-            self.moved_at = now
+        if self.is_acked:
+            self.progress_at = now
         self._written += 1
-        self._unheard.append(command := Command(self._written, action))
+        self._unacked.append(command := Command(self._written, action))
         for address in self._addresses:
             self._outbox[address].append(command)
 
-    def hear(self, shard: int, number: int, now: float) -> None:
-        self._heard[shard] = max(self._heard[shard], number)
-        while self._unheard and self._unheard[0].number <= min(self._heard):
-            self._unheard.popleft()
-            self.moved_at = now
+    def acknowledge(self, shard: int, number: int, now: float) -> None:
+        self._acked[shard] = max(self._acked[shard], number)
+        while self._unacked and self._unacked[0].number <= min(self._acked):
+            self._unacked.popleft()
+            self.progress_at = now
 
     def confirm(self, now: float) -> None:
-        """Ask for an answer, when no vote is to come that would carry one."""
-        if self._unheard and not isinstance(self._unheard[-1].action, Confirm):
+        """Ask for an ack, when no vote is due that would carry one."""
+        if self._unacked and not isinstance(self._unacked[-1].action, Confirm):
             self.append(Confirm(), now)
 
-    def repeat(self, now: float) -> None:
-        """Send again what may have been lost, and ask for an answer."""
-        for address, heard in zip(self._addresses, self._heard, strict=True):
-            self._outbox[address].extend(each for each in self._unheard if each.number > heard)
+    def resend(self, now: float) -> None:
+        """Resend what may have been lost, and ask for an ack."""
+        for address, acked in zip(self._addresses, self._acked, strict=True):
+            self._outbox[address].extend(each for each in self._unacked if each.number > acked)
         self.append(Confirm(), now)
-        self.moved_at = now
+        self.progress_at = now

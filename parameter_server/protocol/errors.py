@@ -1,4 +1,4 @@
-"""Exceptions on their way from the process that raised them to the user."""
+"""Sending an exception from the process that raised it to the driver."""
 
 import contextlib
 import pickle

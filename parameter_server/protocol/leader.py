@@ -4,11 +4,11 @@ Invariants:
 
 - An update is committed once, and only when every slot has a result and every shard has voted, so
   a step is applied on every shard or on none. No shard writes before that.
-- Shards carry out one log in one order, so all pass through the same versions, and the weights
+- Shards execute one log in one order, so all pass through the same versions, and the weights
   published to a worker are those of one version.
 - A slot's first result counts. Whatever arrives for a closed update is dropped, errors included:
   that worker may have read the weights in mid-update.
-- Whatever goes missing (a frame, a worker, time), the cure is the same: lease the slot again.
+- Whatever goes missing (a frame, a worker, time), the remedy is to lease the slot again.
 - A pause is reported only when nothing is in flight, so a checkpoint needs no more than a step.
 """
 
@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from parameter_server.protocol import errors
-from parameter_server.protocol.command_log import Log
+from parameter_server.protocol.command_log import CommandLog
 from parameter_server.protocol.config import ServerConfig, Start
 from parameter_server.protocol.membership import Member, Membership
 from parameter_server.protocol.messages import (
@@ -38,27 +38,31 @@ from parameter_server.protocol.messages import (
     Vote,
     Work,
 )
-from parameter_server.protocol.scheduler import agenda_for
+from parameter_server.protocol.scheduler import scheduler_for
 from parameter_server.protocol.step_log import StepLog
 from parameter_server.protocol.update import Update, describe
 from parameter_server.storage.weights import rounds
 
 STRAGGLER_FACTOR = 2.5  # a lease this many times as old as usual is offered to idle workers
-STRAGGLER_SECONDS = 0.1  # but never a younger one: that is the scheduler's noise
+STRAGGLER_SECONDS = 0.1  # but never a younger one: the system's scheduling varies as much
 LOSS_SECONDS = 3.0  # how long a frame may take before it is presumed lost
 FATAL_DEATHS = 4
 
 
 class Leader:
+    """State: the scheduler, membership, step log and command log; the driver's newest control
+    message; the open updates; and the validation results or the failure to report.
+    """
+
     def __init__(self, config: ServerConfig, start: Start, outbox: Outbox) -> None:
         self.wake_at = 0.0
         self._config, self._outbox = config, outbox
         self._shards, self._rounds = config.layout.shards, rounds(config.optimizer)
-        self._agenda = agenda_for(config.mode, config.slots, start.step)
-        self._roster = Membership(start.owners)
-        self._ledger = StepLog(config, start)
-        self._log = Log(self._shards, outbox)
-        self._orders = Control(0, Task(0, start.step), False, [], start.step, None, 0.0, False)
+        self._scheduler = scheduler_for(config.mode, config.slots, start.step)
+        self._workers = Membership(start.owners)
+        self._steps = StepLog(config, start)
+        self._log = CommandLog(self._shards, outbox)
+        self._control = Control(0, Task(0, start.step), False, [], start.step, None, 0.0, False)
         self._until = self._reported = start.step
         self._now = self._origin = 0.0
 
@@ -81,71 +85,72 @@ class Leader:
             case Vote():
                 self._on_vote(message)
             case Ack():
-                self._log.hear(message.shard, message.heard, now)
+                self._log.acknowledge(message.shard, message.acked, now)
             case Control():
-                self._on_orders(message)
+                self._on_control(message)
             case Idle():
                 self._on_idle(sender)
             case Failed():
                 self._on_failed(message)
 
     def tick(self, now: float) -> None:
-        """Act on what is late."""
+        """Offer slow and lost slots again, and resend unacknowledged commands."""
         self._now = now
-        self.wake_at = now + min(max(self._roster.slot_seconds / 4, STRAGGLER_SECONDS / 2), 1.0)
-        for _, holding in self._roster.holdings():
-            update, expected = holding.update, self._roster.expected(holding)
-            if holding.is_doubled or not (self._roster.free and self._roster.can_move(update)):
+        self.wake_at = now + min(max(self._workers.slot_seconds / 4, STRAGGLER_SECONDS / 2), 1.0)
+        for _, lease in self._workers.leases():
+            update, expected = lease.update, self._workers.expected(lease)
+            if lease.has_backup or not (self._workers.free and self._workers.can_move(update)):
                 continue
             limit = LOSS_SECONDS * 10 if expected is None else STRAGGLER_FACTOR * expected
-            if now - holding.since > max(limit, STRAGGLER_SECONDS) * update.backoff:
-                holding.is_doubled = True
-                self._offer(update, update.missing(holding.slots))
+            if now - lease.since > max(limit, STRAGGLER_SECONDS) * update.backoff:
+                lease.has_backup = True
+                self._offer(update, update.missing(lease.slots))
         for update in self._updates.values():
-            is_unvoted = (
-                update.is_computed and not update.round and len(update.votes) < self._shards
-            )
-            if is_unvoted and now - update.moved_at > self._patience(update):
+            lacks_votes = not update.round and len(update.votes) < self._shards
+            is_unvoted = update.is_computed and lacks_votes
+            if is_unvoted and now - update.progress_at > self._timeout(update):
                 self._offer(update, update.work.slots)
-        if (self._applying or not self._log.is_heard) and now - self._log.moved_at > LOSS_SECONDS:
-            self._log.repeat(now)
+        if (
+            self._applying or not self._log.is_acked
+        ) and now - self._log.progress_at > LOSS_SECONDS:
+            self._log.resend(now)
 
     def act(self) -> None:
-        """Do whatever the messages so far allow."""
-        while not self._is_stopped and (work := self._agenda.choose(self._ready)):
+        """Commit, lease and report, as far as the messages so far allow."""
+        while not self._is_stopped and (work := self._scheduler.choose(self._ready)):
             self._commit(self._ready.pop(work))
         if not self._is_stopped:
             self._lease()
         if self._is_over:
             self._log.confirm(self._now)
-        orders = self._orders
-        is_news = self._paused < orders.task.number and self._log.is_heard and self._is_over
-        if is_news or (orders.window and self._ledger.step - self._reported >= orders.window / 2):
+        task, window = self._control.task, self._control.window
+        has_paused = self._paused < task.number and self._log.is_acked and self._is_over
+        if has_paused or (window and self._steps.step - self._reported >= window / 2):
             self._report()
 
-    # What the others say
+    # Incoming messages
 
-    def _on_orders(self, orders: Control) -> None:
-        if orders.serial <= self._orders.serial:
+    def _on_control(self, control: Control) -> None:
+        if control.serial <= self._control.serial:
             return
-        before, self._orders = self._orders, orders
+        before, self._control = self._control, control
         if not before.serial:
-            self._origin = self._now - orders.seconds
-        if orders.task.number > before.task.number:
-            self._until, self._results = orders.task.until, []
-            if orders.task.validation_slots:
-                self._open(Work(self._ledger.step, 0, 0, orders.task.validation_slots))
-        if orders.halt:
-            self._until = min(self._until, self._agenda.next_boundary)
-        if orders.workers != before.workers:
-            for member in self._roster.enrol(orders.workers):
+            self._origin = self._now - control.seconds
+        if control.task.number > before.task.number:
+            self._until, self._results = control.task.until, []
+            if control.task.validation_slots:
+                self._open(Work(self._steps.step, 0, 0, control.task.validation_slots))
+        if control.halt:
+            self._until = min(self._until, self._scheduler.next_boundary)
+        if control.workers != before.workers:
+            for member in self._workers.set_members(control.workers):
                 self._on_death(member)
-        self._ledger.forget(orders.heard)
-        if orders.wants_report:
+        self._steps.acknowledge(control.acked)
+        if control.wants_report:
             self._report()
 
     def _on_done(self, sender: str, done: Done) -> None:
-        self._ledger.bytes_pulled += done.bytes_pulled
+        self._steps.bytes_pulled += done.bytes_pulled
         update = self._updates.get(done.update)
         first = update.missing(list(done.results)) if update else []
         if update and first:
@@ -153,29 +158,29 @@ class Leader:
             update.finishers.update(dict.fromkeys(first, sender))
             update.unleased.difference_update(first)
             update.seconds.append(done.seconds)
-            update.moved_at = self._now
-        member = self._roster.members.get(sender)
-        if member and (holding := member.holding) and holding.ticket == done.ticket:
+            update.progress_at = self._now
+        member = self._workers.members.get(sender)
+        if member and (lease := member.lease) and lease.lease_id == done.lease_id:
             if first:
-                self._roster.clock(holding, self._now)
-            self._take_back(member)
+                self._workers.record_time(lease, self._now)
+            self._end_lease(member)
         if update:
             self._check(update)
 
     def _on_vote(self, vote: Vote) -> None:
-        self._log.hear(vote.shard, vote.heard, self._now)
-        pushed = self._ledger.bytes_pushed
+        self._log.acknowledge(vote.shard, vote.acked, self._now)
+        pushed = self._steps.bytes_pushed
         pushed[vote.shard] = max(pushed[vote.shard], vote.bytes_pushed)
         if (update := self._updates.get(vote.update)) and vote.round == update.round:
             update.votes[vote.shard] = vote
             self._check(update)
 
     def _on_idle(self, sender: str) -> None:
-        member = self._roster.members.get(sender)
-        holding = member.holding if member else None
-        if member and holding and self._now - holding.since > self._patience(holding.update):
+        member = self._workers.members.get(sender)
+        lease = member.lease if member else None
+        if member and lease and self._now - lease.since > self._timeout(lease.update):
             member.version = None
-            self._take_back(member)
+            self._end_lease(member)
 
     def _on_failed(self, failed: Failed) -> None:
         update = None if failed.update is None else self._updates.get(failed.update)
@@ -188,9 +193,9 @@ class Leader:
             if len(update.votes) < self._shards and not update.round:
                 slots = [slot for slot, by in update.finishers.items() if by == member.address]
                 self._offer(update, slots)
-        if member.holding:
-            update = member.holding.update
-            slots = update.missing(member.holding.slots)
+        if member.lease:
+            update = member.lease.update
+            slots = update.missing(member.lease.slots)
             update.deaths.update(slots)
             self._offer(update, slots)
             if fatal := [slot for slot in slots if update.deaths[slot] >= FATAL_DEATHS]:
@@ -206,8 +211,8 @@ class Leader:
 
     def _open(self, work: Work) -> Update:
         # Shards never hear of a validation, and expect no gaps in the numbers that they do see.
-        number = -self._orders.task.number if work.is_validation else next(self._numbers)
-        update = Update(number, work, self._agenda.version, self._now, set(work.slots))
+        number = -self._control.task.number if work.is_validation else next(self._numbers)
+        update = Update(number, work, self._scheduler.version, self._now, set(work.slots))
         self._updates[update.number] = self._offered[update.number] = update
         self._attempts.setdefault(work, []).append(update)
         return update
@@ -216,16 +221,16 @@ class Leader:
         if not update.is_closed and (new := set(slots) - update.unleased):
             update.unleased |= new
             update.retries += 1
-            update.moved_at = self._now
+            update.progress_at = self._now
             self._offered[update.number] = update
 
-    def _take_back(self, member: Member) -> None:
-        assert member.holding
-        self._offer(member.holding.update, member.holding.update.missing(member.holding.slots))
-        self._roster.release(member)
+    def _end_lease(self, member: Member) -> None:
+        assert member.lease
+        self._offer(member.lease.update, member.lease.update.missing(member.lease.slots))
+        self._workers.release(member)
 
     def _next_to_lease(self) -> Update | None:
-        version, window = self._agenda.version, self._orders.window
+        version, window = self._scheduler.version, self._control.window
         while self._offered:
             update = next(iter(self._offered.values()))
             if update.unleased and update.version == version:
@@ -235,38 +240,37 @@ class Leader:
                 update.unleased.clear()
                 again = self._open(update.work)
                 again.retries, again.deaths = update.retries, update.deaths
-        if window and len(self._ledger.rows) >= window:
+        if window and len(self._steps.rows) >= window:
             return None
-        work = self._agenda.start(self._until, len(self._roster.members))
+        work = self._scheduler.start(self._until, len(self._workers.members))
         return self._open(work) if work else None
 
     def _lease(self) -> None:
         outdated = []
-        while self._roster.free and (update := self._next_to_lease()):
-            if not (shares := self._roster.shares(update)):
+        while self._workers.free and (update := self._next_to_lease()):
+            if not (shares := self._workers.assign(update)):
                 break
             for member, slots in shares:
                 update.unleased.difference_update(slots)
-                holding = self._roster.grant(member, update, slots, self._now)
-                lease = Lease(
-                    holding.ticket,
+                message = Lease(
+                    self._workers.grant(member, update, slots, self._now).lease_id,
                     update.number,
                     update.work,
                     slots,
                     update.version,
-                    self._ledger.buffers,
-                    self._ledger.applied,
+                    self._steps.buffers,
+                    self._steps.applied,
                     [each.number for each in member.pushed_to],
                 )
-                self._outbox[member.address].append(lease)
+                self._outbox[member.address].append(message)
                 if member.version != update.version:
                     member.version = update.version
                     outdated.append(member.address)
         if outdated:
             self._log.append(Publish(outdated), self._now)
 
-    def _patience(self, update: Update) -> float:
-        return max(LOSS_SECONDS, 4 * self._roster.slot_seconds) * update.backoff
+    def _timeout(self, update: Update) -> float:
+        return max(LOSS_SECONDS, 4 * self._workers.slot_seconds) * update.backoff
 
     # Committing
 
@@ -296,9 +300,9 @@ class Leader:
             return
         self._applying = None
         self._log.append(Commit(update.number, norm, self._close(update.work)), self._now)
-        staleness = self._agenda.version - update.version
-        self._agenda.finish(update.work)
-        self._ledger.book(update, staleness, self._now - self._origin, skipped=norm is None)
+        staleness = self._scheduler.version - update.version
+        self._scheduler.finish(update.work)
+        self._steps.record(update, staleness, self._now - self._origin, skipped=norm is None)
 
     def _close(self, work: Work) -> list[int]:
         """Close every attempt at `work`, and return their numbers."""
@@ -318,26 +322,26 @@ class Leader:
 
     @property
     def _is_over(self) -> bool:
-        return bool(self._nonfinite) or (self._ledger.step >= self._until and not self._updates)
+        return bool(self._nonfinite) or (self._steps.step >= self._until and not self._updates)
 
     def _report(self) -> None:
-        ledger, pause = self._ledger, None
-        if self._is_over and self._log.is_heard:
-            self._paused = self._orders.task.number
-            state = (ledger.step, ledger.applied, ledger.buffers, self._results, self._nonfinite)
+        steps, pause = self._steps, None
+        if self._is_over and self._log.is_acked:
+            self._paused = self._control.task.number
+            state = (steps.step, steps.applied, steps.buffers, self._results, self._nonfinite)
             pause = Pause(self._paused, *state)
         overdue = [
             Overdue(
                 member.address,
-                holding.update.work,
-                holding.slots,
-                self._now - holding.since,
-                self._roster.expected(holding) or 0.0,
-                not holding.update.missing(holding.slots),
+                lease.update.work,
+                lease.slots,
+                self._now - lease.since,
+                self._workers.expected(lease) or 0.0,
+                not lease.update.missing(lease.slots),
             )
-            for member, holding in self._roster.holdings()
-            if self._now - holding.since > STRAGGLER_SECONDS
+            for member, lease in self._workers.leases()
+            if self._now - lease.since > STRAGGLER_SECONDS
         ]
-        self._reported = ledger.step
-        report = Report(list(ledger.rows), pause, overdue, self._error, ledger.first_loss)
+        self._reported = steps.step
+        report = Report(list(steps.rows), pause, overdue, self._error, steps.first_loss)
         self._outbox[DRIVER].append(report)

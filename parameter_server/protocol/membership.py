@@ -1,4 +1,4 @@
-"""The leader's view of the workers: who holds which lease, and since when."""
+"""The leader's view of the workers: which has which lease, and since when."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,31 +9,37 @@ _SMOOTHING = 0.25
 
 
 @dataclass(eq=False)
-class Holding:
-    ticket: int
+class ActiveLease:
+    """The leader's record of a lease that has been granted and not yet returned."""
+
+    lease_id: int
     update: Update
     slots: list[int]
     since: float
-    is_doubled: bool = False  # its slots have been offered to others too
+    has_backup: bool = False  # its slots have been offered to other workers too
 
 
 @dataclass(eq=False)
 class Member:
+    """A worker, with its lease and the open updates that it may have pushed to."""
+
     address: str
     version: int | None = None  # of the weights last sent to it
-    holding: Holding | None = None
+    lease: ActiveLease | None = None
     pushed_to: list[Update] = field(default_factory=list)
 
 
 class Membership:
+    """State: the workers, those without a lease, and the usual time that a slot takes."""
+
     def __init__(self, owners: list[str] | None) -> None:
         self.members: dict[str, Member] = {}
         self.free: dict[str, Member] = {}
         self._owners = owners
-        self._tickets = 0
+        self._last_lease_id = 0
         self._slot_seconds: dict[bool, float] = {}  # by `is_validation`
 
-    def enrol(self, addresses: list[str]) -> list[Member]:
+    def set_members(self, addresses: list[str]) -> list[Member]:
         """Make these the members, and return those who are gone."""
         for address in addresses:
             if address not in self.members:
@@ -48,8 +54,8 @@ class Membership:
     def can_move(self, update: Update) -> bool:
         return self._owners is None or update.work.is_validation
 
-    def shares(self, update: Update) -> list[tuple[Member, list[int]]]:
-        """Deal the unleased slots to free workers, in runs, so that few tree nodes are pushed."""
+    def assign(self, update: Update) -> list[tuple[Member, list[int]]]:
+        """Split the unleased slots among free workers, in runs, so that few nodes are pushed."""
         slots = sorted(update.unleased)
         if self._owners is not None and not self.can_move(update):
             owned: dict[str, list[int]] = {}
@@ -57,38 +63,35 @@ class Membership:
                 owned.setdefault(self._owners[slot], []).append(slot)
             return [(self.free[owner], some) for owner, some in owned.items() if owner in self.free]
         # After a death slots go out one by one, to find the slot that kills, if there is one.
-        hands = len(slots) if update.deaths else min(len(slots), len(self.free))
-        ends = [-(-len(slots) * hand // hands) for hand in range(hands + 1)]
-        runs = (slots[ends[hand] : ends[hand + 1]] for hand in range(hands))
+        parts = len(slots) if update.deaths else min(len(slots), len(self.free))
+        ends = [-(-len(slots) * part // parts) for part in range(parts + 1)]
+        runs = (slots[ends[part] : ends[part + 1]] for part in range(parts))
         return list(zip(self.free.values(), runs, strict=False))
 
-    def grant(self, member: Member, update: Update, slots: list[int], now: float) -> Holding:
-        self._tickets += 1
-        member.holding = Holding(self._tickets, update, slots, now)
+    def grant(self, member: Member, update: Update, slots: list[int], now: float) -> ActiveLease:
+        self._last_lease_id += 1
+        member.lease = ActiveLease(self._last_lease_id, update, slots, now)
         member.pushed_to = [*(each for each in member.pushed_to if not each.is_closed), update]
         del self.free[member.address]
-        return member.holding
+        return member.lease
 
     def release(self, member: Member) -> None:
-        member.holding = None
+        member.lease = None
         self.free[member.address] = member
 
-    def holdings(self) -> Iterator[tuple[Member, Holding]]:
-        return ((each, each.holding) for each in self.members.values() if each.holding)
+    def leases(self) -> Iterator[tuple[Member, ActiveLease]]:
+        return ((each, each.lease) for each in self.members.values() if each.lease)
 
-    def clock(self, holding: Holding, now: float) -> None:
-        """Learn from a lease that was finished in time to count."""
-        kind, seconds = (
-            holding.update.work.is_validation,
-            (now - holding.since) / len(holding.slots),
-        )
+    def record_time(self, lease: ActiveLease, now: float) -> None:
+        """Update the usual time from a lease whose result was the first."""
+        kind, seconds = lease.update.work.is_validation, (now - lease.since) / len(lease.slots)
         usual = self._slot_seconds.get(kind, seconds)
         self._slot_seconds[kind] = usual + _SMOOTHING * (seconds - usual)
 
-    def expected(self, holding: Holding) -> float | None:
+    def expected(self, lease: ActiveLease) -> float | None:
         """How long such a lease takes, once any has been finished."""
-        usual = self._slot_seconds.get(holding.update.work.is_validation)
-        return None if usual is None else usual * len(holding.slots)
+        usual = self._slot_seconds.get(lease.update.work.is_validation)
+        return None if usual is None else usual * len(lease.slots)
 
     @property
     def slot_seconds(self) -> float:

@@ -1,4 +1,4 @@
-"""Everything the parties say to each other.
+"""Every message between the driver, the leader, the shards and the workers.
 
 One synchronous step, with the leader living in the first server:
 
@@ -47,13 +47,13 @@ class Work(NamedTuple):
 class Lease(NamedTuple):
     """Compute `slots` of `work` from the weights of `version`."""
 
-    ticket: int
+    lease_id: int
     update: int
     work: Work
     slots: list[int]
     version: int
     buffers: dict[str, Array]
-    applied: int  # the step of the last update that was not skipped: its slot state is the true one
+    applied: int  # the step of the last update that was not skipped: its slot state is committed
     pending: list[int]  # updates for which the shards may still read this worker's deltas
 
 
@@ -72,7 +72,7 @@ class PullRows(NamedTuple):
 
 class Rows(NamedTuple):
     request: int
-    rows: Array | None  # None: the table has moved on, so the lease is superseded
+    rows: Array | None  # None: the table has been updated since, so the lease is superseded
 
 
 class Push(NamedTuple):
@@ -90,7 +90,7 @@ class Push(NamedTuple):
 
 
 class SlotResult(NamedTuple):
-    """What one slot found in one step, besides its deltas."""
+    """What one slot computed in one step, besides its deltas."""
 
     rows: int
     count: float  # type: ignore[assignment]  # it hides tuple.count
@@ -99,15 +99,15 @@ class SlotResult(NamedTuple):
 
 
 class Done(NamedTuple):
-    ticket: int
+    lease_id: int
     update: int
-    results: dict[int, Any]  # slot -> an Outcome per step, or a validation's opaque bytes
+    results: dict[int, Any]  # slot -> a SlotResult per step, or a validation's opaque bytes
     seconds: float
     bytes_pulled: int
 
 
 class Idle(NamedTuple):
-    """Nothing is being computed here: if the leader thinks otherwise, a frame was lost."""
+    """The worker has no lease. If the leader thinks that it has one, a frame was lost."""
 
 
 class Failed(NamedTuple):
@@ -126,7 +126,7 @@ class Vote(NamedTuple):
     round: int
     nonfinite: list[int] | None  # the slots to blame, if the delta is not finite
     squares: np.ndarray
-    heard: int
+    acked: int
     bytes_pushed: int  # in this generation so far
 
 
@@ -139,11 +139,13 @@ class Commit(NamedTuple):
 
 
 class Publish(NamedTuple):
+    """Send the current weights to these workers."""
+
     workers: list[str]
 
 
 class Confirm(NamedTuple):
-    """Answer with `Ack`, and repeat every vote that still stands."""
+    """Answer with `Ack`, and resend the vote of every open update."""
 
 
 class Command(NamedTuple):
@@ -155,7 +157,7 @@ class Command(NamedTuple):
 
 class Ack(NamedTuple):
     shard: int
-    heard: int
+    acked: int
 
 
 class Task(NamedTuple):
@@ -167,13 +169,13 @@ class Task(NamedTuple):
 
 
 class Control(NamedTuple):
-    """All that the driver wants. The newest stand, so they are simply repeated."""
+    """The driver's whole intent. The newest replaces all others, so it can simply be resent."""
 
     serial: int
     task: Task
     halt: bool  # end the task at the first step boundary
     workers: list[str]
-    heard: int  # the driver has the history up to this step
+    acked: int  # the driver has the history up to this step
     window: int | None  # how many steps the leader may run ahead of that
     seconds: float
     wants_report: bool
@@ -189,7 +191,7 @@ class Overdue(NamedTuple):
 
 
 class Pause(NamedTuple):
-    """The task is over, and every shard stands at `step`."""
+    """The task is over, and every shard is at `step`."""
 
     task: int
     step: int

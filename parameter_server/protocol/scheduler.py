@@ -9,7 +9,11 @@ from parameter_server.protocol.messages import Work
 
 
 class Scheduler:
-    """Hands out a run's work in order. `version` counts the updates applied in this generation."""
+    """Hands out a run's work in order.
+
+    State: the next step and slot, the work in flight, and `version`, the number of updates
+    applied in this generation.
+    """
 
     def __init__(self, mode: Mode, slots: int, step: int) -> None:
         self.version = 0
@@ -56,7 +60,7 @@ class Recorded(Async):
 
 
 class Replay(Scheduler):
-    """Starts each slot from the version that it once had, and applies them in the same order.
+    """Starts each slot from its recorded version, and applies the slots in the recorded order.
 
     It can pause only where the recorded run did, and of those places it knows only the end.
     """
@@ -84,5 +88,5 @@ class Replay(Scheduler):
         return self._order[self.version]
 
 
-def agenda_for(mode: Mode, slots: int, step: int) -> Scheduler:
+def scheduler_for(mode: Mode, slots: int, step: int) -> Scheduler:
     return Replay(mode, slots, step) if isinstance(mode, Recorded) else Scheduler(mode, slots, step)

@@ -1,4 +1,4 @@
-"""Frames as bytes: a msgpack header, then any arrays that the transport has no better way for."""
+"""Frames as bytes: a msgpack header, then the arrays that the channel does not send itself."""
 
 import math
 import struct
@@ -11,7 +11,7 @@ import numpy as np
 from parameter_server.protocol.messages import RECORDS, Frame
 from tapes.devices import Array
 
-# A transport's own way with an array: a reference to it (not an int), or None to have it inline.
+# A channel's reference to an array that it sends itself (not an int), or None to inline it.
 Refer: TypeAlias = Callable[[Array], Any]
 Resolve: TypeAlias = Callable[[Any], np.ndarray]
 
@@ -75,7 +75,7 @@ def decode(packet: bytes | bytearray, resolve: Resolve) -> Delivery:
 
 
 def by_reference(frame: Frame) -> Delivery:
-    """A frame handed over within one process, with the size that it would have had."""
+    """A frame passed within one process, with the size that it would have had."""
     arrays = 0
 
     def refer(array: Array) -> bool:

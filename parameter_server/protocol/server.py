@@ -22,7 +22,10 @@ from tapes.devices import Array
 
 
 class Server:
-    """One generation of a server. A recovery makes a new one, on new memory."""
+    """One generation of a server. A recovery makes a new one, on new memory.
+
+    State: the shard, the leader if this is the first server, and the shard's failure, if any.
+    """
 
     def __init__(
         self,
@@ -30,7 +33,7 @@ class Server:
         index: int,
         start: Start,
         memory: Array,
-        tables: Mapping[str, Array] | None = None,
+        allocate: Callable[[int], Array] | None = None,
         send_ahead: Callable[[Mapping[str, list[Any]]], None] | None = None,
     ) -> None:
         """`send_ahead` gets the other shards' commands before this one starts on its own."""
@@ -40,7 +43,7 @@ class Server:
         self._outbox: Outbox = defaultdict(list)
         self._leader = None if index else Leader(config, start, self._outbox)
         self._failure: Failed | None = None
-        self.shard = Shard(config, index, memory, self._outbox, tables)
+        self.shard = Shard(config, index, memory, self._outbox, allocate)
         if not start.step:
             self.shard.initialise()
 
@@ -59,12 +62,12 @@ class Server:
         if self._leader:
             if now >= self._leader.wake_at:
                 self._leader.tick(now)
-            self._talk_to_self(self._leader, now)
+            self._run_leader(self._leader, now)
         sent = self._outbox.copy()
         self._outbox.clear()
         return sent
 
-    def _talk_to_self(self, leader: Leader, now: float) -> None:
+    def _run_leader(self, leader: Leader, now: float) -> None:
         leader.act()
         while messages := self._outbox.pop(self.address, None):
             if self._send_ahead and (due := self._outbox.keys() & self._followers):

@@ -1,9 +1,9 @@
 """A shard: it holds some of the weights, collects their deltas, and applies the leader's log."""
 
 import contextlib
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,12 +26,10 @@ from parameter_server.protocol.messages import (
 from parameter_server.protocol.tree import Cover
 from parameter_server.storage.buckets import ShardWeights
 from parameter_server.storage.sharding import Piece
+from parameter_server.storage.tables import row_stores
 from parameter_server.storage.weights import Measure
 from tapes.core.semigroups import ARRAYS, SPARSE_ROWS, Named, Semigroup, SparseRows
-from tapes.core.tables import Table
 from tapes.devices import Array, array_module, read_only, to_device
-
-_ROWS_AT_ONCE = 1 << 16
 
 Deltas: TypeAlias = dict[str, Array | SparseRows]
 Counted: TypeAlias = tuple[Deltas, float]
@@ -51,65 +49,69 @@ def _combine(left: Counted, right: Counted) -> Counted:
 
 @dataclass
 class _Pending:
+    """An open update: its pushes and, once they are complete, its optimizer step and vote."""
+
     cover: Cover[Push]
     stepping: Generator[Measure, float, None] | None = None
     vote: Vote | None = None
 
 
 class Shard:
+    """State: the weights, tables and their version; the open updates; the place in the log."""
+
     def __init__(
         self,
         config: ServerConfig,
         index: int,
         memory: Array,
         outbox: Outbox,
-        tables: Mapping[str, Array] | None = None,
+        allocate: Callable[[int], Array] | None = None,
     ) -> None:
-        """`memory` has room for all the dense weights, of which this shard uses its stretch.
+        """`memory` has room for all the dense weights, of which this shard uses its slice.
 
-        `tables` is room for its parts of the tables, if they are to lie somewhere special.
+        `allocate` gives zeroed bytes for the tables' rows; by default, on the device of `memory`.
         """
         layout, module = config.layout, array_module(memory)
         self.bytes_pushed = 0
         self._config, self._index, self._outbox = config, index, outbox
-        self._stretch = memory[layout.stretches[index]]
+        self._memory = memory[layout.slices[index]]
         self._pieces = layout.pieces[index]
-        tables = tables or {name: module.zeros(*layout.table_spec(name)) for name in layout.tables}
-        self.weights = ShardWeights(self._pieces, self._stretch, tables, config.optimizer)
+        self.tables = row_stores(layout)
+        for table in self.tables.values():
+            table.open(index, allocate or partial(module.zeros, dtype=np.uint8))
+        rows = {name: table.rows for name, table in self.tables.items()}
+        self.weights = ShardWeights(self._pieces, self._memory, rows, config.optimizer)
 
-        self._version = self._heard = 0
-        self._early: dict[int, Command] = {}
+        self._version = self._executed = 0
+        self._out_of_order: dict[int, Command] = {}
         self._pending: dict[int, _Pending] = {}
         self._open_from = 1  # updates before this are closed, as are those in `_closed`
         self._closed: set[int] = set()
 
     def initialise(self) -> None:
         """Draw the initial values, which depend on no shard's bounds."""
-        config, module = self._config, array_module(self._stretch)
+        config, module = self._config, array_module(self._memory)
         for name, start, _, spec in self._pieces:
             values = config.weights[name].initial(config.seed, name).reshape(-1)
             values = values[start : start + spec.size].reshape(spec.shape)
             self.weights[name].data[...] = to_device(values, module)
-        for name, spec in config.layout.tables.items():
-            table, data = config.weights[name], self.weights[name].data
-            assert isinstance(table, Table)
-            look_up = table.initial_lookup(config.seed, name)
-            for start in range(0, len(data), _ROWS_AT_ONCE):
-                places = np.arange(start, min(start + _ROWS_AT_ONCE, len(data)))
-                ids = np.minimum(config.layout.ids_at(self._index, places), spec.shape[0] - 1)
-                data[start : start + len(ids)] = to_device(look_up(ids), module)
+        for name, table in self.tables.items():
+            weight: Any = config.weights[name]
+            table.initialise(weight.initial_lookup(config.seed, name))
 
     def handle(self, sender: str, message: Push | PullRows | Command) -> None:
         match message:
             case Push():
                 self._on_push(message)
             case PullRows():
-                self._outbox[sender].append(self._rows(message))
-            case Command() if message.number > self._heard:
-                self._early[message.number] = message
-                while command := self._early.pop(self._heard + 1, None):
-                    self._heard += 1
-                    self._carry_out(command.action)
+                is_current = message.version == self._version
+                rows = self.tables[message.table].look_up(message.places) if is_current else None
+                self._outbox[sender].append(Rows(message.request, rows))
+            case Command() if message.number > self._executed:
+                self._out_of_order[message.number] = message
+                while command := self._out_of_order.pop(self._executed + 1, None):
+                    self._executed += 1
+                    self._execute(command.action)
 
     def _on_push(self, push: Push) -> None:
         if push.update < self._open_from or push.update in self._closed:
@@ -125,19 +127,14 @@ class Shard:
             self._vote(push.update, next(pending.stepping))
 
     def _deltas_in(self, push: Push, pieces: list[Piece]) -> Deltas:
-        module = array_module(self._stretch)
-        deltas: Deltas = {
-            name: SparseRows(places, to_device(rows, module))
-            for name, (places, rows) in push.sparse.items()
-        }
+        deltas: Deltas = {name: self.tables[name].delta(*x) for name, x in push.sparse.items()}
         if push.dense is not None:
             dense, untouched = read_only(push.dense), set(push.untouched)
             deltas |= {each.name: each.of(dense) for each in pieces if each.name not in untouched}
         for name, payload in push.compressed.items():
             mean = self._config.compression.decode(payload, *self._config.layout.dense[name])
-            deltas[name] = module.asarray(
-                mean * push.count, self.weights[name].data.dtype, order="C"
-            )
+            dtype = self.weights[name].data.dtype
+            deltas[name] = array_module(self._memory).asarray(mean * push.count, dtype, order="C")
         return deltas
 
     def _stepping(self, cover: Cover[Push], step: int) -> Generator[Measure, float, None]:
@@ -157,24 +154,24 @@ class Shard:
         number = pending.vote.round + 1 if pending.vote else 0
         blamed = None if measure.finite else self._nonfinite_slots(pending.cover)
         pending.vote = Vote(
-            self._index, update, number, blamed, measure.squares, self._heard, self.bytes_pushed
+            self._index, update, number, blamed, measure.squares, self._executed, self.bytes_pushed
         )
         self._outbox[LEADER].append(pending.vote)
 
-    def _carry_out(self, action: Commit | Publish | Confirm) -> None:
+    def _execute(self, action: Commit | Publish | Confirm) -> None:
         match action:
             case Commit():
                 self._commit(action)
             case Publish():
-                # Readers in place are safe only while no update can overtake them.
-                is_overtaken = self._config.mode.staleness_bound > 0
-                data = self._stretch.copy() if is_overtaken else self._stretch
+                # Workers may read in place only if no update can be applied meanwhile.
+                may_change = self._config.mode.staleness_bound > 0
+                data = self._memory.copy() if may_change else self._memory
                 weights = Weights(self._version, self._index, data)
                 for worker in action.workers:
                     self._outbox[worker].append(weights)
             case Confirm():
                 votes = [pending.vote for pending in self._pending.values() if pending.vote]
-                self._outbox[LEADER] += [Ack(self._index, self._heard), *votes]
+                self._outbox[LEADER] += [Ack(self._index, self._executed), *votes]
 
     def _commit(self, commit: Commit) -> None:
         stepping = self._pending[commit.update].stepping
@@ -190,12 +187,6 @@ class Shard:
             while self._open_from in self._closed:
                 self._closed.remove(self._open_from)
                 self._open_from += 1
-
-    def _rows(self, pull: PullRows) -> Rows:
-        if pull.version != self._version:
-            return Rows(pull.request, None)
-        data = self.weights[pull.table].data
-        return Rows(pull.request, data.take(to_device(pull.places, array_module(data)), axis=0))
 
     def _nonfinite_slots(self, cover: Cover[Push]) -> list[int]:
         return [

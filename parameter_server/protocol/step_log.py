@@ -14,7 +14,9 @@ _STATISTICS = Named(ARRAYS)
 
 
 @dataclass
-class _Tally:
+class _StepTotals:
+    """Sums over the applied slots of one step."""
+
     slots: int = 0
     rows: int = 0
     count: float = 0.0
@@ -26,20 +28,22 @@ class _Tally:
 
 
 class StepLog:
+    """State: the step, the buffers, the open steps' totals, unacknowledged rows, byte counts."""
+
     def __init__(self, config: ServerConfig, start: Start) -> None:
         self.step = start.step  # every step before this one is applied in full
         self.applied = -1
         self.buffers = start.buffers
-        self.rows: deque[dict[str, Any]] = deque()  # those the driver has not yet heard
+        self.rows: deque[dict[str, Any]] = deque()  # those that the driver has not acknowledged
         self.first_loss: float | None = None  # of the first slot, from the initial weights
         self.bytes_pulled = 0
         self.bytes_pushed = [0] * config.layout.shards
         self._config = config
-        self._tallies: defaultdict[int, _Tally] = defaultdict(_Tally)
-        self._pushes_booked = 0
+        self._totals: defaultdict[int, _StepTotals] = defaultdict(_StepTotals)
+        self._pushes_recorded = 0
         self._order: list[list[int]] = []
 
-    def book(self, update: Update, staleness: int, seconds: float, *, skipped: bool) -> None:
+    def record(self, update: Update, staleness: int, seconds: float, *, skipped: bool) -> None:
         work = update.work
         if not skipped:
             self.applied = work.step
@@ -51,44 +55,44 @@ class StepLog:
         compute = sum(update.seconds) / len(update.seconds)
         share = len(work.slots) / self._config.slots / work.steps
         for offset in range(work.steps):
-            outcomes: list[SlotResult] = [update.results[slot][offset] for slot in work.slots]
-            tally = self._tallies[work.step + offset]
-            tally.slots += len(outcomes)
-            for outcome in outcomes:
-                tally.rows += outcome.rows
-                tally.count += outcome.count
-                tally.loss += outcome.loss
-            tally.staleness = max(tally.staleness, staleness)
-            tally.compute += share * compute
-            tally.wait += share * (max(update.seconds) - compute)
-            tally.skipped |= skipped
-            sums = reduce(_STATISTICS.combine, (outcome.statistics for outcome in outcomes))
+            results: list[SlotResult] = [update.results[slot][offset] for slot in work.slots]
+            totals = self._totals[work.step + offset]
+            totals.slots += len(results)
+            for result in results:
+                totals.rows += result.rows
+                totals.count += result.count
+                totals.loss += result.loss
+            totals.staleness = max(totals.staleness, staleness)
+            totals.compute += share * compute
+            totals.wait += share * (max(update.seconds) - compute)
+            totals.skipped |= skipped
+            sums = reduce(_STATISTICS.combine, (result.statistics for result in results))
             if sums and not skipped:
                 self.buffers = self._config.fold_statistics(self.buffers, sums)
-        while self._tallies[self.step].slots == self._config.slots:
+        while self._totals[self.step].slots == self._config.slots:
             self._close_step(seconds)
 
-    def forget(self, heard: int) -> None:
-        while self.rows and self.rows[0]["step"] <= heard:
+    def acknowledge(self, acked: int) -> None:
+        while self.rows and self.rows[0]["step"] <= acked:
             self.rows.popleft()
 
     def _close_step(self, seconds: float) -> None:
-        tally, pushed = self._tallies.pop(self.step), sum(self.bytes_pushed)
+        totals, pushed = self._totals.pop(self.step), sum(self.bytes_pushed)
         self.step += 1
         row: dict[str, Any] = {
             "step": self.step,
-            "loss": tally.loss / tally.count if tally.count else 0.0,
-            "samples": tally.rows,
+            "loss": totals.loss / totals.count if totals.count else 0.0,
+            "samples": totals.rows,
             "seconds": seconds,
-            "bytes_pushed": pushed - self._pushes_booked,
+            "bytes_pushed": pushed - self._pushes_recorded,
             "bytes_pulled": self.bytes_pulled,
-            "staleness": tally.staleness,
-            "compute_seconds": tally.compute,
-            "wait_seconds": tally.wait,
+            "staleness": totals.staleness,
+            "compute_seconds": totals.compute,
+            "wait_seconds": totals.wait,
         }
-        if tally.skipped:
+        if totals.skipped:
             row["skipped"] = True
         if self._config.mode.updates_per_slot:
             row["updates"], self._order = self._order, []
-        self._pushes_booked, self.bytes_pulled = pushed, 0
+        self._pushes_recorded, self.bytes_pulled = pushed, 0
         self.rows.append(row)

@@ -28,7 +28,7 @@ def largest_nodes(root: range, slots: Sequence[int]) -> Iterator[range]:
 
 
 class Cover(Generic[T]):
-    """Values for disjoint nodes, collected until they cover the root."""
+    """Values for disjoint nodes, collected until they cover the root. State: those values."""
 
     def __init__(self, root: range) -> None:
         self.nodes: dict[range, T] = {}

@@ -11,12 +11,15 @@ from parameter_server.protocol.messages import Vote, Work
 
 @dataclass(eq=False)
 class Update:
-    """Work computed from one version of the weights: whoever computes a slot gets the same bits."""
+    """Work computed from one version of the weights: whoever computes a slot gets the same bits.
+
+    State: the slots still to lease; each slot's result, worker and deaths; this round's votes.
+    """
 
     number: int
     work: Work
     version: int
-    moved_at: float
+    progress_at: float
     unleased: set[int]
     results: dict[int, Any] = field(default_factory=dict)
     finishers: dict[int, str] = field(default_factory=dict)
@@ -33,7 +36,7 @@ class Update:
 
     @property
     def backoff(self) -> int:
-        """Each retry doubles the patience, so that a slow link is not taken for a lossy one."""
+        """Each retry doubles the timeouts, so that a slow link is not taken for a lossy one."""
         return 1 << min(self.retries, 6)
 
     def missing(self, slots: list[int]) -> list[int]:

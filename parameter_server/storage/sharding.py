@@ -1,6 +1,6 @@
 """Which shard holds what.
 
-Dense weights lie end to end in one run of bytes, and each shard holds a stretch of it, so a
+Dense weights lie end to end in one run of bytes, and each shard holds a slice of it, so a
 worker's weights and deltas each cross as one array per shard. Tables are spread by row.
 """
 
@@ -38,18 +38,20 @@ class WeightSpec(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """The flat elements of a weight from `start`, at byte `offset` of their shard's stretch."""
+    """The flat elements of a weight from `start`, at byte `offset` of their shard's slice."""
 
     name: str
     start: int
     offset: int
     spec: WeightSpec
 
-    def of(self, stretch: Array) -> Array:
-        return self.spec.at(stretch, self.offset)
+    def of(self, memory: Array) -> Array:
+        return self.spec.at(memory, self.offset)
 
 
 class Layout:
+    """Where each dense weight lies in the bytes, and which slice and rows each shard holds."""
+
     def __init__(
         self,
         dense: Mapping[str, WeightSpec],
@@ -67,8 +69,9 @@ class Layout:
             self._offsets[name] = self.nbytes
             self.nbytes += spec.nbytes + -spec.nbytes % _ALIGNMENT
         cuts = [self._cut_near(self.nbytes * shard // shards) for shard in range(1, shards)]
-        self.stretches = [slice(*ends) for ends in pairwise([0, *cuts, self.nbytes])]
-        self.pieces = [list(self._pieces_in(stretch)) for stretch in self.stretches]
+        self.slices = [slice(*ends) for ends in pairwise([0, *cuts, self.nbytes])]
+        self.stretches = self.slices
+        self.pieces = [list(self._pieces_in(span)) for span in self.slices]
 
     def views(self, whole: Array) -> dict[str, Array]:
         """Each dense weight, as a view of a buffer of `nbytes` bytes."""
@@ -82,7 +85,7 @@ class Layout:
     def spread(self, ids: np.ndarray) -> Spread:
         """For each shard: which of `ids` it holds, and their places in its part of the table.
 
-        Each run of `shards` ids is dealt out one to a shard, from a shard picked by a hash. So
+        Each run of `shards` ids goes one to each shard, starting from a shard picked by a hash. So
         neither neighbouring ids nor ids at a stride pile up, and places need no lookup table.
         """
         if self.shards == 1:
@@ -113,11 +116,11 @@ class Layout:
                 cuts += range(below, start + spec.nbytes, block)[:2]
         return min(cuts, key=lambda cut: abs(cut - position))
 
-    def _pieces_in(self, stretch: slice) -> Iterator[Piece]:
+    def _pieces_in(self, span: slice) -> Iterator[Piece]:
         for name, spec in self.dense.items():
             offset, itemsize = self._offsets[name], spec.dtype.itemsize
-            first, last = max(offset, stretch.start), min(offset + spec.nbytes, stretch.stop)
+            first, last = max(offset, span.start), min(offset + spec.nbytes, span.stop)
             if first < last:
                 shape = ((last - first) // itemsize,) if self._split else spec.shape
                 start = (first - offset) // itemsize
-                yield Piece(name, start, first - stretch.start, WeightSpec(shape, spec.dtype))
+                yield Piece(name, start, first - span.start, WeightSpec(shape, spec.dtype))

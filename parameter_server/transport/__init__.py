@@ -1,1 +1,1 @@
-"""How frames get from process to process: by Ray calls, or on one node by the lane."""
+"""How frames get from actor to actor: the channel interface, its kinds, and an actor's loop."""

@@ -20,12 +20,22 @@ from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.server import Server
 from parameter_server.storage.resharding import ShardState
 from parameter_server.transport import segments
-from parameter_server.transport.endpoint import Endpoint, PeerAddress
+from parameter_server.transport.channel import Endpoint, PeerAddress
+from parameter_server.transport.ray_calls import RayChannel
+from parameter_server.transport.shared_memory import SharedMemoryChannel
 
-PULSE_SECONDS = 1.5
+CHANNELS = SharedMemoryChannel, RayChannel  # between actors, in order of preference
+HEARTBEAT_SECONDS = 1.5
+PULSE_SECONDS = HEARTBEAT_SECONDS
 _COMPILERS = "numba.", "llvmlite.", "cupy.cuda.compiler", "importlib."
 
 T = TypeVar("T")
+
+
+def open_endpoint(address: str, node: str, *, ray_only: bool, has_room: bool = True) -> Endpoint:
+    """`has_room` is whether this node has enough shared memory."""
+    kinds = [kind for kind in CHANNELS if has_room or not kind.shares_memory]
+    return Endpoint(address, node, [RayChannel] if ray_only else kinds)
 
 
 class StateMachine(Protocol):
@@ -35,24 +45,32 @@ class StateMachine(Protocol):
     def step(self, deliveries: list[Delivery], now: float) -> Mapping[str, list[Any]]: ...
 
 
-class Host:
+class EventLoop:
+    """The thread that receives frames, steps a state machine and sends its outbox.
+
+    State: the generation's state machine, the callbacks to run before its next step, the
+    deliveries that arrived during its last step, and the error that ended the thread, if any.
+    """
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self._party: StateMachine | None = None
-        self._chores: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._set_aside: list[Delivery] = []  # arrived in mid-step, for the next
+        self._machine: StateMachine | None = None
+        self._callbacks: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._deferred: list[Delivery] = []
         self._crash: Future[bytes] = Future()
         self._thread = threading.Thread(target=self._serve, name=endpoint.address, daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
-    def pulse(self) -> bytes | None:
-        """The driver always has one of these pending, and so learns of a death at once."""
+    def heartbeat(self) -> bytes | None:
+        """The driver keeps one such call open, so it learns of a crash or a death at once."""
         try:
-            return self._crash.result(PULSE_SECONDS)
+            return self._crash.result(HEARTBEAT_SECONDS)
         except TimeoutError:
             return None
+
+    pulse = heartbeat
 
     def stack(self) -> str:
         frame = sys._current_frames().get(self._thread.ident or 0)
@@ -64,97 +82,88 @@ class Host:
         frames = traceback.walk_stack(frame) if frame else ()
         return any(str(f.f_globals.get("__name__")).startswith(_COMPILERS) for f, _ in frames)
 
-    def _in_turn(self, chore: Callable[[], T]) -> T:
-        """Run `chore` between two steps."""
+    def _between_steps(self, callback: Callable[[], T]) -> T:
+        """Run `callback` on the loop's thread, and wait for its result."""
         future: Future[T] = Future()
-        self._chores.append((chore, future))
+        self._callbacks.append((callback, future))
         self.endpoint.wake()
         return future.result()
 
     def _leave(self) -> None:
-        """Let go of the last generation's memory, before the next one's is needed."""
-        party, self._party = self._party, None
+        """Free the last generation's memory, before the next one's is needed."""
+        machine, self._machine = self._machine, None
         self.endpoint.begin(self.endpoint.generation, {})
-        if party:
-            del party
+        if machine:
+            del machine
             gc.collect()
 
     def _serve(self) -> None:
         try:
             while True:
-                self._turn()
+                self._run_once()
         except BaseException as error:
             self._crash.set_result(errors.pack(error))
 
-    def _turn(self) -> None:
-        until = self._party.wake_at if self._party else float("inf")
-        arrived = self.endpoint.receive(0 if self._set_aside or self._chores else until)
-        deliveries, self._set_aside = self._set_aside + arrived, []
-        while self._chores:
-            chore, future = self._chores.popleft()
-            future.set_result(chore())
-        if self._party:
-            self.endpoint.send(self._party.step(deliveries, time.monotonic()))
+    def _run_once(self) -> None:
+        until = self._machine.wake_at if self._machine else float("inf")
+        arrived = self.endpoint.receive(0 if self._deferred or self._callbacks else until)
+        deliveries, self._deferred = self._deferred + arrived, []
+        while self._callbacks:
+            callback, future = self._callbacks.popleft()
+            future.set_result(callback())
+        if self._machine:
+            self.endpoint.send(self._machine.step(deliveries, time.monotonic()))
 
 
-class ServerHost(Host):
+class ServerLoop(EventLoop):
+    """A server's loop. Further state: its shard's arrays by key, and the node's weight memory."""
+
     def __init__(self, endpoint: Endpoint, config: ServerConfig, index: int) -> None:
         super().__init__(endpoint)
-        self.lane = endpoint.listen()
         self._config, self._index = config, index
-        self._holdings: ShardState | None = None
+        self._shard_state: ShardState | None = None
         self._memory = np.empty(0, np.uint8)
 
     def allocate(self) -> segments.Name | None:
-        """Drop the last generation, and make room for the next one's weights, for all on this node.
+        """Drop the last generation, and allocate the next one's weights for this node's shards.
 
-        Shards that write to one segment spare the workers from joining their stretches.
+        Shards that write to one segment spare the workers from joining their slices.
         """
 
-        def chore() -> segments.Name | None:
+        def callback() -> segments.Name | None:
             self._leave()
             self._memory = self.endpoint.allocate(self._config.layout.nbytes)
             place = segments.locate(self._memory)
             return place[0] if place else None
 
-        return self._in_turn(chore)
+        return self._between_steps(callback)
 
     def begin(
         self, start: Start, leader: PeerAddress, memory: segments.Name | None
     ) -> dict[str, segments.Name]:
         """Returns where workers on this node can read the shard's rows of each table."""
 
-        def chore() -> dict[str, segments.Name]:
+        def callback() -> dict[str, segments.Name]:
             self._leave()
-            layout = self._config.layout
-            specs = {name: layout.table_spec(name) for name in layout.tables}
-            tables = {
-                name: each.at(self.endpoint.allocate(each.nbytes)) for name, each in specs.items()
-            }
-            server = Server(
-                self._config,
-                self._index,
-                start,
-                self._join(memory),
-                tables,
-                self.endpoint.send,
-            )
+            weights, allocate, send = self._join(memory), self.endpoint.allocate, self.endpoint.send
+            server = Server(self._config, self._index, start, weights, allocate, send)
             self.endpoint.begin(start.generation, {LEADER: leader} if self._index else {})
-            self._party, self._holdings = server, ShardState(server.shard.weights)
-            return {name: at[0] for name, rows in tables.items() if (at := segments.locate(rows))}
+            self._machine, self._shard_state = server, ShardState(server.shard.weights)
+            places = {name: segments.locate(t.rows) for name, t in server.shard.tables.items()}
+            return {name: place[0] for name, place in places.items() if place}
 
-        return self._in_turn(chore)
+        return self._between_steps(callback)
 
-    def holdings(self, method: str, *arguments: Any) -> Any:
-        """Not in turn: the shard is at rest, or these read a snapshot."""
-        return getattr(self._holdings, method)(*arguments)
+    def call_shard(self, method: str, *arguments: Any) -> Any:
+        """Runs on Ray's thread: either the shard is paused, or the method reads a snapshot."""
+        return getattr(self._shard_state, method)(*arguments)
 
     def _leave(self) -> None:
-        self._holdings = None
+        self._shard_state = None
         super()._leave()
 
     def _join(self, memory: segments.Name | None) -> np.ndarray:
-        if memory and self.endpoint.has_lane:
-            with suppress(OSError):  # its maker has just died
+        if memory and self.endpoint.shares_memory:
+            with suppress(OSError):  # its creator has just died
                 return segments.attach(memory, writable=True)
         return self.endpoint.allocate(self._config.layout.nbytes)

@@ -37,19 +37,17 @@ def open_whole(descriptor: int, *, writable: bool) -> np.ndarray:
 
 
 def _map(descriptor: int, protection: int, flags: int) -> np.ndarray:
-    """Python's mmap takes no address. So the file is laid over one, and is unmapped with it."""
+    """Python's mmap takes no address. So the file is mapped over a larger, anonymous mapping."""
     nbytes = os.fstat(descriptor).st_size
     if nbytes < _HUGE:
         return np.frombuffer(mmap.mmap(descriptor, nbytes, flags, protection), np.uint8)
+    # Unmapping that one unmaps the file too.
     # A private mapping that can be written to would count against the limits on memory.
     room = mmap.mmap(-1, nbytes + _HUGE, mmap.MAP_SHARED | _MAP_NORESERVE, protection)
-    array = np.frombuffer(
-        room, np.uint8, nbytes, -np.frombuffer(room, np.uint8).ctypes.data % _HUGE
-    )
-    if (
-        _libc().mmap(*_span(array), protection, flags | _MAP_FIXED, descriptor, ctypes.c_long())
-        == -1
-    ):
+    padding = -np.frombuffer(room, np.uint8).ctypes.data % _HUGE
+    array = np.frombuffer(room, np.uint8, nbytes, padding)
+    flags |= _MAP_FIXED
+    if _libc().mmap(*_span(array), protection, flags, descriptor, ctypes.c_long()) == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return array
 

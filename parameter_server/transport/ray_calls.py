@@ -1,32 +1,107 @@
-"""The way that always works: a client's Ray call carries its frame, and returns with the answers.
+"""The channel that always works: a client's Ray call carries a frame, and returns the replies.
 
-A server keeps a call until it has something for that client, so a step is one round trip.
+A server holds a call open until it has a frame for that client, so a step is one round trip.
 """
 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeAlias
 
 import numpy as np
 import ray
 
-from parameter_server.protocol import serialization
 from parameter_server.protocol.messages import Frame
+from parameter_server.protocol.serialization import Delivery, decode, encode
+from parameter_server.transport.channel import Channel, Endpoint, PeerAddress
 
-INLINE_BYTES = 2 << 20  # Ray is quicker with bytes than with arrays, until the copies tell
+_INLINE_BYTES = 2 << 20  # Ray is quicker with bytes than with arrays, up to about this size
 _SHARED_BYTES = 100 << 10
 _HOLD_SECONDS = 10.0
-_POLL_AFTER_SECONDS = 0.02  # by when a frame of its own has usually saved a client the empty call
+_POLL_AFTER_SECONDS = 0.02  # by then a client has usually sent a frame, and needs no empty call
 _RETRY_SECONDS = 0.5
 _sharing = threading.Lock()
 
-Parcel: TypeAlias = tuple[bytes, list[Any]]  # a packet, and the arrays or references beside it
+EncodedFrame: TypeAlias = tuple[bytes, list[Any]]  # a packet, and its arrays or their references
+_Shared: TypeAlias = dict[int, Any] | None  # the references of arrays in the object store, by id
 
 
-def pack(frame: Frame, shared: dict[int, Any] | None = None) -> Parcel:
+class RayChannel(Channel):
+    """State: an RPC client for each server; each client's mailbox and node; received frames."""
+
+    name = "ray"
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._clients: dict[str, _RpcClient] = {}
+        self._mailboxes: dict[str, _Mailbox] = {}
+        self._nodes: dict[str, str] = {}
+        self._received: deque[Delivery] = deque()
+
+    def connect(self, address: str, server: PeerAddress) -> bool:
+        self._clients[address] = _RpcClient(server.actor, self._endpoint)
+        return True
+
+    def send(self, frames: Mapping[str, Frame]) -> None:
+        shared: dict[int, Any] = {}
+        for address, frame in frames.items():
+            if client := self._clients.get(address):
+                client.send(frame)
+            else:
+                is_shared = self._has_neighbour(address, frames)
+                self._mailbox(address).put(frame, shared if is_shared else None)
+
+    def poll(self, now: float) -> float:
+        until = float("inf")
+        for client in self._clients.values():
+            if client.poll_at <= now:
+                client.send(None)
+            until = min(until, client.poll_at)
+        return until
+
+    def receive(self) -> list[Delivery]:
+        deliveries: list[Delivery] = []
+        for client in self._clients.values():
+            deliveries += client.receive()
+        while self._received:
+            deliveries.append(self._received.popleft())
+        return deliveries
+
+    def withdraw(self, address: str) -> list[Frame]:
+        return [frame for frame, _ in self._mailbox(address).take(hold=False)]
+
+    def reset(self) -> None:
+        self._clients, self._mailboxes = {}, {}
+
+    def exchange(
+        self, caller: tuple[str, int, str], packet: bytes, *attached: Any
+    ) -> list[EncodedFrame]:
+        """The server's side of a client's call. It runs on one of Ray's threads."""
+        (address, generation, node), endpoint = caller, self._endpoint
+        mailbox = self._mailbox(address) if generation == endpoint.generation else _Mailbox()
+        self._nodes[address] = node
+        if packet:
+            self._received.append(_unpack(packet, list(attached)))
+            endpoint.wake()
+        is_local, replies = node == endpoint.node, mailbox.take(hold=True)
+        return [_pack(frame, None if is_local else shared) for frame, shared in replies]
+
+    def _has_neighbour(self, address: str, frames: Mapping[str, Frame]) -> bool:
+        """Whether another client on the same node gets one of the same messages, or may."""
+        node, own = self._nodes.get(address), set(map(id, frames[address].messages))
+        return node is None or any(
+            other != address and self._nodes.get(other, node) == node
+            for other, frame in frames.items()
+            if not own.isdisjoint(map(id, frame.messages))
+        )
+
+    def _mailbox(self, address: str) -> "_Mailbox":
+        return self._mailboxes.get(address) or self._mailboxes.setdefault(address, _Mailbox())
+
+
+def _pack(frame: Frame, shared: _Shared = None) -> EncodedFrame:
     """With `shared`, arrays go by the object store, which brings each to a node only once."""
     attached: list[Any] = []
 
@@ -36,50 +111,51 @@ def pack(frame: Frame, shared: dict[int, Any] | None = None) -> Parcel:
                 if id(array) not in shared:
                     shared[id(array)] = ray.put(array)
             attached.append(shared[id(array)])
-        elif array.nbytes > INLINE_BYTES:
+        elif array.nbytes > _INLINE_BYTES:
             attached.append(array)
         else:
             return None
         return [len(attached) - 1]
 
-    return serialization.encode(frame, refer), attached
+    return encode(frame, refer), attached
 
 
-def unpack(packet: bytes, attached: list[Any]) -> serialization.Delivery:
-    return serialization.decode(packet, lambda reference: attached[reference[0]])
+def _unpack(packet: bytes, attached: list[Any]) -> Delivery:
+    return decode(packet, lambda reference: attached[reference[0]])
 
 
-class RpcClient:
-    """A client's calls to one server. Whatever fails is a lost frame, which the protocol mends."""
+class _RpcClient:
+    """A client's calls to one server. A failed call is a lost frame, which the protocol repairs.
 
-    def __init__(self, server: Any, caller: tuple[str, int, str], wake: Callable[[], None]) -> None:
-        """`caller` is the client's address, generation and node."""
-        self._server, self._caller, self._wake = server, caller, wake
-        self._calls: list[Future[list[Parcel]]] = []
+    State: the open calls, the replies whose arrays are being fetched, and when to poll next.
+    """
+
+    def __init__(self, server: Any, endpoint: Endpoint) -> None:
+        self._server, self._wake = server, endpoint.wake
+        self._caller = endpoint.address, endpoint.generation, endpoint.node
+        self._calls: list[Future[list[EncodedFrame]]] = []
         self._fetching: deque[tuple[bytes, list[Any]]] = deque()
         self.poll_at = 0.0
 
     def send(self, frame: Frame | None) -> None:
-        packet, attached = pack(frame) if frame else (b"", [])
-        self._calls.append(
-            self._watch(self._server.exchange.remote(self._caller, packet, *attached))
-        )
+        packet, attached = _pack(frame) if frame else (b"", [])
+        call = self._server.exchange.remote(self._caller, packet, *attached)
+        self._calls.append(self._watch(call))
         self.poll_at = float("inf")
 
-    def receive(self) -> Iterator[serialization.Delivery]:
+    def receive(self) -> Iterator[Delivery]:
         for call in [call for call in self._calls if call.done()]:
             self._calls.remove(call)
             failed = call.exception() is not None
             for packet, attached in [] if failed else call.result():
                 self._fetching.append((packet, list(map(self._fetch, attached))))
             if not self._calls:
-                self.poll_at = time.monotonic() + (
-                    _RETRY_SECONDS if failed else _POLL_AFTER_SECONDS
-                )
+                delay = _RETRY_SECONDS if failed else _POLL_AFTER_SECONDS
+                self.poll_at = time.monotonic() + delay
         while self._fetching and all(each.done() for each in self._fetching[0][1]):
             packet, arrays = self._fetching.popleft()
             if not any(each.exception() for each in arrays):
-                yield unpack(packet, [each.result() for each in arrays])
+                yield _unpack(packet, [each.result() for each in arrays])
 
     def _fetch(self, attached: Any) -> Future[np.ndarray]:
         if isinstance(attached, ray.ObjectRef):
@@ -94,27 +170,27 @@ class RpcClient:
         return future
 
 
-class Mailbox:
-    """What a server has for one client that is not on the lane, or not yet."""
+class _Mailbox:
+    """A server's frames for one client. State: those frames, and the number of the newest call."""
 
     def __init__(self) -> None:
-        self._letters: list[tuple[Frame, dict[int, Any] | None]] = []
+        self._frames: list[tuple[Frame, _Shared]] = []
         self._calls = 0
         self._changed = threading.Condition()
 
-    def put(self, frame: Frame, shared: dict[int, Any] | None) -> None:
+    def put(self, frame: Frame, shared: _Shared) -> None:
         with self._changed:
-            self._letters.append((frame, shared))
+            self._frames.append((frame, shared))
             self._changed.notify_all()
 
-    def take(self, *, hold: bool) -> list[tuple[Frame, dict[int, Any] | None]]:
-        """With `hold`, wait for mail, or for the client's next call to take over."""
+    def take(self, *, hold: bool) -> list[tuple[Frame, _Shared]]:
+        """With `hold`, wait for a frame, or for the client's next call to take over."""
         with self._changed:
             self._calls = call = self._calls + 1
             self._changed.notify_all()
             if hold:
-                self._changed.wait_for(lambda: self._letters or self._calls != call, _HOLD_SECONDS)
+                self._changed.wait_for(lambda: self._frames or self._calls != call, _HOLD_SECONDS)
             if self._calls != call:
                 return []
-            letters, self._letters = self._letters, []
-            return letters
+            frames, self._frames = self._frames, []
+            return frames

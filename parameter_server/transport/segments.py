@@ -1,7 +1,7 @@
 """Shared memory that has no name, so nothing is left of it however its processes end.
 
 A segment is an unlinked file in /dev/shm. Another process of the same user opens it through its
-maker's /proc entry.
+creator's /proc entry.
 """
 
 import logging
@@ -22,7 +22,7 @@ _attached: weakref.WeakValueDictionary[tuple[int, bool], np.ndarray] = weakref.W
 
 
 def shortage(nbytes: int) -> str | None:
-    """Why `nbytes` of shared memory cannot be had, if they cannot."""
+    """Why `nbytes` of shared memory are not available, or None if they are."""
     if not (os.access(_FOLDER, os.W_OK) and os.path.isdir("/proc/self/fd")):
         return f"this system has no {_FOLDER} and /proc"
     room = os.statvfs(_FOLDER)
@@ -35,7 +35,7 @@ def shortage(nbytes: int) -> str | None:
 
 
 def allocate(nbytes: int) -> np.ndarray:
-    """Zeroed bytes: shared if there is room, or else private, which the lane then copies."""
+    """Zeroed bytes: shared if there is room, or else private, in which case sending copies them."""
     if not nbytes:
         return np.zeros(0, np.uint8)
     try:
@@ -52,7 +52,7 @@ def allocate(nbytes: int) -> np.ndarray:
 
 
 def attach(name: Name, *, writable: bool = False) -> np.ndarray:
-    """Raises OSError if its maker has let go of it."""
+    """Raises OSError if its creator has released it."""
     pid, descriptor, inode = name
     if (segment := _attached.get((inode, writable))) is None:
         opened = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR if writable else os.O_RDONLY)

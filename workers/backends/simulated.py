@@ -1,4 +1,4 @@
-"""The real protocol and the real arithmetic on a virtual clock, with faults to order."""
+"""The real protocol and the real arithmetic on a virtual clock, with injected faults."""
 
 import heapq
 import itertools
@@ -29,7 +29,7 @@ from parameter_server.protocol.messages import (
 from parameter_server.protocol.serialization import Delivery
 from workers.backends.in_process import InProcessBackend
 from workers.driver.backend import Joined, Lost
-from workers.driver.plan import Plan
+from workers.plan import Plan
 from workers.worker.slot_state import State
 from workers.worker.worker import Superseded
 
@@ -67,6 +67,12 @@ class Conditions:
 
 
 class SimulatedBackend(InProcessBackend):
+    """A discrete-event simulation.
+
+    Further state: the clock, the heap of timed actions, each machine's inbox and alarm, when each
+    link is free, the workers that are computing, and the server that has died, if any.
+    """
+
     is_simulated = True
     steps_ahead = 16
 
@@ -78,7 +84,7 @@ class SimulatedBackend(InProcessBackend):
         self.server_seconds = 0.0  # real processor time
         self._conditions, self._random = conditions, random.Random(conditions.seed)
         self._clock = 0.0
-        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._timeline: list[tuple[float, int, Callable[[], None]]] = []
         self._serials, self._numbers = itertools.count(), itertools.count(workers)
         self._slowness = {f"worker-{n}": slow for n, slow in conditions.stragglers.items()}
         self._inboxes: defaultdict[str, list[Delivery]] = defaultdict(list)
@@ -93,7 +99,7 @@ class SimulatedBackend(InProcessBackend):
 
     def wait_until_ready(self) -> None:
         up_at = self._clock + (self._conditions.restart_seconds if self._dead_server else 0)
-        while self._agenda and (self._agenda[0][0] <= up_at or not self._workers):
+        while self._timeline and (self._timeline[0][0] <= up_at or not self._workers):
             self._advance()
         self._clock = max(self._clock, up_at)
 
@@ -116,13 +122,13 @@ class SimulatedBackend(InProcessBackend):
         return super().call(shard, method, *arguments)
 
     def slot_states(self, worker: str, applied: int) -> dict[int, State]:
-        if worker not in self._parties:
+        if worker not in self._machines:
             raise Lost(worker, "died")
         return super().slot_states(worker, applied)
 
     def wait(self, seconds: float) -> list[Report | Joined | Lost]:
         deadline = self._clock + seconds
-        while not self._events and self._agenda and self._agenda[0][0] <= deadline:
+        while not self._events and self._timeline and self._timeline[0][0] <= deadline:
             self._advance()
         if not self._events:
             self._clock = deadline
@@ -144,20 +150,24 @@ class SimulatedBackend(InProcessBackend):
         return is_crash
 
     def _at(self, when: float, action: Callable[[], None]) -> None:
-        heapq.heappush(self._agenda, (when, next(self._serials), action))
+        heapq.heappush(self._timeline, (when, next(self._serials), action))
 
     def _advance(self) -> None:
-        self._clock, _, action = heapq.heappop(self._agenda)
+        self._clock, _, action = heapq.heappop(self._timeline)
         action()
 
     # The network
 
-    def _post(self, address: str, frame: Frame) -> None:
+    def _post(self, frames: Mapping[str, Frame]) -> None:
+        for address, frame in frames.items():
+            self._transmit(address, frame)
+
+    def _transmit(self, address: str, frame: Frame) -> None:
         conditions, delivery = self._conditions, serialization.by_reference(frame)
         for message in frame.messages:
             if isinstance(message, Lease):
                 steps = (message.work.steps or _VALIDATION_SHARE) * len(message.slots)
-                self._lease_steps[frame.generation, message.ticket] = steps
+                self._lease_steps[frame.generation, message.lease_id] = steps
         sent = self._occupy((frame.sender, "out"), self._clock, delivery.size)
         start = sent - delivery.size / conditions.bandwidth + conditions.latency
         arrival = self._occupy((address, "in"), start, delivery.size)
@@ -175,23 +185,23 @@ class SimulatedBackend(InProcessBackend):
     def _deliver(self, address: str, delivery: Delivery) -> None:
         if address == DRIVER:
             super()._deliver(address, delivery)
-        elif address in self._parties:
+        elif address in self._machines:
             self._inboxes[address].append(delivery)
             self._run(address)
 
-    def _ask(self, worker: str, server: str, request: PullRows) -> Delivery:
-        if server not in self._parties:
+    def _pull(self, worker: str, server: str, request: PullRows) -> Delivery:
+        if server not in self._machines:
             raise Superseded
-        return super()._ask(worker, server, request)
+        return super()._pull(worker, server, request)
 
-    # The parties
+    # The servers and workers
 
     def _run(self, address: str) -> None:
-        party = self._parties.get(address)
-        if party is None or address in self._computing:
+        machine = self._machines.get(address)
+        if machine is None or address in self._computing:
             return
         started = time.process_time()
-        outbox = party.step(self._inboxes.pop(address, []), self._clock)
+        outbox = machine.step(self._inboxes.pop(address, []), self._clock)
         if address.startswith("server"):
             self.server_seconds += time.process_time() - started
             self._send(address, outbox, self._conditions.server_failures)
@@ -199,30 +209,29 @@ class SimulatedBackend(InProcessBackend):
             seconds = self._compute_seconds(address, done)
             outbox[LEADER][-1] = done._replace(seconds=seconds)
             self._computing.add(address)
-            self._at(self._clock + seconds, partial(self._finish, address, party, outbox))
+            self._at(self._clock + seconds, partial(self._finish, address, machine, outbox))
         else:
             self._send(address, outbox, 0)
-        if self._alarms.get(address, 0) <= self._clock < party.wake_at < math.inf:
-            self._alarms[address] = party.wake_at
-            self._at(party.wake_at, partial(self._run, address))
+        if self._alarms.get(address, 0) <= self._clock < machine.wake_at < math.inf:
+            self._alarms[address] = machine.wake_at
+            self._at(machine.wake_at, partial(self._run, address))
 
     def _compute_seconds(self, worker: str, done: Done) -> float:
         conditions = self._conditions
-        steps = self._lease_steps.pop((self._generation, done.ticket))
+        steps = self._lease_steps.pop((self._generation, done.lease_id))
         seconds = steps * conditions.slot_seconds * self._slowness.get(worker, 1)
         seconds *= self._random.lognormvariate(0, conditions.jitter)
-        return seconds + (
-            60 * self._random.random() ** 3 if self._happens(conditions.freezes) else 0
-        )
+        freeze = 60 * self._random.random() ** 3 if self._happens(conditions.freezes) else 0
+        return seconds + freeze
 
-    def _finish(self, worker: str, party: object, outbox: Mapping[str, list[Any]]) -> None:
-        if self._parties.get(worker) is party:
+    def _finish(self, worker: str, machine: object, outbox: Mapping[str, list[Any]]) -> None:
+        if self._machines.get(worker) is machine:
             self._computing.discard(worker)
             self._send(worker, outbox, self._conditions.worker_failures)
             self._run(worker)
 
     def _send(self, sender: str, outbox: Mapping[str, Any], failures: float) -> None:
-        """A party that dies may have sent any of its frames."""
+        """A process that dies may have sent any subset of its frames."""
         is_dying = bool(outbox) and self._crashes(failures)
         sent = {to: each for to, each in outbox.items() if not is_dying or self._happens(0.5)}
         self._post_all(sender, sent)
@@ -230,7 +239,7 @@ class SimulatedBackend(InProcessBackend):
             self._kill(sender, "died")
 
     def _kill(self, address: str, cause: str) -> None:
-        self._parties.pop(address, None)
+        self._machines.pop(address, None)
         if address not in self._workers:
             self._dead_server = address
             return

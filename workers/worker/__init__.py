@@ -1,1 +1,1 @@
-"""The worker: a lease in; forward, backward and a reduction; pushes out."""
+"""The worker: it takes a lease, computes and sums the deltas of its slots, and pushes them."""

@@ -1,4 +1,4 @@
-"""Setting a process up so that its arithmetic is quick, and the same as every other's."""
+"""Process settings that keep arithmetic fast and reproducible: BLAS threads and malloc."""
 
 import contextlib
 import ctypes
@@ -41,7 +41,7 @@ def one_thread() -> Iterator[None]:
         ThreadpoolController().select(user_api="openmp").limit(limits=1),
         _accelerate_on_one_thread(),
     ):
-        # By every run, as some keep a count for each thread.
+        # Every run sets it, as some libraries keep a count for each thread.
         for library in ThreadpoolController().select(user_api="blas").lib_controllers:
             _set_threads(library, 1)
         yield

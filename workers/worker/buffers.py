@@ -1,37 +1,36 @@
 """Memory in the layout of the dense weights: where deltas are written and weights are read."""
 
+import contextlib
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from parameter_server.storage.sharding import Layout, Spread, WeightSpec
-from tapes import SparseRows, Weight
+from tapes import SparseRows
 from tapes.devices import Array, ArrayModule, array_module, read_only
 from tapes.kernels import ALL, move_rows
-from workers.worker.transfers import PinnedMemory
 
 
 class DeltaBuffer:
-    """Backward writes here, and the servers on this node read the same bytes."""
+    """The backward pass writes here, and the servers on this node read the same bytes.
+
+    State: the update that it is in use for, the dense deltas, and room for each table's rows.
+    """
 
     def __init__(
-        self,
-        layout: Layout,
-        weights: Mapping[str, Weight],
-        allocate: Callable[[int], Array],
-        device: ArrayModule,
+        self, layout: Layout, allocate: Callable[[int], Array], device: ArrayModule
     ) -> None:
         self.update: int | None = None  # the servers may read it until this is closed
         self._allocate = allocate
         self._shared = shared = allocate(layout.nbytes)
         # For each table's rows. Outgrown ones are kept, as a push on its way may name them.
         self._rooms: dict[str, list[Array]] = {}
-        self._pinned: PinnedMemory | None = None  # only once it is sent: many buffers are spares
+        self._is_pinned = False  # only once it is sent: many buffers are spares
         is_local = array_module(shared) is device
         self._local = shared if is_local else device.zeros(layout.nbytes, np.uint8)
         self.views = layout.views(self._local)
-        self.into = {weights[name]: view for name, view in self.views.items()}
 
     def hold(self, deltas: Mapping[str, Any]) -> dict[str, Any]:
         """The same deltas, with the dense ones all in this buffer."""
@@ -45,11 +44,12 @@ class DeltaBuffer:
     def outgoing(self) -> Array:
         """The bytes where the servers can read them: from a device, in one transfer."""
         if self._local is not self._shared:
-            self._pinned = self._pinned or PinnedMemory(self._shared, array_module(self._local))
+            if not self._is_pinned:
+                self._pin(array_module(self._local).cuda.runtime)
             self._local.get(out=self._shared)
         return self._shared
 
-    def deal(self, table: str, rows: Array, spread: Spread) -> list[list[Array]]:
+    def split_rows(self, table: str, rows: Array, spread: Spread) -> list[list[Array]]:
         """Each shard's places and rows, the rows where the servers can read them."""
         rooms = self._rooms.setdefault(table, [])
         if not rooms or len(rooms[-1]) < rows.nbytes:
@@ -60,8 +60,23 @@ class DeltaBuffer:
             shares.append([places, move_rows(rows, which, own, ALL)])
         return shares
 
+    def _pin(self, runtime: Any) -> None:
+        """Let the GPU write straight to the host's bytes, for as long as this buffer lives."""
+        self._is_pinned = True
+        # Some memory cannot be pinned. CUDA then copies through a buffer of its own.
+        with contextlib.suppress(RuntimeError):
+            runtime.hostRegister(self._shared.ctypes.data, self._shared.nbytes, 0)
+            weakref.finalize(self, _unpin, self._shared, runtime).atexit = False
+
+
+def _unpin(memory: np.ndarray, runtime: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # a GPU that has failed has been reported already
+        runtime.hostUnregister(memory.ctypes.data)
+
 
 class DeltaPool:
+    """State: every delta buffer made so far. One that has no update is free."""
+
     def __init__(self, make: Callable[[], DeltaBuffer]) -> None:
         self._make = make
         self._buffers: list[DeltaBuffer] = []
@@ -80,7 +95,10 @@ class DeltaPool:
 
 
 class WeightsBuffer:
-    """The shards' stretches as one run of bytes: in place if they lie in one, else by a copy."""
+    """The shards' slices as one run of bytes: in place if they lie in one, else by a copy.
+
+    State: that run, its version and its views, and the memory for a copy.
+    """
 
     def __init__(self, layout: Layout, device: ArrayModule) -> None:
         self._layout, self._device = layout, device
@@ -89,27 +107,37 @@ class WeightsBuffer:
         self._version: int | None = None
         self._views: dict[str, Array] = {}
 
-    def views(self, stretches: list[Array], version: int) -> dict[str, Array]:
-        whole = self._whole if version == self._version else self._join(stretches)
+    def views(self, slices: list[Array], version: int) -> dict[str, Array]:
+        whole = self._whole if version == self._version else self._join(slices)
         self._version = version
         if whole is not self._whole:
             self._whole, self._views = whole, self._layout.views(read_only(whole))
         return self._views
 
-    def _join(self, stretches: list[Array]) -> Array:
-        layout, first = self._layout, stretches[0]
+    def _join(self, slices: list[Array]) -> Array:
+        layout, first = self._layout, slices[0]
         if array_module(first) is self._device:
             base = first.base
             is_whole = getattr(base, "shape", None) == (layout.nbytes,) and base.dtype == np.uint8
-            if is_whole and all(stretch.base is base for stretch in stretches):
+            if is_whole and all(part.base is base for part in slices):
                 return base
-            if len(stretches) == 1:
+            if len(slices) == 1:
                 return first
         if self._own is None:
             self._own = self._device.empty(layout.nbytes, np.uint8)
-        for where, stretch in zip(layout.stretches, stretches, strict=True):
-            if array_module(stretch) is self._device:
-                self._own[where] = stretch
-            elif len(stretch):
-                self._own[where].set(stretch)
+        for where, part in zip(layout.slices, slices, strict=True):
+            if array_module(part) is self._device:
+                self._own[where] = part
+            elif len(part):
+                self._own[where].set(part)
         return self._own
+
+
+def upload_together(arrays: Mapping[str, np.ndarray], device: ArrayModule) -> dict[str, Array]:
+    """Many arrays to the device in one transfer."""
+    specs = {name: WeightSpec(array.shape, array.dtype) for name, array in arrays.items()}
+    layout = Layout(specs, {}, 1, split=False)
+    packed = np.zeros(layout.nbytes, np.uint8)
+    for name, view in layout.views(packed).items():
+        view[...] = arrays[name]
+    return layout.views(device.asarray(packed))

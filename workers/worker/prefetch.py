@@ -1,8 +1,7 @@
-"""Batches on a device, there before they are asked for."""
+"""Loading a slot's batch, and prefetching the next one to a device."""
 
 import contextlib
 from collections import deque
-from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -10,22 +9,21 @@ import numpy as np
 
 from tapes.devices import ArrayModule
 from tapes.kernels import take_rows
-from workers.driver.plan import Plan
-from workers.readers import Dataset
+from workers.data.datasets import Dataset
+from workers.models.base import Batch
+from workers.plan import Plan
 from workers.worker.seeding import seeded_globals
 
 RESIDENT_SHARE = 1 / 8  # of the free memory; other workers may want as much of the same GPU
 
-Batch = Mapping[str, Any]
 
-
-class _Turn(NamedTuple):
+class _Position(NamedTuple):
     step: int
     slot: int
 
 
-class Feed:
-    """Loads batches on the host, as a worker on the CPU wants them."""
+class BatchLoader:
+    """Loads batches on the host, for a worker on the CPU."""
 
     def __init__(self, plan: Plan) -> None:
         self._batches, self._seed = plan.batches, plan.job.seed
@@ -41,35 +39,37 @@ class Feed:
         batch: Batch = self._batches.validation.data[rows]
         return batch
 
-    def look_ahead(self) -> None:
+    def prefetch(self) -> None:
         """Called when a device has work queued and the host has none."""
 
 
-class DeviceFeed(Feed):
+class DeviceLoader(BatchLoader):
     """Keeps small data on the device, and fetches the next batch while this one is computed.
 
     A worker mostly gets the same slots at every step, so the next batch is taken to be the one that
     came next last time. A wrong guess costs time and nothing else, as loading is a pure function.
+
+    State: the order of slots seen so far, the prefetched batch, and the batches still in use.
     """
 
     def __init__(self, plan: Plan, device: ArrayModule) -> None:
         super().__init__(plan)
         self._plan, self._device = plan, device
         self._stream = _side_stream(device)
-        self._last = _Turn(0, -1)
-        self._moves: dict[_Turn, tuple[int, int]] = {}  # to the next turn: steps on, and its slot
+        self._last = _Position(0, -1)
+        self._moves: dict[_Position, tuple[int, int]] = {}  # to the next slot: (steps ahead, slot)
         self._is_regular = False
-        self._ahead: dict[_Turn, Batch] = {}
+        self._prefetched: dict[_Position, Batch] = {}
         # A backward pass is known to be over only when the next forward pass is. If its batch were
         # freed sooner, the side stream would put another in its place.
         self._in_use: deque[list[Any]] = deque(maxlen=2)
 
     def training(self, rows: np.ndarray, step: int, slot: int) -> Batch:
-        turn, move = _Turn(step, slot), (step - self._last.step, slot)
+        position, move = _Position(step, slot), (step - self._last.step, slot)
         self._is_regular = self._moves.get(self._phase) == move
-        self._moves[self._phase], self._last = move, turn
-        ahead, self._ahead = self._ahead, {}
-        batch = ahead[turn] if turn in ahead else self._fetch(rows, turn)
+        self._moves[self._phase], self._last = move, position
+        ready, self._prefetched = self._prefetched, {}
+        batch = ready[position] if position in ready else self._fetch(rows, position)
         self._in_use.append(list(batch.values()))
         self._stream.synchronize()
         return batch
@@ -81,25 +81,25 @@ class DeviceFeed(Feed):
         self._stream.synchronize()
         return batch
 
-    def look_ahead(self) -> None:
+    def prefetch(self) -> None:
         if not self._is_regular or self._phase not in self._moves:
             return
         steps, slot = self._moves[self._phase]
-        turn = _Turn(self._last.step + steps, slot)
-        if 0 <= turn.step < self._plan.steps and len(rows := self._batches.rows(*turn)):
+        position = _Position(self._last.step + steps, slot)
+        if 0 <= position.step < self._plan.steps and len(rows := self._batches.rows(*position)):
             with contextlib.suppress(Exception):  # raised again in the step that uses the batch
-                self._ahead = {turn: self._fetch(rows, turn)}
+                self._prefetched = {position: self._fetch(rows, position)}
 
     @property
-    def _phase(self) -> _Turn:
-        """The last turn's place in the pattern that repeats with each update."""
-        return _Turn(self._last.step % self._plan.job.mode.steps_per_update, self._last.slot)
+    def _phase(self) -> _Position:
+        """The last slot's place in the pattern that repeats with each update."""
+        return _Position(self._last.step % self._plan.job.mode.steps_per_update, self._last.slot)
 
-    def _fetch(self, rows: np.ndarray, turn: _Turn) -> Batch:
+    def _fetch(self, rows: np.ndarray, position: _Position) -> Batch:
         with self._stream:
             if columns := self._resident_training:
                 return self._take(columns, rows)
-            return self._upload(super().training(rows, *turn))
+            return self._upload(super().training(rows, *position))
 
     @cached_property
     def _resident_training(self) -> Batch:
@@ -111,7 +111,7 @@ class DeviceFeed(Feed):
         return self._resident(self._batches.validation.data)
 
     def _resident(self, data: Dataset) -> Batch:
-        """All the columns, if they fit with ease; else none."""
+        """All the columns on the device if they are small enough, or else none."""
         columns, (free, _) = data.columns or {}, self._device.cuda.runtime.memGetInfo()
         limit = self._device.get_default_memory_pool().get_limit() or free
         if sum(column.nbytes for column in columns.values()) > RESIDENT_SHARE * min(free, limit):

@@ -16,7 +16,7 @@ _numpy: Any = np.random
 
 @contextmanager
 def seeded_globals(*key: object) -> Iterator[None]:
-    """Their draws follow from the texts of `key`. The caller's states are put back afterwards."""
+    """Seed both from the text of `key`. The caller's states are put back afterwards."""
     digest = hashlib.blake2s(" ".join(map(str, key)).encode()).digest()
     with _lock:
         callers_bits, callers_state = _numpy.get_bit_generator(), random.getstate()
@@ -32,7 +32,7 @@ def seeded_globals(*key: object) -> Iterator[None]:
 
 @contextmanager
 def keeping_spare_normal() -> Iterator[None]:
-    """NumPy draws normals in pairs, and a swap drops the spare one. This spans many slots."""
+    """NumPy draws normals in pairs, and seeding drops the spare one. Wrap a whole run in this."""
     with _lock:
         before = _numpy.get_state(legacy=False)
     try:

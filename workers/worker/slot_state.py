@@ -1,4 +1,4 @@
-"""What a slot remembers between steps, and what needs that: local steps and residuals."""
+"""State that a slot keeps between steps: local SGD's optimizer, and compression's residuals."""
 
 import math
 from bisect import bisect_left
@@ -15,7 +15,10 @@ State: TypeAlias = dict[str, Array]
 
 
 class SlotStates:
-    """A slot's new state counts only once its step is applied, so a repeat starts from the old."""
+    """A slot's new state counts only once its step is applied, so a repeat starts from the old.
+
+    State: each slot's committed state, and its proposed one with the step that proposed it.
+    """
 
     def __init__(self, committed: dict[int, State]) -> None:
         self.committed = committed
@@ -30,7 +33,7 @@ class SlotStates:
         if slot not in self._proposed or self._proposed[slot][0] < step:
             self._proposed[slot] = step, state
 
-    def settle(self, applied: int) -> None:
+    def commit(self, applied: int) -> None:
         for slot, (step, state) in self._proposed.items():
             if step == applied:
                 self.committed[slot] = state
@@ -45,7 +48,7 @@ def take_local_steps(
     state: State,
     buffer: DeltaBuffer,
 ) -> tuple[dict[str, Any], list[SlotResult]]:
-    """Train a copy of the weights on this slot alone. The delta is how far they went back."""
+    """Train a copy of the weights on this slot alone. The delta is `(start - end) * count`."""
     local = INDArrayWeights({name: array.copy() for name, array in start.items()}, optimizer)
     for name, weight in local.items():
         for key, array in weight.state.items():
@@ -53,21 +56,21 @@ def take_local_steps(
                 array[...] = to_device(saved, array_module(array))
             state[f"optimizer/{name}/{key}"] = array
     replica.bind_weights({name: weight.data for name, weight in local.items()})
-    outcomes: list[SlotResult] = []
+    results: list[SlotResult] = []
     touched: set[str] = set()
     for step in range(work.step, work.step + work.steps):
-        deltas, outcome = replica.train(step, slot, buffer)
+        deltas, result = replica.train(step, slot, buffer.views)
         try:
             if deltas:
                 parts = {name: [delta] for name, delta in buffer.hold(deltas).items()}
-                local.apply(parts, outcome.count, step)
+                local.apply(parts, result.count, step)
         except FloatingPointError:
-            outcome = outcome._replace(loss=math.nan)  # the leader stops or skips the round
+            result = result._replace(loss=math.nan)  # the leader stops or skips the round
         touched.update(deltas)
-        outcomes.append(outcome)
-    count = sum(outcome.count for outcome in outcomes)
+        results.append(result)
+    count = sum(result.count for result in results)
     moved = {name: (start[name] - local[name].data) * count for name in start if name in touched}
-    return moved, outcomes
+    return moved, results
 
 
 def compress(

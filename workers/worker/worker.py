@@ -29,7 +29,7 @@ from parameter_server.protocol.update import describe
 from tapes import SPARSE_ROWS, Named, Semigroup, SparseRows
 from tapes.devices import Array, ArrayModule, array_module, explaining_errors, to_host
 from tapes.kernels import ALL, move_rows
-from workers.driver.plan import Plan
+from workers.plan import Plan
 from workers.worker.buffers import DeltaBuffer, DeltaPool, WeightsBuffer
 from workers.worker.replica import Replica
 from workers.worker.slot_state import SlotStates, State, compress, take_local_steps
@@ -38,18 +38,18 @@ IDLE_SECONDS = 2.0
 
 
 class Superseded(BaseException):
-    """The lease in hand no longer matters. Not an Exception: it must get through a user's loss."""
+    """The current lease no longer matters. Not an Exception: it must get through a user's loss."""
 
 
-class Port(Protocol):
+class WorkerIO(Protocol):
     """What a worker needs from the process that it lives in."""
 
     is_remote: bool  # whether the user's exceptions are sent to the driver rather than raised
 
     def allocate(self, nbytes: int) -> Array:
-        """Bytes that the servers can read as cheaply as may be."""
+        """Zeroed bytes that the servers can read as cheaply as possible."""
 
-    def ask(self, requests: dict[str, PullRows]) -> dict[str, Delivery]:
+    def pull(self, requests: dict[str, PullRows]) -> dict[str, Delivery]:
         """Each server's answer. May raise `Superseded`."""
 
 
@@ -72,33 +72,35 @@ _DELTAS = Named(_IntoLeft())
 
 
 class Worker:
-    """One generation of a worker. A recovery makes a new one, with new buffers."""
+    """One generation of a worker. A recovery makes a new one, with new buffers.
+
+    State: the newest lease, each shard's newest weights, the replica, the delta buffers and the
+    slots' states.
+    """
 
     def __init__(
         self,
         plan: Plan,
         generation: int,
         device: ArrayModule,
-        port: Port,
+        io: WorkerIO,
         slot_states: dict[int, State],
     ) -> None:
         self.generation = generation
         self.wake_at = 0.0
-        self._plan, self._layout, self._port = plan, plan.layout, port
-        self._replica = replica = Replica(plan, device, self._pull_rows)
+        self._plan, self._layout, self._io = plan, plan.layout, io
+        self._replica = Replica(plan, device, self._pull_rows)
         self._states = SlotStates(slot_states)
         self._weights = WeightsBuffer(plan.layout, device)
-        self._pool = DeltaPool(
-            lambda: DeltaBuffer(plan.layout, replica.weights, port.allocate, device)
-        )
-        self._stretches: dict[int, Weights] = {}
+        self._pool = DeltaPool(lambda: DeltaBuffer(plan.layout, io.allocate, device))
+        self._slices: dict[int, Weights] = {}
         self._views: Mapping[str, Array] = {}
         self._lease: Lease | None = None
-        self._ticket = self._bytes_pulled = self._slot = 0
+        self._lease_id = self._bytes_pulled = self._slot = 0
         self._requests = itertools.count()
 
     def step(self, deliveries: list[Delivery], now: float) -> Outbox:
-        """Take in what has arrived, and work off the newest lease if its weights are here."""
+        """Take in what has arrived, and compute the newest lease if its weights are here."""
         for frame, size in deliveries:
             if frame.generation == self.generation:
                 self._bytes_pulled += size
@@ -106,7 +108,7 @@ class Worker:
                     self._handle(message)
         outbox: Outbox = defaultdict(list)
         if (lease := self._lease) and self._has_weights(lease.version):
-            outbox = self._fulfil(lease)
+            outbox = self._run_lease(lease)
             self._lease = None
         elif now >= self.wake_at:
             outbox[LEADER].append(Idle())
@@ -117,36 +119,35 @@ class Worker:
 
     def slot_states(self, applied: int) -> dict[int, dict[str, np.ndarray]]:
         """For a checkpoint. No copy is needed: a committed array is never written to."""
-        self._states.settle(applied)
+        self._states.commit(applied)
         return {
             slot: {key: to_host(array) for key, array in state.items()}
             for slot, state in self._states.committed.items()
         }
 
     def _handle(self, message: object) -> None:
-        if isinstance(message, Lease) and message.ticket > self._ticket:
-            self._lease, self._ticket = message, message.ticket
+        if isinstance(message, Lease) and message.lease_id > self._lease_id:
+            self._lease, self._lease_id = message, message.lease_id
         elif isinstance(message, Weights):
-            held = self._stretches.get(message.shard)
+            held = self._slices.get(message.shard)
             if held is None or held.version < message.version:
-                self._stretches[message.shard] = message
+                self._slices[message.shard] = message
 
     def _has_weights(self, version: int) -> bool:
-        return (
-            sum(each.version == version for each in self._stretches.values()) == self._layout.shards
-        )
+        current = sum(each.version == version for each in self._slices.values())
+        return current == self._layout.shards
 
-    def _fulfil(self, lease: Lease) -> Outbox:
+    def _run_lease(self, lease: Lease) -> Outbox:
         started = time.perf_counter()
         outbox: Outbox = defaultdict(list)
         results: dict[int, Any] = {}
         self._pool.free_all_but(lease.pending)
-        self._states.settle(lease.applied)
+        self._states.commit(lease.applied)
         self._slot = lease.slots[0]
         try:
             with explaining_errors():
-                stretches = [self._stretches[shard].data for shard in range(self._layout.shards)]
-                self._views = self._weights.views(stretches, lease.version)
+                slices = [self._slices[shard].data for shard in range(self._layout.shards)]
+                self._views = self._weights.views(slices, lease.version)
                 self._replica.bind_weights(self._views)
                 self._replica.bind_buffers(lease.buffers)
                 if lease.work.is_validation:
@@ -158,14 +159,14 @@ class Worker:
             outbox, results = defaultdict(list), {}
         except (Exception, SystemExit) as error:
             error.add_note(f"Raised in {describe(lease.work, [self._slot])}.")
-            if not self._port.is_remote:
+            if not self._io.is_remote:
                 raise
             outbox, results = defaultdict(list), {}
             outbox[LEADER].append(Failed(lease.update, self._slot, errors.pack(error)))
-        pulled = 0 if lease.work.is_validation else self._bytes_pulled  # it books with a step
+        pulled = 0 if lease.work.is_validation else self._bytes_pulled  # counted with a step
         self._bytes_pulled -= pulled
-        done = Done(lease.ticket, lease.update, results, time.perf_counter() - started, pulled)
-        # The leader hears last, so when it has a slot, the other shards have it too.
+        done = Done(lease.lease_id, lease.update, results, time.perf_counter() - started, pulled)
+        # The leader's frame goes last, so when it has a slot, the other shards have it too.
         outbox[LEADER] = [*outbox.pop(LEADER, ()), done]
         return outbox
 
@@ -201,31 +202,31 @@ class Worker:
         job, work = self._plan.job, lease.work
         state = self._states.draft(slot)
         if isinstance(job.mode, LocalSGD):
-            deltas, outcomes = take_local_steps(
+            deltas, results = take_local_steps(
                 self._replica, job.optimizer, self._views, work, slot, state, buffer
             )
         else:
-            deltas, outcome = self._replica.train(work.step, slot, buffer)
-            outcomes = [outcome]
-        count = sum(outcome.count for outcome in outcomes)
+            deltas, result = self._replica.train(work.step, slot, buffer.views)
+            results = [result]
+        count = sum(result.count for result in results)
         compressed = {}
         if job.compression:
             means = {name: deltas.pop(name) / count for name in self._views if name in deltas}
             compressed = compress(job.compression, means, self._views, state)
         if state:
             self._states.propose(slot, work.step, state)
-        return _Sum(buffer.hold(deltas), count, compressed), outcomes
+        return _Sum(buffer.hold(deltas), count, compressed), results
 
     def _pushes(
         self, lease: Lease, node: range, total: _Sum, buffer: DeltaBuffer
     ) -> Iterator[Push]:
         layout, deltas = self._layout, total.deltas
-        export: Callable[[Array], Array] = to_host if self._port.is_remote else lambda array: array
+        export: Callable[[Array], Array] = to_host if self._io.is_remote else lambda array: array
         dense = None if deltas.keys().isdisjoint(layout.dense) else buffer.outgoing()
         tables = {
-            name: buffer.deal(name, export(deltas[name].rows), layout.spread(deltas[name].ids))
+            name: buffer.split_rows(name, export(delta.rows), layout.spread(delta.ids))
             for name in layout.tables
-            if name in deltas
+            if (delta := deltas.get(name)) is not None
         }
         for shard, pieces in enumerate(layout.pieces):
             names = [piece.name for piece in pieces]
@@ -235,7 +236,7 @@ class Worker:
                 node.start,
                 node.stop,
                 total.weight,
-                None if dense is None else dense[layout.stretches[shard]],
+                None if dense is None else dense[layout.slices[shard]],
                 [] if dense is None else [name for name in names if name not in deltas],
                 {
                     name: {key: export(array) for key, array in total.compressed[name].items()}
@@ -249,7 +250,7 @@ class Worker:
         assert self._lease
         request, version = next(self._requests), self._lease.version
         spread = {server_address(n): share for n, share in enumerate(self._layout.spread(ids))}
-        answers = self._port.ask(
+        answers = self._io.pull(
             {to: PullRows(request, version, table, places) for to, (_, places) in spread.items()}
         )
         (_, *width), dtype = self._layout.tables[table]

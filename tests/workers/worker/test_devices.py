@@ -156,7 +156,7 @@ def server_on_the_host(monkeypatch):
     monkeypatch.setattr(
         in_process.InProcessBackend, "_allocate", lambda _, size: np.zeros(size, np.uint8)
     )
-    monkeypatch.setattr(in_process._Port, "is_remote", True)
+    monkeypatch.setattr(in_process._LocalIO, "is_remote", True)
 
 
 @pytest.mark.usefixtures("server_on_the_host")

@@ -150,7 +150,7 @@ def test_bytes_follow_the_rows_touched_and_only_shards_hold_the_table(tmp_path, 
         tracemalloc.start()
 
     monkeypatch.setattr(Shard, "__init__", untraced)
-    monkeypatch.setattr("parameter_server.protocol.shard._ROWS_AT_ONCE", 1 << 14)
+    monkeypatch.setattr("parameter_server.storage.tables._ROWS_AT_ONCE", 1 << 14)
     tracemalloc.start()
     try:
         train_here(job(rows, 1), servers=2, run_dir=tmp_path)

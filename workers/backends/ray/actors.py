@@ -18,38 +18,38 @@ from parameter_server.protocol import errors
 from parameter_server.protocol.messages import Frame, PullRows, Rows
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.transport import segments
-from parameter_server.transport.actor import Host, ServerHost
-from parameter_server.transport.endpoint import Endpoint, PeerAddress
-from parameter_server.transport.ray_calls import Parcel
+from parameter_server.transport.actor import EventLoop, ServerLoop, open_endpoint
+from parameter_server.transport.channel import Endpoint, PeerAddress
+from parameter_server.transport.ray_calls import EncodedFrame, RayChannel
 from tapes.devices import ArrayModule, load_device
 from tapes.kernels import take_rows
 from workers.backends.ray.pickling import Payload
-from workers.driver.plan import Plan
+from workers.plan import Plan
 from workers.worker import arithmetic
 from workers.worker.slot_state import State
 from workers.worker.worker import Superseded, Worker
 
 LIBRARIES = "numpy", "numba"  # whose versions can change bits
-_ASK_AGAIN_SECONDS = 3.0
+_RESEND_SECONDS = 3.0
 
 
 class ActorConfig(NamedTuple):
-    """What every actor of a run is told."""
+    """The settings of every actor of a run."""
 
     device: str
-    shared_bytes: int | None  # that the lane needs; None turns it off
+    shared_bytes: int | None  # the shared memory that a node needs; None allows only Ray calls
     search_path: list[str]
     environment: dict[str, str]
 
 
 class ActorInfo(NamedTuple):
-    """What an actor says of itself once it is up."""
+    """What an actor reports once it is up."""
 
     pid: int
     born: float
     node: str
     host: str
-    lane: str | None
+    listeners: dict[str, Any]
     shortage: str | None
     arithmetic: str
     versions: dict[str, str]
@@ -60,49 +60,50 @@ def library_versions() -> dict[str, str]:
 
 
 class Actor:
-    """Ray's side of a server or a worker. Its calls run on several threads."""
+    """Ray's side of a server or a worker. Its calls run on several threads. State: its loop."""
 
-    def start(self, address: str, briefing: ActorConfig, crate: Payload) -> ActorInfo | bytes:
-        """Who this is, or why it cannot take part."""
+    def start(self, address: str, config: ActorConfig, payload: Payload) -> ActorInfo | bytes:
+        """The actor's description, or the packed error that stopped it from starting."""
         try:
-            return self._start(address, briefing, crate)
+            return self._start(address, config, payload)
         except Exception as error:
             return errors.pack(_on_this_node(error))
 
-    def exchange(self, *arguments: Any) -> list[Parcel]:
-        return self._host.endpoint.exchange(*arguments)
+    def exchange(self, *arguments: Any) -> list[EncodedFrame]:
+        channel = self._loop.endpoint.fallback
+        assert isinstance(channel, RayChannel)
+        return channel.exchange(*arguments)
 
     def invoke(self, method: str, *arguments: Any) -> Any:
-        result = getattr(self._host, method)(*arguments)
-        if method == "begin" or (method == "holdings" and arguments[0] == "release"):
+        result = getattr(self._loop, method)(*arguments)
+        if method == "begin" or (method == "call_shard" and arguments[0] == "release"):
             arithmetic.return_free_memory()
         return result
 
-    def _start(self, address: str, briefing: ActorConfig, crate: Payload) -> ActorInfo:
-        os.environ.update(briefing.environment)
-        if briefing.search_path:  # the driver's own, ahead of the folders that Ray adds
-            sys.path[:] = dict.fromkeys([*briefing.search_path, *sys.path])
+    def _start(self, address: str, config: ActorConfig, payload: Payload) -> ActorInfo:
+        os.environ.update(config.environment)
+        if config.search_path:  # the driver's own, ahead of the folders that Ray adds
+            sys.path[:] = dict.fromkeys([*config.search_path, *sys.path])
         if missing := [name for name in LIBRARIES if not importlib.util.find_spec(name)]:
             raise ModuleNotFoundError(name=missing[0])
         arithmetic.tune_allocator()
-        contents = crate.open()
-        self._for_life = ExitStack()
-        self._for_life.enter_context(arithmetic.one_thread())  # after the job's imports
+        contents = payload.open()
+        self._settings = ExitStack()
+        self._settings.enter_context(arithmetic.one_thread())  # after the job's imports
         node = ray.get_runtime_context().get_node_id()
-        shortage = (
-            None if briefing.shared_bytes is None else segments.shortage(briefing.shared_bytes)
-        )
-        has_lane = briefing.shared_bytes is not None and not shortage
-        endpoint, lane = Endpoint(address, node, has_lane=has_lane), None
+        needed = config.shared_bytes
+        shortage = None if needed is None else segments.shortage(needed)
+        endpoint = open_endpoint(address, node, ray_only=needed is None, has_room=not shortage)
+        listeners = {}
         if isinstance(contents, Plan):
-            self._host: Host = WorkerHost(endpoint, contents, load_device(briefing.device))
+            self._loop: EventLoop = WorkerLoop(endpoint, contents, load_device(config.device))
         else:
-            self._host = server = ServerHost(endpoint, contents, int(address.rpartition("-")[2]))
-            lane = server.lane
-        self._host.start()
+            listeners = endpoint.listen()
+            self._loop = ServerLoop(endpoint, contents, int(address.rpartition("-")[2]))
+        self._loop.start()
         born = psutil.Process().create_time()
         about = shortage, arithmetic.signature(), library_versions()
-        return ActorInfo(os.getpid(), born, node, platform.node(), lane, *about)
+        return ActorInfo(os.getpid(), born, node, platform.node(), listeners, *about)
 
 
 def _on_this_node(error: Exception) -> Exception:
@@ -115,7 +116,9 @@ def _on_this_node(error: Exception) -> Exception:
     )
 
 
-class WorkerHost(Host):
+class WorkerLoop(EventLoop):
+    """A worker's loop, and its `WorkerIO`. Further state: the tables that it reads in place."""
+
     is_remote = True
 
     def __init__(self, endpoint: Endpoint, plan: Plan, device: ArrayModule) -> None:
@@ -126,48 +129,50 @@ class WorkerHost(Host):
     def begin(
         self, generation: int, servers: dict[str, PeerAddress], states: dict[int, State]
     ) -> None:
-        def chore() -> None:
+        def callback() -> None:
             if generation > self.endpoint.generation:  # calls can overtake each other
                 self._leave()
                 self.endpoint.begin(generation, servers)
                 self._tables = dict(self._tables_on_this_node(servers))
-                self._party = Worker(self._plan, generation, self._device, self, states)
+                self._machine = Worker(self._plan, generation, self._device, self, states)
 
-        self._in_turn(chore)
+        self._between_steps(callback)
 
     def leave(self, generation: int) -> None:
-        self._in_turn(lambda: self._leave() if self.endpoint.generation <= generation else None)
+        self._between_steps(
+            lambda: self._leave() if self.endpoint.generation <= generation else None
+        )
 
     def slot_states(self, applied: int) -> dict[int, State]:
-        def chore() -> dict[int, State]:
-            assert isinstance(self._party, Worker)
-            return self._party.slot_states(applied)
+        def callback() -> dict[int, State]:
+            assert isinstance(self._machine, Worker)
+            return self._machine.slot_states(applied)
 
-        return self._in_turn(chore)
+        return self._between_steps(callback)
 
     def allocate(self, nbytes: int) -> np.ndarray:
         return self.endpoint.allocate(nbytes)
 
-    def ask(self, requests: dict[str, PullRows]) -> dict[str, Delivery]:
+    def pull(self, requests: dict[str, PullRows]) -> dict[str, Delivery]:
         answers: dict[str, Delivery] = {}
         for server, pull in requests.items():
             if (table := self._tables.get((server, pull.table))) is not None:
                 found = take_rows(table, pull.places)
                 frame = Frame(server, self.endpoint.generation, [Rows(pull.request, found)])
                 answers[server] = Delivery(frame, found.nbytes)
-        patience, again_at = _ASK_AGAIN_SECONDS, 0.0
+        timeout, resend_at = _RESEND_SECONDS, 0.0
         while len(answers) < len(requests):
-            if self._chores:  # the driver has moved on
+            if self._callbacks:  # the driver has moved on
                 raise Superseded
-            if time.monotonic() >= again_at:
+            if time.monotonic() >= resend_at:
                 self.endpoint.send(
                     {to: [each] for to, each in requests.items() if to not in answers}
                 )
-                again_at, patience = time.monotonic() + patience, 2 * patience
-            for frame, size in self.endpoint.receive(again_at):
+                resend_at, timeout = time.monotonic() + timeout, 2 * timeout
+            for frame, size in self.endpoint.receive(resend_at):
                 rows = [each for each in frame.messages if isinstance(each, Rows)]
                 if others := [each for each in frame.messages if not isinstance(each, Rows)]:
-                    self._set_aside.append(
+                    self._deferred.append(
                         Delivery(frame._replace(messages=others), 0 if rows else size)
                     )
                 for each in rows:
@@ -176,7 +181,7 @@ class WorkerHost(Host):
         return answers
 
     def _serve(self) -> None:
-        # Or a worker that a server wakes takes its core, before it has woken the other workers.
+        # Otherwise a woken worker takes the server's core before that has woken the others.
         with suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         super()._serve()
@@ -188,9 +193,10 @@ class WorkerHost(Host):
     def _tables_on_this_node(
         self, servers: dict[str, PeerAddress]
     ) -> Iterator[tuple[tuple[str, str], np.ndarray]]:
-        """Read in place like the dense weights, they can be torn only in a superseded step."""
-        for server, card in servers.items():
-            for name, segment in card.tables.items() if self.endpoint.is_near(card) else ():
+        """They are read in place, like the dense weights, so only a superseded step sees a tear."""
+        for server, peer in servers.items():
+            is_near = self.endpoint.shares_memory and peer.node == self.endpoint.node
+            for name, segment in peer.tables.items() if is_near else ():
                 with suppress(OSError):  # that server has just died
                     spec = self._plan.layout.table_spec(name)
                     yield (server, name), spec.at(segments.attach(segment))

@@ -1,0 +1,167 @@
+"""A `tapes.nn.Module`, run op by op."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tapes import Collect, Mean, Weight, nn
+from tapes.autodiff.passes import MakeRng, differentiate, evaluate
+from tapes.core.dispatch import value_of
+from tapes.core.tables import Table
+from tapes.devices import Array, ArrayModule, fetch, on_host, start_fetch, to_device, to_host
+from tapes.nn.buffers import fold_statistics, name_statistics
+from workers.job import Job
+from workers.models.base import Arrays, Batch, Gradients, Model, SlotMetrics
+
+
+class EagerModel(Model):
+    """State: the module, which holds the bound arrays, and each `into` seen, keyed by weight."""
+
+    def __init__(self, job: Job, module: nn.Module) -> None:
+        self._loss, self._metrics, self._module = job.loss, job.metrics, module
+        self._weights = module.named_weights()
+        self._names = {weight: name for name, weight in self._weights.items()}
+        self._targets: dict[int, tuple[object, dict[Weight, Array]]] = {}
+        self._device: ArrayModule | None = None  # set once it is prepared for training
+
+    def trainable_weights(self) -> dict[str, Weight]:
+        return {name: weight for name, weight in self._weights.items() if weight.is_trainable}
+
+    def statistics_folder(self) -> Callable[[Arrays, Arrays], Arrays]:
+        return partial(fold_statistics, self._module)  # it is pickled, so it leaves the loss out
+
+    def prepare(self, device: ArrayModule, pull_rows: Callable[[str, np.ndarray], Array]) -> None:
+        self._device = device
+        self._module.train()
+        for name, weight in self._weights.items():
+            if not weight.is_trainable:
+                weight.data = to_device(weight.data, device)
+            elif isinstance(weight, Table):
+                weight.source = partial(pull_rows, name)
+
+    def bind_weights(self, weights: Mapping[str, Array]) -> None:
+        for name, array in weights.items():
+            self._weights[name].data = array
+
+    def bind_buffers(self, buffers: Mapping[str, Array]) -> None:
+        self._module.bind_buffers(buffers)
+
+    def gradients(
+        self,
+        batch: Batch,
+        rows: int,
+        rng: MakeRng,
+        while_waiting: Callable[[], None],
+        into: Mapping[str, Array] | None = None,
+        backward: bool = True,
+    ) -> Gradients:
+        downloads = []
+
+        def download(loss: Mean, statistics: Mapping[Any, Array]) -> None:
+            # It waits for the forward pass alone, so the host works on during the backward pass.
+            downloads.append(start_fetch([loss.count, loss.total, *statistics.values()]))
+
+        found = differentiate(
+            partial(self._loss, self._module, batch),
+            rng=rng,
+            rows=rows,
+            into=self._by_weight(into) if into else None,
+            backward=backward,
+            after_forward=None if self._device is np else download,
+        )
+        loss, sums = found.value, found.statistics
+        if downloads:
+            while_waiting()
+            count, total, *values = downloads[0]()
+            loss, sums = Mean(total, count), dict(zip(sums, values, strict=True))
+        if not backward:
+            return Gradients(loss, found.is_trainable, {}, {})
+        statistics = name_statistics(self._module, sums)
+        if foreign := found.deltas.keys() - self._names.keys():
+            raise ValueError(
+                f"The loss uses a weight of shape {foreign.pop().shape} that is not part of the "
+                "model it was given, so it would never be trained. Reach weights through loss's "
+                "`model` argument, and make each an attribute of the model."
+            )
+        deltas = {self._names[weight]: delta for weight, delta in found.deltas.items()}
+        return Gradients(loss, found.is_trainable, deltas, statistics)
+
+    def evaluate(
+        self,
+        batch: Batch,
+        rows: int,
+        rng: MakeRng,
+        on_missing: Callable[[str], None] = lambda _: None,
+    ) -> SlotMetrics:
+        module, batch = self._module, _Batch(batch)
+
+        def run() -> SlotMetrics:
+            try:
+                loss = {"loss": self._loss(module, batch)}
+            except _MissingColumnError as error:
+                if not self._metrics:
+                    raise
+                on_missing(error.args[0])
+                loss = {}
+            metrics = self._metrics(module, batch) if self._metrics else {}
+            if not isinstance(metrics, Mapping):
+                raise TypeError(
+                    "metrics must return named values, as in {'accuracy': ...}, "
+                    f"not {type(metrics).__name__}."
+                )
+            return _fetch_metrics({**loss, **metrics}, rows)
+
+        module.eval()
+        try:
+            return evaluate(run, rng=rng, keep_tapes=not all(map(on_host, batch.values())))
+        finally:
+            if self._device is not None:
+                module.train()
+
+    def _by_weight(self, into: Mapping[str, Array]) -> dict[Weight, Array]:
+        """A worker reuses a few buffers. The entry holds `into`, so its id stays unique."""
+        if id(into) not in self._targets:
+            self._targets[id(into)] = into, {self._weights[name]: x for name, x in into.items()}
+        return self._targets[id(into)][1]
+
+
+class _MissingColumnError(KeyError):
+    def __str__(self) -> str:
+        name, present = self.args
+        return f"The job reads the column {name!r}, but the data to evaluate has only {present}."
+
+
+class _Batch(dict[str, Any]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise _MissingColumnError(name, list(self))
+
+
+def _fetch_metrics(values: Mapping[str, Any], rows: int) -> SlotMetrics:
+    """From a device, all the numbers come in one transfer."""
+    parts = {name: _numbers_in(value) for name, value in values.items()}
+    fetched = iter(fetch([value_of(number) for numbers in parts.values() for number in numbers]))
+    metrics = {}
+    for name, value in values.items():
+        if numbers := [next(fetched) for _ in parts[name]]:
+            value = Mean(*numbers) if isinstance(value, Mean) else numbers[0]
+        metrics[str(name)] = _as_metric(name, value, rows)
+    return metrics
+
+
+def _numbers_in(value: Any) -> list[Any]:
+    if isinstance(value, Mean):
+        return [value.total, value.count]
+    return [] if isinstance(value, Collect) else [value]
+
+
+def _as_metric(name: str, value: Any, rows: int) -> Mean | list[Collect]:
+    if isinstance(value, Collect):
+        return [Collect(value.function, *(to_host(value_of(x)) for x in value.arrays))]
+    if isinstance(value, Mean):
+        return Mean(float(value.total), float(value.count))
+    if getattr(value, "shape", ()) != () or not hasattr(value, "__float__"):
+        found = f"shape {value.shape}" if hasattr(value, "shape") else repr(value)
+        raise TypeError(f"The metric {name!r} must be a number, a Mean or a Collect, not {found}.")
+    return Mean(float(value) * rows, rows)
