@@ -44,12 +44,10 @@ def collate(name: str, rows: Sequence[Mapping[str, Any]]) -> NDArray[Any]:
     if all(isinstance(field, Mapping) for field in fields):
         return np.fromiter(fields, object, len(fields)).view(Records)
     # NumPy converts another library's tensor or image only on its own, not inside a list.
-    return to_array(
-        name, [f if isinstance(f, _STACKABLE) else _array_or_object(name, f) for f in fields]
-    )
+    return to_array(name, [f if isinstance(f, _STACKABLE) else _convert(name, f) for f in fields])
 
 
-def _array_or_object(name: str, field: Any) -> Any:
+def _convert(name: str, field: Any) -> Any:
     """An object that is no array, such as a time or a mark for a gap, stays as it is."""
     array = to_array(name, field)
     return field if array.dtype.hasobject and not array.ndim else array

@@ -27,10 +27,7 @@ def find_bounds(sample: NDArray[np.float64]) -> list[float] | None:
 def find_usual_range(sample: NDArray[np.float64]) -> list[float] | None:
     """The range outside which a value in a matrix of rows is reported, though it may be real."""
     ranges = [found for values in sample.T if (found := _plausible_range(values))]
-    if not ranges:
-        return None
-    lows, highs = zip(*ranges, strict=True)
-    return [min(lows), max(highs)]
+    return [min(low for low, _ in ranges), max(high for _, high in ranges)] if ranges else None
 
 
 def _plausible_range(values: NDArray[np.float64]) -> tuple[float, float] | None:

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from workers.data.datasets import as_dataset
 from workers.data.formats import parquet
-from workers.readers import as_dataset, from_rows, read
+from workers.readers import from_rows, read
 
 ID = 2**60 + 1
 NAN = np.nan

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from workers.readers import as_dataset, from_rows
+from workers.data.datasets import as_dataset
+from workers.readers import from_rows
 
 X, Y = np.arange(12, dtype=np.float32).reshape(6, 2), np.arange(6)
 INDICES = np.array([4, 0, 4])

@@ -10,8 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from workers.backends.ray.pickling import crate
 from workers.data import mapped
+from workers.data.datasets import as_dataset
 from workers.data.mapped import reduce_mapped
-from workers.readers import as_dataset
 
 WHOLE = np.arange(2**19, dtype=np.float32).reshape(-1, 64)
 

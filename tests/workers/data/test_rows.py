@@ -6,8 +6,9 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
+from workers.data.datasets import as_dataset
 from workers.data.rows import name_fields
-from workers.readers import as_dataset, from_rows
+from workers.readers import from_rows
 
 A, B, Y = np.arange(8.0).reshape(4, 2), -np.arange(8, dtype=np.float32).reshape(4, 2), np.arange(4)
 INDICES = np.array([3, 1])

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from workers.data.datasets import as_dataset
 from workers.data.sampling import BatchSampler
-from workers.readers import as_dataset, from_rows
+from workers.readers import from_rows
 
 ROWS, SLOTS = 17, 3  # an epoch's last batch has one row, so two of its slots are empty
 

@@ -139,10 +139,8 @@ def private_init(
     cpus: int | None,
 ) -> None:
     """`ray.init` for a new Ray on loopback, whose processes get `variables` and join `group`."""
-    usual_start, usual_popen = (
-        pkgutil.resolve_name(f"{_SERVICES}.{name}")
-        for name in ("start_ray_process", "ConsolePopen")
-    )
+    services = pkgutil.resolve_name(_SERVICES)
+    usual_start = services.start_ray_process
 
     def start_process(command: list[str], kind: str, **settings: Any) -> Any:
         liveness.check()
@@ -162,7 +160,7 @@ def private_init(
 
     patches = dict.fromkeys(_NOT_STARTED, mock.Mock()) | {
         f"{_SERVICES}.start_ray_process": start_process,
-        f"{_SERVICES}.ConsolePopen": partial(usual_popen, process_group=group),
+        f"{_SERVICES}.ConsolePopen": partial(services.ConsolePopen, process_group=group),
     }
     token_file = folder / "token"  # the folder is readable by this user alone
     token_file.write_text(secrets.token_hex(32))

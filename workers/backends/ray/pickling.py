@@ -1,6 +1,5 @@
 """Pickling a job's objects for its actors."""
 
-import functools
 import io
 import os
 import pickle
@@ -8,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import PurePath
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -24,7 +24,7 @@ Note: TypeAlias = Callable[[object], None]
 T = TypeVar("T")
 
 _LARGEST_GLOBAL_BYTES = 16 << 20  # a larger one is data, which an actor's own import loads
-_CachedFunction = type(functools.cache(len))
+_CachedFunction = type(cache(len))
 _registry_lock = threading.Lock()  # cloudpickle has one list of the modules that go by value
 
 
@@ -37,9 +37,7 @@ class Payload(NamedTuple):
     across_nodes: bool
 
     def open(self) -> Any:
-        module_state.restore(
-            self.modules, functools.partial(_pickle_global, across_nodes=self.across_nodes)
-        )
+        module_state.restore(self.modules, partial(_pickle_global, across_nodes=self.across_nodes))
         return pickle.loads(self.pickled, buffers=self.arrays)
 
 
@@ -48,9 +46,7 @@ def crate(value: Any, *, across_nodes: bool = False) -> Payload:
     with _by_value(lambda module: not is_importable(module)) as importable:
         reach = module_state.ReachableModules(importable)
         _Pickler(stream, reach.note, across_nodes, buffers.append).dump(value)
-        modules = reach.state(
-            functools.partial(_pickle_global, across_nodes=across_nodes, note=reach.note)
-        )
+        modules = reach.state(partial(_pickle_global, across_nodes=across_nodes, note=reach.note))
     arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
     return Payload(stream.getvalue(), arrays, modules, across_nodes)
 
@@ -133,7 +129,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return make, tuple(name if each == "<dynamic-code>" else each for each in fields)
         if kind is _CachedFunction and not _is_found_by_name(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
-        if kind is functools.cached_property:  # which holds a lock before Python 3.12
+        if kind is cached_property:  # which holds a lock before Python 3.12
             return kind, (value.func,), {"attrname": value.attrname}
         return super().reducer_override(value)
 
@@ -146,7 +142,7 @@ def _is_found_by_name(function: Any) -> bool:
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
+    return lru_cache(**parameters)(function)
 
 
 class _LimitedStream(io.BytesIO):

@@ -22,18 +22,19 @@ def read_parquet(path: Path, options: Options) -> FileTable:
         schema = metadata.schema.to_arrow_schema()
         names = options.select(data_columns(schema))
         # As a dictionary, a long text that repeats is held once.
-        flat = [c.name for c in schema if not getattr(c.type, "storage_type", c.type).num_fields]
+        flat = {c.name for c in schema if not getattr(c.type, "storage_type", c.type).num_fields}
         opening = {"metadata": metadata, "buffer_size": MEBIBYTE, "pre_buffer": False}
         with (
-            pq.ParquetFile(path, read_dictionary=flat, **opening) as file,
+            pq.ParquetFile(path, read_dictionary=list(flat), **opening) as file,
             pq.ParquetFile(path, coerce_int96_timestamp_unit="us", **opening) as coarse_file,
         ):
             columns, coarse_schema = {}, coarse_file.schema_arrow
             for name in names:
                 kind = schema.field(name).type
-                columns[name] = _read_column(file, name, kind, widest)
+                rows = _VALUES_AT_ONCE if name in flat else max(1, _VALUES_AT_ONCE // widest)
+                columns[name] = _read_column(file, name, kind, rows)
                 if coarse_schema.field(name).type != kind:
-                    coarse = _read_column(coarse_file, name, kind, widest)
+                    coarse = _read_column(coarse_file, name, kind, rows)
                     columns[name] = _without_overflow(columns[name], coarse)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"The Parquet data is damaged or cut short ({error}).") from error
@@ -53,10 +54,8 @@ def _check_size(metadata: Any, size: int) -> int:
     return max([1, *(chunk.num_values // rows for chunk, rows in chunks if rows)])
 
 
-def _read_column(file: Any, name: str, kind: Any, widest: int) -> NDArray[Any]:
-    is_flat = not getattr(kind, "storage_type", kind).num_fields
-    rows = _VALUES_AT_ONCE if is_flat else max(1, _VALUES_AT_ONCE // widest)
-    batches = file.iter_batches(rows, columns=[name], use_threads=False)
+def _read_column(file: Any, name: str, kind: Any, batch_rows: int) -> NDArray[Any]:
+    batches = file.iter_batches(batch_rows, columns=[name], use_threads=False)
     column = from_chunks(name, kind, (batch[name] for batch in batches), file.metadata.num_rows)
     return column if column.flags.writeable else column.copy()
 

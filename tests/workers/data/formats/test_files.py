@@ -6,8 +6,9 @@ import sys
 import pytest
 
 from workers.data import formats
+from workers.data.datasets import as_dataset
 from workers.data.formats.files import READERS
-from workers.readers import as_dataset, read
+from workers.readers import read
 
 TOY_MODULE = """
 import numpy as np

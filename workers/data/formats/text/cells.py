@@ -79,12 +79,12 @@ class Cells:
         fits = {order: ~np.isnat(found) for order, found in moments.items()}
         if not self._mostly(is_date := fits["dmy"] | fits["mdy"], "dates"):
             return None
-        is_ambiguous = is_date & (moments["dmy"] != moments["mdy"])
+        differs = is_date & (moments["dmy"] != moments["mdy"])
         # Nobody writes the month first between dots.
-        is_sure = bool(matches(self.values, r"\d+\..*")[is_ambiguous].all())
+        is_sure = bool(matches(self.values, r"\d+\..*")[differs].all())
         default = "dmy" if is_sure else self.options.dialect.get("date_order")
-        order = self._choose("date_order", fits, is_ambiguous, default, is_sure)
-        self._refuse_misfits(fits[order], f"a date ({order})" if is_ambiguous.any() else "a date")
+        order = self._choose("date_order", fits, differs, default, is_sure)
+        self._refuse_misfits(fits[order], f"a date ({order})" if differs.any() else "a date")
         return moments[order]
 
     def _numbers(self, delimiter: str) -> NDArray[Any] | None:
@@ -139,20 +139,15 @@ class Cells:
         return bool(odd.any())
 
     def _choose(
-        self,
-        option: str,
-        fits: dict[str, Mask],
-        is_ambiguous: Mask,
-        default: str | None,
-        is_sure: bool,
+        self, option: str, fits: dict[str, Mask], differs: Mask, default: str | None, is_sure: bool
     ) -> str:
         """The user's convention, else the one that fits more values, else the default."""
         choice, other = sorted(fits, key=lambda choice: -fits[choice].sum())
-        if (given := getattr(self.options, option)) or not is_ambiguous.any():
+        if (given := getattr(self.options, option)) or not differs.any():
             return given or choice
         if (fits[choice] == fits[other]).all():
             flag = "--" + option.replace("_", "-")
-            problem = f"{self._cite(is_ambiguous)} can be read in two ways"
+            problem = f"{self._cite(differs)} can be read in two ways"
             if not default:
                 raise ValueError(f"{problem}. Pass {flag} {choice} or {flag} {other}")
             choice, other = default, other if default == choice else choice
