@@ -1,7 +1,5 @@
 """Data for a `Job`: files, DataFrames and other libraries' data sets."""
 
-from workers.data.datasets import Dataset as Dataset
-from workers.data.datasets import as_dataset as as_dataset
 from workers.data.datasets import from_rows
 from workers.data.formats.files import read
 

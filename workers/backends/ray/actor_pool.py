@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from parameter_server.protocol import errors
 from parameter_server.protocol.messages import server_address
-from parameter_server.transport.actor import PULSE_SECONDS
+from parameter_server.transport.actor import HEARTBEAT_SECONDS
 from workers.backends.ray import internals, liveness, private
 from workers.backends.ray.actors import Actor, ActorConfig, ActorInfo
 from workers.backends.ray.capacity import Capacity, live_nodes, require_server_memory
@@ -51,7 +51,7 @@ class PooledActor:
 
     @property
     def is_answering(self) -> bool:
-        return bool(self.identity) and self.silence < 2 * PULSE_SECONDS
+        return bool(self.identity) and self.silence < 2 * HEARTBEAT_SECONDS
 
     def process(self) -> psutil.Process | None:
         """Its process, if that is on this machine."""
@@ -65,7 +65,7 @@ class PooledActor:
 class SpawnConfig:
     """What it takes to start an actor."""
 
-    briefing: ActorConfig
+    actor_config: ActorConfig
     worker_payload: Any
     server_payload: Any
     runtime_env: dict[str, Any] | None
@@ -89,7 +89,7 @@ class ActorPool:
         self._workers: dict[str, PooledActor] = {}
         self.has_room_for_snapshots = True
         self._plan, self._capacity, self._size, self._notify = plan, capacity, size, notify
-        self._config, self._actor_config = config, config.briefing
+        self._config, self._actor_config = config, config.actor_config
         self._numbers = itertools.count()
         self._suspects: dict[str, float] = {}
         self._remote_timeout = _REMOTE_SILENCE_SECONDS
@@ -243,7 +243,7 @@ class ActorPool:
             return
         if isinstance(answer, bytes):
             raise errors.unpack(answer)
-        member.pending, member.silence = member.handle.invoke.remote("pulse"), 0.0
+        member.pending, member.silence = member.handle.invoke.remote("heartbeat"), 0.0
         if answer:
             member.identity, member.node = answer, answer.node
             member.start_timeout = self._start_timeout
@@ -262,7 +262,7 @@ class ActorPool:
 
     def _on_silence(self, member: PooledActor, seconds: float) -> None:
         member.silence += seconds
-        if member.silence < 2 * PULSE_SECONDS:
+        if member.silence < 2 * HEARTBEAT_SECONDS:
             return
         if not member.identity:
             self._on_slow_start(member)
@@ -289,7 +289,7 @@ class ActorPool:
         if not (own := private.current):
             if member.silence > member.start_timeout:
                 self.lose(member, "did not start")
-        elif time.monotonic() - self._scanned_at > PULSE_SECONDS:
+        elif time.monotonic() - self._scanned_at > HEARTBEAT_SECONDS:
             self._scanned_at = time.monotonic()
             self._find_failed_starts(own.actors())
 
