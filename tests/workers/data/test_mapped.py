@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from workers.backends.ray.pickling import crate
+from workers.backends.ray.pickling import pack
 from workers.data import mapped
 from workers.data.datasets import as_dataset
 from workers.data.mapped import reduce_mapped
@@ -56,7 +56,7 @@ def test_a_view_goes_as_its_path(path, view):
 
 def test_a_job_is_pickled_without_loading_its_maps(path):
     held = np.memmap(path, np.float32, "r", offset=128 + 256 * 100)
-    sent = crate({"held": held})
+    sent = pack({"held": held})
     assert len(sent.pickled) + sum(map(len, sent.arrays)) < WHOLE.nbytes / 100
     np.testing.assert_array_equal(sent.open()["held"], WHOLE[100:].ravel())
 

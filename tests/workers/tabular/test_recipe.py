@@ -119,7 +119,7 @@ def test_a_stored_recipe_decides_how_its_file_is_read(tmp_path):
     (path := tmp_path / "data.csv").write_text("count;y\n" + rows)
     recipe = tabular.plan(path, target="y", decimal=",")
     expected = whole(tabular.job(recipe).train)
-    recipe["options"]["decimal"] = None  # as where the file's habit was found, not declared
+    recipe["options"]["decimal"] = None  # as where the file's mark was found, not declared
     for column in recipe["columns"]:
         del column["bounds"]
     np.testing.assert_equal(whole(tabular.job(recipe).train), expected)

@@ -25,7 +25,7 @@ def prepare_on_ray(plan: Plan, placement: Placement) -> AbstractContextManager[B
     if is_private(placement.address):
         load_device(placement.device)
         require_memory(plan, {"this machine": (available_memory(), plan.layout.shards)})
-    pack = partial(pickling.crate, across_nodes=not is_started_here(placement.address))
+    pack = partial(pickling.pack, across_nodes=not is_started_here(placement.address))
     try:
         payloads = pack(plan), pack(plan.server_config)
     except Exception as error:

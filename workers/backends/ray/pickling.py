@@ -41,7 +41,7 @@ class Payload(NamedTuple):
         return pickle.loads(self.pickled, buffers=self.arrays)
 
 
-def crate(value: Any, *, across_nodes: bool = False) -> Payload:
+def pack(value: Any, *, across_nodes: bool = False) -> Payload:
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     with _by_value(lambda module: not is_importable(module)) as importable:
         reach = module_state.ReachableModules(importable)
@@ -95,7 +95,7 @@ def unpicklable(job: Job, error: Exception) -> TypeError:
     culprit = "job"
     for name, value in vars(job).items():
         try:
-            crate(value)
+            pack(value)
         except Exception:
             culprit = name
             break

@@ -90,7 +90,7 @@ def test_what_belongs_to_a_process_or_a_node_stays_its_own(project):
     module.SETTINGS.more["scale"] = 5
     module.OUTPUT, module.HALF = "/driver/out", lambda x: x / 2
     module.read()
-    payload = pickling.crate(module.read, across_nodes=True)
+    payload = pickling.pack(module.read, across_nodes=True)
     del sys.modules["own_paths"], sys.modules["own_lazy"]
     with environment({"OWN_FOLDER": "/node"}):
         assert payload.open()() == ("/node", {"at": "/node", "scale": 5}, 7, 2)
@@ -99,4 +99,4 @@ def test_what_belongs_to_a_process_or_a_node_stays_its_own(project):
 def test_only_the_modules_that_a_job_leads_to_are_sent(project):
     project(own_used="X = 1\ndef f(): return X", own_unused="Y = 2")
     used, _ = map(importlib.import_module, ("own_used", "own_unused"))
-    assert set(pickling.crate(used.f).modules) == {"own_used"}
+    assert set(pickling.pack(used.f).modules) == {"own_used"}
