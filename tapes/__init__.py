@@ -3,9 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-import tapes.ops  # noqa: F401  (registers the rules of NumPy's functions)
+import tapes.ops  # noqa: F401  (registers the ops of NumPy's functions)
 from tapes.autodiff.gradcheck import gradcheck
 from tapes.autodiff.gradients import grad, train_step, value_and_grad
+from tapes.autodiff.jacobians import jacobian, vjp
+from tapes.autodiff.recomputation import checkpoint
 from tapes.core.array_tape import (
     ArrayTape,
     BinaryTape,
@@ -16,11 +18,11 @@ from tapes.core.array_tape import (
     stop_gradient,
 )
 from tapes.core.cumulative import cumulative
+from tapes.core.primitive import primitive
 from tapes.core.scope import no_grad, rng
 from tapes.core.semigroups import (
     ARRAYS,
     MEANS,
-    SPARSE_ROWS,
     Collect,
     Mean,
     Monoid,
@@ -30,6 +32,7 @@ from tapes.core.semigroups import (
 )
 from tapes.core.tape import MonoidTape, ReferenceCount, SemigroupTape, Tape
 from tapes.core.weight import Weight
+from tapes.ops.rows import SPARSE_ROWS
 
 if TYPE_CHECKING:
     from tapes import nn
@@ -55,15 +58,19 @@ __all__ = [
     "Throw",
     "UnaryTape",
     "Weight",
+    "checkpoint",
     "cumulative",
     "grad",
     "gradcheck",
+    "jacobian",
     "nn",
     "no_grad",
+    "primitive",
     "rng",
     "stop_gradient",
     "train_step",
     "value_and_grad",
+    "vjp",
 ]
 
 

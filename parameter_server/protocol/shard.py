@@ -28,7 +28,7 @@ from parameter_server.storage.buckets import ShardWeights
 from parameter_server.storage.sharding import Piece
 from parameter_server.storage.tables import row_stores
 from parameter_server.storage.weights import Measure
-from tapes.core.semigroups import ARRAYS, SPARSE_ROWS, Named, Semigroup, SparseRows
+from tapes import ARRAYS, SPARSE_ROWS, Named, Semigroup, SparseRows
 from tapes.devices import Array, array_module, read_only, to_device
 
 Deltas: TypeAlias = dict[str, Array | SparseRows]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tapes.autodiff.gradients import map_tree
+from tapes.autodiff.arguments import leaves_of, map_tree
 from tapes.autodiff.passes import Pass, differentiate
 from tapes.core.dispatch import value_of
 from tapes.core.semigroups import Mean, SparseRows
@@ -81,8 +81,7 @@ def _is_in(leaf: Any, weights: set[Weight]) -> bool:
 
 
 def _as_scalar(result: Any) -> Any:
-    parts: list[Any] = []
-    map_tree(parts.append, result)
+    parts = leaves_of(result)
     rng, total = np.random.default_rng(0), 0.0
     for part in parts:
         part = part.total / part.count if isinstance(part, Mean) else part

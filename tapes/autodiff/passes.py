@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
-
-from tapes.core.dispatch import node_for, value_of
-from tapes.core.scope import Scope, active, inside
+from tapes.core.array_tape import tape_on
+from tapes.core.dispatch import Operand, node_for, value_of
+from tapes.core.nodes import Node
+from tapes.core.scope import MakeRng as MakeRng
+from tapes.core.scope import Scope, inside
 from tapes.core.semigroups import Mean
 from tapes.core.tape import Duplicate, release
 from tapes.core.untaped import imitating_tapes
@@ -17,17 +18,16 @@ from tapes.core.weight import Weight
 from tapes.devices import Array, array_module, deferred_checks
 
 T = TypeVar("T")
-MakeRng = Callable[[], np.random.Generator]
 
 
 @dataclass(frozen=True, slots=True)
 class Pass:
-    """What a pass leaves behind. Deltas may be read-only, strided, or shared between weights."""
+    """The results of a pass. Deltas may be read-only, strided, or shared between weights."""
 
     value: Any
     is_trainable: bool
     deltas: dict[Weight, Any]
-    statistics: dict[Any, Array]
+    statistics: dict[Any, Array]  # none from a nested pass, which adds them to the outer one's
 
 
 def differentiate(
@@ -35,6 +35,7 @@ def differentiate(
     *,
     rng: MakeRng,
     rows: int | None = None,
+    targets: Container[Weight] | None = None,
     into: Mapping[Weight, Array] | None = None,
     backward: bool = True,
     after_forward: Callable[[Any, dict[Any, Array]], object] | None = None,
@@ -42,73 +43,98 @@ def differentiate(
     """Run `function`, and find the deltas of its scalar result, or of its Mean's total.
 
     With `rows`, a scalar result is taken for the Mean of that many.
+    With `targets`, only those weights get deltas, and the pass may be nested in another.
     `into` offers a C-contiguous buffer per weight, for rules that can write straight to one.
     `after_forward` is given the pass's value and statistics before the backward pass begins.
     """
-    outer = active.get()
-    if outer is not None and outer.is_recording:
+    scope = Scope(rng, is_recording=True, targets=targets, into=into)
+    if scope.outer is not None and targets is None:
         raise NotImplementedError(
-            "Higher derivatives are not supported: a gradient was asked for inside another. "
-            "If the inner one is meant as a constant, take it under tapes.no_grad()."
+            "Training and gradcheck cannot be differentiated. Inside a gradient, use tapes.grad "
+            "for a differentiable step, or call this under tapes.no_grad()."
         )
-    scope = Scope(rng, is_recording=True, into=into)
+    statistics = {} if scope.outer or scope.statistics is None else scope.statistics
     with deferred_checks(), inside(scope):
         try:
             value, is_trainable = _start_backward(imitating_tapes(function), rows, scope)
             if after_forward:
-                after_forward(value, scope.statistics or {})
+                after_forward(value, statistics)
         except BaseException:
-            _close(scope, flush=False)
+            close(scope, flush=False)
             raise
-        if leaks := _close(scope, flush=backward):
+        if leaks := close(scope, flush=backward):
             raise RuntimeError(
                 f"A duplicate() was never closed, so {leaks} tape(s) could not pass on their "
                 "gradient. Close each duplicate, or use it in a `with` block."
             )
-    return Pass(value, is_trainable, scope.deltas, scope.statistics or {})
+    return Pass(value, is_trainable, scope.deltas, statistics)
 
 
 def evaluate(function: Callable[[], T], *, rng: MakeRng, keep_tapes: bool = False) -> T:
     """Run `function` without gradients: what is computed from weights is an `Untaped` array.
 
-    With `keep_tapes`, it is a constant tape instead. A tape uploads
-    the NumPy constants that it meets, which a device's own array refuses.
+    With `keep_tapes`, it is a constant tape instead. A tape uploads the NumPy constants that it
+    meets, which a device's own array refuses.
     """
     scope = Scope(rng, is_recording=False, keeps_tapes=keep_tapes)
     with deferred_checks(), inside(scope):
         try:
             return imitating_tapes(function)
         finally:
-            _close(scope, flush=False)
+            close(scope, flush=False)
+
+
+def own_node(result: Any, scope: Scope) -> Node | None:
+    """A result's node on the scope's own level, if that level tracks it."""
+    node = node_for(result, scope)
+    return node if node and (scope.outer is None or node._scope is scope) else None
+
+
+def seen_outside(result: Any, scope: Scope) -> Any:
+    """A result as the code around `scope` gets it: a tape of an outer level, or a plain value."""
+    node = result._graph_node(scope) if scope.outer and isinstance(result, Operand) else None
+    if node is not None and node._scope is scope:
+        node = node.outer
+    return value_of(result) if node is None else tape_on(value_of(result), node)
 
 
 def _start_backward(result: Any, rows: int | None, scope: Scope) -> tuple[Any, bool]:
-    """Give the result its delta. Returns its plain value, and whether it is trainable."""
+    """Give the result its delta. Returns its value, and whether it is trainable."""
     total = result.total if isinstance(result, Mean) else result
-    value = value_of(total)
+    value = seen_outside(total, scope)
     if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
         found = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
         raise ValueError(
             f"The loss must be a scalar or a tapes.Mean, but it returned {found}. "
             "Return one number, such as the .mean() over the rows."
         )
-    delta, plain = 1, value
+    delta = 1
     if isinstance(result, Mean):
-        plain = Mean(value, result.count)
+        value = Mean(value, result.count)
     elif rows is not None:
-        delta, plain = rows, Mean(value * rows, rows)
-    node = node_for(total, scope)
+        delta, value = rows, Mean(value * rows, rows)
+    node = own_node(total, scope)
     if node is not None:
-        node.force_backward(array_module(value).full((), delta, node.dtype))
+        node.force_backward(array_module(value_of(total)).full((), delta, node.dtype))
         scope.handles.append(Duplicate(node))
-    return plain, node is not None
+    return value, node is not None
 
 
-def _close(scope: Scope, *, flush: bool) -> int:
-    """Close the scope's handles, newest first. Returns the number of tapes that stay open."""
-    scope.is_recording = False
+def stop_recording(scope: Scope) -> list[Any]:
+    """End the forward pass, and take the scope's handles from it."""
     handles, scope.handles, scope.leaves = scope.handles, [], {}
-    release(handles.copy(), flush=flush)
+    scope.is_recording, scope.is_over = False, True
+    return handles
+
+
+def close(scope: Scope, *, flush: bool) -> int:
+    """Close the scope's handles, newest first. Returns the number of tapes that stay open."""
+    handles = stop_recording(scope)
+    if scope.outer is None:
+        release(handles.copy(), flush=flush)
+    else:
+        with inside(scope.outer):  # which records the backward rules' ops
+            release(handles.copy(), flush=flush)
     return sum(
         1
         for handle in handles

@@ -1,24 +1,22 @@
-"""Tapes of arrays, and the way every op is written, here and by users:
-
-def softplus(x):
-    value = stop_gradient(x)
-    return UnaryTape.of(np.logaddexp(0, value), x, lambda delta: delta / (1 + np.exp(-value)))
-"""
+"""Tapes of arrays, and opaque ops: those that a user makes from a value and a closure."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 
-from tapes.core.dispatch import UNWRAPPED, node_for, value_of
+from tapes.core.dispatch import UNWRAPPED, first_order_only, node_for, value_of
 from tapes.core.methods import ArrayMethods
-from tapes.core.nodes import JointOperation, Leaf, Node, Operation, Rule
+from tapes.core.nodes import Leaf, Node, Operation, require_floating
 from tapes.core.scope import Scope, active
 from tapes.core.tape import Duplicate, ReferenceCount, SemigroupTape, Tape
 from tapes.core.untaped import plain, untaped
 from tapes.devices import Array, array_module, read_only, to_device
+
+Rule: TypeAlias = Callable[[Array], Any]
+"""From the delta of an op's result to that of an upstream. It must not write to its argument."""
 
 
 class _ConstantCount(ReferenceCount[None, Any]):
@@ -29,7 +27,7 @@ class _ConstantCount(ReferenceCount[None, Any]):
     is_trainable = False
 
     def __init__(self) -> None:
-        self._handles, self._is_closed, self._on_last_close = 1, False, ()
+        self._handles, self._is_closed, self._on_last_close, self._scope = 1, False, (), None
 
 
 class ArrayTape(ArrayMethods, SemigroupTape[Array, Array]):
@@ -37,6 +35,8 @@ class ArrayTape(ArrayMethods, SemigroupTape[Array, Array]):
 
     `ArrayTape(array)` is a constant. With `is_trainable=True` it is a leaf, which gets the sum of
     its deltas in `raw_backward`.
+
+    State: the node, which a constant lacks, and this tape's own handle on it.
     """
 
     __slots__ = ("_handle", "_node", "delta", "input", "value")
@@ -49,7 +49,9 @@ class ArrayTape(ArrayMethods, SemigroupTape[Array, Array]):
         self._node = self._handle = None
         if is_trainable:
             require_floating(self.dtype, "A trainable tape")
-            self._node = self._handle = Leaf(self.shape, self.dtype, self.raw_backward)
+            self._node = self._handle = Leaf(
+                self.shape, self.dtype, active.get(), self.raw_backward
+            )
             self._node._on_last_close = (self.close_upstreams,)
 
     @classmethod
@@ -98,15 +100,21 @@ class ArrayTape(ArrayMethods, SemigroupTape[Array, Array]):
     def _needs_delta(self, scope: Scope | None) -> bool:
         return self._node is not None and (scope is None or scope.is_recording)
 
-    def _graph_node(self, scope: Scope | None) -> Node:
-        node, handle = self._node, self._handle
-        assert node is not None and handle is not None
-        if handle._is_closed or (node._scope is not scope and node._scope is not None):
+    def _graph_node(self, scope: Scope | None) -> Node | None:
+        node = self._node
+        if node is None:
+            return None
+        owner, is_open = node._scope, not self._handle._is_closed  # type: ignore[union-attr]
+        if is_open and owner is scope:
+            return node
+        if not is_open or scope is None or (owner is not None and not scope.is_within(owner)):
             raise RuntimeError(
                 "This tape is closed, or belongs to another gradient scope, so no gradient can "
                 "reach it. To carry its value over, or into a rule, use tapes.stop_gradient(t)."
             )
-        return node
+        if owner is None:  # made by hand, outside any scope
+            return node if scope.levels[-1].targets is None else None
+        return node if owner in scope.levels else None  # or else `no_grad` lies between the two
 
     def __reduce__(self) -> Any:
         if self.is_trainable:
@@ -117,42 +125,120 @@ class ArrayTape(ArrayMethods, SemigroupTape[Array, Array]):
         return f"ArrayTape({self.value!r}, is_trainable={self.is_trainable})"
 
 
+def tape_on(value: Array, node: Node) -> ArrayTape:
+    """A tape with a further handle on an open node, which the scope of the node's level closes."""
+    scope = node._scope or ((inner := active.get()) and inner.levels[-1])
+    if scope is None or scope.is_over:  # Nobody would close a new handle.
+        return ArrayTape._on(value, node)
+    scope.handles.append(handle := Duplicate(node))
+    return ArrayTape._on(value, handle)
+
+
+def plain_result(value: Any) -> Array:
+    """What a user's op computed, as an array."""
+    if isinstance(value, ArrayMethods) and not isinstance(value, np.ndarray):
+        raise TypeError(
+            "An op's value must be a plain array: compute it from tapes.stop_gradient(x)."
+        )
+    return plain(value) if hasattr(value, "dtype") else np.asarray(value)
+
+
 class _OpTape(ArrayTape):
     """The result of an op. It is trainable if any upstream is."""
 
     __slots__ = ()
 
-    def _link(self, value: Array, edges: Iterable[tuple[Any, Any]]) -> tuple[list[Node], list[Any]]:
-        """Take the value; return the trainable upstreams' nodes, and what came with each."""
-        if not isinstance(value, np.ndarray):
-            if isinstance(value, ArrayMethods):
-                raise TypeError(
-                    "An op's value must be a plain array: compute it from tapes.stop_gradient(x)."
-                )
-            if not hasattr(value, "dtype"):
-                value = np.asarray(value)
-        self.value = value
-        self._node = self._handle = None
-        scope, nodes, kept = active.get(), [], []
-        for upstream, rule in edges if scope is None or scope.is_recording else ():
-            node = node_for(upstream, scope)
-            if node is not None:
-                nodes.append(node)
-                kept.append(rule)
-        if nodes and self.value.dtype.kind != "f":
-            require_floating(self.value.dtype, "The result of an op on a trainable tape")
-        return nodes, kept
+    @classmethod
+    def _on_node(cls, value: Array, node: Node | None) -> Self:
+        tape = cls.__new__(cls)
+        tape.value = value
+        tape._node = tape._handle = node
+        return tape
 
-    def _or_plain(self, upstreams: Iterable[Any]) -> Any:
-        if self._node is not None:
-            return self
-        scope = active.get()
+    @classmethod
+    def _constant(cls, value: Array, upstreams: Sequence[Any], scope: Scope | None) -> Any:
+        """A result that needs no delta: a tape if an upstream is one, and otherwise an array."""
         kinds, is_plain = UNWRAPPED if scope and scope.keeps_tapes else Tape, True
         for upstream in upstreams:
-            if isinstance(upstream, kinds):
-                return self
-            is_plain = is_plain and not isinstance(upstream, ArrayMethods)
-        return self.value if is_plain else untaped(self.value)
+            if type(upstream) is not np.ndarray:
+                if isinstance(upstream, kinds):
+                    return cls._on_node(value, None)
+                is_plain = is_plain and not isinstance(upstream, ArrayMethods)
+        return value if is_plain else untaped(value)
+
+    def _link(self, value: Array, upstreams: Sequence[Any], rules: Rule | list[Rule]) -> None:
+        self.value, self._node, self._handle = plain_result(value), None, None
+        scope = active.get()
+        if scope is None or scope.is_recording:
+            nodes = [node_for(upstream, scope) for upstream in upstreams]
+            if any(nodes):
+                self._node = self._handle = OpaqueOperation(self.value, nodes, scope, rules)
+
+    def _or_plain(self, upstreams: Sequence[Any]) -> Any:
+        return self if self._node else self._constant(self.value, upstreams, active.get())
+
+
+class OpaqueOperation(Operation):
+    """The node of an op whose rules are closures over plain values.
+
+    On a nested level they still give the right first derivative. The outer level sees that as an
+    op whose own rule raises, so there is an error only if a second derivative is really taken.
+    """
+
+    __slots__ = ("_rules",)
+
+    def __init__(
+        self,
+        result: Array,
+        inputs: list[Node | None],
+        scope: Scope | None,
+        rules: Rule | list[Rule],
+    ) -> None:
+        """`rules` is one joint rule, or a list with a rule for each input."""
+        Operation.__init__(self, result, inputs, scope)
+        self._rules: Any = rules
+        if isinstance(rules, list):  # Drop those that will not run, and the arrays that they hold.
+            self._rules = [node and rule for node, rule in zip(self.inputs, rules, strict=True)]
+        if self.outer_inputs:
+            self.outer = OpaqueOperation(result, self.outer_inputs, scope, rules)
+
+    def raw_backward(self, delta: Array) -> None:
+        rules, given = self._rules, value_of(delta)
+        outer = [node for node in self.outer_inputs or () if node]
+        if isinstance(delta, ArrayTape) and delta._node:
+            outer.append(delta._node)
+        shares = None if isinstance(rules, list) else rules(given)
+        for position, node in enumerate(self.inputs):
+            if node is None:
+                continue
+            rule = rules[position] if shares is None else rules
+            share = rule(given) if shares is None else shares[position]
+            share = share() if callable(share) else share
+            if isinstance(share, Tape):
+                raise TypeError(
+                    "A rule must return a plain array: compute it from values, not tapes."
+                )
+            if share is not None:
+                node.force_backward(_refusing(node._dense(share), outer, rule) if outer else share)
+
+    def close_upstreams(self) -> None:
+        Operation.close_upstreams(self)
+        self._rules = None
+
+
+def _refusing(share: Array, upstreams: list[Any], rule: Rule) -> Any:
+    """An opaque rule's result as a tape that raises if it gets a delta."""
+
+    def refuse(delta: Array) -> NoReturn:
+        name = getattr(rule, "__qualname__", repr(rule)).rsplit(".<locals>", 1)[0]
+        code = getattr(rule, "__code__", None)
+        place = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
+        raise first_order_only(f"The op {name.rpartition('<locals>.')[2]}{place}")
+
+    scope = active.get()
+    if scope is None or not scope.is_recording:
+        return share
+    return NaryTape._on_node(share, OpaqueOperation(share, upstreams, scope, refuse))
 
 
 class UnaryTape(_OpTape):
@@ -161,9 +247,7 @@ class UnaryTape(_OpTape):
     __slots__ = ()
 
     def __init__(self, value: Array, upstream: Any, rule: Rule) -> None:
-        nodes, rules = self._link(value, ((upstream, rule),))
-        if nodes:
-            self._node = self._handle = Operation(self.value, nodes, rules)
+        self._link(value, (upstream,), [rule])
 
     @classmethod
     def of(cls, value: Array, upstream: Any, rule: Rule) -> Any:
@@ -179,9 +263,7 @@ class BinaryTape(_OpTape):
     def __init__(
         self, value: Array, left: Any, right: Any, left_rule: Rule, right_rule: Rule
     ) -> None:
-        nodes, rules = self._link(value, ((left, left_rule), (right, right_rule)))
-        if nodes:
-            self._node = self._handle = Operation(self.value, nodes, rules)
+        self._link(value, (left, right), [left_rule, right_rule])
 
     @classmethod
     def of(cls, value: Array, left: Any, right: Any, left_rule: Rule, right_rule: Rule) -> Any:
@@ -199,9 +281,7 @@ class NaryTape(_OpTape):
     __slots__ = ()
 
     def __init__(self, value: Array, upstreams: Sequence[Any], rule: Rule) -> None:
-        nodes, positions = self._link(value, zip(upstreams, range(len(upstreams)), strict=True))
-        if nodes:
-            self._node = self._handle = JointOperation(self.value, nodes, positions, rule)
+        self._link(value, upstreams, rule)
 
     @classmethod
     def of(cls, value: Array, upstreams: Sequence[Any], rule: Rule) -> Any:
@@ -242,15 +322,3 @@ def stop_gradient(operand: Any) -> Array:
     operand = plain(operand)
     value = value_of(operand)
     return value if value is operand else read_only(value)
-
-
-def require_floating(dtype: np.dtype[Any], subject: str) -> None:
-    if dtype.kind == "c":
-        raise TypeError(
-            f"{subject} is {dtype}, but gradients of complex numbers are not supported. Keep the "
-            "real and the imaginary part in two floating-point arrays."
-        )
-    if dtype.kind != "f":
-        raise TypeError(
-            f"{subject} must be floating-point, not {dtype}: convert it with .astype(np.float32)."
-        )

@@ -32,7 +32,10 @@ def cumulative(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
             open_tapes[key] = tape, input  # Holding the input keeps its id from being reused.
             tape._counter()._on_last_close += (lambda: open_tapes.pop(key),)
         if scope is not None:
-            scope.handles.append(tape._own_handle() if isinstance(tape, ArrayTape) else tape)
+            owner = tape._counter()._scope  # an outer level, if only that tracks the tape
+            (owner if owner in scope.levels else scope).handles.append(
+                tape._own_handle() if isinstance(tape, ArrayTape) else tape
+            )
         tape.input = input
         return tape
 

@@ -1,4 +1,4 @@
-"""How NumPy's functions find their rules, and how rules see their operands."""
+"""How NumPy's functions find their ops, and how ops get the values of their operands."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPS: dict[Any, Callable[..., Any]] = {}
 CONSTANT_OPS: set[Any] = set()  # those among them that give plain arrays
+METHODS: dict[str, Callable[..., Any]] = {}  # the ops behind methods that NumPy has no function for
 
 IN_PLACE = (
     "A tape or weight cannot be written to, nor be the source of an in-place write: the gradient "
@@ -45,9 +46,9 @@ class Operand:
     def _needs_delta(self, scope: Scope | None) -> bool:
         return False
 
-    def _graph_node(self, scope: Scope | None) -> Node:
-        """The node that takes this operand's deltas; asked for only if it needs them."""
-        raise NotImplementedError
+    def _graph_node(self, scope: Scope | None) -> Node | None:
+        """The node of the innermost level that tracks this operand, in a recording scope."""
+        return None
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "__call__":
@@ -70,6 +71,7 @@ class Operand:
 
 
 UNWRAPPED = (Operand, Tape)
+_HOST_VALUES = {np.ndarray, np.float32, np.float64}
 
 
 def value_of(operand: Any) -> Array:
@@ -77,6 +79,12 @@ def value_of(operand: Any) -> Array:
     if type(operand) is np.ndarray:
         return operand
     return operand.value if isinstance(operand, UNWRAPPED) else operand
+
+
+def shape_of(operand: Any) -> tuple[int, ...]:
+    """Like `np.shape`, but quicker, and without drawing a lazy weight."""
+    shape = getattr(operand, "shape", None)
+    return shape if type(shape) is tuple else tuple(np.shape(value_of(operand)))
 
 
 def array_of(operand: Any) -> Array:
@@ -89,10 +97,27 @@ def array_of(operand: Any) -> Array:
 
 def values_of(*operands: Any) -> list[Array]:
     """The operands' values on one device: host arrays that meet a device's are uploaded."""
+    if len(operands) == 1 and type(value := value_of(operands[0])) in _HOST_VALUES:
+        return [value]  # the usual case, kept quick
     values = [x.value if isinstance(x, UNWRAPPED) else from_tensor(x) for x in operands]
     module = array_module(*values)
     foreign = (list, tuple) if module is np else (list, tuple, np.ndarray)
     return [module.asarray(value) if isinstance(value, foreign) else value for value in values]
+
+
+def arrays_of(*operands: Any) -> list[Array]:
+    """Like `values_of`, but numbers become arrays too. None stays None."""
+    values = []
+    for operand in operands:
+        value = operand.value if isinstance(operand, UNWRAPPED) else operand
+        if type(value) is not np.ndarray and value is not None:
+            break
+        values.append(value)
+    else:
+        return values  # the usual case, kept quick
+    values = values_of(*operands)
+    module = array_module(*values)
+    return [value if value is None else module.asarray(value) for value in values]
 
 
 def needs_delta(operand: Any) -> bool:
@@ -104,18 +129,28 @@ def needs_delta(operand: Any) -> bool:
 
 
 def node_for(operand: Any, scope: Scope | None) -> Node | None:
-    """The node to which an op sends this operand's delta, if it wants one."""
+    """The node to which an op in a recording scope sends this operand's delta, if any."""
     if isinstance(operand, Operand):
-        return operand._graph_node(scope) if operand._needs_delta(scope) else None
-    if type(operand) is np.ndarray or not isinstance(operand, Tape) or not needs_delta(operand):
+        return operand._graph_node(scope)
+    if not isinstance(operand, Tape) or not operand.is_trainable:
         return None
+    if scope is not None and scope.outer is not None:
+        raise first_order_only(f"The tape {type(operand).__name__}")
     # A tape of the user's own class joins through a leaf, whose only handle will be the op's.
     handle = operand.duplicate()
     value = array_module(handle.value).asarray(handle.value)
-    leaf = Leaf(value.shape, np.result_type(value.dtype, 0.0), handle.backward)
+    leaf = Leaf(value.shape, np.result_type(value.dtype, 0.0), scope, handle.backward)
     leaf._on_last_close = (handle.close,)
     leaf._handles, leaf._is_closed = 0, True
     return leaf
+
+
+def first_order_only(subject: str) -> Exception:
+    return NotImplementedError(
+        f"{subject} has only a first derivative, but is used inside a nested gradient. Write it "
+        "with tapes.primitive; or, if the inner gradient is meant as a constant, take that under "
+        "tapes.no_grad()."
+    )
 
 
 def apply(function: Any, *arguments: Any, **options: Any) -> Any:
@@ -176,7 +211,7 @@ def without_rule(function: Any, arguments: Any, options: Mapping[str, Any], how:
         prefix = f"numpy.{owner.__name__}" if owner else getattr(function, "__module__", "numpy")
         raise TypeError(
             f"{prefix}.{function.__name__}{how} has no gradient rule. Write it with supported "
-            "functions or as a tapes.UnaryTape, or call it on tapes.stop_gradient(t)."
+            "functions or as a tapes.primitive, or call it on tapes.stop_gradient(t)."
         )
     return call_on_values(function, arguments, options)
 
@@ -189,7 +224,9 @@ def _is_unwritable(operand: Any) -> bool:
 
 
 def _unknown_options(op: Callable[..., Any], options: Mapping[str, Any]) -> list[str]:
-    code = op.__code__
+    code = getattr(op, "__code__", None)
+    if code is None:  # a ufunc's primitive, which takes none
+        return list(options)
     if not options or code.co_flags & inspect.CO_VARKEYWORDS:
         return []
     known = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]

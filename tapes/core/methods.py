@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tapes.core.dispatch import IN_PLACE, Operand, apply, call, needs_delta
+from tapes.core.dispatch import IN_PLACE, METHODS, Operand, apply, call, needs_delta
 from tapes.core.porting import INSTEAD, advice
 from tapes.core.scope import active
 from tapes.core.tape import closing_intermediates
@@ -121,17 +121,13 @@ class ArrayMethods(Operand):
 
     def im2col(self, kernel: Any, stride: Any = 1, padding: Any = 0) -> Any:
         """The sliding windows of `(N, C, H, W)`, as `(N, C, kH, kW, outH, outW)`."""
-        from tapes.ops.windows import im2col
-
-        return closing_intermediates(im2col, self, kernel, stride, padding)
+        return closing_intermediates(METHODS["im2col"], self, kernel, stride, padding)
 
     def convn(
         self, weight: Any, bias: Any = None, kernel: Any = None, stride: Any = 1, padding: Any = 0
     ) -> Any:
         """Cross-correlate `(N, C, H, W)` with a weight `(F, C, kH, kW)`, and add a bias `(F,)`."""
-        from tapes.ops.windows import convn
-
-        return closing_intermediates(convn, self, weight, bias, kernel, stride, padding)
+        return closing_intermediates(METHODS["convn"], self, weight, bias, kernel, stride, padding)
 
     def to_seq(self) -> list[list[Any]]:
         """A matrix as rows of scalar tapes."""

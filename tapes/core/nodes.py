@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapes.core.semigroups import SPARSE_ROWS, SparseRows
+from tapes.core.scope import Scope
+from tapes.core.semigroups import SparseRows, SparseRowsMonoid
 from tapes.core.tape import NOTHING, SemigroupTape, Tape, work_list
 from tapes.devices import Array, array_module
 
-Rule: TypeAlias = Callable[[Array], Any]
-"""From the delta of an op's result to that of an upstream. It must not write to its argument."""
-
 _HOST_VALUES = np.generic, np.ndarray
+_PLAIN = {np.ndarray, np.float32, np.float64}
 
 
 class Into(NamedTuple):
@@ -28,11 +27,17 @@ class Into(NamedTuple):
 
 
 class Patch(NamedTuple):
-    """A delta that is zero outside `index`, so that n slices cost n slices and not n arrays."""
+    """A delta that is zero outside `key`, so that n slices cost n slices and not n arrays."""
 
     key: Any
     delta: Array
     may_repeat: bool = False
+
+    def add_to(self, total: Array) -> None:
+        if self.may_repeat:
+            array_module(total).add.at(total, self.key, self.delta)
+        else:
+            total[self.key] += self.delta
 
 
 def unbroadcast(delta: Array, shape: tuple[int, ...]) -> Array:
@@ -47,31 +52,41 @@ def unbroadcast(delta: Array, shape: tuple[int, ...]) -> Array:
 class Node(SemigroupTape[None, Array]):
     """Gathers the deltas of one array, in that array's shape and dtype.
 
-    It adds in place only where it owns the sum: a delta that it was handed may be shared.
+    It adds in place only where it owns the sum: a delta that it was handed may be shared. On a
+    nested level the deltas are tapes of the levels around it.
+
+    State: the sum so far, whether it owns that array, a buffer that the sum may be written to, and
+    `outer`, the same array's node on the next level out that tracks it.
     """
 
-    __slots__ = ("_buffer", "_is_owner", "dtype", "shape")
+    __slots__ = ("_buffer", "_is_owner", "dtype", "outer", "shape")
 
     value = None
 
-    def __init__(self, shape: tuple[int, ...], dtype: Any, buffer: Array | None = None) -> None:
-        SemigroupTape.__init__(self)
+    def __init__(
+        self, shape: tuple[int, ...], dtype: Any, scope: Scope | None, buffer: Array | None = None
+    ) -> None:
+        self._open(scope)
         self.shape = shape
         self.dtype = dtype
+        self.outer: Node | None = None
+        self._accumulated = NOTHING
         self._buffer = buffer
         self._is_owner = False
 
     def force_backward(self, delta: Any) -> None:
         held, kind = self._accumulated, type(delta)
-        if kind is Patch:
-            self._add_patch(*delta)
+        if kind in _PLAIN:
+            pass
+        elif kind is Patch:
+            self._add_patch(delta)
             return
-        if kind is Into:
+        elif kind is Into:
             delta = delta.write(self._buffer if held is NOTHING else None)
         elif kind is float or kind is int:
             delta = np.full(self.shape, delta, self.dtype)
         elif isinstance(delta, Tape):
-            raise TypeError("A rule must return a plain array: compute it from values, not tapes.")
+            delta, self._is_owner = delta if delta.is_trainable else delta.value, False
         if delta.shape != self.shape:
             delta = unbroadcast(delta, self.shape)
         if delta.dtype != self.dtype:
@@ -86,17 +101,24 @@ class Node(SemigroupTape[None, Array]):
         else:
             self._accumulated, self._is_owner = self.semigroup.combine(held, delta), True
 
-    def _add_patch(self, key: Any, delta: Array, may_repeat: bool) -> None:
-        module, total = array_module(delta), self._accumulated
-        if not self._is_owner or not self.shape:  # NumPy's 0-d sums are immutable scalars.
+    def _add_patch(self, patch: Patch) -> None:
+        module, total = array_module(patch.delta), self._accumulated
+        if isinstance(total, Tape):
+            self.force_backward(self._dense(patch))
+            return
+        # NumPy's 0-d sums are immutable scalars.
+        if total is NOTHING or not self._is_owner or not self.shape:
             held = 0 if total is NOTHING else total
             total = module.empty(self.shape, self.dtype) if self._buffer is None else self._buffer
             total[...] = held
             self._accumulated, self._is_owner = total, True
-        if may_repeat:
-            module.add.at(total, key, delta)
-        else:
-            total[key] += delta
+        patch.add_to(total)
+
+    def _dense(self, delta: Any) -> Array:
+        """Any one delta as an array of this node's shape and dtype."""
+        spare = Node(self.shape, self.dtype, None)
+        spare.force_backward(delta)
+        return spare._accumulated
 
 
 class Leaf(Node):
@@ -108,10 +130,11 @@ class Leaf(Node):
         self,
         shape: tuple[int, ...],
         dtype: Any,
+        scope: Scope | None,
         sink: Callable[[Any], object],
         buffer: Array | None = None,
     ) -> None:
-        super().__init__(shape, dtype, buffer)
+        super().__init__(shape, dtype, scope, buffer)
         self._sink = sink
 
     def raw_backward(self, delta: Array) -> None:
@@ -129,55 +152,66 @@ class SparseLeaf(Leaf):
 
     __slots__ = ()
 
-    semigroup = SPARSE_ROWS
+    semigroup = SparseRowsMonoid()
 
     def force_backward(self, delta: Any) -> None:
         if not isinstance(delta, SparseRows):
-            dense = Node(self.shape, self.dtype)
-            dense.force_backward(delta)
-            delta = SparseRows(np.arange(self.shape[0], dtype=np.int64), dense._accumulated)
+            delta = SparseRows(np.arange(self.shape[0], dtype=np.int64), self._dense(delta))
         rows = delta.rows.astype(self.dtype, copy=False)
         SemigroupTape.force_backward(self, SparseRows(delta.ids, rows))
 
 
 class Operation(Node):
-    """An op's node: a handle on each trainable upstream, and a rule for each."""
+    """An op's node on one level.
 
-    __slots__ = ("_rules", "_upstreams")
+    State, besides a node's:
+        inputs: for each input its node on this level, on which a handle is held; or None.
+        outer_inputs: each input's node on the levels around this one, if any input has one.
+    """
 
-    def __init__(self, value: Array, upstreams: Sequence[Node], rules: Sequence[Any]) -> None:
-        Node.__init__(self, value.shape, value.dtype)
-        self._upstreams = upstreams
-        self._rules = rules
-        for upstream in upstreams:
-            upstream._handles += 1
+    __slots__ = ("inputs", "outer_inputs")
 
-    def raw_backward(self, delta: Array) -> None:
-        for upstream, rule in zip(self._upstreams, self._rules, strict=False):
-            share = rule(delta)
-            if share is not None:
-                upstream.force_backward(share)
+    def __init__(self, result: Array, inputs: list[Node | None], scope: Scope | None) -> None:
+        """`inputs` are the innermost nodes. The op goes on the innermost level among them."""
+        if result.dtype.kind != "f":
+            require_floating(result.dtype, "The result of an op on a trainable tape")
+        self.outer_inputs: list[Node | None] | None = None
+        while scope is not None and scope.outer is not None:
+            own = [node if node and node._scope is scope else None for node in inputs]
+            if any(own):
+                rest = [
+                    node.outer if node else other for node, other in zip(own, inputs, strict=True)
+                ]
+                inputs, self.outer_inputs = own, rest if any(rest) else None
+                break
+            scope = scope.outer
+        self._open(scope)  # What follows is `Node.__init__`, without the cost of a call.
+        self.shape, self.dtype, self._accumulated = result.shape, result.dtype, NOTHING
+        self.outer = self._buffer = None
+        self._is_owner = False
+        self.inputs: Sequence[Node | None] = inputs
+        for node in inputs:
+            if node is not None:
+                node._handles += 1
+
+    def distribute(self, shares: Sequence[Any]) -> None:
+        """Give each input its entry: a delta, None, or a function that makes the delta."""
+        for position, node in enumerate(self.inputs):
+            if node is not None and (share := shares[position]) is not None:
+                node.force_backward(share() if callable(share) else share)
 
     def close_upstreams(self) -> None:
-        work_list.get().extend(self._upstreams)
-        self._upstreams = self._rules = ()
-        self._accumulated = NOTHING
+        work_list.get().extend(filter(None, self.inputs))
+        self.inputs, self.outer_inputs, self._accumulated = [], None, NOTHING
 
 
-class JointOperation(Operation):
-    """An op with one rule for all upstreams; `positions` says which of its deltas are wanted."""
-
-    __slots__ = ("_positions",)
-
-    def __init__(
-        self, value: Array, upstreams: Sequence[Node], positions: Sequence[int], rule: Rule
-    ) -> None:
-        Operation.__init__(self, value, upstreams, (rule,))
-        self._positions = positions
-
-    def raw_backward(self, delta: Array) -> None:
-        shares = self._rules[0](delta)
-        for upstream, position in zip(self._upstreams, self._positions, strict=True):
-            share = shares[position]
-            if share is not None:
-                upstream.force_backward(share() if callable(share) else share)
+def require_floating(dtype: np.dtype[Any], subject: str) -> None:
+    if dtype.kind == "c":
+        raise TypeError(
+            f"{subject} is {dtype}, but gradients of complex numbers are not supported. Keep the "
+            "real and the imaginary part in two floating-point arrays."
+        )
+    if dtype.kind != "f":
+        raise TypeError(
+            f"{subject} must be floating-point, not {dtype}: convert it with .astype(np.float32)."
+        )

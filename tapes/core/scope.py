@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from tapes.devices import Array
 
-if TYPE_CHECKING:
-    from tapes.core.nodes import Node
-    from tapes.core.tape import ReferenceCount
-    from tapes.core.weight import Weight
+MakeRng = Callable[[], np.random.Generator]
 
 
 class Emitter(Protocol):
@@ -26,31 +23,68 @@ class Emitter(Protocol):
 
 
 class Scope:
-    """One forward pass. It owns the first handle of every tape made in it."""
+    """One forward pass, and one level of differentiation.
+
+    A scope that is opened while another is recording is nested in it. An op then gets a node on
+    each level that tracks one of its inputs, and the inner backward pass is recorded by the outer.
+
+    Settings:
+        parent: the scope that was active when this one was made.
+        outer: the parent, if this scope is nested in it.
+        targets: the weights that this level tracks; None for all that are trainable.
+        into: for each weight, a buffer that its delta may be written to.
+        keeps_tapes: whether a result that needs no delta is a constant tape, and not an array.
+        is_differentiable: whether the backward pass may itself be given tapes.
+    State:
+        is_recording: false under `no_grad`, and once the forward pass is over.
+        is_over: whether the forward pass is over.
+        handles: the handles that the scope closes, oldest first.
+        leaves, deltas: each tracked weight's leaf node, and then the sum that reached it.
+        statistics: the sums that layers emitted; None if they are to be absorbed at once.
+        segment: the running `checkpoint`, if any.
+    """
 
     def __init__(
         self,
-        make_rng: Callable[[], np.random.Generator],
+        make_rng: MakeRng,
         *,
         is_recording: bool,
-        into: Mapping[Weight, Array] | None = None,
+        targets: Container[Any] | None = None,
+        into: Mapping[Any, Array] | None = None,
         keeps_tapes: bool = False,
+        is_differentiable: bool = False,
     ) -> None:
-        self.make_rng = make_rng
-        self.is_recording = is_recording
-        self.into = into or {}
+        self.parent = parent = active.get()
+        self.outer = outer = parent if is_recording and parent and parent.is_recording else None
+        self.make_rng, self.targets, self.into = make_rng, targets, into or {}
         self.keeps_tapes = keeps_tapes
-        self.handles: list[ReferenceCount[Any, Any]] = []
-        self.leaves: dict[Weight, Node] = {}
-        self.deltas: dict[Weight, Any] = {}
+        self.is_differentiable = is_differentiable or outer is not None
+        self.is_recording: bool = is_recording
+        self.is_over = False
+        self.handles: list[Any] = []
+        self.leaves: dict[Any, Any] = {}
+        self.deltas: dict[Any, Any] = {}
         self.statistics: dict[Any, Array] | None = {} if is_recording else None
+        self.segment: Any = None
+        if outer is not None:
+            self.statistics, self.segment = outer.statistics, outer.segment
 
     @functools.cached_property
     def rng(self) -> np.random.Generator:
         return self.make_rng()
 
+    @property
+    def levels(self) -> list[Scope]:
+        """This scope and those that it is nested in, innermost first."""
+        return [self] if self.outer is None else [self, *self.outer.levels]
+
+    def is_within(self, other: Scope) -> bool:
+        return self is other or (self.parent is not None and self.parent.is_within(other))
+
 
 active: ContextVar[Scope | None] = ContextVar("scope", default=None)
+running_primitive: ContextVar[str | None] = ContextVar("running_primitive", default=None)
+"""The name of the user's primitive whose forward function is running."""
 
 
 @contextlib.contextmanager
@@ -81,6 +115,11 @@ def local_rng() -> np.random.Generator:
 
 def rng() -> np.random.Generator:
     """The slot's random stream; outside a run, one stream for the process, from seed 0."""
+    if name := running_primitive.get():
+        raise RuntimeError(
+            f"The primitive {name} draws random numbers, but it may be computed again and must "
+            "then give the same result. Draw outside it, and pass the numbers in."
+        )
     scope = active.get()
     return local_rng() if scope is None else scope.rng
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from tapes.devices import Array, array_module, on_host, to_device, to_host
+from tapes.devices import Array, array_module, to_device, to_host
 
 T = TypeVar("T")
 
@@ -36,10 +36,16 @@ class SparseRows:
     rows: Array
 
     def to_dense(self, length: int) -> Array:
-        module = array_module(self.rows)
-        dense = module.zeros((length, *self.rows.shape[1:]), self.rows.dtype)
-        dense[to_device(self.ids, module)] = self.rows
-        return dense
+        return _spread(self.rows, self.ids, length)
+
+
+def _spread(rows: Array, places: Array, length: int) -> Array:
+    """`length` rows, all zero but those at `places`. Nothing is assigned, so tapes will do."""
+    module = array_module(getattr(rows, "value", rows))
+    sources = np.full(length, len(places))
+    sources[places] = np.arange(len(places))
+    padded = np.concatenate([rows, module.zeros((1, *rows.shape[1:]), rows.dtype)])
+    return padded[to_device(sources, module)]
 
 
 class Mean:
@@ -125,7 +131,9 @@ class _Arrays(Monoid[Array]):
         return left + right
 
 
-class _SparseRows(Monoid[SparseRows]):
+class SparseRowsMonoid(Monoid[SparseRows]):
+    """Adds rows that have the same id. `tapes.SPARSE_ROWS` does so with a kernel."""
+
     def empty(self) -> SparseRows:
         return SparseRows(np.empty(0, np.int64), np.empty(0, np.float32))
 
@@ -134,18 +142,14 @@ class _SparseRows(Monoid[SparseRows]):
             return left
         if not len(left.ids):
             return right
-        if on_host(left.rows) and left.rows.dtype.char in "fd" and left.rows.ndim == 2:
-            from tapes.kernels.cpu.merge import merge_rows
+        return self._merge(left, right)
 
-            return SparseRows(*merge_rows(left.ids, left.rows, right.ids, right.rows))
+    def _merge(self, left: SparseRows, right: SparseRows) -> SparseRows:
         # A stable sort merges two sorted runs in linear time.
         ids = np.sort(np.concatenate([left.ids, right.ids]), kind="stable")
         ids = ids[np.concatenate([[True], ids[1:] != ids[:-1]])]
-        module = array_module(left.rows)
-        rows = module.zeros((len(ids), *left.rows.shape[1:]), left.rows.dtype)
-        rows[to_device(ids.searchsorted(left.ids), module)] = left.rows
-        rows[to_device(ids.searchsorted(right.ids), module)] += right.rows
-        return SparseRows(ids, rows)
+        first, second = (_spread(x.rows, ids.searchsorted(x.ids), len(ids)) for x in (left, right))
+        return SparseRows(ids, first + second)
 
 
 class _Means(Monoid[Mean]):
@@ -173,5 +177,4 @@ class Named(Monoid[Mapping[str, T]]):
 
 
 ARRAYS: Monoid[Array] = _Arrays()
-SPARSE_ROWS: Monoid[SparseRows] = _SparseRows()
 MEANS: Monoid[Mean] = _Means()

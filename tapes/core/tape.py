@@ -12,7 +12,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from tapes.core.scope import active
+from tapes.core.scope import Scope, active
 from tapes.core.semigroups import ARRAYS, Monoid, Semigroup
 
 Data = TypeVar("Data")
@@ -26,7 +26,7 @@ unscoped: ContextVar[list[ReferenceCount[Any, Any]] | None] = ContextVar("unscop
 
 
 class Tape(Generic[Data, Delta]):
-    """The result of a forward pass: a `value`, and a way back."""
+    """The result of a forward pass: a `value`, and `backward` to take its deltas."""
 
     __slots__ = ()
 
@@ -59,15 +59,22 @@ class Tape(Generic[Data, Delta]):
 
 
 class ReferenceCount(Tape[Data, Delta]):
-    """A tape that counts its handles. The last close runs `flush`, then `close_upstreams`."""
+    """A tape that counts its handles. The last close runs `flush`, then `close_upstreams`.
+
+    State: the number of open handles, whether this first one is closed, the scope that owns it,
+    and callbacks for the last close.
+    """
 
     __slots__ = ("_handles", "_is_closed", "_on_last_close", "_scope")
 
     def __init__(self) -> None:
+        self._open(active.get())
+
+    def _open(self, scope: Scope | None) -> None:
         self._handles = 1
         self._is_closed = False
         self._on_last_close: tuple[Callable[[], object], ...] = ()
-        self._scope = scope = active.get()
+        self._scope = scope
         if scope is not None:
             scope.handles.append(self)
         elif (made := unscoped.get()) is not None:
@@ -197,7 +204,10 @@ def closing_intermediates(function: Callable[..., Any], *arguments: Any, **optio
 
 
 class SemigroupTape(ReferenceCount[Data, Delta]):
-    """A tape that combines its deltas, and calls `raw_backward` once if any came."""
+    """A tape that combines its deltas, and calls `raw_backward` once if any came.
+
+    State: the combination of the deltas so far.
+    """
 
     __slots__ = ("_accumulated",)
 

@@ -10,11 +10,11 @@ from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 import numpy as np
 
-from tapes.core.array_tape import ArrayTape, require_floating
+from tapes.core.array_tape import ArrayTape, tape_on
 from tapes.core.methods import ArrayMethods
-from tapes.core.nodes import Leaf, Node, SparseLeaf
+from tapes.core.nodes import Leaf, Node, SparseLeaf, require_floating
 from tapes.core.scope import Scope, active
-from tapes.core.semigroups import ARRAYS, SPARSE_ROWS
+from tapes.core.semigroups import ARRAYS
 from tapes.core.tape import Duplicate
 from tapes.devices import Array, as_array, to_host
 
@@ -32,13 +32,17 @@ def _digest(array: Array) -> bytes:
 
 
 class Weight(ArrayMethods):
-    """A trainable array, usable in expressions. Outside a gradient scope it acts as its `data`."""
+    """A trainable array, usable in expressions. Outside a gradient scope it acts as its `data`.
+
+    State: the values, or the initialiser that will draw them; `delta`; the leaf that its tapes
+    share outside a scope; and, for a lazy weight, how its values were drawn and read so far.
+    """
 
     is_trainable = True
     is_sparse = False
     """Whether the delta is `SparseRows` instead of an array."""
     name = ""
-    """What the default draw goes by; the module that holds the weight sets it."""
+    """The name that seeds its initial values. The module that holds the weight sets it."""
     delta: Any = None
     """The sum of what `backward` has been given."""
 
@@ -180,34 +184,41 @@ class Weight(ArrayMethods):
         if not self.is_trainable or (scope is not None and not scope.is_recording):
             return ArrayTape(self.value)
         if scope is not None:
-            handle = Duplicate(self._graph_node(scope))
-            scope.handles.append(handle)
-            return ArrayTape._on(self.value, handle)
+            node = self._graph_node(scope)
+            return ArrayTape(self.value) if node is None else tape_on(self.value, node)
         if self._open_leaf is not None:
             return ArrayTape._on(self.value, Duplicate(self._open_leaf))
-        leaf = self._open_leaf = self._new_leaf(self.backward, None)
+        leaf = self._open_leaf = self._new_leaf(None, self.backward, None)
         leaf._on_last_close = (functools.partial(delattr, self, "_open_leaf"),)
         return ArrayTape._on(self.value, leaf)
 
     def backward(self, delta: Any) -> None:
         """Take the whole delta of one pass. Subclasses update `data` here."""
-        semigroup = SPARSE_ROWS if self.is_sparse else ARRAYS
+        semigroup = SparseLeaf.semigroup if self.is_sparse else ARRAYS
         self.delta = delta if self.delta is None else semigroup.combine(self.delta, delta)
 
     def _needs_delta(self, scope: Scope | None) -> bool:
-        return scope is not None and scope.is_recording and self.is_trainable
+        return scope is not None and scope.is_recording and self._graph_node(scope) is not None
 
-    def _graph_node(self, scope: Scope | None) -> Node:
-        assert scope is not None
-        leaf = scope.leaves.get(self)
+    def _graph_node(self, scope: Scope | None) -> Node | None:
+        if scope is None or not self.is_trainable:
+            return None
+        leaf: Node | None = scope.leaves.get(self)
         if leaf is None:
+            outer = None if scope.outer is None else self._outer_node(scope.outer)
+            if scope.targets is not None and self not in scope.targets:
+                return outer
             sink = functools.partial(scope.deltas.__setitem__, self)
-            leaf = scope.leaves[self] = self._new_leaf(sink, scope.into.get(self))
+            leaf = scope.leaves[self] = self._new_leaf(scope, sink, scope.into.get(self))
+            leaf.outer = outer
         return leaf
 
-    def _new_leaf(self, sink: Callable[[Any], object], buffer: Array | None) -> Node:
+    def _outer_node(self, outer: Scope) -> Node | None:
+        return self._graph_node(outer)
+
+    def _new_leaf(self, scope: Scope | None, sink: Callable[[Any], object], buffer: Array) -> Node:
         kind = SparseLeaf if self.is_sparse else Leaf
-        return kind(self._shape, self._dtype, sink, buffer)
+        return kind(self._shape, self._dtype, scope, sink, buffer)
 
     def __iadd__(self, other: Any) -> NoReturn:
         raise TypeError(

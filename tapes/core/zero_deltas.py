@@ -7,37 +7,29 @@ is infinite or NaN. Floats would make NaN of the product.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
-from tapes.core.nodes import Rule
-from tapes.devices import Array, array_module
+from tapes.core.dispatch import value_of
+from tapes.devices import Array, on_host
 
-Reach = Callable[[Array], Array]
-"""From a result's delta to a mask, which broadcasts to the input, of where it is not zero."""
-
-
-def _elementwise(delta: Array) -> Array:
-    return delta != 0
+_SCALARS = {np.float32, np.float64}
 
 
-def keeping_zeros(rule: Rule, reach: Reach = _elementwise) -> Rule:
-    """The rule of an op whose slope may not be finite. Any other NaN comes through."""
-    return partial(_apply, rule, reach)
+def keep_zeros(share: Array, delta: Array, axis: int | None = None) -> Array:
+    """A rule's result, with 0 for each NaN that a zero in `delta` gave. Any other NaN stays.
 
-
-def along(axis: int) -> Reach:
-    """For an op that mixes the elements along one axis, as softmax does."""
-    return lambda delta: (delta != 0).any(axis, keepdims=True)
-
-
-def _apply(rule: Rule, reach: Reach, delta: Array) -> Array:
-    share = rule(delta)
-    module = np if type(share) is np.ndarray else array_module(share)
-    if module is np:  # A device would have to be waited for, so there the mask is always applied.
-        flat = share.ravel("K")
+    `delta` broadcasts to `share`. With an `axis`, the op mixes the elements along it, as softmax
+    does. Only NaNs are replaced: under a second derivative, a zero delta still has a slope.
+    """
+    if type(share) in _SCALARS and share == share:
+        return share
+    value = share if type(share) is np.ndarray else value_of(share)
+    if type(value) is np.ndarray or on_host(value):  # A device would have to be waited for.
+        flat = value.ravel("K")
         if not flat.size or not math.isnan(flat.item(flat.argmax())):  # a NaN is the maximum
             return share
-    return module.where(reach(delta), share, 0)
+    kept = value_of(delta) != 0
+    if axis is not None:
+        kept = kept.any(axis, keepdims=True)
+    return np.where(kept if value is share else kept | (value == value), share, 0)

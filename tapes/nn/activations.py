@@ -6,38 +6,83 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tapes.core.array_tape import UnaryTape
-from tapes.core.dispatch import array_of
-from tapes.core.zero_deltas import along, keeping_zeros
+from tapes.core.dispatch import arrays_of, value_of
+from tapes.core.primitive import defines
+from tapes.core.zero_deltas import keep_zeros
 from tapes.devices import Array, array_module, from_tensor
 from tapes.kernels import exponentials, masks
 from tapes.nn.module import Module
+from tapes.ops.elementwise import guarded
+
+
+@defines(arrays_of)
+def _relu(x: Array) -> Array:
+    return masks.rectify(x)
+
+
+@defines(arrays_of)
+def _where_positive(x: Array, gate: Array) -> Array:
+    return masks.where_positive(x, gate)
+
+
+_relu.backward(lambda delta, result: _where_positive(delta, value_of(result)))
+_where_positive.backward(lambda delta, gate: _where_positive(delta, gate), None)
 
 
 def relu(input: Any) -> Any:
     """`max(x, 0)`, with slope 0 at 0."""
-    y = masks.rectify(array_of(input))
-    return UnaryTape.of(y, input, lambda delta: masks.where_positive(delta, y))
+    return _relu(input)
+
+
+@defines(arrays_of, residuals=["positive"])
+def _leaky_relu(x: Array, *, slope: float) -> tuple[Array, Array]:
+    positive = x > 0
+    return np.where(positive, x, x * slope), positive
+
+
+_leaky_relu.backward(lambda delta, positive, slope: np.where(positive, delta, delta * slope))
 
 
 def leaky_relu(input: Any, negative_slope: float = 0.01) -> Any:
     """`x` where it is positive, else `negative_slope * x`."""
-    x, slope = array_of(input), float(negative_slope)
-    xp, positive = array_module(x), x > 0
+    return _leaky_relu(input, slope=float(negative_slope))
 
-    def bend(array: Array) -> Array:
-        return xp.where(positive, array, array * slope)
 
-    return UnaryTape.of(bend(x), input, bend)
+@defines(arrays_of)
+def _elu(x: Array, *, alpha: float) -> Array:
+    return np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0)))
+
+
+@_elu.backward
+def _elu_rule(delta: Array, x: Array, alpha: float) -> Array:
+    return keep_zeros(delta * np.where(x > 0, 1, alpha * np.exp(np.clip(x, None, 0))), delta)
 
 
 def elu(input: Any, alpha: float = 1.0) -> Any:
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
-    x, alpha = array_of(input), float(alpha)
-    xp, below = array_module(x), np.minimum(x, 0)
-    y = xp.where(x > 0, x, alpha * xp.expm1(below))
-    rule = keeping_zeros(lambda delta: delta * xp.where(x > 0, 1, alpha * xp.exp(below)))
-    return UnaryTape.of(y, input, rule)
+    return _elu(input, alpha=float(alpha))
+
+
+def _normal_density(x: Array) -> Array:
+    return np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+
+@defines(arrays_of)
+def _normal_cdf(x: Array) -> Array:
+    # NumPy has no erf, but GELU's slope is this plus `x * density`.
+    return exponentials.gelu(x)[1] - x * _normal_density(x)
+
+
+_normal_cdf.backward(guarded(lambda delta, x: delta * _normal_density(x)))
+
+
+@defines(arrays_of, residuals=["slope"])
+def _gelu(x: Array) -> tuple[Array, Array]:
+    return exponentials.gelu(x)
+
+
+_gelu.backward(guarded(lambda delta, slope: delta * slope))
+_gelu.decomposed(lambda x: x * _normal_cdf(x))
 
 
 def gelu(input: Any, approximate: str = "none") -> Any:
@@ -48,35 +93,74 @@ def gelu(input: Any, approximate: str = "none") -> Any:
         return input * sigmoid(math.sqrt(8 / math.pi) * cubic)
     if approximate != "none":
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}.")
-    y, slope = exponentials.gelu(array_of(input))
-    return UnaryTape.of(y, input, keeping_zeros(lambda delta: delta * slope))
+    return _gelu(input)
 
 
-def _logistic(x: Array) -> Array:
+@defines(arrays_of)
+def _sigmoid(x: Array) -> Array:
     xp = array_module(x)
     small = xp.exp(-xp.abs(x))
     return xp.where(x < 0, small, 1) / (1 + small)
 
 
+_sigmoid.backward(guarded(lambda delta, result: delta * result * (1 - result)))
+
+
 def sigmoid(input: Any) -> Any:
     """`1 / (1 + exp(-x))`, without overflow."""
-    y = _logistic(array_of(input))
-    return UnaryTape.of(y, input, keeping_zeros(lambda delta: delta * y * (1 - y)))
+    return _sigmoid(input)
+
+
+@defines(arrays_of, residuals=["gate"])
+def _silu(x: Array) -> tuple[Array, Array]:
+    gate = _sigmoid.forward(x)
+    return x * gate, gate
+
+
+_silu.backward(guarded(lambda delta, x, gate: delta * gate * (1 + x * (1 - gate))))
+_silu.decomposed(lambda x: x * _sigmoid(x))
 
 
 def silu(input: Any) -> Any:
     """`x * sigmoid(x)`."""
-    x = array_of(input)
-    gate = _logistic(x)
-    rule = keeping_zeros(lambda delta: delta * gate * (1 + x * (1 - gate)))
-    return UnaryTape.of(x * gate, input, rule)
+    return _silu(input)
+
+
+@defines(arrays_of)
+def _softplus(x: Array, *, beta: float) -> Array:
+    x = x * beta
+    return (np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))) / beta
+
+
+_softplus.backward(guarded(lambda delta, x, beta: delta * _sigmoid(x * beta)))
 
 
 def softplus(input: Any, beta: float = 1.0) -> Any:
     """`log(1 + exp(beta * x)) / beta`, without overflow."""
-    x = array_of(input) * float(beta)
-    y = (np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))) / float(beta)
-    return UnaryTape.of(y, input, keeping_zeros(lambda delta: delta * _logistic(x)))
+    return _softplus(input, beta=float(beta))
+
+
+@defines(arrays_of)
+def scaled_softmax(scores: Array, *, scale: float = 1.0, causal: bool = False) -> Array:
+    """The softmax of `scale * scores` over the last axis; with `causal`, up to the diagonal."""
+    return exponentials.softmax(scores, scale, causal)[0]
+
+
+@defines(arrays_of)
+def _softmax_backward(probabilities: Array, delta: Array, *, scale: float) -> Array:
+    return exponentials.softmax_delta(probabilities, delta, scale)
+
+
+@_softmax_backward.decomposed
+def _softmax_backward_in_parts(probabilities: Any, delta: Any, *, scale: float) -> Any:
+    return (delta - (probabilities * delta).sum(axis=-1, keepdims=True)) * probabilities * scale
+
+
+scaled_softmax.backward(
+    lambda delta, result, scale: keep_zeros(
+        _softmax_backward(result, delta, scale=scale), delta, -1
+    )
+)
 
 
 def softmax(input: Any, dim: int = -1) -> Any:
@@ -86,22 +170,28 @@ def softmax(input: Any, dim: int = -1) -> Any:
     return np.swapaxes(scaled_softmax(np.swapaxes(input, dim, -1)), dim, -1)
 
 
-def scaled_softmax(scores: Any, scale: float = 1.0, causal: bool = False) -> Any:
-    """The softmax of `scale * scores` over the last axis; with `causal`, up to the diagonal."""
-    y, _, _ = exponentials.softmax(array_of(scores), scale, causal)
-    rule = keeping_zeros(lambda delta: exponentials.softmax_delta(y, delta, scale), along(-1))
-    return UnaryTape.of(y, scores, rule)
+@defines(arrays_of, residuals=["probabilities"])
+def _log_softmax(x: Array, *, axis: int) -> tuple[Array, Array]:
+    probabilities, top, log_total = (
+        part.swapaxes(axis, -1) for part in exponentials.softmax(x.swapaxes(axis, -1))
+    )
+    return x - top - log_total, probabilities
+
+
+@_log_softmax.backward
+def _log_softmax_rule(delta: Array, probabilities: Array, axis: int) -> Array:
+    return keep_zeros(delta - probabilities * delta.sum(axis, keepdims=True), delta, axis)
+
+
+@_log_softmax.decomposed
+def _log_softmax_in_parts(x: Any, *, axis: int) -> Any:
+    shifted = x - value_of(x).max(axis=axis, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=axis, keepdims=True))
 
 
 def log_softmax(input: Any, dim: int = -1) -> Any:
     """`log(softmax(x))` along `dim`, finite even where the softmax underflows."""
-    x = array_of(input)
-    axis = normalize_axis_index(dim, x.ndim, "log_softmax")
-    shares, top, log_total = (
-        part.swapaxes(axis, -1) for part in exponentials.softmax(x.swapaxes(axis, -1))
-    )
-    rule = keeping_zeros(lambda delta: delta - shares * delta.sum(axis, keepdims=True), along(axis))
-    return UnaryTape.of(x - top - log_total, input, rule)
+    return _log_softmax(input, axis=normalize_axis_index(dim, np.ndim(input), "log_softmax"))
 
 
 class _WithoutSettings(Module):

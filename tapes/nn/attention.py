@@ -9,7 +9,7 @@ from tapes.core.dispatch import array_of
 from tapes.devices import from_tensor
 from tapes.nn.activations import gelu, relu
 from tapes.nn.dense import Linear, linear
-from tapes.nn.heads import attend
+from tapes.nn.heads import Heads, attend
 from tapes.nn.module import Module
 from tapes.nn.noise import Dropout
 from tapes.nn.normalization import LayerNorm
@@ -37,7 +37,7 @@ def scaled_dot_product_attention(
             f"value (..., S, V), not {q}, {k} and {v}."
         )
     masks = [] if attn_mask is None else [attn_mask]
-    return attend((query, key, value), lambda *each: each, masks, dropout_p, is_causal, scale)[0]
+    return attend((query, key, value), None, masks, dropout_p, is_causal, scale)[0]
 
 
 class MultiheadAttention(Module):
@@ -96,22 +96,12 @@ class MultiheadAttention(Module):
         self._check(query.shape, key.shape, value.shape)
         is_batched = query.ndim == 3
         order = (0, 2, 1, 3) if self.batch_first or not is_batched else (1, 2, 0, 3)
-
-        def heads(x: Any) -> Any:
-            lead = x.shape[:2] if is_batched else (1, len(x))
-            return x.reshape(*lead, self.num_heads, x.shape[-1] // self.num_heads).transpose(order)
-
-        def split(*projected: Any) -> list[Any]:
-            if len(projected) == 1:
-                projected = tuple(projected[0][..., third] for third in self._thirds)
-            return [heads(x) for x in projected]
-
         along = int(is_batched and self.batch_first)
         batch = query.shape[1 - along] if is_batched else 1
         scores = batch, self.num_heads, query.shape[along], key.shape[along]
         mixed, weights = attend(
             self._project(query, key, value),
-            split,
+            Heads(self.num_heads, order),
             self._masks(scores, is_batched, attn_mask, key_padding_mask),
             self.dropout if self.training else 0.0,
             is_causal,
@@ -137,13 +127,10 @@ class MultiheadAttention(Module):
                 f"{widths} and the layout {layout}."
             )
 
-    @property
-    def _thirds(self) -> list[slice]:
-        return [slice(i * self.embed_dim, (i + 1) * self.embed_dim) for i in range(3)]
-
     def _project(self, query: Any, key: Any, value: Any) -> list[Any]:
         """The three projections; for self-attention, side by side in one array."""
-        packed, bias, thirds = self.in_proj_weight, self.in_proj_bias, self._thirds
+        packed, bias, width = self.in_proj_weight, self.in_proj_bias, self.embed_dim
+        thirds = [slice(i * width, (i + 1) * width) for i in range(3)]
         if packed is None:
             weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         elif query is key is value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,8 +11,7 @@ from tapes.core.dispatch import value_of
 from tapes.core.scope import active
 from tapes.devices import Array, array_module, on_host, read_only, to_device
 
-if TYPE_CHECKING:
-    from tapes.nn.module import Module
+Module: TypeAlias = Any  # `nn.Module`, which is built on this file
 
 READ_ONLY = (
     "While gradients are taken, the buffers of {} cannot be written in place. Assign instead, "

@@ -7,14 +7,45 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tapes.core.array_tape import NaryTape
+from tapes.core.dispatch import arrays_of, shape_of
 from tapes.core.nodes import Into
+from tapes.core.primitive import defines
 from tapes.devices import Array
 from tapes.kernels.masks import where_positive
 from tapes.kernels.moments import sum_of_rows
 from tapes.kernels.products import affine, product
+from tapes.nn.activations import relu
 from tapes.nn.module import Module
-from tapes.nn.parameters import arrays_of, as_matrix, misfit, require_sizes, uniform
+from tapes.nn.parameters import misfit, require_sizes, uniform
+from tapes.ops.elementwise import cast
+from tapes.ops.products import as_matrix
+
+
+@defines(arrays_of, residuals=["rows", "gate"])
+def _linear(x: Array, weight: Array, bias: Array | None, *, rectified: bool) -> tuple[Array, ...]:
+    rows = as_matrix(x.astype(weight.dtype, copy=False))
+    result = affine(rows, weight.T, bias, None, rectified)
+    # Without a ReLU, the rule does not need the result.
+    return result.reshape(*x.shape[:-1], len(weight)), rows, result if rectified else None
+
+
+@_linear.joint_backward
+def _linear_backward(
+    delta: Array, weight: Array, rows: Array, gate: Array | None, x_shape: tuple[int, ...]
+) -> tuple[Into, Into, Into]:
+    delta = as_matrix(delta) if gate is None else where_positive(as_matrix(delta), gate)
+    return (
+        Into(lambda _: product(delta, weight).reshape(x_shape)),
+        Into(lambda out: product(delta.T, rows, out)),
+        Into(lambda out: sum_of_rows(delta, out)),
+    )
+
+
+@_linear.decomposed
+def _linear_in_parts(x: Any, weight: Any, bias: Any, *, rectified: bool) -> Any:
+    result = cast(x, weight.dtype) @ weight.T
+    result = result if bias is None else cast(result + bias, weight.dtype)
+    return relu(result) if rectified else result
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Any:
@@ -24,25 +55,12 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Any:
 
 def dense_layer(input: Any, weight: Any, bias: Any, *, rectified: bool) -> Any:
     """`linear`, and if `rectified` then `relu`, as one op."""
-    x, w, b = arrays_of(input, weight, bias)
-    shape = x.shape
-    if w.ndim != 2 or shape[-1:] != w.shape[1:]:
+    shape, matrix = shape_of(input), shape_of(weight)
+    if len(matrix) != 2 or shape[-1:] != matrix[1:]:
         raise misfit("Linear", shape, weight, "Their last axes must be equally long.")
-    if b is not None and b.shape != w.shape[:1]:
-        raise ValueError(f"Linear: a bias of shape {b.shape} does not fit a weight of {w.shape}.")
-    rows = as_matrix(x.astype(w.dtype, copy=False))
-    result = affine(rows, w.T, b, None, rectified)
-    gate = result if rectified else None  # or else the result need not be kept
-
-    def rule(delta: Array) -> tuple[Into, Into, Into]:
-        delta = as_matrix(delta) if gate is None else where_positive(as_matrix(delta), gate)
-        return (
-            Into(lambda _: product(delta, w).reshape(shape)),
-            Into(lambda out: product(delta.T, rows, out)),
-            Into(lambda out: sum_of_rows(delta, out)),
-        )
-
-    return NaryTape.of(result.reshape(*shape[:-1], len(w)), (input, weight, bias), rule)
+    if bias is not None and (offsets := shape_of(bias)) != matrix[:1]:
+        raise ValueError(f"Linear: a bias of shape {offsets} does not fit a weight of {matrix}.")
+    return _linear(input, weight, bias, rectified=rectified)
 
 
 class Linear(Module):

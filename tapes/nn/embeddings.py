@@ -4,10 +4,7 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from tapes.core.array_tape import UnaryTape
 from tapes.core.dispatch import array_of
-from tapes.core.nodes import Into
-from tapes.core.semigroups import SparseRows
 from tapes.core.tables import NormalRows, Table
 from tapes.core.weight import Weight
 from tapes.devices import (
@@ -20,10 +17,11 @@ from tapes.devices import (
     to_device,
     to_host,
 )
-from tapes.kernels.rows import distinct, sum_by_id, take_rows
+from tapes.kernels.rows import distinct
 from tapes.nn.module import Module
 from tapes.nn.naming import warn
-from tapes.nn.parameters import arrays_of, as_matrix, require_sizes
+from tapes.nn.parameters import require_sizes
+from tapes.ops.rows import sum_by_id, table_rows, take_rows
 
 
 class Embedding(Module):
@@ -78,32 +76,14 @@ class Embedding(Module):
         ids = array_of(input)
         if isinstance(self.weight, Table):
             return self._look_up_sparse(self.weight, ids)
-        table, ids = arrays_of(self.weight, self._checked(ids))
-
-        def dense_delta(delta: Array) -> Array:
-            summed = sum_by_id(as_matrix(delta), ids.ravel(), len(table))
-            if self.padding_idx is not None:
-                summed[self.padding_idx] = 0
-            return summed
-
-        rows = take_rows(table, ids)
-        return UnaryTape.of(rows, self.weight, lambda delta: Into(lambda _: dense_delta(delta)))
+        return take_rows(self.weight, self._checked(ids), frozen_row=self.padding_idx)
 
     def _look_up_sparse(self, table: Table, ids: Array) -> Any:
         unique, inverse = self._distinct(self._integers(ids).ravel())
         rows = table.rows(unique) if len(unique) else np.empty((0, table.shape[1]), table.dtype)
         xp = array_module(ids, rows)
-        places = to_device(inverse, xp)
-
-        def rule(delta: Array) -> SparseRows:
-            summed = sum_by_id(as_matrix(delta), places, len(unique))
-            if self.padding_idx is None:
-                return SparseRows(unique, summed)
-            kept = np.flatnonzero(unique != self.padding_idx)
-            return SparseRows(unique[kept], summed[to_device(kept, xp)])
-
-        found = take_rows(to_device(rows, xp), places)
-        return UnaryTape.of(found.reshape(*ids.shape, table.shape[1]), table, rule)
+        tracked = table_rows(table, to_device(rows, xp), ids=unique, frozen_row=self.padding_idx)
+        return take_rows(tracked, to_device(inverse, xp).reshape(ids.shape))
 
     def _distinct(self, ids: Array) -> tuple[Array, Array]:
         """The checked ids in order and once each, on the host; and each id's place among those."""
@@ -198,10 +178,10 @@ def _reduce_bags(rows: Any, bags: Array, count: int, mode: str) -> Any:
     xp = array_module(x)
     if mode == "max":
         return _bag_maxima(rows, bags, count)
-    sums = UnaryTape.of(sum_by_id(x, bags, count), rows, lambda delta: delta.take(bags, axis=0))
+    sums = sum_by_id(rows, bags, count=count)
     if mode == "sum":
         return sums
-    return sums / xp.maximum(sum_by_id(xp.ones((len(x), 1), x.dtype), bags, count), 1)
+    return sums / xp.maximum(sum_by_id(xp.ones((len(x), 1), x.dtype), bags, count=count), 1)
 
 
 def _bag_maxima(rows: Any, bags: Array, count: int) -> Any:

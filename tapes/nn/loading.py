@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,6 @@ from tapes.core.dispatch import value_of
 from tapes.core.tables import Table
 from tapes.core.weight import Weight
 from tapes.devices import Array, as_array, to_host
-
-if TYPE_CHECKING:
-    from tapes.nn.module import Module
 
 
 class LoadReport(NamedTuple):
@@ -35,7 +32,7 @@ def values(weight: Weight) -> Array:
 
 def load(
     weights: Mapping[str, Weight],
-    buffers: Mapping[str, tuple[Module, str]],
+    buffers: Mapping[str, tuple[Any, str]],  # each one's module, and its name there
     state: Mapping[str, Any],
     strict: bool,
 ) -> LoadReport:

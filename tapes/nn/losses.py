@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.array_tape import UnaryTape
-from tapes.core.dispatch import array_of, needs_delta, value_of
+from tapes.core.dispatch import array_of, arrays_of, needs_delta, value_of
+from tapes.core.primitive import defines
 from tapes.core.semigroups import Mean
-from tapes.core.zero_deltas import keeping_zeros
+from tapes.core.zero_deltas import keep_zeros
 from tapes.devices import Array, array_module, fail_if, to_device
 from tapes.kernels import exponentials
 from tapes.nn.activations import log_softmax, softplus
-from tapes.nn.parameters import arrays_of, require_share
+from tapes.nn.parameters import require_share
+from tapes.ops.elementwise import guarded
 
 
 def cross_entropy(
@@ -49,8 +50,8 @@ def cross_entropy(
     labels, kept = _labels("cross_entropy", logits, labels, ignore_index)
     is_plain = reduction == "mean" and weights is kept is None and not smoothing
     if is_plain and labels.size and logits.dtype.itemsize > 2:  # a float16 sum would overflow
-        return _surprise(input, logits, labels, axis, averaged=True)
-    losses = _surprise(input, logits, labels, axis, averaged=False)
+        return _nll(input, labels.copy(), axis=axis, averaged=True)
+    losses = _nll(input, labels.copy(), axis=axis, averaged=False)
     counts = None if weights is None else weights[labels]
     if counts is not None:
         losses = losses * counts
@@ -65,25 +66,36 @@ def cross_entropy(
     return _reduce(losses, reduction)
 
 
-def _surprise(input: Any, logits: Array, labels: Array, axis: int, *, averaged: bool) -> Any:
-    """Each label's negative log-probability, or their mean, as one op."""
-    xp, shape, classes = array_module(logits), labels.shape, logits.shape[axis]
-    is_last = axis == logits.ndim - 1
-    rows = (logits if is_last else xp.moveaxis(logits, axis, -1)).reshape(-1, classes)
-    labels = labels.flatten()  # a copy, as the kernels trust the labels that were checked
-    losses, shares = exponentials.nll(rows, labels)
+@defines(arrays_of, residuals=["probabilities"])
+def _nll(logits: Array, labels: Array, *, axis: int, averaged: bool) -> tuple[Array, Array]:
+    """Each label's negative log-probability, or their mean.
 
-    def rule(delta: Array) -> Array:
-        by_row = xp.empty(len(labels), shares.dtype)
-        by_row[...] = delta / len(labels) if averaged else delta.ravel()
-        pulls = exponentials.nll_delta(shares, labels, by_row).reshape(*shape, classes)
-        return pulls if is_last else xp.moveaxis(pulls, -1, axis)
+    The kernels trust the labels, so they must be checked, and a copy that nobody can change.
+    """
+    by_class = logits if axis == logits.ndim - 1 else np.moveaxis(logits, axis, -1)
+    losses, probabilities = exponentials.nll(
+        by_class.reshape(-1, logits.shape[axis]), labels.ravel()
+    )
+    return losses.sum() / labels.size if averaged else losses.reshape(labels.shape), probabilities
 
-    def reach(delta: Array) -> Array:
-        return (delta if averaged else delta.reshape(*shape[:axis], 1, *shape[axis:])) != 0
 
-    value = losses.sum() / len(labels) if averaged else losses.reshape(shape)
-    return UnaryTape.of(value, input, keeping_zeros(rule, reach))
+@_nll.joint_backward
+def _nll_backward(
+    delta: Array, labels: Array, probabilities: Array, axis: int, averaged: bool
+) -> tuple[Array, None]:
+    by_row = array_module(probabilities).empty(labels.size, probabilities.dtype)
+    by_row[...] = delta / labels.size if averaged else delta.ravel()
+    share = keep_zeros(
+        exponentials.nll_delta(probabilities, labels.ravel(), by_row), by_row[:, None]
+    )
+    share = share.reshape(*labels.shape, probabilities.shape[1])
+    return share if axis == labels.ndim else np.moveaxis(share, -1, axis), None
+
+
+@_nll.decomposed
+def _nll_in_parts(logits: Any, labels: Array, *, axis: int, averaged: bool) -> Any:
+    chosen = np.take_along_axis(log_softmax(logits, axis), np.expand_dims(labels, axis), axis)
+    return -chosen.mean() if averaged else -chosen.reshape(labels.shape)
 
 
 def accuracy(input: Any, target: Any, *, ignore_index: int | None = None) -> Any:
@@ -168,15 +180,21 @@ def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Any:
     return _reduce(np.abs(np.subtract(*_pair("l1_loss", input, target))), reduction)
 
 
+@defines(arrays_of)
+def _huber(error: Array, *, bound: float) -> Array:
+    slope = error.clip(-bound, bound)
+    return slope * (error - slope / 2)
+
+
+_huber.backward(guarded(lambda delta, error, bound: delta * error.clip(-bound, bound)))
+
+
 def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Any:
     """Half the squared error up to `delta`, and linear beyond it."""
     if not delta > 0:
         raise ValueError(f"huber_loss: delta must be positive, not {delta}.")
     errors = np.subtract(*_pair("huber_loss", input, target))
-    error = array_of(errors)
-    slope = error.clip(-float(delta), float(delta))
-    rule = keeping_zeros(lambda given: given * slope)
-    return _reduce(UnaryTape.of(slope * (error - slope / 2), errors, rule), reduction)
+    return _reduce(_huber(errors, bound=float(delta)), reduction)
 
 
 def _pair(function: str, input: Any, target: Any) -> tuple[Any, Any]:

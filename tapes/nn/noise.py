@@ -2,12 +2,22 @@
 
 from typing import Any
 
-from tapes.core.array_tape import UnaryTape
-from tapes.core.dispatch import array_of
+from tapes.core.dispatch import array_of, arrays_of
+from tapes.core.primitive import defines
 from tapes.core.scope import rng
-from tapes.kernels.masks import drop
+from tapes.devices import Array
+from tapes.kernels.masks import Key, drop
 from tapes.nn.module import Module
 from tapes.nn.parameters import require_share
+
+
+@defines(arrays_of)
+def _dropout(x: Array, *, p: float, key: Key) -> Array:
+    return drop(x, p, key)
+
+
+# The mask is made again from its key, so none is kept.
+_dropout.backward(lambda delta, p, key: _dropout(delta, p=p, key=key))
 
 
 def dropout(input: Any, p: float = 0.5, training: bool = True) -> Any:
@@ -18,9 +28,7 @@ def dropout(input: Any, p: float = 0.5, training: bool = True) -> Any:
     x = array_of(input)
     if x.dtype.kind != "f":
         raise TypeError(f"Dropout needs floats, not {x.dtype}: use .astype(np.float32).")
-    # The backward pass makes the mask again from its key, so none is kept.
-    key = tuple(rng().integers(1 << 32, size=2).tolist())
-    return UnaryTape.of(drop(x, p, key), input, lambda delta: drop(delta, p, key))
+    return _dropout(input, p=p, key=tuple(rng().integers(1 << 32, size=2).tolist()))
 
 
 class Dropout(Module):

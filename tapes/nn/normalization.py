@@ -6,26 +6,112 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.array_tape import NaryTape
+from tapes.core.dispatch import array_of, arrays_of, shape_of, value_of
+from tapes.core.primitive import defines
 from tapes.core.scope import emit_statistics
 from tapes.devices import Array, array_module, to_device
 from tapes.kernels import moments
 from tapes.nn.buffers import Statistic
 from tapes.nn.module import Module
-from tapes.nn.parameters import arrays_of, as_matrix, constant, require_share, require_sizes
+from tapes.nn.parameters import constant, require_share, require_sizes
+from tapes.ops.elementwise import cast
+from tapes.ops.products import as_matrix
+from tapes.ops.shapes import moveaxis, reshape
 
 _MOMENTS = "moments"  # a count, then each channel's sum, then each channel's sum of squares
 
 
-def _operands(input: Any, weight: Any, bias: Any, width: int) -> tuple[Array, Array, Array]:
-    """The input in the weight's dtype, and a flat weight and bias that do nothing where absent."""
-    x, w, b = arrays_of(input, weight, bias)
-    xp, dtype = array_module(x), np.result_type(x.dtype, np.float32) if w is None else w.dtype
+def _working_dtype(x: Any, weight: Any) -> Any:
+    return np.result_type(x.dtype, np.float32) if weight is None else weight.dtype
+
+
+def _flat_affine(weight: Array | None, bias: Array | None, rows: Array) -> tuple[Array, Array]:
+    """A flat weight and bias for the rows' columns, which do nothing where they were absent."""
+    xp, width = array_module(rows), rows.shape[1]
     return (
-        x.astype(dtype, copy=False),
-        xp.ones(width, dtype) if w is None else w.ravel(),
-        xp.zeros(width, dtype) if b is None else b.ravel(),
+        xp.ones(width, rows.dtype) if weight is None else weight.ravel(),
+        xp.zeros(width, rows.dtype) if bias is None else bias.ravel(),
     )
+
+
+def _affine_in_parts(normal: Any, weight: Any, bias: Any) -> Any:
+    scaled = normal if weight is None else normal * weight
+    return scaled if bias is None else scaled + bias
+
+
+@defines(arrays_of, residuals=["center", "scale", "gain"])
+def _batch_norm(
+    rows: Array, weight: Array, bias: Array, mean: Array, variance: Array, *, eps: float, live: bool
+) -> tuple[Array, ...]:
+    """Normalise each column. If `live`, `mean` and `variance` are those of these very rows."""
+    weight, bias = _flat_affine(weight, bias, rows)
+    center = mean.astype(rows.dtype)
+    scale = (1 / np.sqrt(variance.astype(np.float64) + eps)).astype(rows.dtype)
+    gain = scale * weight
+    return moments.map_columns(rows, center, gain, bias), center, scale, gain
+
+
+@_batch_norm.joint_backward
+def _batch_norm_backward(
+    delta: Array, rows: Array, center: Array, scale: Array, gain: Array, live: bool
+) -> tuple[Any, ...]:
+    delta = as_matrix(delta)
+    total, product = (part.astype(rows.dtype) for part in moments.column_sums(delta, rows, center))
+
+    def rows_delta() -> Array:
+        result = delta * gain
+        if live:  # the rows move the mean and the variance too
+            slope = gain / -max(len(rows), 1)
+            result += moments.map_columns(rows, center, slope * scale**2 * product, slope * total)
+        return result
+
+    return rows_delta, product * scale, total, None, None
+
+
+@_batch_norm.decomposed
+def _batch_norm_in_parts(
+    rows: Any, weight: Any, bias: Any, mean: Array, variance: Array, *, eps: float, live: bool
+) -> Any:
+    if live and len(rows):
+        mean, variance = rows.mean(axis=0), rows.var(axis=0)
+    normal = (rows - cast(mean, rows.dtype)) / np.sqrt(cast(variance, rows.dtype) + eps)
+    return _affine_in_parts(normal, weight, bias)
+
+
+@defines(arrays_of, residuals=["rows", "flat_weight", "mean", "scale"])
+def _layer_norm(
+    x: Array, weight: Array, bias: Array, *, last: tuple[int, ...], eps: float, center: bool
+) -> tuple[Array, ...]:
+    """Normalise over the last axes, of shape `last`. Without `center`, this is RMS norm."""
+    rows = x.astype(_working_dtype(x, weight), copy=False).reshape(-1, math.prod(last))
+    weight, bias = _flat_affine(weight, bias, rows)
+    result, mean, scale = moments.normalize_rows(rows, weight, bias, eps, center)
+    return result.reshape(x.shape), rows, weight, mean, scale
+
+
+@_layer_norm.joint_backward
+def _layer_norm_backward(
+    delta: Array,
+    rows: Array,
+    flat_weight: Array,
+    mean: Array,
+    scale: Array,
+    last: Any,
+    center: bool,
+) -> list[Array]:
+    by_row = delta.reshape(rows.shape)
+    deltas = moments.normalize_rows_deltas(rows, flat_weight, mean, scale, by_row, center)
+    return [part.reshape(to) for part, to in zip(deltas, (delta.shape, last, last), strict=True)]
+
+
+@_layer_norm.decomposed
+def _layer_norm_in_parts(
+    x: Any, weight: Any, bias: Any, *, last: tuple[int, ...], eps: float, center: bool
+) -> Any:
+    x, axes = cast(x, _working_dtype(x, weight)), tuple(range(-len(last), 0))
+    x = x - x.mean(axis=axes, keepdims=True) if center else x
+    normal = x / np.sqrt((x * x).mean(axis=axes, keepdims=True) + eps)
+    return _affine_in_parts(normal, weight, bias)
 
 
 class _BatchNorm(Module):
@@ -58,46 +144,27 @@ class _BatchNorm(Module):
             self.register_buffer("num_batches_tracked", np.zeros((), np.int64))
 
     def forward(self, input: Any) -> Any:
-        x, weight, bias = _operands(input, self.weight, self.bias, self.num_features)
-        if x.ndim not in self._ranks or x.shape[1] != self.num_features:
+        shape, channels = shape_of(input), self.num_features
+        if len(shape) not in self._ranks or shape[1] != channels:
             raise ValueError(
-                f"{type(self).__name__}: an input of shape {x.shape} does not fit statistics of "
-                f"shape {weight.shape}. It needs {' or '.join(map(str, self._ranks))} axes, with "
-                f"the {self.num_features} channels second."
+                f"{type(self).__name__}: an input of shape {shape} does not fit statistics of "
+                f"shape {(channels,)}. It needs {' or '.join(map(str, self._ranks))} axes, with "
+                f"the {channels} channels second."
             )
-        xp = array_module(x)
-        x = xp.moveaxis(x, 1, -1)
-        rows, shape = as_matrix(x), x.shape
-        is_live = not self.track_running_stats or (self.training and not self._is_frozen)
-        if is_live:
-            mean, variance = self._measure(rows)
+        x, weight = arrays_of(input, self.weight)
+        rows = cast(x if value_of(input) is input else input, _working_dtype(x, weight))
+        if len(shape) > 2:
+            rows = reshape(moveaxis(rows, 1, -1), (x.size // channels, channels))
+        live = not self.track_running_stats or (self.training and not self._is_frozen)
+        if live:
+            statistics = self._measure(as_matrix(arrays_of(rows, weight)[0]))
         else:
-            mean, variance = to_device(self.running_mean, xp), to_device(self.running_var, xp)
-        mean = mean.astype(rows.dtype)
-        scale = (1 / xp.sqrt(variance.astype(np.float64) + self.eps)).astype(rows.dtype)
-        gain = scale * weight
-
-        def restore(matrix: Array) -> Array:
-            return xp.moveaxis(matrix.reshape(shape), -1, 1)
-
-        def rule(delta: Array) -> tuple[Any, Array, Array]:
-            delta = as_matrix(xp.moveaxis(delta, 1, -1))
-            sums = moments.column_sums(delta, rows, mean)
-            total, product = (part.astype(rows.dtype) for part in sums)
-
-            def input_delta() -> Array:
-                result = delta * gain
-                if is_live:  # the input moves the mean and the variance too
-                    pull = gain / -max(len(rows), 1)
-                    result += moments.map_columns(
-                        rows, mean, pull * scale**2 * product, pull * total
-                    )
-                return restore(result)
-
-            return input_delta, product * scale, total
-
-        result = restore(moments.map_columns(rows, mean, gain, bias))
-        return NaryTape.of(result, (input, self.weight, self.bias), rule)
+            xp = array_module(x)
+            statistics = to_device(self.running_mean, xp), to_device(self.running_var, xp)
+        result = _batch_norm(rows, self.weight, self.bias, *statistics, eps=self.eps, live=live)
+        if len(shape) == 2:
+            return result
+        return moveaxis(reshape(result, (shape[0], *shape[2:], channels)), -1, 1)
 
     def _measure(self, rows: Array) -> tuple[Array, Array]:
         xp = array_module(rows)
@@ -164,24 +231,18 @@ class LayerNorm(Module):
         self.bias = constant(shape, 0, dtype) if elementwise_affine and bias else None
 
     def forward(self, input: Any) -> Any:
-        last, centers = self.normalized_shape, self._centers
-        x, weight, bias = _operands(input, self.weight, self.bias, math.prod(last))
-        shape = x.shape
-        if shape[-len(last) :] != last:
+        last, x = self.normalized_shape, array_of(input)
+        if x.shape[-len(last) :] != last:
             raise ValueError(
-                f"{type(self).__name__}: an input of shape {shape} does not end in the "
+                f"{type(self).__name__}: an input of shape {x.shape} does not end in the "
                 f"normalized_shape {last}."
             )
-        rows = x.reshape(-1, len(weight))
-        eps = float(np.finfo(x.dtype).eps if self.eps is None else self.eps)
-        result, mean, scale = moments.normalize_rows(rows, weight, bias, eps, centers)
-
-        def rule(delta: Array) -> list[Array]:
-            delta = delta.reshape(rows.shape)
-            deltas = moments.normalize_rows_deltas(rows, weight, mean, scale, delta, centers)
-            return [part.reshape(to) for part, to in zip(deltas, (shape, last, last), strict=True)]
-
-        return NaryTape.of(result.reshape(shape), (input, self.weight, self.bias), rule)
+        eps = self.eps
+        if eps is None:
+            eps = np.finfo(_working_dtype(*arrays_of(x, self.weight))).eps
+        return _layer_norm(
+            input, self.weight, self.bias, last=last, eps=float(eps), center=self._centers
+        )
 
 
 class RMSNorm(LayerNorm):

@@ -7,11 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.dispatch import value_of, values_of
 from tapes.core.weight import Weight
-from tapes.devices import Array, array_module
-
-_HOST_OR_NONE = {np.ndarray, type(None)}
+from tapes.devices import Array
 
 
 def uniform(shape: tuple[int, ...], fan: float, dtype: Any) -> Weight:
@@ -33,24 +30,6 @@ def _draw_uniform(bound: float, rng: np.random.Generator, shape: Any, dtype: Any
 
 def _fill(value: float, rng: np.random.Generator, shape: Any, dtype: Any) -> Array:
     return np.full(shape, value, dtype)
-
-
-def arrays_of(*operands: Any) -> list[Array]:
-    """The operands' values as arrays on one device; None stays None."""
-    values = [value_of(operand) for operand in operands]
-    if _HOST_OR_NONE.issuperset(map(type, values)):
-        return values
-    values = values_of(*values)
-    xp = array_module(*values)
-    return [value if value is None else xp.asarray(value) for value in values]
-
-
-def as_matrix(array: Array) -> Array:
-    """A C-ordered matrix with the array's last axis as its columns."""
-    if array.ndim == 2 and array.flags.c_contiguous:
-        return array
-    rows = array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
-    return array_module(rows).ascontiguousarray(rows)
 
 
 def misfit(layer: str, shape: tuple[int, ...], weight: Any, advice: str) -> ValueError:

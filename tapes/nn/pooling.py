@@ -5,12 +5,38 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.array_tape import UnaryTape
-from tapes.core.dispatch import array_of
+from tapes.core.dispatch import array_of, arrays_of
+from tapes.core.primitive import defines
 from tapes.devices import Array, array_module
-from tapes.kernels.windows import Window, fold, max_pool, max_pool_delta, unfold
+from tapes.kernels.windows import Pair, Window, max_pool, max_pool_delta
 from tapes.nn.module import Module
 from tapes.nn.windows import Sizes, channels_last, place_window, require_rank, sizes
+from tapes.ops.windows import unfold
+
+
+@defines(arrays_of, residuals=["places"])
+def _max_pool(images: Array, *, window: Window) -> tuple[Array, Array]:
+    return max_pool(images, window)
+
+
+@_max_pool.backward
+def _max_pool_rule(delta: Array, places: Array, window: Window, images_shape: Any) -> Array:
+    return _max_unpool(delta, places, window=window, size=images_shape[1:3])
+
+
+@defines(arrays_of)
+def _max_unpool(maxima: Array, places: Array, *, window: Window, size: Pair) -> Array:
+    """Images of zeros, with each maximum added at its place in its window."""
+    return max_pool_delta(maxima, places, window, size)
+
+
+def _max_unpool_rule(delta: Array, places: Array, window: Window) -> Array:
+    shape = *places.shape[:3], math.prod(window.size), places.shape[3]
+    patches = unfold(delta, window=window).reshape(shape)
+    return np.take_along_axis(patches, places[:, :, :, None].astype(np.int64), 3)[:, :, :, 0]
+
+
+_max_unpool.backward(_max_unpool_rule, None)
 
 
 class _Pool(Module):
@@ -56,11 +82,7 @@ class _MaxPool(_SlidingPool):
         super().__init__(kernel_size, stride, padding, dilation, ceil_mode)
 
     def _pool(self, images: Any, window: Window) -> Any:
-        size = images.shape[1:3]
-        maxima, places = max_pool(array_of(images), window)
-        return UnaryTape.of(
-            maxima, images, lambda delta: max_pool_delta(delta, places, window, size)
-        )
+        return _max_pool(images, window=window)
 
 
 class _AvgPool(_SlidingPool):
@@ -77,15 +99,8 @@ class _AvgPool(_SlidingPool):
 
     def _pool(self, images: Any, window: Window) -> Any:
         x = array_of(images)
-        xp, shape = array_module(x), x.shape
         counts = (self._counts(x, window, 0)[:, None] * self._counts(x, window, 1))[:, :, None]
-
-        def rule(delta: Array) -> Array:
-            shares = (delta / counts)[:, :, :, None, None]
-            patches = xp.broadcast_to(shares, (*delta.shape[:3], *window.size, shape[3]))
-            return fold(patches, window, shape[1:3])
-
-        return UnaryTape.of(unfold(x, window).sum(axis=(3, 4)) / counts, images, rule)
+        return unfold(images, window=window).sum(axis=(3, 4)) / counts
 
     def _counts(self, images: Array, window: Window, axis: int) -> Array:
         """How many elements each window has along one axis."""

@@ -1,4 +1,4 @@
-"""Ops that select elements. Each is an index into its input, and shares that op's rule."""
+"""Ops that select elements. Most are an index into their input."""
 
 from __future__ import annotations
 
@@ -8,27 +8,50 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tapes.core.array_tape import UnaryTape
-from tapes.core.dispatch import array_of, implements, value_of
+from tapes.core.dispatch import array_of, arrays_of, implements, needs_delta, value_of
 from tapes.core.nodes import Patch
+from tapes.core.primitive import defines
 from tapes.devices import Array, array_module, check_range, to_device, to_host
 from tapes.ops.shapes import moveaxis, ravel
 
 _BASIC = (int, slice, type(None), type(Ellipsis), np.integer)
 
 
+@defines(arrays_of)
+def _getitem(x: Array, *, key: tuple[Any, ...], may_repeat: bool) -> Array:
+    module = array_module(x, *key)
+    return (x if module is np else to_device(x, module))[key]
+
+
+@_getitem.backward
+def _getitem_rule(delta: Array, x_shape: Any, key: tuple[Any, ...], may_repeat: bool) -> Any:
+    if needs_delta(delta):
+        return _scatter(delta, shape=x_shape, key=key, may_repeat=may_repeat)
+    return Patch(key, value_of(delta), may_repeat)
+
+
+@defines(arrays_of)
+def _scatter(x: Array, *, shape: Any, key: tuple[Any, ...], may_repeat: bool) -> Array:
+    """The transpose of `_getitem`: zeros of `shape`, with `x` added at `key`."""
+    total = array_module(x).zeros(shape, x.dtype)
+    Patch(key, x, may_repeat).add_to(total)
+    return total
+
+
+_scatter.backward(lambda delta, key, may_repeat: _getitem(delta, key=key, may_repeat=may_repeat))
+
+
 @implements(operator.getitem)
 def getitem(a: Any, key: Any) -> Any:
-    x = array_of(a)
     parts = key if isinstance(key, tuple) else (key,)
     may_repeat = False
     if not all(isinstance(part, _BASIC) for part in parts):
         parts = tuple(part if isinstance(part, _BASIC) else _index_array(part) for part in parts)
         may_repeat = any(getattr(part, "ndim", 0) and part.dtype.kind != "b" for part in parts)
-        module = array_module(x, *parts)
-        if module is not np:
-            x, parts = to_device(x, module), _for_device(parts, x.shape, module)
-    return UnaryTape.of(x[parts], a, lambda delta: Patch(parts, delta, may_repeat))
+        x = array_of(a)
+        if (module := array_module(x, *parts)) is not np:
+            parts = _for_device(parts, x.shape, module)
+    return _getitem(a, key=parts, may_repeat=may_repeat)
 
 
 def _index_array(part: Any) -> Array:
@@ -90,19 +113,33 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     return getitem(arr, tuple(key))
 
 
+@defines(arrays_of)
+def _permute_along(x: Array, order: Array, *, axis: int) -> Array:
+    return np.take_along_axis(x, order, axis)
+
+
+_permute_along.backward(
+    lambda delta, order, axis: _permute_along(delta, np.argsort(order, axis), axis=axis), None
+)
+
+
 @implements(np.sort)
 def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
     """Always stable, so that equal elements get the same deltas on every device."""
     if axis is None:
         a, axis = ravel(a), 0
     x = value_of(a)
-    module = array_module(x)
-    order = module.argsort(x, axis, kind="stable")
-    return UnaryTape.of(
-        module.take_along_axis(x, order, axis),
-        a,
-        lambda delta: module.take_along_axis(delta, module.argsort(order, axis), axis),
-    )
+    return _permute_along(a, array_module(x).argsort(x, axis, kind="stable"), axis=axis)
+
+
+@defines(arrays_of)
+def _repeat(x: Array, *, count: int, axis: int) -> Array:
+    return x.repeat(count, axis)
+
+
+@_repeat.backward
+def _repeat_rule(delta: Array, x_shape: tuple[int, ...], count: int, axis: int) -> Array:
+    return delta.reshape(*x_shape[: axis + 1], count, *x_shape[axis + 1 :]).sum(axis + 1)
 
 
 @implements(np.repeat)
@@ -113,9 +150,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     axis = normalize_axis_index(axis, x.ndim)
     if np.ndim(repeats):
         return along(a, axis, np.arange(x.shape[axis]).repeat(to_host(value_of(repeats))))
-    count = int(repeats)
-    apart = (*x.shape[: axis + 1], count, *x.shape[axis + 1 :])
-    return UnaryTape.of(x.repeat(count, axis), a, lambda delta: delta.reshape(apart).sum(axis + 1))
+    return _repeat(a, count=int(repeats), axis=axis)
 
 
 @implements(np.diagonal)
@@ -131,11 +166,17 @@ def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     return diagonal(a, offset, axis1, axis2).sum(-1)
 
 
+@defines(arrays_of)
+def _diag(x: Array, *, k: int) -> Array:
+    return np.diag(x, k)
+
+
+_diag.backward(lambda delta, k: delta.diagonal(k))
+
+
 @implements(np.diag)
 def diag(v: Any, k: int = 0) -> Any:
-    if np.ndim(v) == 2:
-        return diagonal(v, k)
-    return UnaryTape.of(np.diag(value_of(v), k), v, lambda delta: delta.diagonal(k))
+    return diagonal(v, k) if np.ndim(v) == 2 else _diag(v, k=k)
 
 
 @implements(np.diff)

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tapes.core.array_tape import NaryTape, UnaryTape
-from tapes.core.dispatch import array_of, implements, needs_delta, value_of, without_rule
+from tapes.core.dispatch import arrays_of, implements, needs_delta, value_of, without_rule
+from tapes.core.primitive import defines
 from tapes.devices import Array, array_module, to_host
-from tapes.ops.elementwise import astype, promote
+from tapes.ops.elementwise import cast, promote
 from tapes.ops.indexing import along
 from tapes.ops.shapes import ravel, reshape
 
 
-def _arrays(operands: Sequence[Any]) -> list[Array]:
+def _arrays(*operands: Any) -> list[Array]:
     """The values as arrays of one device; bare numbers take the dtype of the arrays."""
     values = promote(*operands)
     module = array_module(*values)
@@ -27,28 +26,35 @@ def _arrays(operands: Sequence[Any]) -> list[Array]:
     return [module.asarray(value, dtype) for value in values]
 
 
-def _cast(result: Any, dtype: Any) -> Any:
-    return result if dtype is None else astype(result, dtype, copy=False)
+@defines(_arrays)
+def _concatenate(*arrays: Array, axis: int) -> Array:
+    return array_module(*arrays).concatenate(arrays, axis)
+
+
+@_concatenate.joint_backward
+def _concatenate_rule(delta: Array, arrays_shape: list[Any], axis: int) -> list[Array]:
+    axis = normalize_axis_index(axis, delta.ndim)
+    ends = itertools.accumulate((shape[axis] for shape in arrays_shape), initial=0)
+    return [delta[*[slice(None)] * axis, slice(*bounds)] for bounds in itertools.pairwise(ends)]
 
 
 @implements(np.concatenate)
 def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any:
-    operands = [ravel(a) for a in arrays] if axis is None else list(arrays)
-    values = _arrays(operands)
-    result = array_module(*values).concatenate(values, axis or 0)
-    axis = normalize_axis_index(axis or 0, result.ndim)
-    ends = itertools.accumulate((value.shape[axis] for value in values), initial=0)
-    keys = [(*[slice(None)] * axis, slice(*bounds)) for bounds in itertools.pairwise(ends)]
-    return _cast(NaryTape.of(result, operands, lambda delta: [delta[key] for key in keys]), dtype)
+    operands = map(ravel, arrays) if axis is None else arrays
+    return cast(_concatenate(*operands, axis=axis or 0), dtype)
+
+
+@defines(_arrays)
+def _stack(*arrays: Array, axis: int) -> Array:
+    return array_module(*arrays).stack(arrays, axis)
+
+
+_stack.joint_backward(lambda delta, axis: np.moveaxis(delta, axis, 0))
 
 
 @implements(np.stack)
 def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
-    operands = list(arrays)
-    values = _arrays(operands)
-    module = array_module(*values)
-    result = module.stack(values, axis)
-    return _cast(NaryTape.of(result, operands, lambda d: module.moveaxis(d, axis, 0)), dtype)
+    return cast(_stack(*arrays, axis=axis), dtype)
 
 
 @implements(np.hstack)
@@ -104,12 +110,22 @@ def unstack(x: Any, *, axis: int = 0) -> tuple[Any, ...]:
     return tuple(np.moveaxis(x, axis, 0))
 
 
+@defines(arrays_of)
+def _pad(x: Array, *, widths: list[list[int]], fill: Any) -> Array:
+    return array_module(x).pad(x, widths, constant_values=fill)
+
+
+@_pad.backward
+def _pad_rule(delta: Array, x_shape: tuple[int, ...], widths: list[list[int]]) -> Array:
+    return delta[tuple(slice(at, at + n) for (at, _), n in zip(widths, x_shape, strict=True))]
+
+
 @implements(np.pad)
 def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
-    x = array_of(array)
-    widths = np.broadcast_to(np.asarray(pad_width), (x.ndim, 2)).tolist()
+    shape = np.shape(array)
+    widths = np.broadcast_to(np.asarray(pad_width), (len(shape), 2)).tolist()
     if mode in ("edge", "reflect", "symmetric", "wrap"):
-        for axis, (size, width) in enumerate(zip(x.shape, widths, strict=True)):
+        for axis, (size, width) in enumerate(zip(shape, widths, strict=True)):
             if any(width):
                 array = along(array, axis, np.pad(np.arange(size), width, mode))
         return array
@@ -117,6 +133,4 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
         return without_rule(np.pad, (array, pad_width, mode), {}, f" with mode={mode!r}")
     if needs_delta(constant_values):
         raise TypeError("numpy.pad has no gradient rule for constant_values; use np.concatenate.")
-    result = array_module(x).pad(x, widths, constant_values=value_of(constant_values))
-    key = tuple(slice(start, start + n) for (start, _), n in zip(widths, x.shape, strict=True))
-    return UnaryTape.of(result, array, lambda delta: delta[key])
+    return _pad(array, widths=widths, fill=value_of(constant_values))

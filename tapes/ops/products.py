@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tapes.core.array_tape import BinaryTape, NaryTape, UnaryTape
-from tapes.core.dispatch import array_of, implements, value_of
+from tapes.core.dispatch import arrays_of, implements, shape_of, value_of
 from tapes.core.nodes import Into
+from tapes.core.primitive import defines
+from tapes.core.tape import Tape
 from tapes.devices import Array, array_module
 from tapes.ops.elementwise import multiply, promote
 from tapes.ops.shapes import expand_dims, ravel, reshape, squeeze, transpose
@@ -22,43 +23,59 @@ def _rows(array: Array) -> Array:
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
+def as_matrix(array: Array) -> Array:
+    """A C-ordered matrix with the plain array's last axis as its columns."""
+    if array.ndim == 2 and array.flags.c_contiguous:
+        return array
+    return array_module(array).ascontiguousarray(_rows(array))
+
+
+@defines(promote)
+def _matmul(a: Array, b: Array) -> Array:
+    if b.ndim > 2:
+        return a @ b
+    # One large product instead of a batch of small ones, and no sum over the batch after it.
+    return (_rows(a) @ b).reshape(*a.shape[:-1], b.shape[1])
+
+
+def _left_rule(delta: Array, b: Array, a_shape: tuple[int, ...]) -> Any:
+    return delta @ b.swapaxes(-1, -2) if b.ndim > 2 else _product(_rows(delta), b.T, a_shape)
+
+
+def _right_rule(delta: Array, a: Array, b_shape: tuple[int, ...]) -> Any:
+    if len(b_shape) > 2:
+        return a.swapaxes(-1, -2) @ delta
+    return _product(_rows(a).T, _rows(delta), b_shape)
+
+
+def _product(left: Array, right: Array, shape: tuple[int, ...]) -> Any:
+    """`left @ right` as a delta of `shape`. Of plain arrays, it goes straight into a buffer."""
+
+    def write(out: Array | None) -> Array:
+        if out is None:
+            product = left @ right
+            return product if product.shape == shape else product.reshape(shape)
+        array_module(left).matmul(left, right, out=_rows(out))
+        return out
+
+    return write(None) if isinstance(left, Tape) or isinstance(right, Tape) else Into(write)
+
+
+_matmul.backward(_left_rule, _right_rule)
+
+
 @implements(np.matmul, np.linalg.matmul)
 def matmul(left: Any, right: Any) -> Any:
-    a, b = promote(left, right)
-    if not getattr(a, "ndim", 0) or not getattr(b, "ndim", 0):
+    a, b = shape_of(left), shape_of(right)
+    if not a or not b:
         raise ValueError("a scalar has no matrix product; use * to scale.")
-    inner = b.shape[-2 if b.ndim > 1 else 0]
-    if a.shape[-1] != inner:
-        raise ValueError(f"the inner sizes {a.shape[-1]} and {inner} must be equal.")
-    if b.ndim == 1:
-        return squeeze(matmul(left, expand_dims(right, -1)), -1)
-    module, shape = array_module(a), a.shape
-    if b.ndim == 2:
-        # One large product instead of a batch of small ones, and no sum over the batch after it.
-        a = _rows(a)
-        return BinaryTape.of(
-            (a @ b).reshape(*shape[:-1], b.shape[1]),
-            left,
-            right,
-            lambda delta: Into(lambda out: _product(_rows(delta), b.T, shape, out)),
-            lambda delta: Into(lambda out: module.matmul(a.T, _rows(delta), out=out)),
-        )
-    if a.ndim == 1:
-        return squeeze(matmul(expand_dims(left, 0), right), -2)
-    return BinaryTape.of(
-        a @ b,
-        left,
-        right,
-        lambda delta: delta @ b.swapaxes(-1, -2),
-        lambda delta: a.swapaxes(-1, -2) @ delta,
-    )
-
-
-def _product(a: Array, b: Array, shape: tuple[int, ...], out: Array | None) -> Array:
-    if out is None:
-        return (a @ b).reshape(shape)
-    array_module(a).matmul(a, b, out=_rows(out))
-    return out
+    if a[-1] != (inner := b[-2 if len(b) > 1 else 0]):
+        raise ValueError(f"the inner sizes {a[-1]} and {inner} must be equal.")
+    if len(b) == 1:
+        return squeeze(_matmul(left, expand_dims(right, -1)), -1)
+    if len(a) == 1 and len(b) > 2:
+        return squeeze(_matmul(expand_dims(left, 0), right), -2)
+    return _matmul(left, right)
 
 
 @implements(np.tensordot)
@@ -101,20 +118,20 @@ def outer(a: Any, b: Any) -> Any:
     return multiply(expand_dims(ravel(a), 1), ravel(b))
 
 
-@implements(np.einsum)
-def einsum(subscripts: Any, *operands: Any, optimize: Any = True) -> Any:
-    if not isinstance(subscripts, str):
-        raise TypeError("numpy.einsum on tapes takes its subscripts as a string: 'ij,jk->ik'.")
-    values = [array_of(value) for value in promote(*operands)]
-    module = array_module(*values)
-    values = [module.asarray(value) for value in values]
-    result = module.einsum(subscripts, *values, optimize=optimize)
-    terms, output = _spell_out(subscripts, [value.ndim for value in values])
+@defines(lambda *operands: arrays_of(*promote(*operands)))
+def _einsum(*arrays: Array, subscripts: str, optimize: Any) -> Array:
+    return array_module(*arrays).einsum(subscripts, *arrays, optimize=optimize)
 
-    def delta_of(position: int, delta: Array) -> Array:
-        shape = values[position].shape
+
+@_einsum.joint_backward
+def _einsum_rule(delta: Array, arrays: list[Array], subscripts: str, optimize: Any) -> list[Any]:
+    terms, output = _spell_out(subscripts, [array.ndim for array in arrays])
+    module = array_module(value_of(delta))
+
+    def delta_of(position: int) -> Array:
+        shape = arrays[position].shape
         factors = [(output, delta)]
-        factors += [pair for i, pair in enumerate(zip(terms, values, strict=True)) if i != position]
+        factors += [pair for i, pair in enumerate(zip(terms, arrays, strict=True)) if i != position]
         spare = iter(_unused_letters(output + "".join(terms)))
         target = ""
         for letter, size in zip(terms[position], shape, strict=True):
@@ -125,14 +142,19 @@ def einsum(subscripts: Any, *operands: Any, optimize: Any = True) -> Any:
                 target += letter
         present = [letter for letter in target if any(letter in term for term, _ in factors)]
         formula = ",".join(term for term, _ in factors) + "->" + "".join(present)
-        share = module.einsum(formula, *(factor for _, factor in factors), optimize=optimize)
+        share = _einsum(*(factor for _, factor in factors), subscripts=formula, optimize=optimize)
         # Along an axis that only this operand has, the delta is constant.
         share = share[tuple(slice(None) if letter in present else None for letter in target)]
-        return module.broadcast_to(share, np.broadcast_shapes(share.shape, shape))
+        return np.broadcast_to(share, np.broadcast_shapes(share.shape, shape))
 
-    return NaryTape.of(
-        result, operands, lambda delta: [partial(delta_of, i, delta) for i in range(len(values))]
-    )
+    return [partial(delta_of, position) for position in range(len(arrays))]
+
+
+@implements(np.einsum)
+def einsum(subscripts: Any, *operands: Any, optimize: Any = True) -> Any:
+    if not isinstance(subscripts, str):
+        raise TypeError("numpy.einsum on tapes takes its subscripts as a string: 'ij,jk->ik'.")
+    return _einsum(*operands, subscripts=subscripts, optimize=optimize)
 
 
 def _unused_letters(subscripts: str) -> str:
@@ -151,29 +173,34 @@ def _spell_out(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
     return terms, output.replace("...", batch)
 
 
+@defines(promote)
+def _solve(a: Array, b: Array) -> Array:
+    if a.ndim < 2 or not a.shape[-2] == a.shape[-1] == b.shape[-2]:
+        raise ValueError("the matrix must be square, with as many rows as the right-hand side.")
+    # CuPy's solver does not broadcast batches.
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return np.linalg.solve(*(np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))
+
+
+@_solve.joint_backward
+def _solve_rule(delta: Array, a: Array, result: Array) -> tuple[Any, Array]:
+    back = _solve(a.swapaxes(-1, -2), delta)
+    return lambda: -back @ result.swapaxes(-1, -2), back
+
+
 @implements(np.linalg.solve)
 def solve(a: Any, b: Any) -> Any:
-    if np.ndim(b) == 1:
-        return squeeze(solve(a, expand_dims(b, -1)), -1)
-    matrix, sides = promote(a, b)
-    if matrix.ndim < 2 or not matrix.shape[-2] == matrix.shape[-1] == sides.shape[-2]:
-        raise ValueError("the matrix must be square, with as many rows as the right-hand side.")
-    module = array_module(matrix)
-    # CuPy's solver does not broadcast batches.
-    batch = np.broadcast_shapes(matrix.shape[:-2], sides.shape[:-2])
-    matrix = module.broadcast_to(matrix, batch + matrix.shape[-2:])
-    solution = module.linalg.solve(matrix, module.broadcast_to(sides, batch + sides.shape[-2:]))
+    return squeeze(_solve(a, expand_dims(b, -1)), -1) if np.ndim(b) == 1 else _solve(a, b)
 
-    def rule(delta: Array) -> tuple[Any, Array]:
-        back = module.linalg.solve(matrix.swapaxes(-1, -2), delta)
-        return lambda: -back @ solution.swapaxes(-1, -2), back
 
-    return NaryTape.of(solution, (a, b), rule)
+@defines(arrays_of)
+def _inv(a: Array) -> Array:
+    return np.linalg.inv(a)
+
+
+_inv.backward(lambda delta, result: -result.swapaxes(-1, -2) @ delta @ result.swapaxes(-1, -2))
 
 
 @implements(np.linalg.inv)
 def inv(a: Any) -> Any:
-    matrix = value_of(a)
-    inverse = array_module(matrix).linalg.inv(matrix)
-    flipped = inverse.swapaxes(-1, -2)
-    return UnaryTape.of(inverse, a, lambda delta: -flipped @ delta @ flipped)
+    return _inv(a)

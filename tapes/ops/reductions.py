@@ -8,126 +8,168 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tapes.core.array_tape import UnaryTape
-from tapes.core.dispatch import array_of, implements, value_of, without_rule
-from tapes.core.zero_deltas import keeping_zeros
-from tapes.devices import Array, array_module
-from tapes.ops.elementwise import nonzero
+from tapes.core.dispatch import arrays_of, implements, shape_of, value_of, without_rule
+from tapes.core.primitive import Primitive, defines
+from tapes.core.zero_deltas import keep_zeros
+from tapes.devices import Array
+from tapes.ops.elementwise import cast, guarded, nonzero
+
+Axes = tuple[int, ...]
+Shape = tuple[int, ...]
 
 
-class _Axes:
-    """The axes that a reduction runs over, and how to get back from its result."""
+def _axes(a: Any, axis: Any) -> Axes:
+    rank = len(shape_of(a))
+    return tuple(range(rank)) if axis is None else normalize_axis_tuple(axis, rank)
 
-    __slots__ = ("axes", "count", "kept", "shape")
 
-    def __init__(self, shape: tuple[int, ...], axis: Any) -> None:
-        rank = len(shape)
-        self.shape = shape
-        self.axes = tuple(range(rank)) if axis is None else normalize_axis_tuple(axis, rank)
-        self.kept = tuple([1 if i in self.axes else n for i, n in enumerate(shape)])
-        self.count = math.prod([shape[i] for i in self.axes])
+def _kept(reduced: Array, shape: Shape, axes: Axes) -> Array:
+    """A reduction's result, or its delta, with the reduced axes back at length 1."""
+    return reduced.reshape(tuple([1 if i in axes else n for i, n in enumerate(shape)]))
 
-    def spread(self, reduced: Array) -> Array:
-        return array_module(reduced).broadcast_to(reduced.reshape(self.kept), self.shape)
 
-    def reach(self, delta: Array) -> Array:
-        return delta.reshape(self.kept) != 0
+def _count(shape: Shape, axes: Axes) -> int:
+    return math.prod([shape[i] for i in axes])
+
+
+@defines(arrays_of)
+def _sum(x: Array, *, axes: Axes, dtype: Any, keepdims: bool) -> Array:
+    return x.sum(axes, dtype, keepdims=keepdims)
+
+
+@_sum.backward
+def _sum_rule(delta: Array, x_shape: Shape, axes: Axes) -> Array:
+    return np.broadcast_to(_kept(delta, x_shape, axes), x_shape)
 
 
 @implements(np.sum)
 def sum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    x = array_of(a)
-    over = _Axes(x.shape, axis)
-    return UnaryTape.of(x.sum(over.axes, dtype, keepdims=keepdims), a, over.spread)
+    return _sum(a, axes=_axes(a, axis), dtype=dtype, keepdims=keepdims)
+
+
+@defines(arrays_of)
+def _mean(x: Array, *, axes: Axes, dtype: Any, keepdims: bool) -> Array:
+    return x.mean(axes, dtype, keepdims=keepdims)
+
+
+@_mean.backward
+def _mean_rule(delta: Array, x_shape: Shape, axes: Axes) -> Any:
+    return _sum_rule(delta / (_count(x_shape, axes) or 1), x_shape, axes)
 
 
 @implements(np.mean)
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    x = array_of(a)
-    over = _Axes(x.shape, axis)
-    result = x.mean(over.axes, dtype, keepdims=keepdims)
-    return UnaryTape.of(result, a, lambda delta: over.spread(delta / (over.count or 1)))
+    return _mean(a, axes=_axes(a, axis), dtype=dtype, keepdims=keepdims)
+
+
+@defines(arrays_of)
+def _var(x: Array, *, axes: Axes, dtype: Any, ddof: float, keepdims: bool) -> Array:
+    return x.var(axes, dtype, ddof=ddof, keepdims=keepdims)
+
+
+@_var.backward
+def _var_rule(delta: Array, x: Array, axes: Axes, ddof: float) -> Array:
+    delta, centred = _kept(delta, x.shape, axes), x - x.mean(axis=axes, keepdims=True)
+    return keep_zeros(centred * (2 * delta / (_count(x.shape, axes) - ddof)), delta)
 
 
 @implements(np.var)
 def var(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Any:
-    x = array_of(a)
-    over = _Axes(x.shape, axis)
-
-    def rule(delta: Array) -> Array:
-        centred = x - x.mean(over.axes, keepdims=True)
-        return centred * (2 * delta.reshape(over.kept) / (over.count - ddof))
-
-    return UnaryTape.of(
-        x.var(over.axes, dtype, ddof=ddof, keepdims=keepdims), a, keeping_zeros(rule, over.reach)
-    )
+    return _var(a, axes=_axes(a, axis), dtype=dtype, ddof=ddof, keepdims=keepdims)
 
 
 @implements(np.std)
 def std(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Any:
-    return _root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims), 2)
+    return _root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims), degree=2)
 
 
-def _root(total: Any, degree: float) -> Any:
+@Primitive
+def _root(x: Array, *, degree: float) -> Array:
     """The root of a sum of powers. At zero that has a kink, where the gradient is taken as 0."""
-    x = value_of(total)
-    y = np.sqrt(x) if degree == 2 else x ** (1 / degree)
-    return UnaryTape.of(y, total, keeping_zeros(lambda delta: delta * (y / (degree * nonzero(x)))))
+    return np.sqrt(x) if degree == 2 else x ** (1 / degree)
+
+
+_root.backward(guarded(lambda delta, x, result, degree: delta * (result / (degree * nonzero(x)))))
+
+
+@defines(arrays_of)
+def _prod(x: Array, *, axes: Axes, dtype: Any, keepdims: bool) -> Array:
+    return x.prod(axes, dtype, keepdims=keepdims)
+
+
+@_prod.backward
+def _prod_rule(delta: Array, x: Array, axes: Axes) -> Array:
+    # Each element's slope is the product of the others; zeros are kept out of the division.
+    delta, is_zero, factors = _kept(delta, x.shape, axes), x == 0, nonzero(x)
+    no_other_zero = is_zero.sum(axes, keepdims=True) == is_zero
+    others = factors.prod(axes, keepdims=True) / factors
+    return keep_zeros(delta * others * no_other_zero, delta)
+
+
+@_prod.decomposed
+def _prod_by_halves(x: Any, *, axes: Axes, dtype: Any, keepdims: bool) -> Any:
+    """With no division, so that higher derivatives are right at zeros too."""
+    rest = [n for i, n in enumerate(x.shape) if i not in axes]
+    factors = np.moveaxis(x, axes, range(len(axes))).reshape(_count(x.shape, axes), *rest)
+    factors = cast(factors, dtype)
+    while len(factors) > 1:
+        half = len(factors) // 2
+        factors = np.concatenate([factors[:half] * factors[half : 2 * half], factors[2 * half :]])
+    result = factors[0] if len(factors) else factors.sum(axis=0) + 1
+    return _kept(result, x.shape, axes) if keepdims else result
 
 
 @implements(np.prod)
 def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    x = array_of(a)
-    over = _Axes(x.shape, axis)
-
-    def rule(delta: Array) -> Array:
-        # Each element's slope is the product of the others; zeros are kept out of the division.
-        is_zero, factors = x == 0, nonzero(x)
-        no_other_zero = is_zero.sum(over.axes, keepdims=True) == is_zero
-        others = factors.prod(over.axes, keepdims=True) / factors
-        return delta.reshape(over.kept) * others * no_other_zero
-
-    return UnaryTape.of(
-        x.prod(over.axes, dtype, keepdims=keepdims), a, keeping_zeros(rule, over.reach)
-    )
+    return _prod(a, axes=_axes(a, axis), dtype=dtype, keepdims=keepdims)
 
 
-def _extremum(name: str, a: Any, axis: Any, keepdims: bool) -> Any:
-    x = array_of(a)
-    over = _Axes(x.shape, axis)
-    y = getattr(x, name)(over.axes, keepdims=keepdims)
+@defines(arrays_of)
+def _max(x: Array, *, axes: Axes, keepdims: bool) -> Array:
+    return x.max(axes, keepdims=keepdims)
 
-    def rule(delta: Array) -> Array:
-        winners = (x == y.reshape(over.kept)) | np.isnan(x)
-        ties = winners.sum(over.axes, delta.dtype, keepdims=True)
-        return winners * (delta.reshape(over.kept) / ties)
 
-    return UnaryTape.of(y, a, rule)
+@defines(arrays_of)
+def _min(x: Array, *, axes: Axes, keepdims: bool) -> Array:
+    return x.min(axes, keepdims=keepdims)
+
+
+@_min.backward
+@_max.backward
+def _extremum_rule(delta: Array, x: Array, result: Array, axes: Axes) -> Array:
+    winners = (x == _kept(value_of(result), x.shape, axes)) | np.isnan(x)
+    ties = winners.sum(axes, delta.dtype, keepdims=True)
+    return (_kept(delta, x.shape, axes) / ties) * winners
 
 
 @implements(np.max, np.amax)
 def max(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _extremum("max", a, axis, keepdims)
+    return _max(a, axes=_axes(a, axis), keepdims=keepdims)
 
 
 @implements(np.min, np.amin)
 def min(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _extremum("min", a, axis, keepdims)
+    return _min(a, axes=_axes(a, axis), keepdims=keepdims)
+
+
+@defines(arrays_of)
+def _cumsum(x: Array, *, axis: int | None, dtype: Any) -> Array:
+    return x.cumsum(axis, dtype)
+
+
+@_cumsum.backward
+def _cumsum_rule(delta: Array, x_shape: Shape, axis: int | None) -> Array:
+    along = axis or 0
+    return np.flip(np.flip(delta, along).cumsum(along), along).reshape(x_shape)
 
 
 @implements(np.cumsum)
 def cumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Any:
-    x = array_of(a)
-    module, shape, along = array_module(x), x.shape, axis or 0
-
-    def rule(delta: Array) -> Array:
-        return module.flip(module.flip(delta, along).cumsum(along), along).reshape(shape)
-
-    return UnaryTape.of(x.cumsum(axis, dtype), a, rule)
+    return _cumsum(a, axis=axis, dtype=dtype)
 
 
 @implements(np.average)
@@ -145,9 +187,9 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
 
 @implements(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    axes = _Axes(np.shape(x), axis).axes
+    axes = _axes(x, axis)
     if ord is None or (ord, len(axes)) in (("fro", 2), (2, 1)):
-        return _root(sum(x * x, axes, keepdims=keepdims), 2)
+        return _root(sum(x * x, axes, keepdims=keepdims), degree=2)
     if len(axes) == 2:
         return _matrix_norm(x, ord, axes, keepdims)
     if len(axes) != 1 or isinstance(ord, str):
@@ -156,7 +198,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
         return (value_of(x) != 0).sum(axes, x.dtype, keepdims=keepdims)
     if math.isinf(ord):
         return (max if ord > 0 else min)(abs(x), axes, keepdims=keepdims)
-    return _root(sum(abs(x) ** ord, axes, keepdims=keepdims), ord)
+    return _root(sum(abs(x) ** ord, axes, keepdims=keepdims), degree=ord)
 
 
 def _matrix_norm(x: Any, ord: Any, axes: tuple[int, ...], keepdims: bool) -> Any:

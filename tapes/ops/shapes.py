@@ -6,11 +6,12 @@ import operator
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tapes.core.array_tape import UnaryTape
-from tapes.core.dispatch import array_of, implements
-from tapes.devices import array_module
+from tapes.core.dispatch import arrays_of, implements, shape_of
+from tapes.core.primitive import defines
+from tapes.devices import Array, array_module
+from tapes.ops.elementwise import unchanged
 
 
 def integers(sizes: Any) -> tuple[int, ...]:
@@ -24,14 +25,19 @@ def _like(a: Any) -> Any:
     return np.broadcast_to(False, np.shape(a))
 
 
+@defines(arrays_of)
+def _reshape(x: Array, *, shape: tuple[int, ...], order: str) -> Array:
+    return x.reshape(shape, order=order)
+
+
+_reshape.backward(lambda delta, x_shape, order: delta.reshape(x_shape, order=order))
+
+
 @implements(np.reshape)
 def reshape(a: Any, shape: Any, order: str = "C") -> Any:
     if order not in ("C", "F"):
         raise ValueError(f"order must be 'C' or 'F', not {order!r}.")
-    x = array_of(a)
-    before = x.shape
-    result = x.reshape(integers(shape), order=order)
-    return UnaryTape.of(result, a, lambda delta: delta.reshape(before, order=order))
+    return _reshape(a, shape=integers(shape), order=order)
 
 
 @implements(np.ravel)
@@ -60,18 +66,27 @@ for _function in np.atleast_1d, np.atleast_2d, np.atleast_3d:
     _at_least(_function)
 
 
+@defines(arrays_of)
+def _transpose(x: Array, *, axes: tuple[int, ...]) -> Array:
+    return x.transpose(axes)
+
+
+_transpose.backward(lambda delta, axes: delta.transpose(tuple(map(axes.index, range(len(axes))))))
+
+
 @implements(np.transpose)
 def transpose(a: Any, axes: Any = None) -> Any:
-    x = array_of(a)
-    order = range(x.ndim)[::-1] if axes is None else normalize_axis_tuple(integers(axes), x.ndim)
-    back = tuple(sorted(range(len(order)), key=order.__getitem__))
-    return UnaryTape.of(x.transpose(tuple(order)), a, lambda delta: delta.transpose(back))
+    rank = len(shape_of(a))
+    order = range(rank)[::-1] if axes is None else normalize_axis_tuple(integers(axes), rank)
+    return _transpose(a, axes=tuple(order))
 
 
 @implements(np.swapaxes)
 def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
-    result = array_of(a).swapaxes(axis1, axis2)
-    return UnaryTape.of(result, a, lambda delta: delta.swapaxes(axis1, axis2))
+    axes = list(range(len(shape_of(a))))
+    first, second = (normalize_axis_index(axis, len(axes)) for axis in (axis1, axis2))
+    axes[first], axes[second] = second, first
+    return _transpose(a, axes=tuple(axes))
 
 
 @implements(np.matrix_transpose)
@@ -81,18 +96,36 @@ def matrix_transpose(x: Any) -> Any:
 
 @implements(np.moveaxis)
 def moveaxis(a: Any, source: Any, destination: Any) -> Any:
-    result = np.moveaxis(array_of(a), source, destination)
-    return UnaryTape.of(result, a, lambda delta: np.moveaxis(delta, destination, source))
+    numbered = np.broadcast_to(
+        False, range(len(shape_of(a)))
+    )  # The length of each axis is its number.
+    return _transpose(a, axes=np.moveaxis(numbered, source, destination).shape)
+
+
+@defines(arrays_of)
+def _broadcast_to(x: Array, *, shape: tuple[int, ...]) -> Array:
+    return np.broadcast_to(x, shape)
+
+
+_broadcast_to.backward(unchanged)  # The node undoes broadcasting.
 
 
 @implements(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any) -> Any:
-    return UnaryTape.of(np.broadcast_to(array_of(array), integers(shape)), array, lambda d: d)
+    return _broadcast_to(array, shape=integers(shape))
+
+
+@defines(arrays_of)
+def _flip(x: Array, *, axis: Any) -> Array:
+    return np.flip(x, axis)
+
+
+_flip.backward(lambda delta, axis: np.flip(delta, axis))
 
 
 @implements(np.flip)
 def flip(m: Any, axis: Any = None) -> Any:
-    return UnaryTape.of(np.flip(array_of(m), axis), m, lambda delta: np.flip(delta, axis))
+    return _flip(m, axis=axis)
 
 
 @implements(np.flipud)
@@ -105,32 +138,52 @@ def fliplr(m: Any) -> Any:
     return flip(m, 1)
 
 
+@defines(arrays_of)
+def _roll(x: Array, *, shift: Any, axis: Any) -> Array:
+    return np.roll(x, shift, axis)
+
+
+@_roll.backward
+def _roll_rule(delta: Array, shift: Any, axis: Any) -> Array:
+    return np.roll(delta, tuple(-n for n in shift) if np.ndim(shift) else -shift, axis)
+
+
 @implements(np.roll)
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
-    back = tuple(-n for n in shift) if np.ndim(shift) else -shift
-    result = np.roll(array_of(a), shift, axis)
-    return UnaryTape.of(result, a, lambda delta: np.roll(delta, back, axis))
+    return _roll(a, shift=tuple(shift) if np.ndim(shift) else shift, axis=axis)
+
+
+@defines(arrays_of)
+def _triangle(x: Array, *, k: int, is_lower: bool) -> Array:
+    return (np.tril if is_lower else np.triu)(x, k)
+
+
+_triangle.backward(lambda delta, k, is_lower: _triangle(delta, k=k, is_lower=is_lower))
 
 
 @implements(np.tril)
 def tril(m: Any, k: int = 0) -> Any:
-    return UnaryTape.of(np.tril(array_of(m), k), m, lambda delta: np.tril(delta, k))
+    return _triangle(m, k=k, is_lower=True)
 
 
 @implements(np.triu)
 def triu(m: Any, k: int = 0) -> Any:
-    return UnaryTape.of(np.triu(array_of(m), k), m, lambda delta: np.triu(delta, k))
+    return _triangle(m, k=k, is_lower=False)
+
+
+@defines(arrays_of)
+def _tile(x: Array, *, reps: tuple[int, ...]) -> Array:
+    return array_module(x).tile(x, reps)
+
+
+@_tile.backward
+def _tile_rule(delta: Array, x_shape: tuple[int, ...], reps: tuple[int, ...]) -> Array:
+    rank = max(len(x_shape), len(reps))
+    sizes, counts = ((1,) * (rank - len(each)) + each for each in (x_shape, reps))
+    apart = tuple(n for pair in zip(counts, sizes, strict=True) for n in pair)
+    return delta.reshape(apart).sum(axis=tuple(range(0, 2 * rank, 2))).reshape(x_shape)
 
 
 @implements(np.tile)
 def tile(A: Any, reps: Any) -> Any:
-    x, reps = array_of(A), integers(reps)
-    before, rank = x.shape, max(x.ndim, len(reps))
-    sizes = (1,) * (rank - x.ndim) + before
-    counts = (1,) * (rank - len(reps)) + reps
-    apart = tuple(n for pair in zip(counts, sizes, strict=True) for n in pair)
-    return UnaryTape.of(
-        array_module(x).tile(x, reps),
-        A,
-        lambda delta: delta.reshape(apart).sum(tuple(range(0, 2 * rank, 2))).reshape(before),
-    )
+    return _tile(A, reps=integers(reps))

@@ -6,56 +6,54 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.array_tape import UnaryTape
-from tapes.core.dispatch import array_of
-from tapes.devices import Array, array_module
+from tapes.core.dispatch import METHODS, arrays_of
+from tapes.core.primitive import defines
+from tapes.devices import Array
+from tapes.kernels import windows
+from tapes.kernels.windows import Pair, Window
 from tapes.ops.elementwise import add
 from tapes.ops.products import tensordot
 from tapes.ops.shapes import integers, reshape, transpose
 
 
-def _pair(setting: Any, name: str, least: int) -> tuple[int, ...]:
+@defines(arrays_of)
+def unfold(images: Array, *, window: Window) -> Array:
+    """Each window's contents, from `(N, H, W, C)` to `(N, outH, outW, kH, kW, C)`."""
+    return windows.unfold(images, window)
+
+
+@defines(arrays_of)
+def fold(patches: Array, *, window: Window, size: Pair) -> Array:
+    """The transpose of `unfold`: images of this size, in which the windows are added up."""
+    return windows.fold(patches, window, size)
+
+
+unfold.backward(
+    lambda delta, images_shape, window: fold(delta, window=window, size=images_shape[1:3])
+)
+fold.backward(lambda delta, window: unfold(delta, window=window))
+
+
+def _pair(setting: Any, name: str, least: int) -> Pair:
     sizes = integers(setting)
     if len(sizes) not in (1, 2) or min(sizes) < least:
         raise ValueError(f"{name} must be an int or (height, width), from {least}: got {setting}.")
-    return sizes if len(sizes) == 2 else sizes * 2
+    return sizes[0], sizes[-1]
 
 
 def im2col(images: Any, kernel: Any, stride: Any, padding: Any) -> Any:
     """`(N, C, H, W)` to `(N, C, kH, kW, outH, outW)`, padded with zeros."""
-    x = array_of(images)
-    if x.ndim != 4:
-        raise ValueError(f"im2col needs images of shape (N, C, H, W), not {x.shape}.")
+    shape = np.shape(images)
+    if len(shape) != 4:
+        raise ValueError(f"im2col needs images of shape (N, C, H, W), not {shape}.")
     kernel, stride = _pair(kernel, "kernel", 1), _pair(stride, "stride", 1)
-    top, left = _pair(padding, "padding", 0)
-    module, (count, channels, height, width) = array_module(x), x.shape
-    padded_shape = count, channels, height + 2 * top, width + 2 * left
-    out = [(n - k) // s + 1 for n, k, s in zip(padded_shape[2:], kernel, stride, strict=True)]
-    if min(out) < 1:
-        raise ValueError(f"im2col: kernel {kernel} is larger than the padded {padded_shape}.")
-
-    interior = (..., slice(top, top + height), slice(left, left + width))
-    taps = {
-        (i, j): (
-            ...,
-            slice(i, i + stride[0] * out[0], stride[0]),
-            slice(j, j + stride[1] * out[1], stride[1]),
-        )
-        for i, j in np.ndindex(kernel)
-    }
-    padded = module.zeros(padded_shape, x.dtype)
-    padded[interior] = x
-    columns = module.empty((count, channels, *kernel, *out), x.dtype)
-    for (i, j), tap in taps.items():
-        columns[:, :, i, j] = padded[tap]
-
-    def col2im(delta: Array) -> Array:
-        total = module.zeros(padded_shape, delta.dtype)
-        for (i, j), tap in taps.items():
-            total[tap] += delta[:, :, i, j]
-        return total[interior]
-
-    return UnaryTape.of(columns, images, col2im)
+    padding = _pair(padding, "padding", 0)
+    padded = *shape[:2], shape[2] + 2 * padding[0], shape[3] + 2 * padding[1]
+    rows, columns = ((n - k) // s + 1 for n, k, s in zip(padded[2:], kernel, stride, strict=True))
+    if min(rows, columns) < 1:
+        raise ValueError(f"im2col: kernel {kernel} is larger than the padded {padded}.")
+    window = Window(kernel, stride, padding, (1, 1), (rows, columns))
+    return transpose(unfold(transpose(images, (0, 2, 3, 1)), window=window), (0, 5, 3, 4, 1, 2))
 
 
 def convn(images: Any, weight: Any, bias: Any, kernel: Any, stride: Any, padding: Any) -> Any:
@@ -75,3 +73,6 @@ def convn(images: Any, weight: Any, bias: Any, kernel: Any, stride: Any, padding
     columns = im2col(images, filters[2:], stride, padding)
     result = transpose(tensordot(columns, weight, ((1, 2, 3), (1, 2, 3))), (0, 3, 1, 2))
     return result if bias is None else add(result, reshape(bias, (filters[0], 1, 1)))
+
+
+METHODS.update(im2col=im2col, convn=convn)

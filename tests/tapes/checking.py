@@ -1,4 +1,4 @@
-"""One checker for every op and layer: value, dtype and gradient, on the host and on devices.
+"""One checker for every op and layer: value, dtype and derivatives, on the host and on devices.
 
 CASES = [Case("tanh", np.tanh, (2, 3), torch=lambda torch, x: torch.tanh(x))]
 
@@ -8,13 +8,14 @@ def test_case(case, check):
     check(case)
 """
 
+import copy
 import functools
 
 import numpy as np
 import pytest
 
 import tapes
-from tapes.autodiff.passes import differentiate
+from tapes.autodiff.passes import differentiate, evaluate
 from tapes.devices import array_module, cuda, load_device, to_device, to_host
 from tests import strict_array
 
@@ -136,6 +137,90 @@ def check_on_host(case):
     assert_close(plain, expected[0], np.float64)
 
 
+def curved(case, arrays):
+    """The case as a scalar function of a list of its floats, and that list.
+
+    The result is squared, so that the deltas which the rules get depend on the inputs too.
+    """
+    module = array_module(*arrays)
+
+    def function(floats):
+        given = iter(floats)
+        result = joined(case.function(*(next(given) if is_float(x) else x for x in arrays)))
+        scale = to_device(cotangent(result.shape, result.dtype), module)
+        return np.sum(scale * result * (1 + 0.1 * result))
+
+    return function, [x for x in arrays if is_float(x)]
+
+
+def directions_for(floats, seed):
+    rng, module = np.random.default_rng(seed), array_module(*floats)
+    return [to_device(rng.uniform(-1, 1, x.shape).astype(x.dtype), module) for x in floats]
+
+
+def slope_along(function, directions):
+    """The function's derivative in one direction, as a function that can be differentiated."""
+
+    def slope(floats):
+        pairs = zip(tapes.grad(function)(floats), directions, strict=True)
+        return sum(np.sum(gradient * direction) for gradient, direction in pairs)
+
+    return slope
+
+
+def seeded(function, *arguments):
+    return evaluate(lambda: function(*arguments), rng=lambda: np.random.default_rng(0))
+
+
+def second_derivative(case, arrays):
+    function, floats = curved(case, arrays)
+    return seeded(tapes.grad(slope_along(function, directions_for(floats, 2))), floats)
+
+
+def check_higher_derivatives(case):
+    """The second and third derivatives are the slopes of the first and second."""
+    function, floats = curved(case, case.arrays(np.float64))
+    fused = seeded(tapes.grad(function), floats)
+    decomposed = seeded(lambda: tapes.vjp(function, floats)[1](1.0)[0])
+    for actual, expected in zip(decomposed, fused, strict=True):
+        assert_close(actual, expected, np.float64)
+    if not case.smooth:
+        return
+    for order in 2, 3:
+        directions, step = directions_for(floats, order), 1e-6
+        above, below = (
+            seeded(
+                tapes.grad(function), [x + h * d for x, d in zip(floats, directions, strict=True)]
+            )
+            for h in (step, -step)
+        )
+        function = slope_along(function, directions)
+        found = seeded(tapes.grad(function), floats)
+        for actual, high, low in zip(found, above, below, strict=True):
+            np.testing.assert_allclose(actual, (high - low) / (2 * step), 1e-5, 1e-6, False)
+        if order == 2:
+            singles = second_derivative(case, case.arrays(np.float32))
+            for single, double in zip(singles, found, strict=True):
+                assert single.dtype == np.float32
+                assert_roughly(single, double)
+
+
+def assert_roughly(actual, expected):
+    """To float32's precision, in a sum whose terms may cancel."""
+    expected = to_host(expected)
+    tolerance = 1e-3 * (1 + np.abs(expected).max(initial=0))
+    np.testing.assert_allclose(to_host(actual), expected, 0, tolerance, False)
+
+
+def check_recomputed(case):
+    """A checkpoint changes no bit of the first or the second derivative."""
+    arrays, again = case.arrays(np.float32), copy.copy(case)
+    again.function = tapes.checkpoint(case.function)
+    np.testing.assert_equal(run(again, arrays), run(case, arrays))
+    if case.smooth:
+        np.testing.assert_equal(second_derivative(again, arrays), second_derivative(case, arrays))
+
+
 def check_against_torch(case):
     torch = pytest.importorskip("torch")
     if case.torch is None:
@@ -162,6 +247,10 @@ def check_on_device(case, module):
     assert_same_results(actual, expected, np.float32)
     for array, original in zip(uploaded, arrays, strict=True):
         np.testing.assert_array_equal(to_host(array), original)
+    if case.smooth:
+        pairs = zip(second_derivative(case, uploaded), second_derivative(case, arrays), strict=True)
+        for on_device, on_host in pairs:
+            assert_roughly(tapes.stop_gradient(on_device), on_host)
 
 
 def check_on_strict_device(case):
@@ -206,6 +295,8 @@ def check_on_gpu(case):
 
 CHECKS = [
     pytest.param(check_on_host, id="host"),
+    pytest.param(check_higher_derivatives, id="higher"),
+    pytest.param(check_recomputed, id="recomputed"),
     pytest.param(check_against_torch, id="torch"),
     pytest.param(check_on_strict_device, id="strict"),
     pytest.param(check_on_gpu, id="gpu", marks=pytest.mark.gpu),

@@ -57,7 +57,7 @@ MISTAKES = [
     (lambda x: x, ValueError, r"scalar.*shape \(2, 3\)"),
     (lambda x: None, ValueError, "scalar.*NoneType"),
     (lambda x: x.duplicate().sum(), RuntimeError, r"duplicate\(\) was never closed"),
-    (lambda x: grad(np.sum)(x).sum(), NotImplementedError, "Higher derivatives"),
+    (lambda x: tapes.train_step(x.sum), NotImplementedError, "Training and gradcheck cannot"),
     (lambda x: tapes.Mean(x.sum(), x.sum()), ValueError, "count gets no gradient"),
     (lambda x: tapes.UnaryTape(x, x, abs), TypeError, "plain array"),
     (lambda x: tapes.UnaryTape(1.0, x, lambda _: np.ones(2)), ValueError, "does not fit"),

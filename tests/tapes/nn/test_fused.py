@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tapes import grad, nn
+from tapes.kernels.convolution import Im2col
 from tapes.kernels.cpu.winograd import Winograd
 from tapes.kernels.windows import Window
-from tapes.nn.convolution import Unfolding
 
 
 def normal(*shape):
@@ -37,6 +37,18 @@ def test_fused_attention_matches_float64(queries, keys, width, value_width, is_c
         np.testing.assert_allclose(got, want, atol=1e-4)
 
 
+def test_fused_attention_has_a_second_derivative(monkeypatch):
+    monkeypatch.setattr("tapes.nn.heads._can_fuse", lambda q, *_: q.dtype == np.float32)
+
+    def curvature(dtype):
+        layer, x = nn.MultiheadAttention(8, 2, dtype=dtype), normal(5, 3, 8).astype(dtype)
+        layer.load_state_dict(nn.MultiheadAttention(8, 2).state_dict())
+        slopes = grad(lambda x: np.sin(layer(x, x, x, need_weights=False, is_causal=True)[0]).sum())
+        return grad(lambda x: np.square(slopes(x)).sum())(x)
+
+    np.testing.assert_allclose(curvature(np.float32), curvature(np.float64), atol=1e-5)
+
+
 def convolved(kind, images, padding):
     """The output, and the deltas of the filters and the images."""
     output = tuple(n + 2 * pad - 2 for n, pad in zip(images.shape[1:3], padding, strict=True))
@@ -52,9 +64,9 @@ def convolved(kind, images, padding):
 @pytest.mark.parametrize(
     ("size", "padding"), [((6, 8), (1, 1)), ((7, 3), (0, 0)), ((1, 5), (1, 4)), ((2, 2), (2, 1))]
 )
-def test_winograd_matches_unfolding(size, padding):
+def test_winograd_matches_im2col(size, padding):
     images = normal(5, *size, 32)
-    actual, expected = (convolved(kind, images, padding) for kind in (Winograd, Unfolding))
+    actual, expected = (convolved(kind, images, padding) for kind in (Winograd, Im2col))
     for got, want in zip(actual, expected, strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4, strict=True)
 
@@ -62,7 +74,7 @@ def test_winograd_matches_unfolding(size, padding):
 def test_winograd_keeps_a_nan_where_it_belongs():
     images = normal(2, 9, 9, 32)
     images[1, 0, 0, 3] = images[1, 5, 4, 0] = np.nan
-    actual, expected = (convolved(kind, images, (1, 1))[0] for kind in (Winograd, Unfolding))
+    actual, expected = (convolved(kind, images, (1, 1))[0] for kind in (Winograd, Im2col))
     np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
 
 

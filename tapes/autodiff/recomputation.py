@@ -1,0 +1,109 @@
+"""Gradient checkpointing: activations are dropped, and recomputed for the backward pass.
+
+The graph is built as usual, but its nodes save no arrays. The primitives that ran are listed, and
+the first node that needs its arrays runs the list again. No Python of the user's runs twice, so
+random draws are the same, and statistics are emitted once.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from tapes.core.array_tape import ArrayTape
+from tapes.core.nodes import Node
+from tapes.core.primitive import Application, Primitive
+from tapes.core.scope import Scope, active
+from tapes.devices import Array
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+def checkpoint(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """`function` with the same results and gradients, but keeping only its inputs in memory."""
+    if not callable(function):
+        raise TypeError(f"checkpoint takes a function, not {type(function).__name__}.")
+
+    @functools.wraps(function, updated=())
+    def checkpointed(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
+        return _run_in_segment(functools.partial(function, *arguments, **options))
+
+    return checkpointed
+
+
+def _run_in_segment(function: Callable[[], Result]) -> Result:
+    scope = active.get()
+    if scope is None or not scope.is_recording or scope.segment is not None:
+        return function()
+    scope.segment = Segment(scope)
+    try:
+        return function()
+    finally:
+        scope.segment = None
+
+
+class _Step(NamedTuple):
+    primitive: Primitive
+    parameters: dict[str, Any]
+    constants: list[Array]  # the inputs, with None for those in `sources`
+    sources: dict[int, int]  # from an input's position to the step that computes it
+    nodes: list[Application]
+
+
+class Segment:
+    """The primitives that one checkpointed call ran.
+
+    State: the steps that have yet to be recomputed, and the step behind each of their nodes.
+    """
+
+    def __init__(self, scope: Scope) -> None:
+        self._levels = scope.levels
+        self._steps: list[_Step] = []
+        self._step_of: dict[Node, int] = {}
+
+    def record(
+        self, first: Application, operands: Sequence[Any], values: list[Array], outputs: Any
+    ) -> None:
+        nodes, node = [], first
+        while node._scope not in self._levels:  # A gradient inside the call needs its arrays now.
+            node.save(values, outputs)
+            if node.outer is None:
+                return
+            node = node.outer
+        sources = {
+            position: step
+            for position, (x, value) in enumerate(zip(operands, values, strict=True))
+            if isinstance(x, ArrayTape) and x.value is value
+            if (step := self._source(x._node)) is not None
+        }
+        constants = [None if i in sources else value for i, value in enumerate(values)]
+        level: Application | None = node
+        while level is not None:
+            nodes.append(level)
+            level.segment, self._step_of[level] = self, len(self._steps)
+            level = level.outer
+        self._steps.append(_Step(node.primitive, node.parameters, constants, sources, nodes))
+
+    def _source(self, node: Node | None) -> int | None:
+        while node is not None and node not in self._step_of:
+            node = node.outer
+        return None if node is None else self._step_of[node]
+
+    def recompute(self) -> None:
+        steps, self._steps, self._step_of = self._steps, [], {}
+        last_use = {source: i for i, step in enumerate(steps) for source in step.sources.values()}
+        results: dict[int, Array] = {}
+        for index, (primitive, parameters, constants, sources, nodes) in enumerate(steps):
+            values = [results[sources[i]] if i in sources else x for i, x in enumerate(constants)]
+            outputs = primitive.forward(*values, **parameters)
+            for node in nodes:
+                if node.segment is not None:  # or else it is closed already
+                    node.segment = None
+                    node.save(values, outputs)
+            if index in last_use:
+                results[index] = outputs[0] if primitive.residuals else outputs
+            for source in set(sources.values()):
+                if last_use[source] == index:
+                    del results[source]

@@ -1,0 +1,71 @@
+"""Taking rows from a table, and adding rows into one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tapes.core.dispatch import arrays_of, value_of
+from tapes.core.nodes import Into
+from tapes.core.primitive import defines
+from tapes.core.semigroups import Monoid, SparseRows, SparseRowsMonoid
+from tapes.core.tape import Tape
+from tapes.devices import Array, array_module, to_device
+from tapes.kernels import rows as kernels
+from tapes.ops.products import as_matrix
+
+
+@defines(arrays_of)
+def take_rows(table: Array, ids: Array, *, frozen_row: int | None = None) -> Array:
+    """`table[ids]`, for ids that are in range. The `frozen_row` gets no delta."""
+    return kernels.take_rows(table, ids)
+
+
+@defines(arrays_of)
+def sum_by_id(rows: Array, ids: Array, *, count: int, zero_row: int | None = None) -> Array:
+    """A table of `count` rows, each the sum of the `rows` that carry its id."""
+    table = kernels.sum_by_id(as_matrix(rows), ids.ravel(), count)
+    if zero_row is not None:
+        table[zero_row] = 0
+    return table
+
+
+def _take_rows_rule(delta: Array, ids: Array, table_shape: Any, frozen_row: int | None) -> Any:
+    table = sum_by_id(delta, ids, count=table_shape[0], zero_row=frozen_row)
+    return table if isinstance(table, Tape) else Into(lambda _: table)  # for the node to add to
+
+
+def _sum_by_id_rule(delta: Array, ids: Array, zero_row: int | None) -> Array:
+    found = take_rows(delta, ids)
+    return found if zero_row is None else np.where((ids != zero_row)[..., None], found, 0)
+
+
+take_rows.backward(_take_rows_rule, None)
+sum_by_id.backward(_sum_by_id_rule, None)
+
+
+@defines(lambda table, rows: [None, rows])  # A table may never exist as one array.
+def table_rows(table: None, rows: Array, *, ids: Array, frozen_row: int | None) -> Array:
+    """The `rows` that were fetched from a sparse table for these sorted, unique host ids."""
+    return rows
+
+
+def _table_rows_rule(delta: Array, ids: Array, frozen_row: int | None) -> SparseRows:
+    if frozen_row is None:
+        return SparseRows(ids, delta)
+    kept = np.flatnonzero(ids != frozen_row)
+    return SparseRows(ids[kept], delta[to_device(kept, array_module(value_of(delta)))])
+
+
+table_rows.backward(_table_rows_rule, None)
+
+
+class _MergedRows(SparseRowsMonoid):
+    def _merge(self, left: SparseRows, right: SparseRows) -> SparseRows:
+        if isinstance(left.rows, Tape) or isinstance(right.rows, Tape):
+            return super()._merge(left, right)
+        return SparseRows(*kernels.merge_rows(left.ids, left.rows, right.ids, right.rows))
+
+
+SPARSE_ROWS: Monoid[SparseRows] = _MergedRows()
