@@ -2,21 +2,21 @@
 
 import copy
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from parameter_server.modes import LocalSGD
+from parameter_server.optim.combining import is_elementwise
 from parameter_server.protocol.config import ServerConfig
 from parameter_server.storage.sharding import Layout, WeightSpec
-from parameter_server.storage.weights import is_elementwise
 from tapes import nn
-from tapes.nn.buffers import fold_statistics
 from workers.data.datasets import as_dataset
 from workers.data.sampling import BatchSampler
 from workers.data.source import DataSource
 from workers.job import Job
+from workers.models import model_for
 
 _BYTES_PER_SHARD = 4 << 20  # below this, a second shard costs more in messages than it saves
 _TABLE_BYTES_PER_SHARD = 1 << 30  # a step touches few rows, so tables are spread only for room
@@ -42,7 +42,8 @@ class Plan:
         self.steps = int(job.steps or (job.epochs or 0) * self.batches.steps_per_epoch)
         self.validate_every = job.validate_every or self.batches.steps_per_epoch
 
-        weights = {name: w for name, w in job.model.named_weights().items() if w.is_trainable}
+        model = model_for(job, job.model)
+        weights = model.trainable_weights()
         dense = {n: WeightSpec(w.shape, w.dtype) for n, w in weights.items() if not w.is_sparse}
         tables = {n: WeightSpec(w.shape, w.dtype) for n, w in weights.items() if w.is_sparse}
         optimizer = job.mode.outer if isinstance(job.mode, LocalSGD) else job.optimizer
@@ -64,7 +65,7 @@ class Plan:
             slots=slots,
             compression=job.compression,
             skip_nonfinite=job.on_nonfinite == "skip",
-            fold_statistics=partial(fold_statistics, job.model),
+            fold_statistics=model.statistics_folder(),
         )
 
     @cached_property

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from parameter_server.optim.stepping import DeltaStats
 from parameter_server.protocol.config import ServerConfig
 from parameter_server.protocol.messages import (
     LEADER,
@@ -27,7 +28,6 @@ from parameter_server.protocol.tree import Cover
 from parameter_server.storage.buckets import ShardWeights
 from parameter_server.storage.sharding import Piece
 from parameter_server.storage.tables import row_stores
-from parameter_server.storage.weights import Measure
 from tapes import ARRAYS, SPARSE_ROWS, Named, Semigroup, SparseRows
 from tapes.devices import Array, array_module, read_only, to_device
 
@@ -52,7 +52,7 @@ class _Pending:
     """An open update: its pushes and, once they are complete, its optimizer step and vote."""
 
     cover: Cover[Push]
-    stepping: Generator[Measure, float, None] | None = None
+    stepping: Generator[DeltaStats, float, None] | None = None
     vote: Vote | None = None
 
 
@@ -137,7 +137,7 @@ class Shard:
             deltas[name] = array_module(self._memory).asarray(mean * push.count, dtype, order="C")
         return deltas
 
-    def _stepping(self, cover: Cover[Push], step: int) -> Generator[Measure, float, None]:
+    def _stepping(self, cover: Cover[Push], step: int) -> Generator[DeltaStats, float, None]:
         pushes = cover.nodes.values()
         apart = {name for push in pushes for name in (*push.untouched, *push.compressed)}
         pieces = self.weights.pieces(apart)
@@ -149,7 +149,7 @@ class Shard:
             deltas[name] = reduce(SPARSE_ROWS.combine, found) if is_table else found
         return self.weights.stepping(deltas, sum(count for _, count in parts) or 1.0, step)
 
-    def _vote(self, update: int, measure: Measure) -> None:
+    def _vote(self, update: int, measure: DeltaStats) -> None:
         pending = self._pending[update]
         number = pending.vote.round + 1 if pending.vote else 0
         blamed = None if measure.finite else self._nonfinite_slots(pending.cover)

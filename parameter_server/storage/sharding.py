@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from parameter_server.storage.weights import BLOCK
+from parameter_server.optim.stepping import BLOCK
 from tapes.devices import Array
 
 _ALIGNMENT = 64
@@ -70,7 +70,6 @@ class Layout:
             self.nbytes += spec.nbytes + -spec.nbytes % _ALIGNMENT
         cuts = [self._cut_near(self.nbytes * shard // shards) for shard in range(1, shards)]
         self.slices = [slice(*ends) for ends in pairwise([0, *cuts, self.nbytes])]
-        self.stretches = self.slices
         self.pieces = [list(self._pieces_in(span)) for span in self.slices]
 
     def views(self, whole: Array) -> dict[str, Array]:

@@ -6,18 +6,13 @@ from typing import Any, Self
 import numpy as np
 
 from parameter_server.optim.base import require_optimizer
-from parameter_server.optim.combining import check_optimizer as check_optimizer
 from parameter_server.optim.combining import clip_rounds
-from parameter_server.optim.combining import is_elementwise as is_elementwise
 from parameter_server.optim.state import start_stages
-from parameter_server.optim.stepping import BLOCK as BLOCK
-from parameter_server.optim.stepping import DeltaStats, Stepping, step_alone, step_together
+from parameter_server.optim.stepping import Stepping, step_alone, step_together
 from parameter_server.optim.update import Delta, OptimizerUpdate
 from tapes import Weight
 from tapes.core.semigroups import SparseRows
 from tapes.devices import Array
-
-Measure = DeltaStats
 
 
 class INDArrayWeight(Weight):

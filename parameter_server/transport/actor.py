@@ -26,7 +26,6 @@ from parameter_server.transport.shared_memory import SharedMemoryChannel
 
 CHANNELS = SharedMemoryChannel, RayChannel  # between actors, in order of preference
 HEARTBEAT_SECONDS = 1.5
-PULSE_SECONDS = HEARTBEAT_SECONDS
 _COMPILERS = "numba.", "llvmlite.", "cupy.cuda.compiler", "importlib."
 
 T = TypeVar("T")
@@ -69,8 +68,6 @@ class EventLoop:
             return self._crash.result(HEARTBEAT_SECONDS)
         except TimeoutError:
             return None
-
-    pulse = heartbeat
 
     def stack(self) -> str:
         frame = sys._current_frames().get(self._thread.ident or 0)

@@ -57,7 +57,7 @@ class Scope:
         self.parent = parent = active.get()
         self.outer = outer = parent if is_recording and parent and parent.is_recording else None
         self.make_rng, self.targets, self.into = make_rng, targets, into or {}
-        self.keeps_tapes = keeps_tapes
+        self.keeps_tapes: bool = keeps_tapes or (parent is not None and parent.keeps_tapes)
         self.is_differentiable = is_differentiable or outer is not None
         self.is_recording: bool = is_recording
         self.is_over = False

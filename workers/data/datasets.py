@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.data.columns import Arrays as Arrays
-from workers.data.columns import as_arrays, count_rows, from_frame, is_instance
+from workers.data.columns import Arrays, as_arrays, count_rows, from_frame, is_instance
 from workers.data.formats.files import read
 from workers.data.gaps import dtype_with_gaps, mark_gaps
 from workers.data.mapped import MappedArray, mapped_column

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from parameter_server.modes import Async, LocalSGD, Sync
-from parameter_server.storage.weights import check_optimizer
+from parameter_server.optim.combining import check_optimizer
 from tapes.kernels import plain_only
 from workers.data.datasets import Dataset
 from workers.driver import determinism

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from tapes import nn
-from workers.data.datasets import Arrays, Dataset, as_dataset
+from workers.data.columns import Arrays
+from workers.data.datasets import Dataset, as_dataset
 from workers.data.formats.files import naming, read_table
 from workers.data.formats.table import FileTable, Options, find_column, some_of
 from workers.digits import from_columns

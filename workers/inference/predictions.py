@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapes.autodiff import passes
-from workers.data.columns import to_array
-from workers.data.datasets import Arrays, Dataset
+from workers.data.columns import Arrays, to_array
+from workers.data.datasets import Dataset
 from workers.job import Job
 from workers.worker.seeding import seeded_globals
 

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 from parameter_server import optim
-from parameter_server.storage.weights import (
-    INDArrayWeights,
-)
+from parameter_server.storage.weights import INDArrayWeights
 from tapes.core.semigroups import SparseRows
 
 pytestmark = pytest.mark.usefixtures("either_update")

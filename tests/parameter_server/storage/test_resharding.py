@@ -25,7 +25,7 @@ def shards_of(count):
     tables = {name: specs.pop(name) for name in ("table", "tiny table")}
     layout = Layout(specs, tables, count, split=True)
     memory, shards = np.zeros(layout.nbytes, np.uint8), []
-    for span, pieces in zip(layout.stretches, layout.pieces, strict=True):
+    for span, pieces in zip(layout.slices, layout.pieces, strict=True):
         arrays = {piece.name: piece.of(memory[span]) for piece in pieces}
         arrays |= {name: np.zeros(*layout.table_spec(name)) for name in tables}
         shards.append(INDArrayWeights(arrays, optim.Adam()))

@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
+from parameter_server.optim.stepping import BLOCK
 from parameter_server.storage.sharding import Layout, WeightSpec
-from parameter_server.storage.weights import BLOCK
 
 FLOAT32 = np.dtype(np.float32)
 

@@ -21,7 +21,7 @@ from workers.backends.ray import internals, liveness, private
 from workers.backends.ray.actors import Actor, ActorConfig, ActorInfo
 from workers.backends.ray.capacity import Capacity, live_nodes, require_server_memory
 from workers.driver.backend import Joined, Lost
-from workers.driver.plan import Plan
+from workers.plan import Plan
 
 _ROUND_SECONDS = 0.5
 _SUSPECT_SECONDS = 90.0  # Ray itself takes over a minute to give up on a silent node
@@ -149,7 +149,7 @@ class ActorPool:
             self._notify(member.lost if was_worker else None)
         return member.lost
 
-    def disband(self) -> None:
+    def close(self) -> None:
         def kill_all() -> None:
             members = self.members()  # in here, as the lock's holder may be waiting for Ray
             for member in members:

@@ -65,7 +65,7 @@ class RayBackend(Backend):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.disband()
+        self._pool.close()
         self._endpoint.close()
 
     @property

@@ -11,7 +11,7 @@ import ray
 from workers.backends.placement import Placement, available_memory, require_memory
 from workers.backends.ray import internals, liveness, private
 from workers.backends.ray.internals import Growth
-from workers.driver.plan import Plan
+from workers.plan import Plan
 
 Resources: TypeAlias = Mapping[str, float]
 

@@ -13,7 +13,7 @@ from workers.backends.placement import Placement, available_memory, require_memo
 from workers.backends.ray import liveness, pickling, shipping
 from workers.backends.ray.session import is_private, is_started_here, ray_session
 from workers.driver.backend import Backend
-from workers.driver.plan import Plan
+from workers.plan import Plan
 from workers.system.packages import refuse_shadows
 from workers.worker import arithmetic
 

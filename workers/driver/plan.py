@@ -1,3 +1,0 @@
-"""`Plan` is defined in `workers.plan`."""
-
-from workers.plan import Plan as Plan
