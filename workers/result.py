@@ -30,8 +30,8 @@ class Result:
         settings = run.settings()
         if "result" not in settings:
             raise ValueError(
-                f"The run in {run.path} has not ended, so it has no weights yet. If it was cut "
-                f"short, go on with `tapefleet resume {run.path}` or train(..., resume=True)."
+                f"The run in {run.path} has not ended, so it has no weights yet. It may have been "
+                f"cut short. {run.how_to_resume(settings)}"
             )
         self.run_dir: Path = run.path
         self.fingerprint: str = settings["result"]["fingerprint"]

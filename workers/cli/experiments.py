@@ -91,7 +91,7 @@ def report(
     from workers.runs.directory import local_path
 
     output, tensorboard = local_path(output), tensorboard and local_path(tensorboard)
-    if output.suffix not in (".html", ".htm"):  # and so never one of a run's own files
+    if output.suffix not in (".html", ".htm"):
         raise ValueError(f"--output names a page, such as report.html, not {output}.")
     write_report(runs, output)
     typer.echo(f"Wrote {output}")

@@ -1,6 +1,5 @@
 """The commands that use a finished run. None of them starts Ray."""
 
-import io
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -58,21 +57,17 @@ def predict(
 ) -> None:
     """Write a run's predictions as CSV, one line for each row of the data, in order."""
     from workers.inference.inputs import explaining_absent_columns, read_rows, restore
-    from workers.inference.outputs import refuse_overwriting, writing
+    from workers.inference.outputs import refuse_overwriting, writing_text
     from workers.inference.predictions import predictions, write_csv
 
     if output.suffix.lower() in _NOT_CSV:
         raise ValueError(f"Predictions are written as CSV, which {output} would not open as.")
-    refuse_overwriting(output, run, data, job_file)
+    refuse_overwriting(output, [run], data, job_file)
     with redirect_stdout(sys.stderr):  # what a job prints must not land in the CSV
         job, model = restore(run, job_file)
     rows = read_rows(run, job, data, asdict(reading), labelled=False)
-    with explaining_absent_columns(rows), writing(output) as stream, redirect_stdout(sys.stderr):
-        text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
-        try:
-            write_csv(predictions(job, model, rows), text)
-        finally:
-            text.detach()  # Flushes, and leaves standard output open.
+    with explaining_absent_columns(rows), writing_text(output) as text, redirect_stdout(sys.stderr):
+        write_csv(predictions(job, model, rows), text)
     if output != Path("-"):
         typer.echo(f"Wrote {len(rows):,} predictions to {output}", err=True)
 
@@ -97,7 +92,7 @@ def export(
         raise ValueError(f"--output must end in {' or '.join(WRITERS)}, unlike {output}.")
     if not weights.exists():
         raise FileNotFoundError(f"{run} is not a finished run: it has no {weights.name}.")
-    refuse_overwriting(output, run)
+    refuse_overwriting(output, [run])
     with writing(output) as stream:
         WRITERS[output.suffix.lower()](weights, stream)
     typer.echo(f"Wrote {output}", err=True)

@@ -18,7 +18,7 @@ def status(run: options.Run, as_json: options.Json = False) -> None:
     check_history(directory, max([info.get("result", {}).get("steps", 0), *info["checkpoints"]]))
     typer.echo(to_json(info) if as_json else "\n".join(_lines(info, "simulated" in settings)))
     if not as_json and info["state"] in ("killed", "stopped", "failed"):
-        typer.echo(f"Go on with: tapefleet resume {run}")
+        typer.echo(directory.how_to_resume(settings))
 
 
 def _lines(info: dict[str, Any], is_simulated: bool) -> list[str]:

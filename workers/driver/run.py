@@ -4,7 +4,6 @@ import copy
 import logging
 import os
 import platform
-import shlex
 import shutil
 import tempfile
 import warnings
@@ -145,7 +144,7 @@ def _supervise(
                 writer.write(state, reason)
             if reason == "interrupted":
                 saved = max(run.checkpoints.steps(), default=0)  # a step that overflowed is not
-                logger.warning("Saved step %s. %s", f"{saved:,}", _how_to_resume(run, settings))
+                logger.warning("Saved step %s. %s", f"{saved:,}", run.how_to_resume(settings))
             if reporter.failure:
                 raise reporter.failure
         except BaseException as error:
@@ -166,7 +165,7 @@ def _advising_to_resume(run: RunDirectory, settings: dict[str, Any]) -> Iterator
         yield
     except ConnectionError as error:
         if type(error) is ConnectionError and run.durable and run.holds_a_run:
-            error.args = (f"{str(error).rstrip('.')}. {_how_to_resume(run, settings)}",)
+            error.args = (f"{str(error).rstrip('.')}. {run.how_to_resume(settings)}",)
         raise
 
 
@@ -200,7 +199,7 @@ def _settings(
         kind = "simulated" if "simulated" in stored else "real"
         raise ValueError(
             f"The run in {run.path} was {kind}, and one history cannot mix virtual and real "
-            f"seconds. {_how_to_resume(run, stored)}"
+            f"seconds. {run.how_to_resume(stored)}"
         )
     given = identity(plan, stored)
     if stored and (changed := differences(with_corrected_data(stored, given, plan.job), given)):
@@ -221,13 +220,3 @@ def _versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
-
-
-def _how_to_resume(run: RunDirectory, settings: dict[str, Any]) -> str:
-    if "trial" in settings:
-        return "Go on by running its sweep again."
-    if "simulated" in settings:
-        return f"Go on with simulate(job, run_dir={str(run.path)!r}, resume=True, ...)."
-    if "source" in settings:
-        return f"Go on with: tapefleet resume {shlex.quote(str(run.path))}"
-    return f"Go on with train(job, run_dir={str(run.path)!r}, resume=True)."

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from workers.inference.outputs import writing_text
 from workers.inference.predictions import write_csv
-from workers.runs.directory import RunDirectory, replacing, with_nans
+from workers.runs.directory import RunDirectory, with_nans
 from workers.runs.history import read_history
 
 _LAST_COLUMNS = "fingerprint", "run_dir", "error"
@@ -64,10 +65,7 @@ def write_table(rows: list[dict[str, Any]], path: Path) -> None:
         name: np.array(["" if row.get(name) is None else str(row[name]) for row in rows])
         for name in names
     }
-    with (
-        replacing(path, durable=False) as partial,
-        partial.open("w", encoding="utf-8", errors="replace", newline="") as stream,
-    ):
+    with writing_text(path, errors="replace") as stream:
         write_csv([columns], stream)
 
 

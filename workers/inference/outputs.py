@@ -1,16 +1,17 @@
 """Writes a command's output without overwriting a run, its data or its code."""
 
+import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import all_suffixes
 from pathlib import Path
-from typing import IO
+from typing import IO, TextIO
 
 from workers.runs.directory import RunDirectory, local_path, replacing
 
 
-def refuse_overwriting(output: Path, run_dir: Path, *inputs: Path | None) -> None:
+def refuse_overwriting(output: Path, run_dirs: Iterable[Path], *inputs: Path | None) -> None:
     """An earlier output may be replaced, but not a run's file, an input or a Python module."""
     if not local_path(output).is_file():
         return
@@ -18,9 +19,9 @@ def refuse_overwriting(output: Path, run_dir: Path, *inputs: Path | None) -> Non
         raise ValueError(f"{output} is a Python module. Give --output another name.")
     places = output, *output.resolve().parents
     runs = [RunDirectory(place) for place in places if (place / "run.json").is_file()]
-    source = RunDirectory(run_dir).settings().get("source", {})
+    sources = [RunDirectory(each).settings().get("source", {}) for each in run_dirs]
     protected = dict.fromkeys(inputs, "the data itself, or its job") | {
-        source.get("recipe", source).get("path"): "what the run was trained from",
+        **{s.get("recipe", s).get("path"): "what the run was trained from" for s in sources},
         **{path: f"a part of the run {run.path}" for run in runs for path in run.own_paths},
     }
     for path, what in protected.items():
@@ -40,3 +41,13 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path.resolve(), durable=False) as partial, partial.open("wb") as stream:
             yield stream
+
+
+@contextmanager
+def writing_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
+    with writing(path) as stream:
+        text = io.TextIOWrapper(stream, encoding="utf-8", errors=errors, newline="")
+        try:
+            yield text
+        finally:
+            text.detach()  # Flushes, and leaves standard output open.

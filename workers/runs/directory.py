@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shlex
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -150,6 +151,16 @@ class RunDirectory:
     def write_status(self, status: dict[str, Any]) -> None:
         # With an indent, `json` would leave cycles for the garbage collector every second.
         write_text(self._folder / "status.json", to_json(status) + "\n")
+
+    def how_to_resume(self, settings: Mapping[str, Any]) -> str:
+        """Advice for the user, which depends on how the run was started."""
+        if "trial" in settings:
+            return "Go on by running its sweep again."
+        if "simulated" in settings:
+            return f"Go on with simulate(job, run_dir={str(self.path)!r}, resume=True, ...)."
+        if "source" in settings:
+            return f"Go on with: tapefleet resume {shlex.quote(str(self.path))}"
+        return f"Go on with train(job, run_dir={str(self.path)!r}, resume=True)."
 
     def _read(self, name: str) -> dict[str, Any] | None:
         try:

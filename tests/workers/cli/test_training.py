@@ -12,7 +12,7 @@ import pytest
 
 from parameter_server import optim
 from tests.workers.jobs import column, simulate_crashes, small_job, train_here
-from workers import cli, load
+from workers import cli, load, simulate
 from workers.cli.options import PlacementFlags
 
 ROOT = Path(__file__).parents[3]
@@ -122,6 +122,18 @@ def test_the_users_exception_shows_the_users_lines(tapefleet):
         assert words in said
     assert "supervisor.py" not in said
     assert "failed: step" in tapefleet("status runs/job-1").out
+
+
+def test_status_advises_a_way_to_resume_that_works(tapefleet):
+    train_here(small_job(), run_dir="python", on_step=lambda row: False)
+    simulate(small_job(), workers=1, run_dir="virtual", on_step=lambda row: False)
+    tapefleet("train job.py --workers 0 --run-dir file --set broken=true", fails=True)
+    for name, advice in [
+        ("python", "train(job, run_dir='python', resume=True)."),
+        ("virtual", "simulate(job, run_dir='virtual', resume=True, ...)."),
+        ("file", "tapefleet resume file"),
+    ]:
+        assert tapefleet(f"status {name}").out.rstrip().endswith(advice)
 
 
 def test_status_lists_every_recovery_with_its_cost(tapefleet):

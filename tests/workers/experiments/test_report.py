@@ -54,6 +54,18 @@ def test_a_sweep_writes_a_page_that_refers_to_nothing_else(swept):
     assert page.count("<svg") == 4 and "simulated seconds" in page
     assert not re.search(r"https?:|href=\"[^#]|url\([^#]", page)
     assert NAME not in page and html.escape(NAME) in page
+    assert page.count("<th>Run</th>") == 2
+
+
+def test_a_page_is_written_through_a_link_but_not_into_a_run(tmp_path):
+    simulate(job(steps=1), workers=1, run_dir=(run := tmp_path / "run"))
+    (page := tmp_path / "old.html").write_text("old")
+    (link := tmp_path / "link.html").symlink_to(page)
+    assert tapefleet("report", run, "--output", link).exit_code == 0
+    assert link.is_symlink() and "Tapefleet report" in page.read_text("utf-8")
+    (link := tmp_path / "bad.html").symlink_to(run / "run.json")
+    assert "is a part of the run" in str(tapefleet("report", run, "--output", link).exception)
+    assert load(run).steps == 1
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")

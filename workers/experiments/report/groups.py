@@ -79,13 +79,17 @@ class Group:
         return self.runs[0].is_simulated
 
 
-def read_runs(paths: Iterable[str | os.PathLike[str]]) -> list[RunRecord]:
+def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """A directory of runs, such as a sweep's, stands for all of them."""
     found: list[Path] = []
     for path in (local_path(each).resolve() for each in paths):
         inside = [] if (path / "run.json").exists() else sorted(path.glob("*/run.json"))
         found += [each.parent for each in inside] or [path]
-    directories = [RunDirectory(path) for path in dict.fromkeys(found)]
+    return list(dict.fromkeys(found))
+
+
+def read_runs(paths: Iterable[str | os.PathLike[str]]) -> list[RunRecord]:
+    directories = [RunDirectory(path) for path in find_runs(paths)]
     root = os.path.commonpath([each.path.parent for each in directories])
     return [_read(each, str(each.path.relative_to(root))) for each in directories]
 

@@ -7,8 +7,8 @@ from importlib import resources
 from pathlib import Path
 
 from workers.experiments.report import series
-from workers.experiments.report.groups import Group, RunRecord, group_seeds, read_runs
-from workers.runs.directory import write_text
+from workers.experiments.report.groups import Group, RunRecord, find_runs, group_seeds, read_runs
+from workers.inference.outputs import refuse_overwriting, writing_text
 
 _HEAD = """<!DOCTYPE html>
 <html lang="en"><meta charset="utf-8">
@@ -34,11 +34,12 @@ def _tag(name: str, *children: object, **attributes: str) -> _Markup:
 
 
 def write_report(paths: Iterable[str | os.PathLike[str]], output: Path) -> None:
-    groups = group_seeds(read_runs(paths))
+    refuse_overwriting(output, run_dirs := find_runs(paths))
+    groups = group_seeds(read_runs(run_dirs))
     style = resources.files(__package__).joinpath("page.css").read_text("utf-8")
     page = "\n".join([_HEAD, _tag("style", _Markup(style)), *_sections(groups), "</html>\n"])
-    output.parent.mkdir(parents=True, exist_ok=True)
-    write_text(output, page)
+    with writing_text(output, errors="replace") as stream:
+        stream.write(page)
 
 
 def _sections(groups: list[Group]) -> Iterator[_Markup]:
@@ -72,7 +73,7 @@ def _sections(groups: list[Group]) -> Iterator[_Markup]:
         yield _tag("p", "In an asynchronous run, a wait at the staleness bound counts as a pause.")
     yield _section("Recoveries", _recoveries(groups), "recoveries")
     rows = [_run_row(run, colours[group], metrics) for group in groups for run in group.runs]
-    head = ["RunRecord", "State", "Steps", *metrics, "Time", "Bytes pushed", "Fingerprint"]
+    head = ["Run", "State", "Steps", *metrics, "Time", "Bytes pushed", "Fingerprint"]
     yield _section("Runs", _table(head, rows), "runs")
 
 
@@ -131,7 +132,7 @@ def _recoveries(groups: list[Group]) -> _Markup:
         for run in group.runs
         for each in run.status.get("recoveries", [])
     ]
-    head = ["RunRecord", "Cause", "At step", "Steps lost", "Next step after", "Regained after"]
+    head = ["Run", "Cause", "At step", "Steps lost", "Next step after", "Regained after"]
     return _table(head, rows) if rows else _tag("p", "No process was lost.")
 
 
