@@ -1,7 +1,6 @@
 """`Result` and `load`: a view of a run's directory."""
 
 import copy
-import logging
 import os
 from collections.abc import Callable
 from functools import cached_property
@@ -14,13 +13,12 @@ from tapes import nn
 from workers.job import Job
 from workers.plan import snapshot
 from workers.runs.directory import RunDirectory, with_nans
-from workers.runs.history import Row, check_history, read_history_later
+from workers.runs.history import Row, check_history, history_bytes, read_history
 from workers.runs.sources import rebuild
 from workers.runs.weights_file import fingerprint_of, map_weights
+from workers.system import logger
 
 _VERIFIED_BYTES = 1 << 28  # `load` reads no larger file just to check it
-
-logger = logging.getLogger("tapefleet")
 
 
 class Result:
@@ -39,14 +37,14 @@ class Result:
         self.stop_reason: str = settings["result"]["stop_reason"]
         self.metrics: dict[str, float] = with_nans(settings["result"]["metrics"])
         # Both are opened now, so that extending the run later does not change this result.
-        self._history = read_history_later(run)
+        self._run, self._history = run, history_bytes(run)
         self.weights: dict[str, np.ndarray] = map_weights(run.weights_path)
         self._untrained = model
 
     @cached_property
     def history(self) -> list[Row]:
         """A row for each step. The file has more if the run was made longer and has not ended."""
-        return self._history(self.steps)
+        return read_history(self._run, self.steps, self._history)
 
     @cached_property
     def model(self) -> nn.Module:

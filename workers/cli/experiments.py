@@ -8,14 +8,8 @@ import typer
 from workers.cli import options
 from workers.system.streams import forgiving_streams
 
-Grid = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set",
-        metavar="NAME=A,B,...",
-        help="Values of a parameter of job(), a field of Job, workers, servers or a condition.",
-    ),
-]
+_GRID_HELP = "Values of a parameter of job(), a field of Job, workers, servers or a condition."
+Grid = Annotated[list[str] | None, typer.Option("--set", metavar="NAME=A,B,...", help=_GRID_HELP)]
 
 
 def sweep(
@@ -29,8 +23,8 @@ def sweep(
     where: options.PlacementFlags,
 ) -> None:
     """Train every combination of the --set values. Run it again to finish what is left."""
+    from workers.experiments.results import format_table
     from workers.experiments.sweeps import Sweep
-    from workers.runs.directory import to_json
     from workers.runs.sources import file_source, job_function
 
     source = {"kind": "digits"} if what == "digits" else file_source(Path(what).expanduser())
@@ -41,9 +35,11 @@ def sweep(
         plan = Sweep(job_function(source), axes, path, arguments, simulate=simulate, source=source)
         typer.echo(f"Sweep directory: {path}", err=True)
         rows = plan.run()
-        typer.echo(_summary(rows, path))
+        typer.echo(format_table(rows))
+        for written in filter(Path.exists, [path / "results.csv", path / "report.html"]):
+            typer.echo(f"Wrote {written}")
     if as_json:
-        typer.echo(to_json({"run_dir": str(path), "trials": rows}))
+        options.print_json({"run_dir": str(path), "trials": rows})
     if any(row["status"] == "failed" for row in rows):
         raise typer.Exit(1)
 
@@ -64,23 +60,9 @@ def _parse_grid(assignments: list[str]) -> dict[str, dict[str, Any]]:
     return axes
 
 
-def _summary(rows: list[dict[str, Any]], path: Path) -> str:
-    left_out = "fingerprint", "run_dir", "error"
-    names = list(dict.fromkeys(name for row in rows for name in row if name not in left_out))
-    cells = [names, *([_cell(row.get(name)) for name in names] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
-    written = [path / name for name in ("results.csv", "report.html") if (path / name).exists()]
-    return "\n".join([*lines, *(f"Wrote {each}" for each in written)])
-
-
-def _cell(value: object) -> str:
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
 def report(
     runs: Annotated[list[Path], typer.Argument(help="Directories of runs, or of sweeps.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The page.")] = Path("report.html"),
+    output: Annotated[Path, options.output("The page.")] = Path("report.html"),
     tensorboard: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also write TensorBoard's event files here.")
     ] = None,
@@ -109,7 +91,6 @@ def replay(
     """Compute a run's weights again in this process, and check their fingerprint."""
     from workers.experiments.replay import replay as compute_again
     from workers.result import load
-    from workers.runs.directory import to_json
     from workers.runs.sources import rebuild
 
     result = load(run)
@@ -119,7 +100,7 @@ def replay(
     typer.echo(f"Recorded: {result.fingerprint}\nReplayed: {fingerprint}", err=as_json)
     if as_json:
         answer = {"fingerprint": fingerprint, "recorded": result.fingerprint}
-        typer.echo(to_json(answer | {"matches": matches, "steps": result.steps}))
+        options.print_json(answer | {"matches": matches, "steps": result.steps})
     if not matches:
         raise RuntimeError(
             "The replay gave other weights. Either the job's code has changed, or it draws random "

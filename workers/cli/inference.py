@@ -24,23 +24,15 @@ def evaluate(
     reading: options.InferenceReadFlags,
 ) -> None:
     """Score a finished run on labelled rows."""
-    from workers.data.datasets import as_dataset
-    from workers.inference.inputs import explaining_absent_columns, read_rows, restore
-    from workers.runs.directory import to_json
+    from workers.inference.inputs import explaining_absent_columns, open_run
     from workers.worker import evaluation
 
     with options.job_output(as_json):
-        job, model = restore(run, job_file)
-        if data:
-            rows = read_rows(run, job, data, asdict(reading), labelled=True)
-        elif job.validation is not None:
-            rows = as_dataset(job.validation)
-        else:
-            raise ValueError("This job has no validation data. Name a file: evaluate RUN DATA.")
+        job, model, rows = open_run(run, job_file, data, asdict(reading), labelled=True)
         with explaining_absent_columns(rows):
             metrics = evaluation.evaluate(job, model, rows)
     if as_json:
-        print(to_json({"rows": len(rows), "metrics": metrics}))
+        options.print_json({"rows": len(rows), "metrics": metrics})
     else:
         print(f"rows: {len(rows):,}", *(f"{k}: {v:.6g}" for k, v in metrics.items()), sep="\n")
 
@@ -48,15 +40,13 @@ def evaluate(
 def predict(
     run: options.Run,
     data: Annotated[Path, typer.Argument(help="The rows to predict for.")],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="The CSV to write; - is standard output.")
-    ] = Path("-"),
+    output: Annotated[Path, options.output("The CSV to write; - is standard output.")] = Path("-"),
     *,
     job_file: options.JobFile = None,
     reading: options.InferenceReadFlags,
 ) -> None:
     """Write a run's predictions as CSV, one line for each row of the data, in order."""
-    from workers.inference.inputs import explaining_absent_columns, read_rows, restore
+    from workers.inference.inputs import explaining_absent_columns, open_run
     from workers.inference.outputs import refuse_overwriting, writing_text
     from workers.inference.predictions import predictions, write_csv
 
@@ -64,8 +54,7 @@ def predict(
         raise ValueError(f"Predictions are written as CSV, which {output} would not open as.")
     refuse_overwriting(output, [run], data, job_file)
     with redirect_stdout(sys.stderr):  # what a job prints must not land in the CSV
-        job, model = restore(run, job_file)
-    rows = read_rows(run, job, data, asdict(reading), labelled=False)
+        job, model, rows = open_run(run, job_file, data, asdict(reading), labelled=False)
     with explaining_absent_columns(rows), writing_text(output) as text, redirect_stdout(sys.stderr):
         write_csv(predictions(job, model, rows), text)
     if output != Path("-"):
@@ -75,10 +64,7 @@ def predict(
 def export(
     run: options.Run,
     output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output", "-o", help="A .safetensors or .npz file; RUN.safetensors if unset."
-        ),
+        Path | None, options.output("A .safetensors or .npz file; RUN.safetensors if unset.")
     ] = None,
 ) -> None:
     """Write a run's weights as safetensors or .npz."""

@@ -49,13 +49,22 @@ def job_output(as_json: bool) -> AbstractContextManager[object]:
     return redirect_stdout(sys.stderr if as_json else sys.stdout)
 
 
-def _where(text: str, **more: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel="Where it runs", show_default=False, **more)
+def print_json(value: Any) -> None:
+    from workers.runs.directory import to_json
+
+    typer.echo(to_json(value))
 
 
-def _reading(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Reading a text file")
+def in_panel(panel: str, text: str, **more: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, show_default=False, **more)
 
+
+def output(text: str) -> Any:
+    return typer.Option("--output", "-o", help=text)
+
+
+_where = functools.partial(in_panel, "Where it runs")
+_reading = functools.partial(in_panel, "Reading a text file")
 
 Run = Annotated[Path, typer.Argument(help="The run's directory.")]
 JobFile = Annotated[Path | None, typer.Option("--job", help="The job's file, if it has moved.")]
@@ -67,10 +76,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on sta
 Workers = Annotated[
     str | None, _where("A number, or LEAST:MOST. 0 trains in this process.", metavar="N")
 ]
-Servers = Annotated[int | None, _where("Shards of the parameter server.")]
-Device = Annotated[str | None, _where("cpu or cuda.")]
 Address = Annotated[str | None, _where("A Ray cluster: auto or HOST:PORT; or local, for none.")]
-Transport = Annotated[str | None, _where("auto, or ray to turn shared memory off.")]
 Resources = Annotated[str | None, _where("What each needs from Ray, as in CPU=2,GPU=0.5.")]
 CheckpointEvery = Annotated[int | None, typer.Option(help="Steps; by default every 30 seconds.")]
 SlotTimeout = Annotated[float | None, typer.Option(help="Seconds before a worker is replaced.")]
@@ -105,10 +111,10 @@ class InferenceReadFlags(ReadFlags):
 @dataclass(frozen=True)
 class PlacementFlags:
     workers: Workers = None
-    servers: Servers = None
-    device: Device = None
+    servers: Annotated[int | None, _where("Shards of the parameter server.")] = None
+    device: Annotated[str | None, _where("cpu or cuda.")] = None
     address: Address = None
-    transport: Transport = None
+    transport: Annotated[str | None, _where("auto, or ray to turn shared memory off.")] = None
     worker_resources: Resources = None
     server_resources: Resources = None
 

@@ -22,8 +22,7 @@ def status(run: options.Run, as_json: options.Json = False) -> None:
 
 
 def _lines(info: dict[str, Any], is_simulated: bool) -> list[str]:
-    from workers.driver.progress import format_metrics
-    from workers.runs.directory import with_nans
+    from workers.runs.history import format_metrics
 
     unit = "simulated s" if is_simulated else "s"
     head = f"{info['state']}: step {info['step']:,} of {info['steps']:,}"
@@ -33,7 +32,7 @@ def _lines(info: dict[str, Any], is_simulated: bool) -> list[str]:
     if result := info.get("result"):
         lines.append(f"fingerprint {result['fingerprint']}")
         if result["metrics"]:
-            lines.append(f"validation {format_metrics(with_nans(result['metrics']))}")
+            lines.append(f"validation {format_metrics(result['metrics'])}")
     lines.append(f"checkpoints at steps: {', '.join(map(str, info['checkpoints'])) or 'none'}")
     for kind in "servers", "workers":
         lines += [

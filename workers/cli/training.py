@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,11 +16,8 @@ from workers.system.streams import forgiving_streams
 
 if TYPE_CHECKING:
     from workers.result import Result
-    from workers.runs.sources import Source
 
-
-def _table(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Training on a table", show_default=False)
+_table = partial(options.in_panel, "Training on a table")
 
 
 @dataclass(frozen=True)
@@ -102,7 +100,7 @@ def _new_directory(what: str) -> Iterator[Path]:
                 path.parent.rmdir()
 
 
-def _source_of(what: str, table: dict[str, Any]) -> "Source":
+def _source_of(what: str, table: dict[str, Any]) -> dict[str, Any]:
     """`table` holds the given flags for training on a table."""
     from workers.runs.sources import file_source
 
@@ -125,7 +123,7 @@ def _source_of(what: str, table: dict[str, Any]) -> "Source":
 
 
 def _run(
-    source: "Source",
+    source: dict[str, Any],
     placement: dict[str, Any],
     flags: options.ControlFlags,
     run_dir: Path,
@@ -136,7 +134,6 @@ def _run(
     from workers.backends.placement import Placement
     from workers.driver.run import run_job
     from workers.driver.supervisor import Controls
-    from workers.runs.directory import to_json
     from workers.runs.sources import build
     from workers.training import launcher_for
 
@@ -148,13 +145,12 @@ def _run(
         result = run_job(job, launcher, controls, run_dir, resume=resume)
         typer.echo(_summary(result, source))
     if as_json:  # unlike other output, a failure to write this is an error
-        typer.echo(to_json(result.summary()))
+        options.print_json(result.summary())
 
 
-def _summary(result: "Result", source: "Source") -> str:
-    from workers.driver.progress import format_metrics
+def _summary(result: "Result", source: dict[str, Any]) -> str:
     from workers.runs.directory import RunDirectory
-    from workers.runs.history import last_row
+    from workers.runs.history import format_metrics, last_row
 
     run = RunDirectory(result.run_dir)
     seconds = (last_row(run, result.steps) or {}).get("seconds", 0)
@@ -165,10 +161,8 @@ def _summary(result: "Result", source: "Source") -> str:
         lines.append(f"Validation:  {format_metrics(result.metrics)}")
         if step != result.steps:
             lines[-1] += f" (the best, at step {step:,}, whose weights are kept)"
-    lines += [
-        f"Fingerprint: {result.fingerprint}",
-        f"Weights:     {result.run_dir / 'weights.safetensors'}",
-    ]
+    lines.append(f"Fingerprint: {result.fingerprint}")
+    lines.append(f"Weights:     {result.run_dir / run.weights_path.name}")
     if source["kind"] == "table":
         from workers import tabular
 

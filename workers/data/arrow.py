@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from workers.data.gaps import FLOATS_EXACT_TO, mark_gaps, whole_numbers
 
-_Masked = tuple[NDArray[Any], NDArray[np.bool_] | None]  # values, and the gaps among them
+_Masked = tuple[np.ndarray, NDArray[np.bool_] | None]  # values, and the gaps among them
 _LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
 _TEXTS = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
 
 
-def from_table(data: Any) -> dict[str, NDArray[Any]]:
+def from_table(data: Any) -> dict[str, np.ndarray]:
     """The columns of an Arrow table, or of any table that exports to Arrow."""
     table = pa.table(data)
     return {
@@ -32,7 +32,7 @@ def data_columns(schema: Any) -> list[str]:
     return [name for name in names if not name.startswith("__index_level_")]
 
 
-def from_chunks(name: str, kind: Any, chunks: Iterable[Any], rows: int) -> NDArray[Any]:
+def from_chunks(name: str, kind: Any, chunks: Iterable[Any], rows: int) -> np.ndarray:
     """A column of `rows` rows. Lists of one length become a matrix.
 
     Numbers are converted as their chunks arrive, so that the column is held only once.
@@ -62,7 +62,7 @@ def from_chunks(name: str, kind: Any, chunks: Iterable[Any], rows: int) -> NDArr
     return values if gaps is None else mark_gaps(values, gaps)
 
 
-def convert_if_lossy(name: str, data: Any) -> NDArray[Any] | None:
+def convert_if_lossy(name: str, data: Any) -> np.ndarray | None:
     """A column in memory, where `np.asarray` would lose its shape, its gaps or bits of its ids.
 
     None otherwise. Unlike a file's column, one in memory may hold any Python objects.
@@ -141,7 +141,7 @@ def _decimals(column: Any) -> _Masked:
     return column.cast(pa.float64()).to_numpy(zero_copy_only=False), None
 
 
-def _as_tensors(flat: NDArray[Any], kind: Any) -> NDArray[Any]:
+def _as_tensors(flat: np.ndarray, kind: Any) -> np.ndarray:
     """The type gives the shape as stored, and which stored axis each axis of the tensor is."""
     axes = kind.permutation or range(len(kind.shape))
     return flat.reshape(len(flat), *kind.shape).transpose(0, *(axis + 1 for axis in axes))

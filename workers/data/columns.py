@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from workers.data.gaps import FLOATS_EXACT_TO, mark_gaps, whole_numbers
 
-Arrays = dict[str, NDArray[Any]]
+Arrays = dict[str, np.ndarray]
 
 _SEQUENCES = list, tuple, deque
 _DEEPEST = 64  # the most axes that an array can have
 
 
-def to_array(name: str, values: Any) -> NDArray[Any]:
+def to_array(name: str, values: Any) -> np.ndarray:
     """The column `name`, or one row of it. An array that needs no change is not copied."""
     if isinstance(values, _SEQUENCES):
         return _from_sequence(name, values)
@@ -82,7 +82,7 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _from_sequence(name: str, items: Sequence[Any]) -> NDArray[Any]:
+def _from_sequence(name: str, items: Sequence[Any]) -> np.ndarray:
     try:
         if not _may_hide_gaps(items):
             return _stack(items)
@@ -122,7 +122,7 @@ def _is_arrow(kind: type) -> bool:
     return hasattr(kind, "__arrow_c_array__") or hasattr(kind, "__arrow_c_stream__")
 
 
-def _stack(items: Sequence[Any]) -> NDArray[Any]:
+def _stack(items: Sequence[Any]) -> np.ndarray:
     """NumPy makes floats of integers that lie beside a float, or are signed and unsigned."""
     array = np.asarray(items)
     if array.dtype.kind in "OSU":
@@ -140,7 +140,7 @@ def _stack(items: Sequence[Any]) -> NDArray[Any]:
     return array if is_exact else mark_gaps(numbers, gaps)
 
 
-def _mark_text_gaps(array: NDArray[Any], items: Sequence[Any]) -> NDArray[Any]:
+def _mark_text_gaps(array: np.ndarray, items: Sequence[Any]) -> np.ndarray:
     """Among text, a NaN or pandas' NA becomes None. NumPy would spell the NaN as 'nan'."""
     if array.dtype.hasobject:
         kinds = set(map(type, array.flat))
@@ -164,7 +164,7 @@ def _reaches_limit(floats: NDArray[np.float64]) -> bool:
     return bool(max(-least, greatest) >= FLOATS_EXACT_TO)
 
 
-def _from_pandas(name: str, column: Any) -> NDArray[Any]:
+def _from_pandas(name: str, column: Any) -> np.ndarray:
     dtype = column.dtype
     if is_instance(dtype, "pandas", "ArrowDtype"):
         from workers.data.arrow import convert_if_lossy

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workers.data.columns import Arrays, as_arrays, count_rows, from_frame, is_instance
 from workers.data.formats.files import read
@@ -21,16 +20,18 @@ _ROW_BY_ROW = "If it gives one row at a time, wrap it in workers.readers.from_ro
 class Dataset(ABC):
     """Picklable rows. A batch is made of fresh, writable, C-contiguous arrays."""
 
+    length: int
+
     @property
     def columns(self) -> Arrays | None:
         """The whole columns, where all of them are in memory."""
         return None
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        return self.length
 
     @abstractmethod
-    def __getitem__(self, indices: NDArray[np.int64]) -> Arrays: ...
+    def __getitem__(self, indices: np.ndarray) -> Arrays: ...
 
 
 class Columns(Dataset):
@@ -45,7 +46,7 @@ class Columns(Dataset):
             if mapped_column(column.data)
         }
         arrays = as_arrays({**columns, **{name: columns[name].data for name in self._gaps}})
-        self._length = count_rows(arrays)
+        self.length = count_rows(arrays)
         self._columns = {name: mapped_column(array) or array for name, array in arrays.items()}
 
     @property
@@ -53,10 +54,7 @@ class Columns(Dataset):
         held = {name: c for name, c in self._columns.items() if isinstance(c, np.ndarray)}
         return held if len(held) == len(self._columns) else None
 
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, indices: NDArray[np.int64]) -> Arrays:
+    def __getitem__(self, indices: np.ndarray) -> Arrays:
         batch = {
             name: _gather(column.open() if isinstance(column, MappedArray) else column, indices)
             for name, column in self._columns.items()
@@ -70,13 +68,9 @@ class BatchedDataset(Dataset):
     """An object of the user's that gives a mapping for an array of row numbers."""
 
     def __init__(self, source: Any) -> None:
-        self._source = source
-        self._length = len(source)
+        self._source, self.length = source, len(source)
 
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, indices: NDArray[np.int64]) -> Arrays:
+    def __getitem__(self, indices: np.ndarray) -> Arrays:
         kind = type(self._source).__name__
         try:
             batch = self._source[indices]
@@ -102,13 +96,10 @@ class RowDataset(Dataset):
     """
 
     def __init__(self, source: Any, names: Names) -> None:
-        self._source, self._length, self._names = source, len(source), tuple(names)
+        self._source, self.length, self._names = source, len(source), tuple(names)
         self._is_checked = False
 
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, indices: NDArray[np.int64]) -> Arrays:
+    def __getitem__(self, indices: np.ndarray) -> Arrays:
         rows = [name_fields(self._source[index], self._names) for index in indices.tolist()]
         if not self._is_checked:
             for name, field in rows[0].items():
@@ -174,7 +165,7 @@ def _adapt(data: Any) -> Dataset:
     return BatchedDataset(data)
 
 
-def _gather(array: NDArray[Any], indices: NDArray[np.int64]) -> NDArray[Any]:
+def _gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     # take() is the quicker, but it first copies the whole of an array that is strided or unaligned.
     if array.flags.c_contiguous and array.flags.aligned:
         return array.take(indices, axis=0)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 FLOATS_EXACT_TO = 2**53
 
 
-def mark_gaps(values: NDArray[Any], gaps: Any, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
+def mark_gaps(values: np.ndarray, gaps: Any, dtype: np.dtype[Any] | None = None) -> np.ndarray:
     """`values` with a mark where `gaps` is true. Rows of a longer column need that one's dtype."""
     values = np.asarray(values)
     if dtype is None:
@@ -35,7 +35,7 @@ def _has_gaps(gaps: Any) -> bool:
     return any(_has_gaps(gaps[field]) for field in fields) if fields else bool(gaps.any())
 
 
-def dtype_with_gaps(values: NDArray[Any], gaps: Any) -> np.dtype[Any]:
+def dtype_with_gaps(values: np.ndarray, gaps: Any) -> np.dtype[Any]:
     dtype = values.dtype
     if not _has_gaps(gaps) or dtype.kind in "fcmM":
         return dtype
@@ -50,7 +50,7 @@ def dtype_with_gaps(values: NDArray[Any], gaps: Any) -> np.dtype[Any]:
     return np.dtype(object)
 
 
-def whole_numbers(numbers: NDArray[np.object_]) -> NDArray[Any]:
+def whole_numbers(numbers: NDArray[np.object_]) -> np.ndarray:
     """Python ints as int64 or else uint64, if either holds them all."""
     least, greatest = numbers.min(), numbers.max()
     for dtype in np.int64, np.uint64:

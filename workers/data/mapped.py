@@ -23,16 +23,16 @@ _OPEN_FILES: WeakValueDictionary[tuple[str, int, int, str], NDArray[np.uint8]] =
 class MappedArray:
     """A view of a file, pickled as its place there. State: `_view`, reopened at the first read."""
 
-    def __init__(self, view: NDArray[Any], path: str, offset: int) -> None:
+    def __init__(self, view: np.ndarray, path: str, offset: int) -> None:
         self.path, self.file_size, self.offset = path, os.path.getsize(path), offset
         self.shape, self.dtype, self.strides = view.shape, view.dtype, view.strides
         self.is_writable = view.flags.writeable
-        self._view: NDArray[Any] | None = view
+        self._view: np.ndarray | None = view
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_view": None}
 
-    def open(self, kind: type[NDArray[Any]] = np.ndarray) -> NDArray[Any]:
+    def open(self, kind: type[np.ndarray] = np.ndarray) -> np.ndarray:
         """The array. Where it was reopened, writes stay in the process and never reach the file."""
         if self._view is None:
             whole = self._map_file("c" if self.is_writable else "r")
@@ -65,7 +65,7 @@ class MappedArray:
         return status
 
 
-def mapped_column(column: NDArray[Any]) -> MappedArray | None:
+def mapped_column(column: np.ndarray) -> MappedArray | None:
     """A column's place in its file, if it is an `np.memmap` or an ordinary view of one."""
     *_, root = takewhile(lambda owner: isinstance(owner, np.ndarray), owners(column))
     return _locate(column) if isinstance(root, np.memmap) else None
@@ -89,7 +89,7 @@ def reduce_mapped(value: Any, *, across_nodes: bool = False) -> Any:
     return _received, (np.asarray(value), kind, mapped.is_writable)
 
 
-def _received(array: NDArray[Any], kind: type[NDArray[Any]], is_writable: bool) -> NDArray[Any]:
+def _received(array: np.ndarray, kind: type[np.ndarray], is_writable: bool) -> np.ndarray:
     return (array.copy("K") if is_writable else array).view(kind)
 
 
@@ -100,7 +100,7 @@ def owners(view: Any) -> Iterator[Any]:
         view = view.obj if isinstance(view, memoryview) else getattr(view, "base", None)
 
 
-def _locate(view: NDArray[Any]) -> MappedArray | None:
+def _locate(view: np.ndarray) -> MappedArray | None:
     """None unless another process that opened the file would find the same bytes."""
     *holders, memory = owners(view)
     if not view.size or not isinstance(memory, mmap.mmap):

@@ -6,7 +6,6 @@ from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workers.data.columns import to_array
 from workers.data.gaps import FLOATS_EXACT_TO
@@ -35,7 +34,7 @@ def name_fields(row: Any, names: Names) -> Mapping[str, Any]:
     return named
 
 
-def collate(name: str, rows: Sequence[Mapping[str, Any]]) -> NDArray[Any]:
+def collate(name: str, rows: Sequence[Mapping[str, Any]]) -> np.ndarray:
     """A new array of the field `name` of each row."""
     try:
         fields = [row[name] for row in rows]
@@ -78,7 +77,7 @@ class Records(np.ndarray[Any, np.dtype[np.object_]]):
         first: Mapping[str, Any] = self[0]
         return first.keys()
 
-    def items(self) -> Iterator[tuple[str, NDArray[Any]]]:
+    def items(self) -> Iterator[tuple[str, np.ndarray]]:
         return ((key, self[key]) for key in self.keys())
 
 
@@ -139,7 +138,7 @@ def _keys_to(name: str, row: Any, names: Names) -> list[str | int]:
     return [names.index(name)]
 
 
-def collate_ids(name: str, rows: Sequence[Mapping[str, Any]], dtype: np.dtype[Any]) -> NDArray[Any]:
+def collate_ids(name: str, rows: Sequence[Mapping[str, Any]], dtype: np.dtype[Any]) -> np.ndarray:
     return np.array([None if _is_gap(row[name]) else row[name] for row in rows], dtype)
 
 

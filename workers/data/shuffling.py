@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 _KEYS_AT_ONCE = 2**16
 _LEAST_PIECE_ROWS = 2**21
@@ -18,7 +17,7 @@ _MOST_PIECES = 4  # each takes a pass over all the draws
 _PIECES_KEPT = 3  # the one in use, the next, and the last for a slot that lags
 
 
-def shuffled(count: int, seed: np.random.SeedSequence) -> NDArray[np.int64]:
+def shuffled(count: int, seed: np.random.SeedSequence) -> np.ndarray:
     """A whole permutation at once."""
     return _OrderPiece(count, seed, 0, 1).finish().astype(np.int64)
 
@@ -39,7 +38,7 @@ class EpochOrders:
     def __reduce__(self) -> tuple[Any, ...]:
         return EpochOrders, (self._count, self._seed_of)
 
-    def rows(self, epoch: int, first: int, last: int) -> NDArray[np.int64]:
+    def rows(self, epoch: int, first: int, last: int) -> np.ndarray:
         """The rows at the places from `first` up to `last`."""
         rows, place = np.empty(last - first, np.int64), first
         # Keys are uniform, so this is the right piece or its neighbour.
@@ -80,7 +79,7 @@ class _OrderPiece:
 
     def __init__(self, count: int, seed: np.random.SeedSequence, index: int, ranges: int) -> None:
         self.start = 0
-        self._order: NDArray[Any] = np.empty(0, np.uint32 if count <= 2**32 else np.int64)
+        self._order: np.ndarray = np.empty(0, np.uint32 if count <= 2**32 else np.int64)
         self._done, self._work = 0.0, self._make(count, seed, index, ranges)
 
     def advance(self, share: float) -> None:
@@ -88,7 +87,7 @@ class _OrderPiece:
         while self._done < share:
             self._done = next(self._work, math.inf)
 
-    def finish(self) -> NDArray[Any]:
+    def finish(self) -> np.ndarray:
         self.advance(math.inf)
         return self._order
 

@@ -1,6 +1,5 @@
 """When checkpoints are written, what goes into them, and which are kept."""
 
-import logging
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -25,14 +24,13 @@ from workers.job import Job
 from workers.plan import Plan
 from workers.runs.directory import RunDirectory
 from workers.runs.history import sync_history
+from workers.system import logger
 
 SLOTS = "slots/"
 KEPT = 3
 INTERVAL_SECONDS = 30.0
 _INTERVAL_AFTER_ROLLBACK = 1.0  # then doubling: faults come in bursts, and must not undo all work
 _IDLE_TIME_FACTOR = 4  # times the last write, so a huge table is not always being saved
-
-logger = logging.getLogger("tapefleet")
 
 
 class Checkpointer:

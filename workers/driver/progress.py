@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-from workers.runs.history import Row
+from workers.runs.history import Row, format_metrics
 
 _LINE_SECONDS = 5.0
 _RECENT_STEPS = 200
@@ -74,7 +74,3 @@ def showing_progress(steps: int, *, enabled: bool) -> Iterator[Progress | None]:
             redirect_stdout=sys.stdout.isatty(),
         ) as bar:
             yield Progress(steps, bar)
-
-
-def format_metrics(metrics: dict[str, float]) -> str:
-    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())

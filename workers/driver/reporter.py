@@ -1,8 +1,8 @@
 """Reports a run as it goes: history.jsonl, status.json, `on_step` and the progress bar."""
 
-import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
@@ -14,14 +14,14 @@ from workers.driver.trainer_state import TrainerState
 from workers.plan import Plan
 from workers.runs.directory import LIVE_STATES, NO_PROCESSES, RunDirectory
 from workers.runs.history import Row, append_history, truncate_history
+from workers.system import logger
 
 OnStep: TypeAlias = Callable[[Row], object]
 
 STATUS_SECONDS = 1.0
 
-logger = logging.getLogger("tapefleet")
 
-
+@dataclass(eq=False)
 class Reporter:
     """Takes the leader's history rows, in order and each once, and publishes them.
 
@@ -29,20 +29,17 @@ class Reporter:
     validation, the state in status.json, and the recoveries.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        backend: Backend,
-        run: RunDirectory,
-        progress: Progress | None,
-        on_step: OnStep | None,
-    ) -> None:
+    _plan: Plan
+    _backend: Backend
+    _run: RunDirectory
+    _progress: Progress | None
+    _on_step: OnStep | None
+
+    def __post_init__(self) -> None:
         self.step = 0
         self.is_interrupted = False
         self.failure: BaseException | None = None  # what `on_step` raised, held until the save
         self._stop_step: int | None = None  # the step at which `on_step` asked to stop
-        self._plan, self._backend, self._run = plan, backend, run
-        self._progress, self._on_step = progress, on_step
         self._status = "starting"
         self._origin: float | None = None
         self._resumed_at = 0.0
@@ -51,8 +48,8 @@ class Reporter:
         self._held_row: Row | None = None
         self._loss: float | None = None
         self._written_at = -STATUS_SECONDS
-        self._recoveries: list[dict[str, Any]] = run.status().get("recoveries", [])
-        self._open_recoveries: list[tuple[dict[str, Any], float]] = []
+        self._recoveries: list[dict[str, Any]] = self._run.status().get("recoveries", [])
+        self._open_recoveries: list[dict[str, Any]] = []
 
     @property
     def seconds(self) -> float:
@@ -112,7 +109,7 @@ class Reporter:
             "seconds_to_regain": None,
         }
         self._recoveries.append(recovery)
-        self._open_recoveries.append((recovery, self.seconds))
+        self._open_recoveries.append(recovery)
         plan = "carrying on" if back_to is None else f"going back to step {back_to:,}"
         logger.warning("%s after step %s; %s.", lost, f"{self.step:,}", plan)
         self.write_status(self._status if back_to is None else "recovering")
@@ -123,29 +120,28 @@ class Reporter:
 
     def write_status(self, state: str, **more: Any) -> None:
         self._status, self._written_at = state, time.monotonic()
-        self._run.write_status(
-            {
-                "state": state,
-                "step": self.step,
-                "steps": self._plan.steps,
-                "loss": self._loss,
-                "seconds": self.seconds,
-                **(self._backend.processes() if state in LIVE_STATES else NO_PROCESSES),
-                "recoveries": self._recoveries,
-                **more,
-            }
-        )
+        status = {
+            "state": state,
+            "step": self.step,
+            "steps": self._plan.steps,
+            "loss": self._loss,
+            "seconds": self.seconds,
+            **(self._backend.processes() if state in LIVE_STATES else NO_PROCESSES),
+            "recoveries": self._recoveries,
+        }
+        self._run.write_status(status | more)
 
     def _time_recoveries(self, row: Row) -> None:
-        for recovery, since in self._open_recoveries.copy():
-            if (elapsed := row["seconds"] - since) < 0:  # committed before the failure
+        for recovery in self._open_recoveries.copy():
+            elapsed = row["seconds"] - recovery["run_seconds"]
+            if elapsed < 0:  # committed before the failure
                 recovery["step"] = row["step"]
                 continue
             if recovery["seconds"] is None:
                 recovery["seconds"] = elapsed
             if row["step"] >= recovery["step"]:
                 recovery["seconds_to_regain"] = elapsed
-                self._open_recoveries.remove((recovery, since))
+                self._open_recoveries.remove(recovery)
 
     def _publish(self, rows: list[Row]) -> None:
         if not rows:

@@ -5,7 +5,6 @@ be better, unless the old best came from a last step's extra validation, which a
 has. A file that differs from its record is renamed, since it may still be worth keeping.
 """
 
-import logging
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -16,8 +15,7 @@ from workers.driver.trainer_state import TrainerState, is_better
 from workers.plan import Plan
 from workers.runs.directory import RunDirectory, replacing, with_nans
 from workers.runs.weights_file import fingerprint_of, write_weights
-
-logger = logging.getLogger("tapefleet")
+from workers.system import logger
 
 
 class ResultWriter:

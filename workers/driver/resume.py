@@ -1,6 +1,5 @@
 """Chooses the checkpoint for a resume or a rollback, even if files are missing or damaged."""
 
-import logging
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -9,8 +8,7 @@ from workers.driver.result_writer import ResultWriter
 from workers.driver.trainer_state import TrainerState
 from workers.plan import Plan
 from workers.runs.directory import RunDirectory
-
-logger = logging.getLogger("tapefleet")
+from workers.system import logger
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """One run: check the job, lock its directory, start the backend, train, and write the result."""
 
 import copy
-import logging
 import os
 import platform
 import shutil
@@ -28,12 +27,11 @@ from workers.result import Result
 from workers.runs.directory import NO_PROCESSES, RunDirectory, state_after
 from workers.runs.history import check_history
 from workers.runs.identity import differences, identity, warn_of_changes, with_corrected_data
+from workers.system import logger
 from workers.system.signals import Interrupts
 from workers.system.streams import forgiving_streams
 from workers.worker import arithmetic
 from workers.worker.seeding import keeping_spare_normal, seeded_globals
-
-logger = logging.getLogger("tapefleet")
 
 
 @dataclass(frozen=True)

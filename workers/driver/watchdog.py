@@ -1,16 +1,13 @@
 """Replaces or reports processes that are alive but late. Silence does not prove a crash."""
 
-import logging
-
 from parameter_server.protocol.messages import Overdue, server_address
 from parameter_server.protocol.update import describe
 from workers.driver.backend import Backend
+from workers.system import logger
 
 SILENT_SECONDS = 20.0
 SILENT_FACTOR = 20
 STALLED_SECONDS = 60.0
-
-logger = logging.getLogger("tapefleet")
 
 
 class Watchdog:

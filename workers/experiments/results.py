@@ -60,13 +60,25 @@ def _prefix_clashes(
 
 
 def write_table(rows: list[dict[str, Any]], path: Path) -> None:
-    names = sorted(dict.fromkeys(name for row in rows for name in row), key=_LAST_COLUMNS.count)
-    columns = {
-        name: np.array(["" if row.get(name) is None else str(row[name]) for row in rows])
-        for name in names
-    }
+    columns = {name: np.array(texts) for name, texts in _columns(rows, "").items()}
     with writing_text(path, errors="replace") as stream:
         write_csv([columns], stream)
+
+
+def format_table(rows: list[dict[str, Any]]) -> str:
+    """For a terminal, so without the long columns."""
+    columns = [[n, *texts] for n, texts in _columns(rows, ".4g").items() if n not in _LAST_COLUMNS]
+    widths = [max(map(len, column)) for column in columns]
+    lines = zip(*columns, strict=True)
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _columns(rows: list[dict[str, Any]], float_format: str) -> dict[str, list[str]]:
+    def text(value: object) -> str:
+        return format(value, float_format) if isinstance(value, float) else str(value)
+
+    names = sorted(dict.fromkeys(name for row in rows for name in row), key=_LAST_COLUMNS.count)
+    return {n: ["" if row.get(n) is None else text(row[n]) for row in rows] for n in names}
 
 
 def _last_epochs_loss(history: list[dict[str, Any]]) -> float | None:

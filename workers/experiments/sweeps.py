@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import json
-import logging
 import os
 import sys
 import traceback
@@ -22,8 +21,9 @@ from workers.experiments.simulation import virtual_launcher
 from workers.experiments.trials import Grid, Trial, labelled, trials_of
 from workers.job import Job
 from workers.runs import sources
-from workers.runs.directory import FORMAT, RunDirectory, local_path, write_text
+from workers.runs.directory import FORMAT, RunDirectory, local_path, write_json
 from workers.runs.settings import make_job
+from workers.system import logger
 from workers.system.streams import forgiving_streams
 from workers.training import launcher_for
 
@@ -31,8 +31,6 @@ _CONTROLS = frozenset(inspect.signature(Controls).parameters)
 _PLACEMENT = frozenset(inspect.signature(Placement.of).parameters)
 _CONDITIONS = frozenset(each.name for each in dataclasses.fields(Conditions))
 _JOB_FIELDS = frozenset(each.name for each in dataclasses.fields(Job))
-
-logger = logging.getLogger("tapefleet")
 
 
 def sweep(
@@ -97,7 +95,7 @@ class Sweep:
             outcomes = [results.outcome(run) for run in runs]
             for place, (trial, run) in enumerate(zip(self._trials, runs, strict=True)):
                 self._write(outcomes)
-                heading = f"Trial {place + 1} of {len(runs)}: {_describe(trial)}"
+                heading = f"Trial {place + 1} of {len(runs)}: {trial.title}"
                 if results.is_finished(run):
                     self._skip(run, heading)
                     continue
@@ -127,7 +125,7 @@ class Sweep:
             run.path.mkdir(exist_ok=True)
             error_path.write_text("".join(traceback.format_exception(error)), "utf-8")
             cause = f"{type(error).__name__}: {error}"
-            logger.warning("The trial %s failed: %s\nSee %s", _describe(trial), cause, error_path)
+            logger.warning("The trial %s failed: %s\nSee %s", trial.title, cause, error_path)
             return results.outcome(run, error=cause)
         return results.outcome(run)
 
@@ -157,7 +155,7 @@ class Sweep:
         """One `micro_batches` for the whole sweep, and for its reruns on other clusters."""
         if not (path := self._path / "sweep.json").exists():
             content = {"format": FORMAT, "micro_batches": max(self._most_workers, 1)}
-            write_text(path, json.dumps(content), durable=True)
+            write_json(path, content, durable=True)
         return int(json.loads(path.read_text())["micro_batches"])
 
     def _skip(self, run: RunDirectory, heading: str) -> None:
@@ -167,10 +165,8 @@ class Sweep:
             logger.warning("%s is from another version of the job file, and is kept.", run.path)
 
     def _write(self, outcomes: list[dict[str, Any]]) -> None:
-        labels = (trial.labels for trial in self._trials)
-        results.write_table(
-            list(map(results.table_row, labels, outcomes)), self._path / "results.csv"
-        )
+        rows = map(results.table_row, (trial.labels for trial in self._trials), outcomes)
+        results.write_table(list(rows), self._path / "results.csv")
 
     def _print(self, text: str) -> None:
         if self._progress:
@@ -191,7 +187,3 @@ def _launcher_settings(function: Callable[..., Job], axes: Grid, known: frozense
             f"{', '.join(sorted(known))}.{hint}"
         )
     return others & known
-
-
-def _describe(trial: Trial) -> str:
-    return " ".join(f"{name}={text}" for name, text in trial.labels.items())

@@ -18,6 +18,7 @@ _QUOTED_OR_SINGLE = re.compile(r"""(?<!\w)(["'])(?:\\.|(?!\1).)*\1|.""", re.DOTA
 
 class Trial(NamedTuple):
     name: str  # of its directory
+    title: str
     labels: dict[str, str]
     values: dict[str, Any]
 
@@ -33,7 +34,8 @@ def trials_of(grid: Grid, context: Mapping[str, Any]) -> list[Trial]:
         whole = json.dumps([labels, {k: label(v) for k, v in context.items()}], sort_keys=True)
         digest = hashlib.sha256(whole.encode()).hexdigest()[:8]
         name = f"{stem[:_LONGEST_NAME].strip('._-') or 'trial'}-{digest}"
-        trials.append(Trial(name, labels, {key: grid[key][text] for key, text in labels.items()}))
+        title = " ".join(f"{key}={text}" for key, text in labels.items())
+        trials.append(Trial(name, title, labels, {k: grid[k][text] for k, text in labels.items()}))
     return trials
 
 

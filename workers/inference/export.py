@@ -2,7 +2,6 @@
 
 import shutil
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -10,8 +9,6 @@ from numpy.lib import format as npy
 from safetensors import SafetensorError, safe_open
 
 from workers.runs.weights_file import map_weights
-
-_VALUES_AT_ONCE = 2**22
 
 
 def write_safetensors(weights: Path, stream: IO[bytes]) -> None:
@@ -27,12 +24,7 @@ def write_npz(weights: Path, stream: IO[bytes]) -> None:
     with zipfile.ZipFile(stream, "w") as archive:
         for name, array in sorted(arrays.items()):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                npy.write_array_header_1_0(member, npy.header_data_from_array_1_0(array))
-                for start in range(0, array.size, _VALUES_AT_ONCE):
-                    member.write(array.reshape(-1)[start : start + _VALUES_AT_ONCE].tobytes())
+                npy.write_array(member, array, allow_pickle=False)
 
 
-WRITERS: dict[str, Callable[[Path, IO[bytes]], None]] = {
-    ".safetensors": write_safetensors,
-    ".npz": write_npz,
-}
+WRITERS = {".safetensors": write_safetensors, ".npz": write_npz}

@@ -21,15 +21,22 @@ from workers.runs.directory import RunDirectory
 from workers.tabular.encoding import read_new_rows
 
 
-def restore(run: Path, job_file: Path | None) -> tuple[Job, nn.Module]:
-    result = load(run)
-    job = sources.rebuild(run, job_file)
-    return job, result.restore(job.model)
+def open_run(
+    run: Path, job_file: Path | None, data: Path | None, flags: dict[str, Any], *, labelled: bool
+) -> tuple[Job, nn.Module, Dataset]:
+    """A run's job and trained model, and the rows of `data` or else the job's validation rows."""
+    result, job = load(run), sources.rebuild(run, job_file)
+    model = result.restore(job.model)
+    if data:
+        return job, model, _read_rows(run, job, data, Options(**flags), labelled=labelled)
+    if job.validation is None:
+        raise ValueError("This job has no validation data. Name a file: evaluate RUN DATA.")
+    return job, model, as_dataset(job.validation)
 
 
-def read_rows(run: Path, job: Job, data: Path, flags: dict[str, Any], *, labelled: bool) -> Dataset:
-    """`flags` are the reading options. Notes on how the file was read go to standard error."""
-    source, options = RunDirectory(run).settings().get("source") or {}, Options(**flags)
+def _read_rows(run: Path, job: Job, data: Path, options: Options, *, labelled: bool) -> Dataset:
+    """Notes on how the file was read go to standard error."""
+    source = RunDirectory(run).settings().get("source") or {}
     if (kind := source.get("kind")) == "table":
         rows, notes = read_new_rows(source["recipe"], data, options, labelled=labelled)
     else:

@@ -1,19 +1,18 @@
 """A job's predictions, and how they are written as CSV."""
 
 import csv
-import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, TextIO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tapes.autodiff import passes
 from workers.data.columns import Arrays, to_array
 from workers.data.datasets import Dataset
 from workers.job import Job
+from workers.system import logger
 from workers.worker.seeding import seeded_globals
 
 # A spreadsheet may also split a cell at a semicolon or a tab, and run what follows.
@@ -50,7 +49,7 @@ def predictions(job: Job, model: Any, data: Dataset) -> Iterator[Arrays]:
         rows_with_nan += int(np.any([np.isnan(x).any(axis=1) for x in floats], axis=0).sum())
         yield columns
     if rows_with_nan:
-        logging.getLogger("tapefleet").warning(
+        logger.warning(
             "%d of %d predictions hold NaN. Look for empty cells or huge numbers in those rows.",
             *(rows_with_nan, len(data)),
         )
@@ -74,7 +73,7 @@ def escape_formula(text: str) -> str:
     return text if _HARMLESS.fullmatch(text) else _FORMULA.sub(r"\1'", text)
 
 
-def _texts(column: NDArray[Any]) -> list[str]:
+def _texts(column: np.ndarray) -> list[str]:
     if column.dtype.hasobject:
         column = np.where(np.equal(column, np.array(None)), "", column)
     texts: list[str] = column.astype(str).tolist()

@@ -7,7 +7,7 @@ import re
 import shlex
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,7 @@ class RunDirectory:
         """A temporary directory is not `durable`: its files are not synced."""
         self.path, self.durable = local_path(path), durable
         self._folder = self.path.absolute()  # a job may change the current folder as it runs
+        self._settings_path = self._folder / "run.json"
         self.history_path = self._folder / "history.jsonl"
         self.weights_path = self._folder / "weights.safetensors"
         self.checkpoints = Store(self._folder / "checkpoints", durable=durable)
@@ -57,12 +58,7 @@ class RunDirectory:
     @property
     def own_paths(self) -> list[Path]:
         """The files that hold results: all but the status and the lock."""
-        return [
-            self._folder / "run.json",
-            self.history_path,
-            self.weights_path,
-            self.checkpoints.folder,
-        ]
+        return [self._settings_path, self.history_path, self.weights_path, self.checkpoints.folder]
 
     @property
     def holds_a_run(self) -> bool:
@@ -80,24 +76,18 @@ class RunDirectory:
         except OSError:  # someone else's, or on a read-only disk
             return False
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[object]:
         """The system drops the lock when its holder dies, so none is ever stale."""
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"The run directory {self.path} is a file.")
         self._folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self._folder / ".lock")
-        try:
-            lock.acquire(timeout=0.5)  # `is_in_use` holds it for an instant
+        try:  # `is_in_use` holds the lock for an instant
+            return filelock.FileLock(self._folder / ".lock").acquire(timeout=0.5)
         except filelock.Timeout:
             raise RuntimeError(
                 f"The run directory {self.path} is in use by another run. Wait for that one, stop "
                 "it, or choose another directory."
             ) from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def settings(self) -> dict[str, Any]:
         if (settings := self._read("run.json")) is None:
@@ -119,8 +109,7 @@ class RunDirectory:
         return settings
 
     def write_settings(self, settings: dict[str, Any]) -> None:
-        text = to_json(settings | {"format": FORMAT}, indent=1)
-        write_text(self._folder / "run.json", text + "\n", durable=self.durable)
+        write_json(self._settings_path, settings | {"format": FORMAT}, self.durable, indent=1)
 
     def status(self) -> dict[str, Any]:
         """Empty if it is missing or damaged. It is not synced, so a power cut can do either."""
@@ -128,9 +117,7 @@ class RunDirectory:
             status = self._read("status.json") or {}
         except ValueError:
             return {}
-        is_damaged = _missing_key(status, _STATUS) or not isinstance(
-            status.get("recoveries", []), list
-        )
+        is_damaged = _missing_key({"recoveries": []} | status, _STATUS | {"recoveries": list})
         return {} if is_damaged else status
 
     def current_status(self) -> dict[str, Any]:
@@ -150,7 +137,7 @@ class RunDirectory:
 
     def write_status(self, status: dict[str, Any]) -> None:
         # With an indent, `json` would leave cycles for the garbage collector every second.
-        write_text(self._folder / "status.json", to_json(status) + "\n")
+        write_json(self._folder / "status.json", status, durable=False)
 
     def how_to_resume(self, settings: Mapping[str, Any]) -> str:
         """Advice for the user, which depends on how the run was started."""
@@ -202,9 +189,9 @@ def replacing(path: Path, *, durable: bool) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str, *, durable: bool = False) -> None:
+def write_json(path: Path, value: Any, durable: bool, indent: int | None = None) -> None:
     with replacing(path, durable=durable) as partial:
-        partial.write_text(text, encoding="utf-8", errors="replace")
+        partial.write_text(to_json(value, indent) + "\n", encoding="utf-8")
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -2,17 +2,16 @@
 
 import io
 import json
-import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from parameter_server.storage.checkpoints import sync
 from workers.runs.directory import RunDirectory, to_json, with_nans
+from workers.system import logger
 
 Row: TypeAlias = dict[str, Any]
 
@@ -21,26 +20,22 @@ _COUNTS = "step", "epoch", "samples", "bytes_pushed", "bytes_pulled", "staleness
 _TIMES = "seconds", "compute_seconds", "wait_seconds"
 _GARBAGE_TO_ZERO = bytes(byte if 32 <= byte < 128 or byte == 10 else 0 for byte in range(256))
 
-logger = logging.getLogger("tapefleet")
+
+def history_bytes(run: RunDirectory) -> bytes:
+    return run.history_path.read_bytes() if run.history_path.exists() else b""
 
 
-def read_history(run: RunDirectory, steps: int | None = None) -> list[Row]:
-    """The rows of the first `steps` steps, or all. Warns if any of them is missing."""
-    return read_history_later(run)(steps)
+def read_history(run: RunDirectory, steps: int | None, data: bytes | None = None) -> list[Row]:
+    """The rows of the first `steps` steps, or all. Warns if any of them is missing.
 
-
-def read_history_later(run: RunDirectory) -> Callable[[int | None], list[Row]]:
-    """`read_history` of the file as it is now. Parsing is the slow part, so only that waits."""
-    path = run.history_path
-    return partial(_parse_rows, path, path.read_bytes() if path.exists() else b"")
-
-
-def _parse_rows(path: Path, data: bytes, steps: int | None) -> list[Row]:
+    `data` is the file as it was earlier. Parsing is the slow part, so only that need wait.
+    """
+    data = history_bytes(run) if data is None else data
     found = {row["step"]: row for line in io.BytesIO(data) if (row := _parse(line))}
     steps = max(found, default=0) if steps is None else steps
     rows = [found[step] for step in sorted(found) if 0 < step <= steps]
     if len(rows) < steps:
-        _warn_of_damage(path, steps)
+        _warn_of_damage(run.history_path, steps)
     return rows
 
 
@@ -84,6 +79,10 @@ def sync_history(run: RunDirectory) -> None:
     if run.durable:
         run.history_path.touch()
         sync(run.history_path)
+
+
+def format_metrics(metrics: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in with_nans(metrics).items())
 
 
 def _find_from_end(path: Path, step: int) -> tuple[Row | None, int]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import logging
 import os
 import sys
 from collections.abc import Callable
@@ -17,13 +16,12 @@ from workers.job import Job
 from workers.runs.directory import RunDirectory
 from workers.runs.settings import make_job, parse_value
 from workers.runs.weights_file import fingerprint_of
+from workers.system import logger
 from workers.system.packages import refuse_shadows
 
 Source: TypeAlias = dict[str, Any]
 
 JOB_MODULE = "tapefleet_job"
-
-logger = logging.getLogger("tapefleet")
 
 
 def file_source(path: Path) -> Source:

@@ -1,1 +1,5 @@
-"""The host process: its limits, its shared state and its packages."""
+"""The host process: its limits, its shared state, its packages and its log."""
+
+import logging
+
+logger = logging.getLogger("tapefleet")

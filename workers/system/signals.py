@@ -1,16 +1,15 @@
 """Ctrl-C and SIGTERM: the first asks for a checkpoint and a stop, the second ends the run."""
 
-import logging
 import signal
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
+from workers.system import logger
+
 _SIGNALS = signal.SIGINT, signal.SIGTERM
 _REPEAT_SECONDS = 0.2  # `timeout` and other launchers signal the process, and then its group too
-
-logger = logging.getLogger("tapefleet")
 
 
 class Interrupts:
@@ -39,11 +38,9 @@ class Interrupts:
             self._raise_received()
 
     def _raise_received(self) -> NoReturn:
-        raise (
-            KeyboardInterrupt
-            if self._received == signal.SIGINT
-            else SystemExit(128 + signal.SIGTERM)
-        )
+        if self._received == signal.SIGINT:
+            raise KeyboardInterrupt
+        raise SystemExit(128 + signal.SIGTERM)
 
     def _on_signal(self, number: int, _frame: object) -> None:
         if time.monotonic() < self._quiet_until:

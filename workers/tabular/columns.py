@@ -26,13 +26,13 @@ _AS_MISSING = "Such values count as missing"
 _DAYS_IN_CYCLES = (365.2425, 7, 1)
 
 
-def chunks(column: NDArray[Any], rows: NDArray[np.int64]) -> Iterator[NDArray[Any]]:
+def chunks(column: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
     """Those rows a few at a time, so that a memory-mapped column is never loaded whole."""
     step = max(1, _VALUES_AT_ONCE // max(1, math.prod(column.shape[1:])))
     return (column[rows[start : start + step]] for start in range(0, len(rows), step))
 
 
-def _rows_where(column: NDArray[Any], test: Callable[[NDArray[Any]], Any]) -> NDArray[np.intp]:
+def _rows_where(column: np.ndarray, test: Callable[[np.ndarray], Any]) -> np.ndarray:
     """The rows in which any value passes the test."""
     parts = chunks(column, np.arange(len(column)))
     return np.flatnonzero(np.concatenate([test(x).reshape(len(x), -1).any(axis=1) for x in parts]))
@@ -49,7 +49,7 @@ def label_of(value: Any) -> str | None:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def count_labels(column: NDArray[Any], rows: NDArray[np.int64]) -> Counter[str | None]:
+def count_labels(column: np.ndarray, rows: np.ndarray) -> Counter[str | None]:
     counts: Counter[str | None] = Counter()
     for chunk in chunks(column, rows):
         for value, count in Counter(chunk.tolist()).items():
@@ -68,7 +68,7 @@ class Vocabulary:
                 key = self._key(label)
                 self._near[key] = UNKNOWN if key in self._near else code
 
-    def codes(self, column: NDArray[Any]) -> NDArray[np.int64]:
+    def codes(self, column: np.ndarray) -> np.ndarray:
         values = column.tolist()
         known = {value: self._code(label_of(value)) for value in set(values)}
         return np.fromiter(map(known.__getitem__, values), np.int64, len(values))
@@ -103,7 +103,7 @@ class NumericFeature:
     def width(self) -> int:
         return len(self.mean) + bool(self.missing)
 
-    def check(self, column: NDArray[Any], table: FileTable) -> None:
+    def check(self, column: np.ndarray, table: FileTable) -> None:
         """Refuse a later file's column if it is not like the training file's."""
         fits = column.dtype.kind in ("M" if self.kind == "date" else "biufm")
         is_wide = self.kind == "number" and isinstance(column.flat[0], int)  # see workers.data.gaps
@@ -124,14 +124,14 @@ class NumericFeature:
                 "of its rows, where the model can only extrapolate."
             )
 
-    def encode(self, column: NDArray[Any]) -> NDArray[np.float32]:
+    def encode(self, column: np.ndarray) -> NDArray[np.float32]:
         standard = self._standard(column, self.bounds)
         is_missing = np.isnan(standard)
         standard[is_missing] = 0
         flags = [is_missing.any(axis=1, keepdims=True)] if self.missing else []
         return np.concatenate([standard, *flags], axis=1, dtype=np.float32)
 
-    def _standard(self, column: NDArray[Any], bounds: list[float] | None) -> NDArray[np.float64]:
+    def _standard(self, column: np.ndarray, bounds: list[float] | None) -> NDArray[np.float64]:
         """A value that was constant in training is always 0: the model learned nothing of it."""
         values = _quantities(column, self.kind, bounds)
         deviation = np.where(self.deviation, self.deviation, np.inf)
@@ -162,7 +162,7 @@ class CategoricalFeature:
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.labels)
 
-    def check(self, column: NDArray[Any], table: FileTable) -> None:
+    def check(self, column: np.ndarray, table: FileTable) -> None:
         _refuse_matrix(self.name, column)
         counts = count_labels(column, np.arange(table.rows))
         labels = np.array([label for label in counts if label not in (None, _NAN)], dtype=object)
@@ -172,7 +172,7 @@ class CategoricalFeature:
                 f"{unknown[0][:40]!r}, in {sum(counts[label] for label in unknown):,} of its rows."
             )
 
-    def encode(self, column: NDArray[Any]) -> NDArray[np.int64]:
+    def encode(self, column: np.ndarray) -> np.ndarray:
         return self._vocabulary.codes(column)
 
     def describe(self) -> str:
@@ -184,7 +184,7 @@ class CategoricalFeature:
 
 
 def learn_column(
-    name: str, table: FileTable, rows: NDArray[np.int64], *, as_text: bool
+    name: str, table: FileTable, rows: np.ndarray, *, as_text: bool
 ) -> NumericFeature | CategoricalFeature | str:
     """The column's encoder, or the reason why the column is of no use."""
     column = table.columns[name]
@@ -212,27 +212,27 @@ def learn_column(
 
 
 def usual_range(
-    column: NDArray[Any], rows: NDArray[np.int64], bounds: list[float] | None = None
+    column: np.ndarray, rows: np.ndarray, bounds: list[float] | None = None
 ) -> list[float] | None:
     """Outside it, a value is far from those in `rows`. Sentinels outside `bounds` do not count."""
     return find_usual_range(_sample(column, rows, bounds)) if column.dtype.kind in "iufM" else None
 
 
 def _sample(
-    column: NDArray[Any], rows: NDArray[np.int64], bounds: list[float] | None = None
+    column: np.ndarray, rows: np.ndarray, bounds: list[float] | None = None
 ) -> NDArray[np.float64]:
     most = max(1, min(_SAMPLED_ROWS, _VALUES_AT_ONCE // max(1, math.prod(column.shape[1:]))))
     return _magnitudes(column[rows[:: math.ceil(len(rows) / most)]], bounds)
 
 
-def _magnitudes(column: NDArray[Any], bounds: list[float] | None) -> NDArray[np.float64]:
+def _magnitudes(column: np.ndarray, bounds: list[float] | None) -> NDArray[np.float64]:
     """One float for each value. For a date it is the day, without the seasons that follow it."""
     return _quantities(column, "number", bounds)[:, : math.prod(column.shape[1:])]
 
 
 def note_outliers(
     name: str,
-    column: NDArray[Any],
+    column: np.ndarray,
     limits: list[float] | None,
     table: FileTable,
     outcome: str,
@@ -253,7 +253,7 @@ def note_outliers(
 
 @np.errstate(over="ignore", invalid="ignore")
 def learn_numeric(
-    name: str, column: NDArray[Any], rows: NDArray[np.int64], bounds: list[float] | None = None
+    name: str, column: np.ndarray, rows: np.ndarray, bounds: list[float] | None = None
 ) -> NumericFeature:
     kind: Literal["number", "date"] = "date" if column.dtype.kind == "M" else "number"
     total = count = squares = np.zeros(1)
@@ -273,7 +273,7 @@ def learn_numeric(
     return NumericFeature(name, kind, mean.tolist(), deviation.tolist(), missing, bounds)
 
 
-def refuse_infinities(name: str, column: NDArray[Any], table: FileTable) -> None:
+def refuse_infinities(name: str, column: np.ndarray, table: FileTable) -> None:
     if column.dtype.kind == "f" and (rows := _rows_where(column, np.isinf)).size:
         where = table.locate(int(rows[0]))
         raise ValueError(f"Column {name!r} is infinite in {where}. Correct it or leave it empty.")
@@ -292,7 +292,7 @@ def _learn_category(name: str, counts: Counter[str | None]) -> CategoricalFeatur
     return CategoricalFeature(name, "text", labels + [None] * bool(missing), rare, missing)
 
 
-def _refuse_matrix(name: str, column: NDArray[Any]) -> None:
+def _refuse_matrix(name: str, column: np.ndarray) -> None:
     if column.ndim > 1:
         raise ValueError(f"Column {name!r} has several labels a row. Split it into columns.")
 
@@ -302,7 +302,7 @@ def _outside(values: NDArray[np.float64], bounds: list[float]) -> NDArray[np.boo
 
 
 def _quantities(
-    column: NDArray[Any], kind: str, bounds: list[float] | None = None
+    column: np.ndarray, kind: str, bounds: list[float] | None = None
 ) -> NDArray[np.float64]:
     """A matrix of floats, with NaN for what is missing or out of bounds."""
     matrix = column.reshape(len(column), -1)

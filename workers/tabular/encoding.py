@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workers.data.columns import Arrays
 from workers.data.datasets import Columns, Dataset, as_dataset
@@ -41,7 +40,7 @@ class Encoder:
         return [*self.numeric, *self.categorical]
 
     @cached_property
-    def offsets(self) -> NDArray[np.int64]:
+    def offsets(self) -> np.ndarray:
         """Where each column's rows start in the one embedding table, then the table's size."""
         return np.cumsum([0, *(len(column.labels) + 1 for column in self.categorical)])
 
@@ -56,23 +55,18 @@ class Encoder:
             batch["target"] = self.target.encode(raw[self.target.name])
         return batch
 
-    def rows_of(self, raw: Arrays, rows: NDArray[np.int64]) -> Dataset:
+    def rows_of(self, raw: Arrays, rows: np.ndarray) -> Dataset:
         """Those rows encoded: now if they are in memory, else a batch at a time."""
         if (source := Columns(raw)).columns is None:
             return _Encoded(self, source, rows)
         return Columns(self(source[rows]))
 
 
-@dataclass(frozen=True)
 class _Encoded(Dataset):
-    encoder: Encoder
-    source: Dataset
-    rows: NDArray[np.int64]
+    def __init__(self, encoder: Encoder, source: Dataset, rows: np.ndarray) -> None:
+        self.encoder, self.source, self.rows, self.length = encoder, source, rows, len(rows)
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, indices: NDArray[np.int64]) -> Arrays:
+    def __getitem__(self, indices: np.ndarray) -> Arrays:
         return self.encoder(self.source[self.rows[indices]])
 
 

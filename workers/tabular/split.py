@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workers.data.columns import Arrays
 from workers.data.datasets import Dataset, as_dataset
@@ -43,8 +42,8 @@ def content_hash(path: Path) -> str:
 
 
 def split_rows(
-    target: NDArray[Any], rows: NDArray[np.int64], task: str, holdout: float | None, seed: int
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    target: np.ndarray, rows: np.ndarray, task: str, holdout: float | None, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Training and held-out rows. Classes keep their shares, and each keeps a training row."""
     rows = rows[shuffled(len(rows), np.random.SeedSequence([seed, _SPLIT_STREAM]))]
     groups = np.zeros(len(rows), np.int64)
@@ -96,10 +95,7 @@ class _Deferred(Dataset):
     def columns(self) -> Arrays | None:
         return self.load()[self.part].columns
 
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, indices: NDArray[np.int64]) -> Arrays:
+    def __getitem__(self, indices: np.ndarray) -> Arrays:
         return self.load()[self.part][indices]
 
     def __reduce__(self) -> tuple[Any, ...]:

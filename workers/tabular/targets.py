@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 import tapes
 from tapes import nn
@@ -46,7 +45,7 @@ class Classification:
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.labels)
 
-    def check(self, column: NDArray[Any], rows: NDArray[np.int64], table: FileTable) -> None:
+    def check(self, column: np.ndarray, rows: np.ndarray, table: FileTable) -> None:
         if (unknown := rows[self.encode(column[rows]) == UNKNOWN]).size:
             raise ValueError(
                 f"Column {self.name!r} has {label_of(column[unknown[0]])!r} in "
@@ -54,7 +53,7 @@ class Classification:
                 f"{some_of(self.spellings)}."
             )
 
-    def encode(self, column: NDArray[Any]) -> NDArray[Any]:
+    def encode(self, column: np.ndarray) -> np.ndarray:
         return self._vocabulary.codes(_as_labels(column))
 
     def loss(self, model: Any, batch: Arrays) -> Any:
@@ -69,14 +68,14 @@ class Classification:
         prediction = np.array(self.spellings)[probabilities.argmax(axis=1)]
         return {"prediction": prediction, **dict(zip(names, probabilities.T, strict=True))}
 
-    def as_read(self, predicted: NDArray[Any]) -> NDArray[Any]:
+    def as_read(self, predicted: np.ndarray) -> np.ndarray:
         """Predicted spellings as the values that reading them gives."""
         if self.kind == "text":
             return predicted
         numbers = to_array(self.name, list(map(_number, self.labels)))
-        return numbers[Vocabulary(self.spellings).codes(predicted)]
+        return np.take(numbers, Vocabulary(self.spellings).codes(predicted))
 
-    def baseline(self, column: NDArray[Any]) -> dict[str, float]:
+    def baseline(self, column: np.ndarray) -> dict[str, float]:
         return {"accuracy": float(np.mean(self.encode(column) == self.commonest))}
 
     def verdict(self, metrics: Mapping[str, float], baseline: Mapping[str, float]) -> str:
@@ -100,10 +99,10 @@ class Regression:
     deviation: float
     outputs: ClassVar[int] = 1
 
-    def check(self, column: NDArray[Any], rows: NDArray[np.int64], table: FileTable) -> None:
+    def check(self, column: np.ndarray, rows: np.ndarray, table: FileTable) -> None:
         NumericFeature(self.name, "number", [self.mean], [self.deviation], 0).check(column, table)
 
-    def encode(self, column: NDArray[Any]) -> NDArray[Any]:
+    def encode(self, column: np.ndarray) -> np.ndarray:
         standard = (column.astype(np.float64).reshape(-1, 1) - self.mean) / self.deviation
         return standard.astype(np.float32)
 
@@ -120,7 +119,7 @@ class Regression:
     def predict(self, model: Any, batch: Arrays) -> Arrays:
         return {"prediction": model(batch)[:, 0].astype(np.float64) * self.deviation + self.mean}
 
-    def baseline(self, column: NDArray[Any]) -> dict[str, float]:
+    def baseline(self, column: np.ndarray) -> dict[str, float]:
         targets = self.encode(column)
         return {"r2": _r_squared(targets, targets), "rmse": self._rmse(targets)}
 
@@ -133,7 +132,7 @@ class Regression:
     def describe(self) -> str:
         return f"target, a number, mean {self.mean:.4g}, deviation {self.deviation:.4g}"
 
-    def _rmse(self, errors: NDArray[Any]) -> float:
+    def _rmse(self, errors: np.ndarray) -> float:
         return self.deviation * math.sqrt(np.square(errors, dtype=np.float64).mean())
 
 
@@ -141,7 +140,7 @@ Target = Classification | Regression
 TASKS: dict[str, type[Target]] = {"classification": Classification, "regression": Regression}
 
 
-def labelled_rows(name: str, table: FileTable) -> NDArray[np.int64]:
+def labelled_rows(name: str, table: FileTable) -> np.ndarray:
     """The rows that have a target. The table notes any others."""
     column = table.columns[name]
     if column.size != len(column):
@@ -160,7 +159,7 @@ def labelled_rows(name: str, table: FileTable) -> NDArray[np.int64]:
     return np.flatnonzero(~is_missing)
 
 
-def choose_task(name: str, table: FileTable, rows: NDArray[np.int64], asked: str | None) -> str:
+def choose_task(name: str, table: FileTable, rows: np.ndarray, asked: str | None) -> str:
     """Labels and a few whole numbers are classes; other numbers are a quantity."""
     values = table.columns[name][rows]
     if values.dtype.kind not in "biufOSU":
@@ -178,7 +177,7 @@ def choose_task(name: str, table: FileTable, rows: NDArray[np.int64], asked: str
     return asked or ("classification" if are_classes else "regression")
 
 
-def learn_target(name: str, table: FileTable, rows: NDArray[np.int64], task: str) -> Target:
+def learn_target(name: str, table: FileTable, rows: np.ndarray, task: str) -> Target:
     column = table.columns[name]
     if task == "regression":
         feature = learn_numeric(name, column, rows)
@@ -221,12 +220,12 @@ def _number(label: str) -> int | float:
     return int(label) if label.removeprefix("-").isdecimal() else float(label)
 
 
-def _as_labels(column: NDArray[Any]) -> NDArray[Any]:
+def _as_labels(column: np.ndarray) -> np.ndarray:
     """Truth values count as 0 and 1, as they do in a column with gaps."""
     return column.astype(np.int8) if column.dtype.kind == "b" else column.reshape(-1)
 
 
-def _r_squared(errors: NDArray[Any], targets: NDArray[Any]) -> float:
+def _r_squared(errors: np.ndarray, targets: np.ndarray) -> float:
     unexplained = float(np.square(errors, dtype=np.float64).mean())
     variance = float(targets.var(dtype=np.float64))
     return 1 - unexplained / variance if variance > 0 else float(unexplained == 0)

@@ -15,7 +15,6 @@ from parameter_server import Async, Sync
 from tests.workers.experiments.commands import tapefleet
 from tests.workers.jobs import small_job
 from workers import load, simulate, sweep, train
-from workers.experiments.report import series
 from workers.experiments.report.groups import Group, RunRecord, group_seeds, read_runs
 
 NAME = "<img src=x onerror=alert(1)> $\\oops{$ & 精度"
@@ -105,20 +104,19 @@ def test_seeds_make_a_band_around_their_mean(swept):
     ]
     histories = [load(row["run_dir"]).history[2::3] for row in swept[1][:2]]
     losses = np.array([[row["validation"]["loss"] for row in rows] for rows in histories])
-    curve = series.curve(groups[1], "loss", "samples")
+    curve = groups[1].curve("loss", "samples")
     np.testing.assert_allclose(curve, [[100, 200, 300, 400], losses.mean(0), *np.sort(losses, 0)])
     seconds = np.mean([[row["seconds"] for row in rows] for rows in histories], axis=0)
-    np.testing.assert_allclose(series.curve(groups[1], "loss", "seconds").x, seconds)
-    assert series.staleness_counts(groups[0]).total() == 2 * 12 * 3
+    np.testing.assert_allclose(groups[1].curve("loss", "seconds").x, seconds)
+    assert groups[0].staleness_counts().total() == 2 * 12 * 3
 
 
 def test_a_curve_outlives_a_shorter_seed_and_passes_over_nans():
     losses = [4, np.nan, 2], [2, np.nan]
-    runs = [
-        RunRecord("", {}, {}, [{"loss": each, "samples": 10} for each in some]) for some in losses
-    ]
+    rows = [[{"step": n, "loss": x, "samples": 10} for n, x in enumerate(xs, 1)] for xs in losses]
+    runs = [RunRecord("", {}, {"step": 0}, history) for history in rows]
     np.testing.assert_array_equal(
-        series.curve(Group(runs), None, "samples"), [[10, 30], [3, 2], [2, 2], [4, 2]]
+        Group(runs, "").curve(None, "samples"), [[10, 30], [3, 2], [2, 2], [4, 2]]
     )
 
 
@@ -126,7 +124,7 @@ def test_a_steps_time_is_split_as_the_conditions_say(tmp_path):
     conditions = {"jitter": 0, "slot_seconds": 1, "stragglers": {0: 1.6}, "latency": 0.05}
     simulate(job(validation=None, steps=30), workers=3, run_dir=tmp_path, **conditions)
     (group,) = group_seeds(read_runs([tmp_path]))
-    assert series.step_seconds(group) == pytest.approx((1.2, 0.4, 0.1), abs=0.01)
+    assert group.step_seconds() == pytest.approx((1.2, 0.4, 0.1), abs=0.01)
 
 
 def test_runs_are_named_by_what_differs_and_a_repeat_is_no_seed(tmp_path):

@@ -1,5 +1,6 @@
 import csv
 import io
+import tracemalloc
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -8,12 +9,15 @@ from workers.inference import export
 from workers.inference.predictions import write_csv
 
 
-def test_a_large_weight_is_exported_in_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "_VALUES_AT_ONCE", 10)
-    weights = {"table": np.arange(33, dtype=np.float32).reshape(11, 3), "count": np.array(4)}
+def test_a_large_weight_is_exported_in_blocks(tmp_path):
+    weights = {"table": np.arange(3 << 23, dtype=np.int32).reshape(-1, 3), "count": np.array(4)}
     save_file(weights, tmp_path / "w.safetensors")
     with (tmp_path / "w.npz").open("wb") as stream:
+        tracemalloc.start()
         export.write_npz(tmp_path / "w.safetensors", stream)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < weights["table"].nbytes / 2
     np.testing.assert_equal(dict(np.load(tmp_path / "w.npz")), weights)
 
 

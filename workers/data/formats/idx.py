@@ -3,10 +3,8 @@
 import re
 import struct
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workers.data.formats.limits import Content, check_shape, unpacked_bytes
 from workers.data.formats.table import FileTable, Options, table_of
@@ -28,7 +26,7 @@ def read_idx(path: Path, content: Content, options: Options) -> FileTable:
     return table_of(arrays, options)
 
 
-def _parse(path: Path, content: Content) -> NDArray[Any]:
+def _parse(path: Path, content: Content) -> np.ndarray:
     if not is_idx(content) or len(content) < (start := 4 + 4 * content[3]):
         raise ValueError(f"{path.name} has no valid IDX header.")
     dtype = np.dtype(_DTYPES[content[2]])

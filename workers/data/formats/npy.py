@@ -4,11 +4,10 @@ import tokenize
 import zipfile
 import zlib
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import NDArray
 
 from workers.data.formats.limits import MEBIBYTE, check_expansion, check_shape
 from workers.data.formats.table import FileTable, Options, table_of
@@ -50,14 +49,14 @@ def read_npz(path: Path, options: Options) -> FileTable:
     return table_of(arrays, options)
 
 
-def _map(path: Path) -> NDArray[Any]:
+def _map(path: Path) -> np.ndarray:
     with path.open("rb") as stream:
         _check_header(stream, path.name, path.stat().st_size)
-    array: NDArray[Any] = np.load(path, "r", allow_pickle=False, max_header_size=_LONGEST_HEADER)
+    array: np.ndarray = np.load(path, "r", allow_pickle=False, max_header_size=_LONGEST_HEADER)
     return array
 
 
-def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
+def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
     with archive.open(member) as stream:
         _check_header(stream, member.filename, member.file_size)
         stream.seek(0)

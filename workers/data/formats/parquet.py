@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from workers.data.arrow import data_columns, from_chunks
 from workers.data.formats.limits import MEBIBYTE, check_expansion, check_memory, check_width
@@ -54,13 +53,13 @@ def _check_size(metadata: Any, size: int) -> int:
     return max([1, *(chunk.num_values // rows for chunk, rows in chunks if rows)])
 
 
-def _read_column(file: Any, name: str, kind: Any, batch_rows: int) -> NDArray[Any]:
+def _read_column(file: Any, name: str, kind: Any, batch_rows: int) -> np.ndarray:
     batches = file.iter_batches(batch_rows, columns=[name], use_threads=False)
     column = from_chunks(name, kind, (batch[name] for batch in batches), file.metadata.num_rows)
     return column if column.flags.writeable else column.copy()
 
 
-def _without_overflow(fine: NDArray[Any], coarse: NDArray[Any]) -> NDArray[Any]:
+def _without_overflow(fine: np.ndarray, coarse: np.ndarray) -> np.ndarray:
     """Spark's INT96 times have any year, but 64 bits of nanoseconds span only 1677 to 2262."""
     rounded = fine.astype(coarse.dtype)
     turns = np.rint((coarse.view(np.int64) - rounded.view(np.int64)) / (2**64 / 1000))

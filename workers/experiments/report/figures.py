@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
 from workers.experiments.report.groups import Group
-from workers.experiments.report.series import curve, staleness_counts
 
 _WIDE_RANGE = 30  # values that span more than this factor get a logarithmic axis
 _MOST_BINS = 40
@@ -26,7 +25,7 @@ def colours(count: int) -> list[str]:
 def draw_curves(axes: Axes, groups: list[Group], metric: str | None, against: str) -> None:
     simulated = {group.is_simulated for group in groups}
     is_mixed = len(simulated) > 1
-    curves = [curve(group, metric, against) for group in groups]
+    curves = [group.curve(metric, against) for group in groups]
     for group, each, colour in zip(groups, curves, colours(len(groups)), strict=True):
         style = "--" if is_mixed and group.is_simulated else "-"
         marker = "o" if len(each.x) < 20 else None
@@ -56,8 +55,11 @@ def _spans_widely(values: list[float]) -> bool:
     return bool(values) and 0 < min(values) < max(values) / _WIDE_RANGE
 
 
-def draw_staleness(axes: Axes, groups: list[Group]) -> None:
-    tallies = [staleness_counts(group) for group in groups]
+def staleness_svg(groups: list[Group]) -> str:
+    figure = Figure(figsize=(11, 2.6))
+    figure.subplots_adjust(left=0.06, right=0.985, bottom=0.2, top=0.95)
+    axes = figure.subplots()
+    tallies = [group.staleness_counts() for group in groups]
     stalest = max(max(tally, default=0) for tally in tallies)
     width = stalest // _MOST_BINS + 1
     edges = np.arange(0, max(stalest, 4) + width + 1, width) - 0.5
@@ -68,6 +70,7 @@ def draw_staleness(axes: Axes, groups: list[Group]) -> None:
     axes.set_ylabel("% of updates")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _style(axes)
+    return _inline(figure)
 
 
 def _style(axes: Axes) -> None:
@@ -81,13 +84,6 @@ def curves_svg(groups: list[Group], metric: str | None) -> str:
     figure.subplots_adjust(left=0.06, right=0.985, bottom=0.17, top=0.95, wspace=0.2)
     for place, against in enumerate(["samples", "seconds", "bytes_pushed"], 1):
         draw_curves(figure.add_subplot(1, 3, place), groups, metric, against)
-    return _inline(figure)
-
-
-def staleness_svg(groups: list[Group]) -> str:
-    figure = Figure(figsize=(11, 2.6))
-    figure.subplots_adjust(left=0.06, right=0.985, bottom=0.2, top=0.95)
-    draw_staleness(figure.subplots(), groups)
     return _inline(figure)
 
 

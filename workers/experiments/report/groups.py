@@ -1,17 +1,20 @@
-"""Reads runs, groups those that differ only in their seed, and labels the groups."""
+"""Reads runs, groups those that differ only in their seed, and computes what a report shows."""
 
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from workers.runs.directory import RunDirectory, local_path
 from workers.runs.history import Row, read_history
 
 _SHOWN = "mode", "compression", "optimizer", "batch_size", "micro_batches"
+_MOST_POINTS = 120
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,11 +27,20 @@ class RunRecord:
     @property
     def step_indices(self) -> list[int]:
         """Each row's step, from 0. A damaged history has gaps."""
-        return [row.get("step", place) - 1 for place, row in enumerate(self.history, 1)]
+        return [row["step"] - 1 for row in self.history]
 
     @property
     def steps(self) -> int:
-        return int(max(self.status.get("step", 0), max(self.step_indices, default=-1) + 1))
+        return int(max(self.status["step"], max(self.step_indices, default=-1) + 1))
+
+    def costs(self, against: str) -> Iterable[float]:
+        values = [row[against] for row in self.history]
+        return np.diff(values, prepend=0).tolist() if against == "seconds" else values
+
+    def values(self, metric: str | None) -> Iterable[float]:
+        if metric is None:
+            return (row["loss"] for row in self.history)
+        return (row.get("validation", {}).get(metric, np.nan) for row in self.history)
 
     @property
     def is_simulated(self) -> bool:
@@ -69,14 +81,60 @@ class RunRecord:
         return json.dumps(parts, sort_keys=True)
 
 
+class Curve(NamedTuple):
+    x: np.ndarray
+    mean: np.ndarray  # over seeds, as are the next two
+    least: np.ndarray
+    most: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class Group:
     runs: list[RunRecord]
-    label: str = ""
+    label: str
 
     @property
     def is_simulated(self) -> bool:
         return self.runs[0].is_simulated
+
+    def curve(self, metric: str | None, against: str) -> Curve:
+        """A validation metric, or for None the training loss, against a running total."""
+        costs = self._by_seed(lambda run: run.costs(against))
+        x = np.cumsum(costs.mean(axis=0).filled(0))
+        values = self._by_seed(lambda run: run.values(metric))
+        steps = np.flatnonzero(values.count(axis=0))
+        # A long curve is drawn from the means of bins, which also smooths the training loss.
+        bins = np.array_split(steps, min(len(steps), _MOST_POINTS)) if len(steps) else []
+        points = [(x[each].mean(), values[:, each].mean(axis=1)) for each in bins]
+        table = [(at, seeds.mean(), seeds.min(), seeds.max()) for at, seeds in points]
+        return Curve(*np.array(table, float).reshape(-1, 4).T)
+
+    def staleness_counts(self) -> Counter[int]:
+        counts: Counter[int] = Counter()
+        for row in (row for run in self.runs for row in run.history):
+            counts.update([each[2] for each in row["updates"]] if "updates" in row else [0])
+        return counts
+
+    def step_seconds(self) -> tuple[float, float, float]:
+        """A mean step, as one worker sees it: computing, waiting for the slowest, and the rest."""
+        steps, elapsed, computing, waiting = 0, 0.0, 0.0, 0.0
+        for run in (run for run in self.runs if run.history):
+            # An asynchronous row has one slot's time, and a worker may take more slots or fewer.
+            slots_each = run.settings["job"]["micro_batches"] / max(run.workers, 1)
+            share = slots_each if "updates" in run.history[0] else 1
+            steps += len(run.history)
+            elapsed += run.history[-1]["seconds"]
+            computing += share * sum(row["compute_seconds"] for row in run.history)
+            waiting += sum(row["wait_seconds"] for row in run.history)
+        steps = max(steps, 1)
+        return computing / steps, waiting / steps, max(elapsed - computing - waiting, 0) / steps
+
+    def _by_seed(self, values: Callable[[RunRecord], Iterable[float]]) -> np.ma.MaskedArray:
+        """A row for each run and a column for each step, masked where there is no finite value."""
+        table = np.full((len(self.runs), max(run.steps for run in self.runs)), np.nan)
+        for row, run in zip(table, self.runs, strict=True):
+            row[run.step_indices] = list(values(run))
+        return np.ma.MaskedArray(table, ~np.isfinite(table))
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from importlib import resources
 from pathlib import Path
 
-from workers.experiments.report import series
 from workers.experiments.report.groups import Group, RunRecord, find_runs, group_seeds, read_runs
 from workers.inference.outputs import refuse_overwriting, writing_text
 
@@ -47,7 +46,8 @@ def _sections(groups: list[Group]) -> Iterator[_Markup]:
 
     colours = dict(zip(groups, figures.colours(len(groups)), strict=True))
     keys = {group: _key(group.label, colour) for group, colour in colours.items()}
-    metrics = series.metric_names(run for group in groups for run in group.runs)
+    history = (row for group in groups for run in group.runs for row in run.history)
+    metrics = list(dict.fromkeys(name for row in history for name in row.get("validation", ())))
 
     yield _tag("h1", "Tapefleet report")
     if any(group.is_simulated for group in groups):
@@ -68,26 +68,26 @@ def _sections(groups: list[Group]) -> Iterator[_Markup]:
         title = "Training loss" if metric is None else f"Validation {metric}"
         yield _figure(title, figures.curves_svg(groups, metric))
     yield _figure("Staleness", figures.staleness_svg(groups))
-    yield _section("Where a step's time went", _time_table(keys), "time")
+    yield _section("Where a step's time went", _time_table(keys), id="time")
     if any("updates" in row for group in groups for row in group.runs[0].history[:1]):
         yield _tag("p", "In an asynchronous run, a wait at the staleness bound counts as a pause.")
-    yield _section("Recoveries", _recoveries(groups), "recoveries")
+    yield _section("Recoveries", _recoveries(groups), id="recoveries")
     rows = [_run_row(run, colours[group], metrics) for group in groups for run in group.runs]
     head = ["Run", "State", "Steps", *metrics, "Time", "Bytes pushed", "Fingerprint"]
-    yield _section("Runs", _table(head, rows), "runs")
+    yield _section("Runs", _table(head, rows), id="runs")
 
 
 def _key(text: str, colour: str) -> _Markup:
     return _tag("span", _tag("i", style=f"background:{colour}"), text, class_="key")
 
 
-def _section(title: str, content: _Markup, identifier: str) -> _Markup:
-    return _tag("section", _tag("h2", title), content, id=identifier)
+def _section(title: str, content: _Markup, **attributes: str) -> _Markup:
+    return _tag("section", _tag("h2", title), content, **attributes)
 
 
 def _figure(title: str, svg: str) -> _Markup:
-    picture = _tag("div", _Markup(svg), role="img", class_="wide", **{"aria-label": title})
-    return _tag("section", _tag("h2", title), picture)
+    label = {"aria-label": title}
+    return _section(title, _tag("div", _Markup(svg), role="img", class_="wide", **label))
 
 
 def _table(head: Iterable[object], rows: Iterable[Iterable[object]]) -> _Markup:
@@ -104,7 +104,7 @@ def _duration(seconds: float | None, is_simulated: bool) -> str:
 
 
 def _time_table(keys: dict[Group, _Markup]) -> _Markup:
-    times = {group: series.step_seconds(group) for group in keys}
+    times = {group: group.step_seconds() for group in keys}
     longest = max(map(sum, times.values())) or 1
     rows = []
     for group, parts in times.items():

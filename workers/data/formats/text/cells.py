@@ -46,7 +46,7 @@ class Cells:
         self.is_value = self._other_than(MISSING_NUMBER)
         self.values = self.texts.filter(self.is_value)
 
-    def read(self, delimiter: str) -> NDArray[Any]:
+    def read(self, delimiter: str) -> np.ndarray:
         sample, parsed = self.values[:_SAMPLE_VALUES], None
         if self.kind == "text":
             return self._labels()
@@ -67,14 +67,14 @@ class Cells:
         padded[self.is_value] = parsed
         return mark_gaps(padded, ~self.is_value).take(self.codes)
 
-    def _labels(self) -> NDArray[Any]:
+    def _labels(self) -> np.ndarray:
         labels = self.texts.to_numpy(zero_copy_only=False)
         accented = ~np.asarray(pc.string_is_ascii(self.texts), dtype=bool)
         labels[accented] = [unicodedata.normalize("NFC", label) for label in labels[accented]]
         labels[~self._other_than(("",) if self.name in self.options.text else MISSING)] = None
         return np.asarray(labels.take(self.codes))
 
-    def _dates(self) -> NDArray[Any] | None:
+    def _dates(self) -> np.ndarray | None:
         moments = parse_dates(self.values)
         fits = {order: ~np.isnat(found) for order, found in moments.items()}
         if not self._mostly(is_date := fits["dmy"] | fits["mdy"], "dates"):
@@ -87,7 +87,7 @@ class Cells:
         self._refuse_misfits(fits[order], f"a date ({order})" if differs.any() else "a date")
         return moments[order]
 
-    def _numbers(self, delimiter: str) -> NDArray[Any] | None:
+    def _numbers(self, delimiter: str) -> np.ndarray | None:
         digits, unit = normalize(self.values)
         fits = {mark: matches(digits, pattern) for mark, pattern in NUMBER.items()}
         if not self.kind and self._stays_text(digits, fits, delimiter):

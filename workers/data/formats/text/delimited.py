@@ -12,14 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-from numpy.typing import NDArray
 
 from workers.data.formats.limits import MEBIBYTE, Content
 from workers.data.formats.table import FileTable, Options, find_column
 from workers.data.formats.text.cells import MISSING_NUMBER, Cells
 from workers.data.formats.text.encodings import to_utf8
 from workers.data.formats.text.layout import TextLayout, find_layout
-from workers.data.formats.text.totals import check_for_totals
 from workers.data.gaps import FLOATS_EXACT_TO, mark_gaps
 
 _GAPS = ["NaN", *(form(text) for text in MISSING_NUMBER for form in (str, str.upper, str.title))]
@@ -27,6 +25,7 @@ _EMPTY_LINE = re.compile(rb"(^[\r\n]|\n[\r\n]|\r\r)\n?[^\r\n]")
 _FRACTION = r"-?\d*[.]\d+([eE][-+]?\d+)?"
 _NOT_THOUSANDS = r"(?!-?[1-9]\d?\d?[.]\d\d\d$)"
 _PLAIN_NUMBER = re.compile(r"-?\d*\.?\d+([eE][-+]?\d+)?")
+_TOTAL = re.compile(r"\W*((grand )?totals?|sum|summe|gesamt)\W*", re.IGNORECASE)
 
 
 def read_delimited(content: Content, options: Options) -> FileTable:
@@ -48,7 +47,7 @@ def read_delimited(content: Content, options: Options) -> FileTable:
         parsed = _parse(layout, (floats & numeric) - large, mark, options, [])
     table.rows, table.locate = parsed.num_rows, layout.locate
 
-    def convert(name: str) -> Cells | NDArray[Any]:
+    def convert(name: str) -> Cells | np.ndarray:
         if pa.types.is_floating(parsed[name].type):
             table.dialect["decimal"] = mark
             return np.require(np.asarray(parsed[name]), requirements="W")
@@ -63,7 +62,7 @@ def read_delimited(content: Content, options: Options) -> FileTable:
         is_empty = column.dtype == float and np.isnan(column[0]) and np.isnan(column).all()
         if name in layout.header or kinds[name] or not is_empty:
             table.columns[name] = _without_sentinels(column, options)
-    check_for_totals(table, [str(column[-1]) for column in parsed.columns])
+    _check_for_totals(table, [str(column[-1]) for column in parsed.columns])
     return table
 
 
@@ -86,7 +85,7 @@ def _may_be_rounded(column: Any) -> bool:
     return is_float and any((np.abs(part) >= FLOATS_EXACT_TO).any() for part in column.chunks)
 
 
-def _integers(column: Any) -> NDArray[Any] | None:
+def _integers(column: Any) -> np.ndarray | None:
     """Plain whole numbers, quickly. pyarrow's own inference would also take 007 and 0x1F."""
     with suppress(pa.ArrowInvalid):
         for part in column[:100], column:  # A column of text fails early, on the sample.
@@ -171,8 +170,38 @@ def _rewrite_rows(layout: TextLayout, notes: list[str]) -> bytes:
     return output.getvalue().encode()
 
 
-def _without_sentinels(column: NDArray[Any], options: Options) -> NDArray[Any]:
+def _without_sentinels(column: np.ndarray, options: Options) -> np.ndarray:
     """A number that stands for no value, such as -999, is matched however it is written."""
     sentinels = [float(text) for text in options.missing if _PLAIN_NUMBER.fullmatch(text)]
     is_numeric = sentinels and column.dtype.kind in "iuf"
     return mark_gaps(column, np.isin(column, sentinels)) if is_numeric else column
+
+
+def _check_for_totals(table: FileTable, last_fields: list[str]) -> None:
+    """A spreadsheet's last row of totals would be trained on as one huge row.
+
+    Refuse one that is labelled so. Note one that only adds up, as that can be chance.
+    """
+    numbers = {
+        name: column
+        for name, column in table.columns.items()
+        if column.dtype.kind in "if" and abs(column[-1]) > 0
+    }
+    if table.rows < 3 or not numbers:
+        return
+    if any(map(_TOTAL.fullmatch, last_fields)):
+        if name := next((name for name in numbers if _ends_in_its_sum(numbers[name])), None):
+            raise ValueError(
+                f"{table.locate(table.rows - 1).capitalize()} holds the total of column {name!r}, "
+                "not a row of data. Delete it."
+            )
+    elif all(_ends_in_its_sum(each) and np.count_nonzero(each) > 3 for each in numbers.values()):
+        table.notes.append(
+            f"The numbers in {table.locate(table.rows - 1)} are the sums of those above. If it is "
+            "a row of totals, delete it."
+        )
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _ends_in_its_sum(column: np.ndarray) -> bool:
+    return bool(np.isclose(np.nansum(column[:-1]), column[-1], rtol=1e-3))

@@ -40,7 +40,7 @@ def normalize(values: Any) -> tuple[Any, str]:
     return values, unit
 
 
-def parse_numbers(digits: Any, mark: str) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+def parse_numbers(digits: Any, mark: str) -> tuple[np.ndarray, NDArray[np.bool_]]:
     """The numbers, and which of them are whole numbers that a float cannot hold."""
     digits = pc.replace_substring_regex(digits, r"^\+|[,' ]" if mark == "." else r"^\+|[.' ]", "")
     digits = pc.replace_substring(digits, ",", ".")
