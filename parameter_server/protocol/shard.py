@@ -26,6 +26,7 @@ from parameter_server.protocol.messages import (
 )
 from parameter_server.protocol.tree import Cover
 from parameter_server.storage.buckets import ShardWeights
+from parameter_server.storage.resharding import ShardState
 from parameter_server.storage.sharding import Piece
 from parameter_server.storage.tables import row_stores
 from tapes import ARRAYS, SPARSE_ROWS, Named, Semigroup, SparseRows
@@ -81,6 +82,7 @@ class Shard:
             table.open(index, allocate or partial(module.zeros, dtype=np.uint8))
         rows = {name: table.rows for name, table in self.tables.items()}
         self.weights = ShardWeights(self._pieces, self._memory, rows, config.optimizer)
+        self.state = ShardState(self.weights)
 
         self._version = self._executed = 0
         self._out_of_order: dict[int, Command] = {}

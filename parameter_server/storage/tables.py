@@ -1,9 +1,8 @@
 """Row stores: how a sparse table's rows are looked up, updated and exported."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -18,7 +17,7 @@ Read: TypeAlias = Callable[[int, int, int], list[np.ndarray]]
 """`(shard, start, stop)`: those flat elements of each of the shard's arrays being exported."""
 
 
-class RowStore(ABC):
+class RowStore(Protocol):
     """One sparse table. A server opens its shard's rows; the driver only exports and splits.
 
     `Layout.spread` gives the shard of an id, and its place there. Rows change only when the
@@ -26,30 +25,23 @@ class RowStore(ABC):
     or a recomputed slot would see another table. No value may depend on the number of shards.
     """
 
-    rows: Array
-    """Once open, the array that the shard's optimizer updates in place."""
+    rows: Array  # once open: what the shard's optimizer updates in place
 
-    @abstractmethod
     def open(self, shard: int, allocate: Callable[[int], Array]) -> None:
         """Make room for a shard's rows, in zeroed bytes from `allocate`."""
 
-    @abstractmethod
     def initialise(self, initial_rows: Callable[[np.ndarray], Array]) -> None:
         """Give the rows their values at step 0. `initial_rows` maps ids to those."""
 
-    @abstractmethod
     def look_up(self, places: np.ndarray) -> Array:
         """A copy of the rows at `places`."""
 
-    @abstractmethod
     def delta(self, places: np.ndarray, rows: Array) -> SparseRows:
         """A pushed delta, as the optimizer applies it to `self.rows`."""
 
-    @abstractmethod
     def export(self, keys: list[str], read: Read, read_bytes: int) -> Iterator[Chunk]:
         """The arrays `keys` (rows and optimizer state) in id order, about `read_bytes` a read."""
 
-    @abstractmethod
     def split(self, chunk: Chunk, shard: int) -> Chunk:
         """The part of an exported chunk that `shard` holds, positioned in that shard's array."""
 

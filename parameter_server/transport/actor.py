@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -18,23 +19,32 @@ from parameter_server.protocol.config import ServerConfig, Start
 from parameter_server.protocol.messages import LEADER
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.server import Server
-from parameter_server.storage.resharding import ShardState
 from parameter_server.transport import segments
 from parameter_server.transport.channel import Endpoint, PeerAddress
 from parameter_server.transport.ray_calls import RayChannel
 from parameter_server.transport.shared_memory import SharedMemoryChannel
 
-CHANNELS = SharedMemoryChannel, RayChannel  # between actors, in order of preference
 HEARTBEAT_SECONDS = 1.5
 _COMPILERS = "numba.", "llvmlite.", "cupy.cuda.compiler", "importlib."
 
 T = TypeVar("T")
 
 
-def open_endpoint(address: str, node: str, *, ray_only: bool, has_room: bool = True) -> Endpoint:
-    """`has_room` is whether this node has enough shared memory."""
-    kinds = [kind for kind in CHANNELS if has_room or not kind.shares_memory]
-    return Endpoint(address, node, [RayChannel] if ray_only else kinds)
+def open_endpoint(address: str, node: str, *, shares_memory: bool) -> Endpoint:
+    channels = [SharedMemoryChannel, RayChannel] if shares_memory else [RayChannel]
+    return Endpoint(address, node, *channels)
+
+
+def between_steps(method: Callable[..., T]) -> Callable[..., T]:
+    """Make a method of an `EventLoop` run on the loop's thread, while its caller waits."""
+
+    def call(loop: "EventLoop", *arguments: Any) -> T:
+        future: Future[T] = Future()
+        loop._callbacks.append((partial(method, loop, *arguments), future))
+        loop.endpoint.wake()
+        return future.result()
+
+    return call
 
 
 class StateMachine(Protocol):
@@ -51,16 +61,15 @@ class EventLoop:
     deliveries that arrived during its last step, and the error that ended the thread, if any.
     """
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
+    def __init__(self, address: str, node: str, shares_memory: bool) -> None:
+        self.endpoint = open_endpoint(address, node, shares_memory=shares_memory)
+        self._shares_memory = shares_memory
+        self._allocate = segments.allocate if shares_memory else partial(np.zeros, dtype=np.uint8)
         self._machine: StateMachine | None = None
         self._callbacks: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._deferred: list[Delivery] = []
         self._crash: Future[bytes] = Future()
-        self._thread = threading.Thread(target=self._serve, name=endpoint.address, daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
+        self.thread = threading.Thread(target=self._serve, name=address, daemon=True)
 
     def heartbeat(self) -> bytes | None:
         """The driver keeps one such call open, so it learns of a crash or a death at once."""
@@ -70,21 +79,14 @@ class EventLoop:
             return None
 
     def stack(self) -> str:
-        frame = sys._current_frames().get(self._thread.ident or 0)
+        frame = sys._current_frames().get(self.thread.ident or 0)
         return "".join(traceback.format_stack(frame)[-12:]) if frame else ""
 
     def is_compiling(self) -> bool:
         """Whether the computation is waiting for a compiler, or for an import."""
-        frame = sys._current_frames().get(self._thread.ident or 0)
+        frame = sys._current_frames().get(self.thread.ident or 0)
         frames = traceback.walk_stack(frame) if frame else ()
         return any(str(f.f_globals.get("__name__")).startswith(_COMPILERS) for f, _ in frames)
-
-    def _between_steps(self, callback: Callable[[], T]) -> T:
-        """Run `callback` on the loop's thread, and wait for its result."""
-        future: Future[T] = Future()
-        self._callbacks.append((callback, future))
-        self.endpoint.wake()
-        return future.result()
 
     def _leave(self) -> None:
         """Free the last generation's memory, before the next one's is needed."""
@@ -113,54 +115,43 @@ class EventLoop:
 
 
 class ServerLoop(EventLoop):
-    """A server's loop. Further state: its shard's arrays by key, and the node's weight memory."""
+    """A server's loop. Further state: the memory that it has allocated for the node's weights."""
 
-    def __init__(self, endpoint: Endpoint, config: ServerConfig, index: int) -> None:
-        super().__init__(endpoint)
-        self._config, self._index = config, index
-        self._shard_state: ShardState | None = None
-        self._memory = np.empty(0, np.uint8)
+    def __init__(self, address: str, node: str, shares_memory: bool, config: ServerConfig) -> None:
+        super().__init__(address, node, shares_memory)
+        self._config, self._index = config, int(address.rpartition("-")[2])
 
+    @between_steps
     def allocate(self) -> segments.Name | None:
         """Drop the last generation, and allocate the next one's weights for this node's shards.
 
         Shards that write to one segment spare the workers from joining their slices.
         """
+        self._leave()
+        self._memory = self._allocate(self._config.layout.nbytes)
+        place = segments.locate(self._memory)
+        return place[0] if place else None
 
-        def callback() -> segments.Name | None:
-            self._leave()
-            self._memory = self.endpoint.allocate(self._config.layout.nbytes)
-            place = segments.locate(self._memory)
-            return place[0] if place else None
-
-        return self._between_steps(callback)
-
+    @between_steps
     def begin(
         self, start: Start, leader: PeerAddress, memory: segments.Name | None
     ) -> dict[str, segments.Name]:
         """Returns where workers on this node can read the shard's rows of each table."""
-
-        def callback() -> dict[str, segments.Name]:
-            self._leave()
-            weights, allocate, send = self._join(memory), self.endpoint.allocate, self.endpoint.send
-            server = Server(self._config, self._index, start, weights, allocate, send)
-            self.endpoint.begin(start.generation, {LEADER: leader} if self._index else {})
-            self._machine, self._shard_state = server, ShardState(server.shard.weights)
-            places = {name: segments.locate(t.rows) for name, t in server.shard.tables.items()}
-            return {name: place[0] for name, place in places.items() if place}
-
-        return self._between_steps(callback)
+        self._leave()
+        weights, send = self._join(memory), self.endpoint.send
+        server = Server(self._config, self._index, start, weights, self._allocate, send)
+        self.endpoint.begin(start.generation, {LEADER: leader} if self._index else {})
+        self._machine = server
+        places = {name: segments.locate(table.rows) for name, table in server.shard.tables.items()}
+        return {name: place[0] for name, place in places.items() if place}
 
     def call_shard(self, method: str, *arguments: Any) -> Any:
         """Runs on Ray's thread: either the shard is paused, or the method reads a snapshot."""
-        return getattr(self._shard_state, method)(*arguments)
-
-    def _leave(self) -> None:
-        self._shard_state = None
-        super()._leave()
+        assert isinstance(self._machine, Server)
+        return getattr(self._machine.shard.state, method)(*arguments)
 
     def _join(self, memory: segments.Name | None) -> np.ndarray:
-        if memory and self.endpoint.shares_memory:
+        if memory and self._shares_memory:
             with suppress(OSError):  # its creator has just died
                 return segments.attach(memory, writable=True)
-        return self.endpoint.allocate(self._config.layout.nbytes)
+        return self._allocate(self._config.layout.nbytes)

@@ -15,7 +15,7 @@ import ray
 
 from parameter_server.protocol.messages import Frame
 from parameter_server.protocol.serialization import Delivery, decode, encode
-from parameter_server.transport.channel import Channel, Endpoint, PeerAddress
+from parameter_server.transport.channel import Endpoint, Fallback, PeerAddress
 
 _INLINE_BYTES = 2 << 20  # Ray is quicker with bytes than with arrays, up to about this size
 _SHARED_BYTES = 100 << 10
@@ -28,64 +28,63 @@ EncodedFrame: TypeAlias = tuple[bytes, list[Any]]  # a packet, and its arrays or
 _Shared: TypeAlias = dict[int, Any] | None  # the references of arrays in the object store, by id
 
 
-class RayChannel(Channel):
+class RayChannel(Fallback):
     """State: an RPC client for each server; each client's mailbox and node; received frames."""
 
     name = "ray"
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._clients: dict[str, _RpcClient] = {}
-        self._mailboxes: dict[str, _Mailbox] = {}
+        self._clients: list[_RpcClient] = []
+        self._mailboxes: dict[tuple[str, int], _Mailbox] = {}  # by client and generation
         self._nodes: dict[str, str] = {}
         self._received: deque[Delivery] = deque()
 
-    def connect(self, address: str, server: PeerAddress) -> bool:
-        self._clients[address] = _RpcClient(server.actor, self._endpoint)
-        return True
+    def listen(self) -> None:
+        """Ray does so for every actor."""
 
-    def send(self, frames: Mapping[str, Frame]) -> None:
+    def connect(self, server: PeerAddress) -> "_RpcClient":
+        self._clients.append(_RpcClient(server.actor, self._endpoint))
+        return self._clients[-1]
+
+    def hold(self, frames: Mapping[str, Frame]) -> None:
         shared: dict[int, Any] = {}
-        for address, frame in frames.items():
-            if client := self._clients.get(address):
-                client.send(frame)
-            else:
-                is_shared = self._has_neighbour(address, frames)
-                self._mailbox(address).put(frame, shared if is_shared else None)
+        for client, frame in frames.items():
+            is_shared = self._has_neighbour(client, frames)
+            self._mailbox(client, frame.generation).put(frame, shared if is_shared else None)
 
     def poll(self, now: float) -> float:
         until = float("inf")
-        for client in self._clients.values():
+        for client in self._clients:
             if client.poll_at <= now:
                 client.send(None)
             until = min(until, client.poll_at)
         return until
 
-    def receive(self) -> list[Delivery]:
-        deliveries: list[Delivery] = []
-        for client in self._clients.values():
-            deliveries += client.receive()
+    def receive(self) -> Iterator[Delivery]:
+        for client in self._clients:
+            yield from client.receive()
         while self._received:
-            deliveries.append(self._received.popleft())
-        return deliveries
+            yield self._received.popleft()
 
-    def withdraw(self, address: str) -> list[Frame]:
-        return [frame for frame, _ in self._mailbox(address).take(hold=False)]
+    def withdraw(self, client: str) -> list[Frame]:
+        mailbox = self._mailbox(client, self._endpoint.generation)
+        return [frame for frame, _ in mailbox.take(hold=False)]
 
     def reset(self) -> None:
-        self._clients, self._mailboxes = {}, {}
+        self._clients, self._mailboxes = [], {}
 
     def exchange(
         self, caller: tuple[str, int, str], packet: bytes, *attached: Any
     ) -> list[EncodedFrame]:
         """The server's side of a client's call. It runs on one of Ray's threads."""
-        (address, generation, node), endpoint = caller, self._endpoint
-        mailbox = self._mailbox(address) if generation == endpoint.generation else _Mailbox()
+        address, generation, node = caller
+        mailbox = self._mailbox(address, generation)
         self._nodes[address] = node
         if packet:
             self._received.append(_unpack(packet, list(attached)))
-            endpoint.wake()
-        is_local, replies = node == endpoint.node, mailbox.take(hold=True)
+            self._endpoint.wake()
+        is_local, replies = node == self._endpoint.node, mailbox.take(hold=True)
         return [_pack(frame, None if is_local else shared) for frame, shared in replies]
 
     def _has_neighbour(self, address: str, frames: Mapping[str, Frame]) -> bool:
@@ -97,8 +96,10 @@ class RayChannel(Channel):
             if not own.isdisjoint(map(id, frame.messages))
         )
 
-    def _mailbox(self, address: str) -> "_Mailbox":
-        return self._mailboxes.get(address) or self._mailboxes.setdefault(address, _Mailbox())
+    def _mailbox(self, client: str, generation: int) -> "_Mailbox":
+        """A call from another generation waits in one that gets no frames."""
+        key = client, generation
+        return self._mailboxes.get(key) or self._mailboxes.setdefault(key, _Mailbox())
 
 
 def _pack(frame: Frame, shared: _Shared = None) -> EncodedFrame:
@@ -142,6 +143,9 @@ class _RpcClient:
         call = self._server.exchange.remote(self._caller, packet, *attached)
         self._calls.append(self._watch(call))
         self.poll_at = float("inf")
+
+    def close(self) -> None:
+        """Its open calls end by themselves."""
 
     def receive(self) -> Iterator[Delivery]:
         for call in [call for call in self._calls if call.done()]:

@@ -9,7 +9,7 @@ import secrets
 import socket
 import struct
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
 from selectors import EVENT_READ, EVENT_WRITE
 from typing import Any
@@ -27,117 +27,94 @@ _SOCKET_BUFFER = 4 << 20
 
 
 class SharedMemoryChannel(Channel):
-    """State: the connection to each peer that has named itself in this generation."""
-
     name = "shared memory"
-    shares_memory = True
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint, self._selector = endpoint, endpoint.selector
-        self._connections: dict[str, _Connection] = {}
-
-    def allocate(self, nbytes: int) -> np.ndarray:
-        return segments.allocate(nbytes)
+        self._endpoint = endpoint
 
     def listen(self) -> str:
         name = f"\0tapefleet-{secrets.token_hex(8)}"  # in Linux's abstract namespace: no file
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(name)
         listener.listen(socket.SOMAXCONN)
-        self._selector.register(listener, EVENT_READ, partial(self._accept, listener))
+        self._endpoint.selector.register(listener, EVENT_READ, partial(self._accept, listener))
         return name
 
-    def connect(self, address: str, server: PeerAddress) -> bool:
+    def connect(self, server: PeerAddress) -> "_Connection | None":
         endpoint, name = self._endpoint, server.listeners.get(self.name)
         if not name or server.node != endpoint.node:
-            return False
+            return None
         peer = socket.socket(socket.AF_UNIX)
         try:
             peer.connect(name)
         except OSError:
             peer.close()
-            return False
-        self._connections[address] = self._register(peer)
-        self.send({address: Frame(endpoint.address, endpoint.generation, [])})  # names the client
-        return True
-
-    def send(self, frames: Mapping[str, Frame]) -> None:
-        for address, frame in frames.items():
-            connection = self._connections[address]
-            connection.send(frame)
-            if connection.unsent:
-                self._watch(connection, EVENT_READ | EVENT_WRITE)
-
-    def reset(self) -> None:
-        for connection in list(self._connections.values()):
-            self._drop(connection)
+            return None
+        connection = _Connection(peer, endpoint)
+        connection.send(Frame(endpoint.address, endpoint.generation, []))  # names the client
+        return connection
 
     def _accept(self, listener: socket.socket, events: int) -> Iterable[Delivery]:
         peer, _ = listener.accept()
         credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         if _CREDENTIALS.unpack(credentials)[1] == os.geteuid():
-            self._register(peer)
+            _Connection(peer, self._endpoint)
         else:  # another user's process, which falls back to the next channel
             peer.close()
         return ()
 
-    def _register(self, peer: socket.socket) -> "_Connection":
-        connection = _Connection(peer)
-        self._selector.register(peer, EVENT_READ, partial(self._serve, connection))
-        return connection
-
-    def _watch(self, connection: "_Connection", events: int) -> None:
-        self._selector.modify(connection.socket, events, partial(self._serve, connection))
-
-    def _serve(self, connection: "_Connection", events: int) -> Iterable[Delivery]:
-        if events & EVENT_WRITE:
-            connection.flush()
-            if not connection.unsent:
-                self._watch(connection, EVENT_READ)
-        if delivery := connection.receive():
-            sender, generation, messages = delivery.frame
-            if messages:
-                return (delivery,)
-            if generation == self._endpoint.generation:
-                self._connections[sender] = connection
-                self._endpoint.route(sender, self)
-        elif connection.is_closed:
-            self._drop(connection)
-        return ()
-
-    def _drop(self, connection: "_Connection") -> None:
-        self._selector.unregister(connection.socket)
-        connection.socket.close()
-        for address in [to for to, each in self._connections.items() if each is connection]:
-            del self._connections[address]
-            self._endpoint.unroute(address, self)
-
 
 class _Connection:
-    """Length-prefixed packets on a non-blocking socket.
+    """Length-prefixed packets on a non-blocking socket, which the endpoint's selector serves.
 
     State: the bytes not yet sent, the packet being received, and the peer's mapped segments.
     """
 
-    def __init__(self, peer: socket.socket) -> None:
-        self.socket = peer
-        self.is_closed = False
-        self.unsent: deque[memoryview] = deque()
+    def __init__(self, peer: socket.socket, endpoint: Endpoint) -> None:
+        self._socket, self._endpoint = peer, endpoint
+        self._unsent: deque[memoryview] = deque()
         self._packet, self._filled, self._is_length = bytearray(_LENGTH.size), 0, True
         self._segments: dict[int, np.ndarray] = {}  # the peer's stay mapped while it lasts
         peer.setblocking(False)
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+        endpoint.selector.register(peer, EVENT_READ, self._serve)
 
     def send(self, frame: Frame) -> None:
         packet = encode(frame, self._refer)
-        self.unsent += memoryview(_LENGTH.pack(len(packet))), memoryview(packet)
-        self.flush()
+        self._unsent += memoryview(_LENGTH.pack(len(packet))), memoryview(packet)
+        self._flush()
+        if self._unsent:
+            self._endpoint.selector.modify(self._socket, EVENT_READ | EVENT_WRITE, self._serve)
 
-    def flush(self) -> None:
-        unsent = self.unsent
+    def close(self) -> None:
+        self._endpoint.selector.unregister(self._socket)
+        self._socket.close()
+
+    def _serve(self, events: int) -> Iterable[Delivery]:
+        if events & EVENT_WRITE:
+            self._flush()
+            if not self._unsent:
+                self._endpoint.selector.modify(self._socket, EVENT_READ, self._serve)
+        try:
+            delivery = self._receive()
+        except BlockingIOError:  # the rest of the frame is yet to come
+            return ()
+        except OSError:  # the peer is gone, or its memory out of reach: the next channel takes over
+            self.close()
+            self._endpoint.unroute(self)
+            return ()
+        sender, generation, messages = delivery.frame
+        if messages:
+            return (delivery,)
+        if generation == self._endpoint.generation:
+            self._endpoint.route(sender, self)
+        return ()
+
+    def _flush(self) -> None:
+        unsent = self._unsent
         try:
             while unsent:
-                sent = self.socket.sendmsg([unsent[0], unsent[1]] if len(unsent) > 1 else unsent)
+                sent = self._socket.sendmsg([unsent[0], unsent[1]] if len(unsent) > 1 else unsent)
                 while unsent and sent >= len(unsent[0]):
                     sent -= len(unsent.popleft())
                 if sent:
@@ -147,27 +124,16 @@ class _Connection:
         except OSError:  # the peer is dead, which the driver detects
             unsent.clear()
 
-    def receive(self) -> Delivery | None:
-        """The next frame, if the whole of it has arrived."""
-        while not self.is_closed:
-            try:
-                count = self.socket.recv_into(memoryview(self._packet)[self._filled :])
-            except BlockingIOError:
-                break
-            except OSError:
-                count = 0
-            self.is_closed = not count
+    def _receive(self) -> Delivery:
+        while count := self._socket.recv_into(memoryview(self._packet)[self._filled :]):
             self._filled += count
             if self._filled == len(self._packet):
                 packet, self._is_length = self._packet, not self._is_length
                 size = _LENGTH.size if self._is_length else _LENGTH.unpack(packet)[0]
                 self._packet, self._filled = bytearray(size), 0
                 if self._is_length:
-                    try:
-                        return decode(packet, self._resolve)
-                    except OSError:  # its memory is out of reach: the next channel takes over
-                        self.is_closed = True
-        return None
+                    return decode(packet, self._resolve)
+        raise ConnectionResetError
 
     @staticmethod
     def _refer(array: np.ndarray) -> list[Any] | None:

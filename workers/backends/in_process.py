@@ -2,7 +2,9 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,11 @@ from parameter_server.protocol.config import Start
 from parameter_server.protocol.messages import DRIVER, LEADER, Control, Frame, PullRows, Report
 from parameter_server.protocol.serialization import Delivery, by_reference
 from parameter_server.protocol.server import Server
-from parameter_server.storage.resharding import ShardState
-from parameter_server.transport.in_process import InProcessChannel
 from tapes.devices import Array, ArrayModule, explaining_errors
 from workers.driver.backend import Backend, Joined, Lost
 from workers.plan import Plan
 from workers.worker.slot_state import State
-from workers.worker.worker import Worker
+from workers.worker.worker import Superseded, Worker, WorkerIO
 
 
 class InProcessBackend(Backend):
@@ -27,9 +27,9 @@ class InProcessBackend(Backend):
         self._plan, self._device = plan, device
         self._workers = [f"worker-{number}" for number in range(workers)]
         self._machines: dict[str, Server | Worker] = {}
-        self._shard_states: list[ShardState] = []
+        self._servers: list[Server] = []
         self._generation = 0
-        self._channel = InProcessChannel()
+        self._queue: deque[tuple[str, Delivery]] = deque()
         self._events: list[Report | Joined | Lost] = []
 
     @property
@@ -44,20 +44,19 @@ class InProcessBackend(Backend):
 
     @explaining_errors()
     def begin(self, start: Start) -> None:
-        self._generation, self._machines, self._shard_states = start.generation, {}, []
-        memory = self._allocate(self._plan.layout.nbytes)
-        for shard in range(self._plan.layout.shards):
-            server = Server(self._plan.server_config, shard, start, memory)
-            self._machines[server.address] = server
-            self._shard_states.append(ShardState(server.shard.weights))
+        self._generation, self._machines, self._servers = start.generation, {}, []
+        config, layout = self._plan.server_config, self._plan.layout
+        memory = self._allocate(layout.nbytes)
+        self._servers = [Server(config, shard, start, memory) for shard in range(layout.shards)]
+        self._machines = {server.address: server for server in self._servers}
 
     @explaining_errors()
     def add_worker(self, worker: str, slot_states: dict[int, State]) -> None:
-        io = _LocalIO(self, worker)
+        io = WorkerIO(self._allocate, partial(self._pull, worker), is_remote=False)
         self._machines[worker] = Worker(self._plan, self._generation, self._device, io, slot_states)
 
     def call(self, shard: int, method: str, *arguments: Any) -> Any:
-        return getattr(self._shard_states[shard], method)(*arguments)
+        return getattr(self._servers[shard].shard.state, method)(*arguments)
 
     def slot_states(self, worker: str, applied: int) -> dict[int, State]:
         machine = self._machines[worker]
@@ -65,12 +64,12 @@ class InProcessBackend(Backend):
         return machine.slot_states(applied)
 
     def send(self, control: Control) -> None:
-        self._post({LEADER: Frame(DRIVER, self._generation, [control])})
+        self._transmit(LEADER, Frame(DRIVER, self._generation, [control]))
 
     def wait(self, seconds: float) -> list[Report | Joined | Lost]:
         deadline = self.now() + seconds
-        while self._channel.queue and not self._events and self.now() < deadline:
-            self._deliver(*self._channel.queue.popleft())
+        while self._queue and not self._events and self.now() < deadline:
+            self._deliver(*self._queue.popleft())
         events, self._events = self._events, []
         return events
 
@@ -79,40 +78,31 @@ class InProcessBackend(Backend):
 
     def processes(self) -> dict[str, list[dict[str, Any]]]:
         here = {"pid": os.getpid(), "node": "driver"}
-        return {"workers": [here], "servers": [here] * len(self._shard_states)}
+        return {"workers": [here], "servers": [here] * len(self._servers)}
 
     def _allocate(self, nbytes: int) -> Array:
         return self._device.zeros(nbytes, np.uint8)
 
-    def _post(self, frames: Mapping[str, Frame]) -> None:
-        self._channel.send(frames)
+    def _transmit(self, address: str, frame: Frame) -> None:
+        self._queue.append((address, by_reference(frame)))
 
     def _deliver(self, address: str, delivery: Delivery) -> None:
         if address != DRIVER:
-            self._post_all(address, self._machines[address].step([delivery], self.now()))
+            self._post(address, self._machines[address].step([delivery], self.now()))
         elif delivery.frame.generation == self._generation:
             self._events += delivery.frame.messages
 
-    def _post_all(self, sender: str, outbox: Mapping[str, list[Any]]) -> None:
-        generation = self._machines[sender].generation
-        self._post({to: Frame(sender, generation, messages) for to, messages in outbox.items()})
+    def _post(self, sender: str, outbox: Mapping[str, list[Any]]) -> None:
+        for address, messages in outbox.items():
+            self._transmit(address, Frame(sender, self._generation, messages))
 
-    def _pull(self, worker: str, server: str, request: PullRows) -> Delivery:
-        delivery = by_reference(Frame(worker, self._generation, [request]))
-        outbox = self._machines[server].step([delivery], self.now())
-        answer = outbox[worker].pop(0)
-        self._post_all(server, {to: messages for to, messages in outbox.items() if messages})
-        return by_reference(Frame(server, self._generation, [answer]))
-
-
-class _LocalIO:
-    is_remote = False
-
-    def __init__(self, backend: InProcessBackend, worker: str) -> None:
-        self._backend, self._worker = backend, worker
-
-    def allocate(self, nbytes: int) -> Array:
-        return self._backend._allocate(nbytes)
-
-    def pull(self, requests: dict[str, PullRows]) -> dict[str, Delivery]:
-        return {to: self._backend._pull(self._worker, to, pull) for to, pull in requests.items()}
+    def _pull(self, worker: str, requests: dict[str, PullRows]) -> dict[str, Delivery]:
+        answers = {}
+        for server, request in requests.items():
+            if server not in self._machines:  # it has died, in a simulation
+                raise Superseded
+            delivery = by_reference(Frame(worker, self._generation, [request]))
+            outbox = self._machines[server].step([delivery], self.now())
+            answers[server] = by_reference(Frame(server, self._generation, [outbox[worker].pop(0)]))
+            self._post(server, {to: messages for to, messages in outbox.items() if messages})
+        return answers

@@ -14,24 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from parameter_server.protocol import serialization
 from parameter_server.protocol.config import Start
-from parameter_server.protocol.messages import (
-    DRIVER,
-    LEADER,
-    Done,
-    Frame,
-    Lease,
-    PullRows,
-    Report,
-    server_address,
-)
-from parameter_server.protocol.serialization import Delivery
+from parameter_server.protocol.messages import DRIVER, LEADER, Done, Frame, Lease, Report
+from parameter_server.protocol.serialization import Delivery, by_reference
 from workers.backends.in_process import InProcessBackend
 from workers.driver.backend import Joined, Lost
 from workers.plan import Plan
 from workers.worker.slot_state import State
-from workers.worker.worker import Superseded
 
 _CHANCES = "worker_failures", "server_failures", "freezes", "drops", "repeats", "delays"
 _VALIDATION_SHARE = 1 / 3  # forward alone, of forward and backward
@@ -116,7 +105,7 @@ class SimulatedBackend(InProcessBackend):
 
     def call(self, shard: int, method: str, *arguments: Any) -> Any:
         if self._crashes(self._conditions.server_failures / 10):  # a checkpoint makes many calls
-            self._kill(server_address(shard), "died")
+            self._kill(self._servers[shard].address, "died")
         if self._dead_server:
             raise Lost(self._dead_server, "died")
         return super().call(shard, method, *arguments)
@@ -158,12 +147,8 @@ class SimulatedBackend(InProcessBackend):
 
     # The network
 
-    def _post(self, frames: Mapping[str, Frame]) -> None:
-        for address, frame in frames.items():
-            self._transmit(address, frame)
-
     def _transmit(self, address: str, frame: Frame) -> None:
-        conditions, delivery = self._conditions, serialization.by_reference(frame)
+        conditions, delivery = self._conditions, by_reference(frame)
         for message in frame.messages:
             if isinstance(message, Lease):
                 steps = (message.work.steps or _VALIDATION_SHARE) * len(message.slots)
@@ -188,11 +173,6 @@ class SimulatedBackend(InProcessBackend):
         elif address in self._machines:
             self._inboxes[address].append(delivery)
             self._run(address)
-
-    def _pull(self, worker: str, server: str, request: PullRows) -> Delivery:
-        if server not in self._machines:
-            raise Superseded
-        return super()._pull(worker, server, request)
 
     # The servers and workers
 
@@ -234,7 +214,7 @@ class SimulatedBackend(InProcessBackend):
         """A process that dies may have sent any subset of its frames."""
         is_dying = bool(outbox) and self._crashes(failures)
         sent = {to: each for to, each in outbox.items() if not is_dying or self._happens(0.5)}
-        self._post_all(sender, sent)
+        self._post(sender, sent)
         if is_dying:
             self._kill(sender, "died")
 

@@ -13,17 +13,16 @@ from tapes.core.tables import Table
 from tapes.devices import Array, ArrayModule, fetch, on_host, start_fetch, to_device, to_host
 from tapes.nn.buffers import fold_statistics, name_statistics
 from workers.job import Job
-from workers.models.base import Arrays, Batch, Gradients, Model, SlotMetrics
+from workers.models.base import Arrays, Batch, Gradients, Model, OnMissing, ReadRows, SlotMetrics
 
 
 class EagerModel(Model):
-    """State: the module, which holds the bound arrays, and each `into` seen, keyed by weight."""
+    """State: the module, which holds the bound arrays."""
 
     def __init__(self, job: Job, module: nn.Module) -> None:
         self._loss, self._metrics, self._module = job.loss, job.metrics, module
         self._weights = module.named_weights()
         self._names = {weight: name for name, weight in self._weights.items()}
-        self._targets: dict[int, tuple[object, dict[Weight, Array]]] = {}
         self._device: ArrayModule | None = None  # set once it is prepared for training
 
     def trainable_weights(self) -> dict[str, Weight]:
@@ -32,14 +31,14 @@ class EagerModel(Model):
     def statistics_folder(self) -> Callable[[Arrays, Arrays], Arrays]:
         return partial(fold_statistics, self._module)  # it is pickled, so it leaves the loss out
 
-    def prepare(self, device: ArrayModule, pull_rows: Callable[[str, np.ndarray], Array]) -> None:
-        self._device = device
+    def prepare(self, device: ArrayModule, read_rows: ReadRows, idle: Callable[[], None]) -> None:
+        self._device, self._idle = device, idle
         self._module.train()
         for name, weight in self._weights.items():
             if not weight.is_trainable:
                 weight.data = to_device(weight.data, device)
             elif isinstance(weight, Table):
-                weight.source = partial(pull_rows, name)
+                weight.source = partial(read_rows, name)
 
     def bind_weights(self, weights: Mapping[str, Array]) -> None:
         for name, array in weights.items():
@@ -48,15 +47,7 @@ class EagerModel(Model):
     def bind_buffers(self, buffers: Mapping[str, Array]) -> None:
         self._module.bind_buffers(buffers)
 
-    def gradients(
-        self,
-        batch: Batch,
-        rows: int,
-        rng: MakeRng,
-        while_waiting: Callable[[], None],
-        into: Mapping[str, Array] | None = None,
-        backward: bool = True,
-    ) -> Gradients:
+    def gradients(self, batch: Batch, rows: int, rng: MakeRng, into: Arrays | None) -> Gradients:
         downloads = []
 
         def download(loss: Mean, statistics: Mapping[Any, Array]) -> None:
@@ -67,16 +58,16 @@ class EagerModel(Model):
             partial(self._loss, self._module, batch),
             rng=rng,
             rows=rows,
-            into=self._by_weight(into) if into else None,
-            backward=backward,
+            into={self._weights[name]: array for name, array in (into or {}).items()},
+            backward=into is not None,
             after_forward=None if self._device is np else download,
         )
         loss, sums = found.value, found.statistics
         if downloads:
-            while_waiting()
+            self._idle()
             count, total, *values = downloads[0]()
             loss, sums = Mean(total, count), dict(zip(sums, values, strict=True))
-        if not backward:
+        if into is None:
             return Gradients(loss, found.is_trainable, {}, {})
         statistics = name_statistics(self._module, sums)
         if foreign := found.deltas.keys() - self._names.keys():
@@ -88,13 +79,7 @@ class EagerModel(Model):
         deltas = {self._names[weight]: delta for weight, delta in found.deltas.items()}
         return Gradients(loss, found.is_trainable, deltas, statistics)
 
-    def evaluate(
-        self,
-        batch: Batch,
-        rows: int,
-        rng: MakeRng,
-        on_missing: Callable[[str], None] = lambda _: None,
-    ) -> SlotMetrics:
+    def evaluate(self, batch: Batch, rows: int, rng: MakeRng, on_missing: OnMissing) -> SlotMetrics:
         module, batch = self._module, _Batch(batch)
 
         def run() -> SlotMetrics:
@@ -119,12 +104,6 @@ class EagerModel(Model):
         finally:
             if self._device is not None:
                 module.train()
-
-    def _by_weight(self, into: Mapping[str, Array]) -> dict[Weight, Array]:
-        """A worker reuses a few buffers. The entry holds `into`, so its id stays unique."""
-        if id(into) not in self._targets:
-            self._targets[id(into)] = into, {self._weights[name]: x for name, x in into.items()}
-        return self._targets[id(into)][1]
 
 
 class _MissingColumnError(KeyError):

@@ -1,6 +1,6 @@
 """A worker's copy of the model, with the rows, batch and seeds of each slot."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from parameter_server.protocol.messages import SlotResult
 from tapes.devices import Array, ArrayModule
 from workers.models import model_for
-from workers.models.base import Batch, Gradients, SlotMetrics
+from workers.models.base import Arrays, Batch, Gradients, OnMissing, ReadRows, SlotMetrics
 from workers.plan import Plan
 from workers.worker.buffers import upload_together
 from workers.worker.prefetch import BatchLoader, DeviceLoader
@@ -20,14 +20,12 @@ _EMPTY = SlotResult(0, 0.0, 0.0, {})
 class Replica:
     """State: the model, the weights last bound to it, and the batch loader."""
 
-    def __init__(
-        self, plan: Plan, device: ArrayModule, pull_rows: Callable[[str, np.ndarray], Array]
-    ) -> None:
+    def __init__(self, plan: Plan, device: ArrayModule, read_rows: ReadRows) -> None:
         self._seed, self._batches, self._device = plan.job.seed, plan.batches, device
         self._loader = BatchLoader(plan) if device is np else DeviceLoader(plan, device)
         self.load = self._loader.training
         self._model = model_for(plan.job, plan.working_model())
-        self._model.prepare(device, pull_rows)
+        self._model.prepare(device, read_rows, self._loader.prefetch)
         self._bound: Mapping[str, Array] = {}
 
     def bind_weights(self, weights: Mapping[str, Array]) -> None:
@@ -40,30 +38,31 @@ class Replica:
             device = self._device
             self._model.bind_buffers(buffers if device is np else upload_together(buffers, device))
 
-    def train(
-        self, step: int, slot: int, into: Mapping[str, Array]
-    ) -> tuple[dict[str, Any], SlotResult]:
+    def train(self, step: int, slot: int, into: Arrays) -> tuple[dict[str, Any], SlotResult]:
         """The deltas of the slot's total loss, written to `into` where they can be."""
         rows = self._batches.rows(step, slot)
         if not len(rows):
             return {}, _EMPTY
-        loss, _, deltas, statistics = self.run(rows, step, slot, into=into)
+        batch, rng = self.load(rows, step, slot), self._batches.rng(step, slot)
+        with seeded_globals(self._seed, "loss", step, slot):
+            loss, _, deltas, statistics = self._model.gradients(batch, len(rows), rng, into)
         count = float(loss.count)
         result = SlotResult(len(rows), count, float(loss.total) if count else 0.0, statistics)
         return deltas if count else {}, result
 
-    def run(self, rows: np.ndarray, step: int, slot: int, **options: Any) -> Gradients:
-        return self.run_on(self.load(rows, step, slot), len(rows), step, slot, **options)
+    def run(self, rows: np.ndarray, step: int, slot: int, *, backward: bool) -> Gradients:
+        return self.run_on(self.load(rows, step, slot), len(rows), step, slot, backward=backward)
 
-    def run_on(self, batch: Batch, rows: int, step: int, slot: int, **options: Any) -> Gradients:
-        """`options` are those of `Model.gradients`."""
+    def run_on(self, batch: Batch, rows: int, step: int, slot: int, *, backward: bool) -> Gradients:
         rng = self._batches.rng(step, slot)
         with seeded_globals(self._seed, "loss", step, slot):
-            return self._model.gradients(batch, rows, rng, self._loader.prefetch, **options)
+            return self._model.gradients(batch, rows, rng, {} if backward else None)
 
-    def validate(self, slot: int, rows: np.ndarray | None = None, **options: Any) -> SlotMetrics:
+    def validate(
+        self, slot: int, rows: np.ndarray | None = None, on_missing: OnMissing = lambda _: None
+    ) -> SlotMetrics:
         slots = self._batches.validation
         rows = slots.rows(slot) if rows is None else rows
         with seeded_globals(self._seed, "validation", slot):
             batch = self._loader.validation(rows)
-            return self._model.evaluate(batch, len(rows), slots.rng(slot), **options)
+            return self._model.evaluate(batch, len(rows), slots.rng(slot), on_missing)

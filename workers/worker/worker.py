@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -41,16 +41,12 @@ class Superseded(BaseException):
     """The current lease no longer matters. Not an Exception: it must get through a user's loss."""
 
 
-class WorkerIO(Protocol):
+class WorkerIO(NamedTuple):
     """What a worker needs from the process that it lives in."""
 
+    allocate: Callable[[int], Array]  # zeroed bytes that the servers can read cheaply
+    pull: Callable[[dict[str, PullRows]], dict[str, Delivery]]  # by server; may raise `Superseded`
     is_remote: bool  # whether the user's exceptions are sent to the driver rather than raised
-
-    def allocate(self, nbytes: int) -> Array:
-        """Zeroed bytes that the servers can read as cheaply as possible."""
-
-    def pull(self, requests: dict[str, PullRows]) -> dict[str, Delivery]:
-        """Each server's answer. May raise `Superseded`."""
 
 
 class _Sum(NamedTuple):

@@ -7,23 +7,30 @@ import pytest
 
 from parameter_server.protocol.messages import Idle, Weights
 from parameter_server.transport import segments
-from parameter_server.transport.channel import Channel, Endpoint, PeerAddress
+from parameter_server.transport.channel import Endpoint, PeerAddress
 from parameter_server.transport.shared_memory import SharedMemoryChannel
 
 pytestmark = pytest.mark.skipif(bool(segments.shortage(1 << 20)), reason="needs shared memory")
 
 
-class Recorder(Channel):
+class Recorder:
+    """A fallback, and its connection to the server."""
+
     name = "recorder"
 
     def __init__(self, endpoint):
         self.frames = {}
+        self.hold = self.frames.update
+        self.listen = self.close = self.reset = self.receive = lambda: ()
 
-    def connect(self, address, server):
-        return True
+    def connect(self, server):
+        return self
 
-    def send(self, frames):
-        self.frames |= frames
+    def send(self, frame):
+        self.frames["server"] = frame
+
+    def poll(self, now):
+        return float("inf")
 
     def withdraw(self, address):
         return [self.frames.pop(address)] if address in self.frames else []
@@ -34,8 +41,8 @@ def connect():
     endpoints = []
 
     def connect(client_node="here"):
-        server = Endpoint("server", "here", [SharedMemoryChannel, Recorder])
-        client = Endpoint("client", client_node, [SharedMemoryChannel, Recorder])
+        server = Endpoint("server", "here", SharedMemoryChannel, Recorder)
+        client = Endpoint("client", client_node, SharedMemoryChannel, Recorder)
         endpoints.extend([server, client])
         server.begin(1, {})
         client.begin(1, {"server": PeerAddress(None, "here", server.listen())})
@@ -58,7 +65,7 @@ def first_message(receiver, *others):
 
 def test_a_frame_queued_before_its_client_connects_arrives_and_is_read_in_place(connect):
     server, client = connect()
-    memory = server.allocate(64)
+    memory = segments.allocate(64)
     server.send({"client": [Weights(0, 0, memory)]})
     weights = first_message(client, server)
     memory[:] = 7

@@ -19,6 +19,7 @@ from tests.workers.jobs import loss, rows, small_job
 from workers import train
 from workers.backends import in_process
 from workers.worker import prefetch
+from workers.worker.worker import WorkerIO
 
 STAND_IN = "tests.strict_array"
 
@@ -156,7 +157,7 @@ def server_on_the_host(monkeypatch):
     monkeypatch.setattr(
         in_process.InProcessBackend, "_allocate", lambda _, size: np.zeros(size, np.uint8)
     )
-    monkeypatch.setattr(in_process._LocalIO, "is_remote", True)
+    monkeypatch.setattr(in_process, "WorkerIO", lambda *io, is_remote: WorkerIO(*io, True))
 
 
 @pytest.mark.usefixtures("server_on_the_host")

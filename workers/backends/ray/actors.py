@@ -5,7 +5,6 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -18,8 +17,8 @@ from parameter_server.protocol import errors
 from parameter_server.protocol.messages import Frame, PullRows, Rows
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.transport import segments
-from parameter_server.transport.actor import EventLoop, ServerLoop, open_endpoint
-from parameter_server.transport.channel import Endpoint, PeerAddress
+from parameter_server.transport.actor import EventLoop, ServerLoop, between_steps
+from parameter_server.transport.channel import PeerAddress
 from parameter_server.transport.ray_calls import EncodedFrame, RayChannel
 from tapes.devices import ArrayModule, load_device
 from tapes.kernels import take_rows
@@ -27,7 +26,7 @@ from workers.backends.ray.pickling import Payload
 from workers.plan import Plan
 from workers.worker import arithmetic
 from workers.worker.slot_state import State
-from workers.worker.worker import Superseded, Worker
+from workers.worker.worker import Superseded, Worker, WorkerIO
 
 LIBRARIES = "numpy", "numba"  # whose versions can change bits
 _RESEND_SECONDS = 3.0
@@ -93,14 +92,13 @@ class Actor:
         node = ray.get_runtime_context().get_node_id()
         needed = config.shared_bytes
         shortage = None if needed is None else segments.shortage(needed)
-        endpoint = open_endpoint(address, node, ray_only=needed is None, has_room=not shortage)
-        listeners = {}
+        place, listeners = (address, node, needed is not None and not shortage), {}
         if isinstance(contents, Plan):
-            self._loop: EventLoop = WorkerLoop(endpoint, contents, load_device(config.device))
+            self._loop: EventLoop = WorkerLoop(*place, contents, load_device(config.device))
         else:
-            listeners = endpoint.listen()
-            self._loop = ServerLoop(endpoint, contents, int(address.rpartition("-")[2]))
-        self._loop.start()
+            self._loop = ServerLoop(*place, contents)
+            listeners = self._loop.endpoint.listen()
+        self._loop.thread.start()
         born = psutil.Process().create_time()
         about = shortage, arithmetic.signature(), library_versions()
         return ActorInfo(os.getpid(), born, node, platform.node(), listeners, *about)
@@ -117,43 +115,39 @@ def _on_this_node(error: Exception) -> Exception:
 
 
 class WorkerLoop(EventLoop):
-    """A worker's loop, and its `WorkerIO`. Further state: the tables that it reads in place."""
+    """A worker's loop. Further state: the tables that it reads in place, by server and name."""
 
-    is_remote = True
-
-    def __init__(self, endpoint: Endpoint, plan: Plan, device: ArrayModule) -> None:
-        super().__init__(endpoint)
+    def __init__(
+        self, address: str, node: str, shares_memory: bool, plan: Plan, device: ArrayModule
+    ) -> None:
+        super().__init__(address, node, shares_memory)
         self._plan, self._device = plan, device
-        self._tables: dict[tuple[str, str], np.ndarray] = {}  # by server and name
+        self._tables: dict[tuple[str, str], np.ndarray] = {}
 
+    @between_steps
     def begin(
         self, generation: int, servers: dict[str, PeerAddress], states: dict[int, State]
     ) -> None:
-        def callback() -> None:
-            if generation > self.endpoint.generation:  # calls can overtake each other
-                self._leave()
-                self.endpoint.begin(generation, servers)
-                self._tables = dict(self._tables_on_this_node(servers))
-                self._machine = Worker(self._plan, generation, self._device, self, states)
+        if generation > self.endpoint.generation:  # calls can overtake each other
+            self._leave()
+            self.endpoint.begin(generation, servers)
+            for server, peer in servers.items():
+                if self._shares_memory and peer.node == self.endpoint.node:
+                    self._attach_tables(server, peer)
+            io = WorkerIO(self._allocate, self._pull, is_remote=True)
+            self._machine = Worker(self._plan, generation, self._device, io, states)
 
-        self._between_steps(callback)
-
+    @between_steps
     def leave(self, generation: int) -> None:
-        self._between_steps(
-            lambda: self._leave() if self.endpoint.generation <= generation else None
-        )
+        if self.endpoint.generation <= generation:
+            self._leave()
 
+    @between_steps
     def slot_states(self, applied: int) -> dict[int, State]:
-        def callback() -> dict[int, State]:
-            assert isinstance(self._machine, Worker)
-            return self._machine.slot_states(applied)
+        assert isinstance(self._machine, Worker)
+        return self._machine.slot_states(applied)
 
-        return self._between_steps(callback)
-
-    def allocate(self, nbytes: int) -> np.ndarray:
-        return self.endpoint.allocate(nbytes)
-
-    def pull(self, requests: dict[str, PullRows]) -> dict[str, Delivery]:
+    def _pull(self, requests: dict[str, PullRows]) -> dict[str, Delivery]:
         answers: dict[str, Delivery] = {}
         for server, pull in requests.items():
             if (table := self._tables.get((server, pull.table))) is not None:
@@ -190,13 +184,9 @@ class WorkerLoop(EventLoop):
         self._tables = {}
         super()._leave()
 
-    def _tables_on_this_node(
-        self, servers: dict[str, PeerAddress]
-    ) -> Iterator[tuple[tuple[str, str], np.ndarray]]:
+    def _attach_tables(self, server: str, peer: PeerAddress) -> None:
         """They are read in place, like the dense weights, so only a superseded step sees a tear."""
-        for server, peer in servers.items():
-            is_near = self.endpoint.shares_memory and peer.node == self.endpoint.node
-            for name, segment in peer.tables.items() if is_near else ():
-                with suppress(OSError):  # that server has just died
-                    spec = self._plan.layout.table_spec(name)
-                    yield (server, name), spec.at(segments.attach(segment))
+        for name, segment in peer.tables.items():
+            with suppress(OSError):  # that server has just died
+                spec = self._plan.layout.table_spec(name)
+                self._tables[server, name] = spec.at(segments.attach(segment))

@@ -44,7 +44,7 @@ class RayBackend(Backend):
         self._plan, self._placement, self._capacity = plan, placement, Capacity(placement)
         self._pool = ActorPool(plan, self._capacity, config, placement.most, self._on_pool_event)
         node = ray.get_runtime_context().get_node_id()
-        self._endpoint = open_endpoint(DRIVER, node, ray_only=placement.transport == "ray")
+        self._endpoint = open_endpoint(DRIVER, node, shares_memory=placement.transport != "ray")
         self._events: deque[Joined | Lost] = deque()
         self._error: Exception | None = None
         self._serving: list[PooledActor] = []  # this generation's servers
