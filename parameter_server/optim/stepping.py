@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -49,12 +50,10 @@ def step_together(updates: Sequence[OptimizerUpdate], rounds: Sequence[Place | N
 
 def step_alone(stepping: Stepping) -> None:
     """Drive a step of a single shard."""
-    try:
+    with suppress(StopIteration):
         stats = next(stepping)
         while True:
             stats = stepping.send(math.sqrt(math.fsum(stats.squares.tolist())))
-    except StopIteration:
-        return
 
 
 def _stats(clipped: list[OptimizerUpdate], checked: list[OptimizerUpdate]) -> DeltaStats:

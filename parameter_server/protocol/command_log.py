@@ -2,14 +2,7 @@
 
 from collections import deque
 
-from parameter_server.protocol.messages import (
-    Command,
-    Commit,
-    Confirm,
-    Outbox,
-    Publish,
-    server_address,
-)
+from parameter_server.protocol.messages import Action, Command, Confirm, Outbox, server_address
 
 
 class CommandLog:
@@ -27,7 +20,7 @@ class CommandLog:
     def is_acked(self) -> bool:
         return not self._unacked
 
-    def append(self, action: Commit | Publish | Confirm, now: float) -> None:
+    def append(self, action: Action, now: float) -> None:
         if self.is_acked:
             self.progress_at = now
         self._written += 1

@@ -2,34 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from parameter_server.modes import Mode
 from parameter_server.storage.sharding import Layout
+from tapes import Weight
 from tapes.devices import Array
-
-
-class TrainableWeight(Protocol):
-    """A weight's spec and initial values. A sparse one also has `initial_lookup(seed, name)`."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype: ...
-
-    @property
-    def is_sparse(self) -> bool: ...
-
-    def initial(self, seed: int, name: str) -> Array: ...
 
 
 @dataclass(frozen=True)
 class ServerConfig:
     layout: Layout
-    weights: Mapping[str, TrainableWeight]
+    weights: Mapping[str, Weight]  # for their initial values
     seed: int
     optimizer: Any
     mode: Mode

@@ -16,32 +16,15 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from parameter_server.protocol import errors
+from parameter_server.optim.combining import clip_rounds
+from parameter_server.protocol import errors, messages
 from parameter_server.protocol.command_log import CommandLog
 from parameter_server.protocol.config import ServerConfig, Start
 from parameter_server.protocol.membership import Member, Membership
-from parameter_server.protocol.messages import (
-    DRIVER,
-    Ack,
-    Commit,
-    Control,
-    Done,
-    Failed,
-    Idle,
-    Lease,
-    Outbox,
-    Overdue,
-    Pause,
-    Publish,
-    Report,
-    Task,
-    Vote,
-    Work,
-)
+from parameter_server.protocol.messages import DRIVER, Outbox, Work
 from parameter_server.protocol.scheduler import scheduler_for
 from parameter_server.protocol.step_log import StepLog
 from parameter_server.protocol.update import Update, describe
-from parameter_server.storage.weights import rounds
 
 STRAGGLER_FACTOR = 2.5  # a lease this many times as old as usual is offered to idle workers
 STRAGGLER_SECONDS = 0.1  # but never a younger one: the system's scheduling varies as much
@@ -57,12 +40,13 @@ class Leader:
     def __init__(self, config: ServerConfig, start: Start, outbox: Outbox) -> None:
         self.wake_at = 0.0
         self._config, self._outbox = config, outbox
-        self._shards, self._rounds = config.layout.shards, rounds(config.optimizer)
+        self._shards, self._rounds = config.layout.shards, len(clip_rounds(config.optimizer))
         self._scheduler = scheduler_for(config.mode, config.slots, start.step)
         self._workers = Membership(start.owners)
         self._steps = StepLog(config, start)
         self._log = CommandLog(self._shards, outbox)
-        self._control = Control(0, Task(0, start.step), False, [], start.step, None, 0.0, False)
+        task = messages.Task(0, start.step)
+        self._control = messages.Control(0, task, False, [], start.step, None, 0.0, False)
         self._until = self._reported = start.step
         self._now = self._origin = 0.0
 
@@ -80,17 +64,17 @@ class Leader:
     def handle(self, sender: str, message: Any, now: float) -> None:
         self._now = now
         match message:
-            case Done():
+            case messages.Done():
                 self._on_done(sender, message)
-            case Vote():
+            case messages.Vote():
                 self._on_vote(message)
-            case Ack():
+            case messages.Ack():
                 self._log.acknowledge(message.shard, message.acked, now)
-            case Control():
+            case messages.Control():
                 self._on_control(message)
-            case Idle():
+            case messages.Idle():
                 self._on_idle(sender)
-            case Failed():
+            case messages.Failed():
                 self._on_failed(message)
 
     def tick(self, now: float) -> None:
@@ -110,9 +94,8 @@ class Leader:
             is_unvoted = update.is_computed and lacks_votes
             if is_unvoted and now - update.progress_at > self._timeout(update):
                 self._offer(update, update.work.slots)
-        if (
-            self._applying or not self._log.is_acked
-        ) and now - self._log.progress_at > LOSS_SECONDS:
+        awaits_shards = self._applying or not self._log.is_acked
+        if awaits_shards and now - self._log.progress_at > LOSS_SECONDS:
             self._log.resend(now)
 
     def act(self) -> None:
@@ -130,7 +113,7 @@ class Leader:
 
     # Incoming messages
 
-    def _on_control(self, control: Control) -> None:
+    def _on_control(self, control: messages.Control) -> None:
         if control.serial <= self._control.serial:
             return
         before, self._control = self._control, control
@@ -149,7 +132,7 @@ class Leader:
         if control.wants_report:
             self._report()
 
-    def _on_done(self, sender: str, done: Done) -> None:
+    def _on_done(self, sender: str, done: messages.Done) -> None:
         self._steps.bytes_pulled += done.bytes_pulled
         update = self._updates.get(done.update)
         first = update.missing(list(done.results)) if update else []
@@ -167,7 +150,7 @@ class Leader:
         if update:
             self._check(update)
 
-    def _on_vote(self, vote: Vote) -> None:
+    def _on_vote(self, vote: messages.Vote) -> None:
         self._log.acknowledge(vote.shard, vote.acked, self._now)
         pushed = self._steps.bytes_pushed
         pushed[vote.shard] = max(pushed[vote.shard], vote.bytes_pushed)
@@ -182,7 +165,7 @@ class Leader:
             member.version = None
             self._end_lease(member)
 
-    def _on_failed(self, failed: Failed) -> None:
+    def _on_failed(self, failed: messages.Failed) -> None:
         update = None if failed.update is None else self._updates.get(failed.update)
         if failed.update is None or (update and update.missing([failed.slot])):
             self._error = self._error or failed.error
@@ -252,7 +235,7 @@ class Leader:
                 break
             for member, slots in shares:
                 update.unleased.difference_update(slots)
-                message = Lease(
+                message = messages.Lease(
                     self._workers.grant(member, update, slots, self._now).lease_id,
                     update.number,
                     update.work,
@@ -267,7 +250,7 @@ class Leader:
                     member.version = update.version
                     outdated.append(member.address)
         if outdated:
-            self._log.append(Publish(outdated), self._now)
+            self._log.append(messages.Publish(outdated), self._now)
 
     def _timeout(self, update: Update) -> float:
         return max(LOSS_SECONDS, 4 * self._workers.slot_seconds) * update.backoff
@@ -296,10 +279,10 @@ class Leader:
         update.round, update.votes = update.round + 1, {}
         if norm is not None and update.round < self._rounds:
             self._applying = update
-            self._log.append(Commit(update.number, norm, []), self._now)
+            self._log.append(messages.Commit(update.number, norm, []), self._now)
             return
         self._applying = None
-        self._log.append(Commit(update.number, norm, self._close(update.work)), self._now)
+        self._log.append(messages.Commit(update.number, norm, self._close(update.work)), self._now)
         staleness = self._scheduler.version - update.version
         self._scheduler.finish(update.work)
         self._steps.record(update, staleness, self._now - self._origin, skipped=norm is None)
@@ -329,9 +312,9 @@ class Leader:
         if self._is_over and self._log.is_acked:
             self._paused = self._control.task.number
             state = (steps.step, steps.applied, steps.buffers, self._results, self._nonfinite)
-            pause = Pause(self._paused, *state)
+            pause = messages.Pause(self._paused, *state)
         overdue = [
-            Overdue(
+            messages.Overdue(
                 member.address,
                 lease.update.work,
                 lease.slots,
@@ -343,5 +326,5 @@ class Leader:
             if self._now - lease.since > STRAGGLER_SECONDS
         ]
         self._reported = steps.step
-        report = Report(list(steps.rows), pause, overdue, self._error, steps.first_loss)
+        report = messages.Report(list(steps.rows), pause, overdue, self._error, steps.first_loss)
         self._outbox[DRIVER].append(report)

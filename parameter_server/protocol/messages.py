@@ -148,11 +148,14 @@ class Confirm(NamedTuple):
     """Answer with `Ack`, and resend the vote of every open update."""
 
 
+Action: TypeAlias = Commit | Publish | Confirm
+
+
 class Command(NamedTuple):
     """An entry of the leader's log, which every shard carries out once and in order."""
 
     number: int
-    action: Commit | Publish | Confirm
+    action: Action
 
 
 class Ack(NamedTuple):
@@ -218,6 +221,7 @@ class Frame(NamedTuple):
 
 
 Outbox: TypeAlias = defaultdict[str, list[Any]]
+ForShard: TypeAlias = Push | PullRows | Command  # a server's other messages are for the leader
 
 RECORDS: tuple[type[Any], ...] = (
     *(Work, Lease, Weights, PullRows, Rows, Push, SlotResult, Done, Idle, Failed, Vote),

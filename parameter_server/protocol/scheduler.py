@@ -9,11 +9,7 @@ from parameter_server.protocol.messages import Work
 
 
 class Scheduler:
-    """Hands out a run's work in order.
-
-    State: the next step and slot, the work in flight, and `version`, the number of updates
-    applied in this generation.
-    """
+    """State: the next step and slot, the work in flight, and `version`, the updates applied."""
 
     def __init__(self, mode: Mode, slots: int, step: int) -> None:
         self.version = 0

@@ -4,28 +4,18 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from parameter_server.protocol import errors
+from parameter_server.protocol import errors, messages
 from parameter_server.protocol.config import ServerConfig, Start
 from parameter_server.protocol.leader import Leader
-from parameter_server.protocol.messages import (
-    LEADER,
-    Command,
-    Failed,
-    Outbox,
-    PullRows,
-    Push,
-    server_address,
-)
+from parameter_server.protocol.messages import LEADER, ForShard, Outbox, server_address
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.shard import Shard
+from parameter_server.storage.sharding import Allocate
 from tapes.devices import Array
 
 
 class Server:
-    """One generation of a server. A recovery makes a new one, on new memory.
-
-    State: the shard, the leader if this is the first server, and the shard's failure, if any.
-    """
+    """State, for one generation: the shard, its failure if any, and the first server's leader."""
 
     def __init__(
         self,
@@ -33,7 +23,7 @@ class Server:
         index: int,
         start: Start,
         memory: Array,
-        allocate: Callable[[int], Array] | None = None,
+        allocate: Allocate,
         send_ahead: Callable[[Mapping[str, list[Any]]], None] | None = None,
     ) -> None:
         """`send_ahead` gets the other shards' commands before this one starts on its own."""
@@ -42,7 +32,7 @@ class Server:
         self.address, self.generation = server_address(index), start.generation
         self._outbox: Outbox = defaultdict(list)
         self._leader = None if index else Leader(config, start, self._outbox)
-        self._failure: Failed | None = None
+        self._failure: messages.Failed | None = None
         self.shard = Shard(config, index, memory, self._outbox, allocate)
         if not start.step:
             self.shard.initialise()
@@ -55,7 +45,7 @@ class Server:
     def step(self, deliveries: list[Delivery], now: float) -> Outbox:
         for frame, size in deliveries:
             if frame.generation == self.generation:
-                if isinstance(frame.messages[0], Push | PullRows):
+                if isinstance(frame.messages[0], messages.Push | messages.PullRows):
                     self.shard.bytes_pushed += size
                 for message in frame.messages:
                     self._handle(frame.sender, message, now)
@@ -69,15 +59,15 @@ class Server:
 
     def _run_leader(self, leader: Leader, now: float) -> None:
         leader.act()
-        while messages := self._outbox.pop(self.address, None):
+        while own := self._outbox.pop(self.address, None):
             if self._send_ahead and (due := self._outbox.keys() & self._followers):
                 self._send_ahead({address: self._outbox.pop(address) for address in due})
-            for message in messages:
+            for message in own:
                 self._handle(self.address, message, now)
             leader.act()
 
     def _handle(self, sender: str, message: object, now: float) -> None:
-        if not isinstance(message, Push | PullRows | Command):
+        if not isinstance(message, ForShard):
             assert self._leader
             self._leader.handle(sender, message, now)
             return
@@ -86,6 +76,6 @@ class Server:
                 self.shard.handle(sender, message)
             except Exception as error:  # the user's optimizer or compressor
                 error.add_note(f"Raised while {self.address} was updating the weights.")
-                self._failure = Failed(None, 0, errors.pack(error))
+                self._failure = messages.Failed(None, 0, errors.pack(error))
         if self._failure:
             self._outbox[LEADER].append(self._failure)

@@ -1,35 +1,21 @@
 """A shard: it holds some of the weights, collects their deltas, and applies the leader's log."""
 
 import contextlib
-from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from parameter_server.optim.stepping import DeltaStats
+from parameter_server.optim.stepping import DeltaStats, Stepping
+from parameter_server.protocol import messages
 from parameter_server.protocol.config import ServerConfig
-from parameter_server.protocol.messages import (
-    LEADER,
-    Ack,
-    Command,
-    Commit,
-    Confirm,
-    Outbox,
-    Publish,
-    PullRows,
-    Push,
-    Rows,
-    Vote,
-    Weights,
-)
+from parameter_server.protocol.messages import LEADER, ForShard, Outbox
 from parameter_server.protocol.tree import Cover
-from parameter_server.storage.buckets import ShardWeights
 from parameter_server.storage.resharding import ShardState
-from parameter_server.storage.sharding import Piece
+from parameter_server.storage.sharding import Allocate, Piece
 from parameter_server.storage.tables import row_stores
+from parameter_server.storage.weights import ShardWeights
 from tapes import ARRAYS, SPARSE_ROWS, Named, Semigroup, SparseRows
+from tapes.core.tables import Table
 from tapes.devices import Array, array_module, read_only, to_device
 
 Deltas: TypeAlias = dict[str, Array | SparseRows]
@@ -52,40 +38,32 @@ def _combine(left: Counted, right: Counted) -> Counted:
 class _Pending:
     """An open update: its pushes and, once they are complete, its optimizer step and vote."""
 
-    cover: Cover[Push]
-    stepping: Generator[DeltaStats, float, None] | None = None
-    vote: Vote | None = None
+    cover: Cover[messages.Push]
+    stepping: Stepping | None = None
+    vote: messages.Vote | None = None
 
 
 class Shard:
     """State: the weights, tables and their version; the open updates; the place in the log."""
 
     def __init__(
-        self,
-        config: ServerConfig,
-        index: int,
-        memory: Array,
-        outbox: Outbox,
-        allocate: Callable[[int], Array] | None = None,
+        self, config: ServerConfig, index: int, memory: Array, outbox: Outbox, allocate: Allocate
     ) -> None:
-        """`memory` has room for all the dense weights, of which this shard uses its slice.
-
-        `allocate` gives zeroed bytes for the tables' rows; by default, on the device of `memory`.
-        """
-        layout, module = config.layout, array_module(memory)
+        """`memory` has room for all the dense weights, of which this shard uses its slice."""
+        layout = config.layout
         self.bytes_pushed = 0
         self._config, self._index, self._outbox = config, index, outbox
         self._memory = memory[layout.slices[index]]
         self._pieces = layout.pieces[index]
         self.tables = row_stores(layout)
         for table in self.tables.values():
-            table.open(index, allocate or partial(module.zeros, dtype=np.uint8))
+            table.open(index, allocate)
         rows = {name: table.rows for name, table in self.tables.items()}
         self.weights = ShardWeights(self._pieces, self._memory, rows, config.optimizer)
         self.state = ShardState(self.weights)
 
         self._version = self._executed = 0
-        self._out_of_order: dict[int, Command] = {}
+        self._out_of_order: dict[int, messages.Command] = {}
         self._pending: dict[int, _Pending] = {}
         self._open_from = 1  # updates before this are closed, as are those in `_closed`
         self._closed: set[int] = set()
@@ -98,24 +76,25 @@ class Shard:
             values = values[start : start + spec.size].reshape(spec.shape)
             self.weights[name].data[...] = to_device(values, module)
         for name, table in self.tables.items():
-            weight: Any = config.weights[name]
+            weight = config.weights[name]
+            assert isinstance(weight, Table)
             table.initialise(weight.initial_lookup(config.seed, name))
 
-    def handle(self, sender: str, message: Push | PullRows | Command) -> None:
+    def handle(self, sender: str, message: ForShard) -> None:
         match message:
-            case Push():
+            case messages.Push():
                 self._on_push(message)
-            case PullRows():
+            case messages.PullRows():
                 is_current = message.version == self._version
                 rows = self.tables[message.table].look_up(message.places) if is_current else None
-                self._outbox[sender].append(Rows(message.request, rows))
-            case Command() if message.number > self._executed:
+                self._outbox[sender].append(messages.Rows(message.request, rows))
+            case messages.Command() if message.number > self._executed:
                 self._out_of_order[message.number] = message
                 while command := self._out_of_order.pop(self._executed + 1, None):
                     self._executed += 1
                     self._execute(command.action)
 
-    def _on_push(self, push: Push) -> None:
+    def _on_push(self, push: messages.Push) -> None:
         if push.update < self._open_from or push.update in self._closed:
             return
         if (pending := self._pending.get(push.update)) is None:
@@ -128,7 +107,7 @@ class Shard:
             pending.stepping = self._stepping(pending.cover, push.work.step)
             self._vote(push.update, next(pending.stepping))
 
-    def _deltas_in(self, push: Push, pieces: list[Piece]) -> Deltas:
+    def _deltas_in(self, push: messages.Push, pieces: list[Piece]) -> Deltas:
         deltas: Deltas = {name: self.tables[name].delta(*x) for name, x in push.sparse.items()}
         if push.dense is not None:
             dense, untouched = read_only(push.dense), set(push.untouched)
@@ -139,7 +118,7 @@ class Shard:
             deltas[name] = array_module(self._memory).asarray(mean * push.count, dtype, order="C")
         return deltas
 
-    def _stepping(self, cover: Cover[Push], step: int) -> Generator[DeltaStats, float, None]:
+    def _stepping(self, cover: Cover[messages.Push], step: int) -> Stepping:
         pushes = cover.nodes.values()
         apart = {name for push in pushes for name in (*push.untouched, *push.compressed)}
         pieces = self.weights.pieces(apart)
@@ -151,31 +130,31 @@ class Shard:
             deltas[name] = reduce(SPARSE_ROWS.combine, found) if is_table else found
         return self.weights.stepping(deltas, sum(count for _, count in parts) or 1.0, step)
 
-    def _vote(self, update: int, measure: DeltaStats) -> None:
+    def _vote(self, update: int, stats: DeltaStats) -> None:
         pending = self._pending[update]
         number = pending.vote.round + 1 if pending.vote else 0
-        blamed = None if measure.finite else self._nonfinite_slots(pending.cover)
-        pending.vote = Vote(
-            self._index, update, number, blamed, measure.squares, self._executed, self.bytes_pushed
+        blamed = None if stats.finite else self._nonfinite_slots(pending.cover)
+        pending.vote = messages.Vote(
+            self._index, update, number, blamed, stats.squares, self._executed, self.bytes_pushed
         )
         self._outbox[LEADER].append(pending.vote)
 
-    def _execute(self, action: Commit | Publish | Confirm) -> None:
+    def _execute(self, action: messages.Action) -> None:
         match action:
-            case Commit():
+            case messages.Commit():
                 self._commit(action)
-            case Publish():
+            case messages.Publish():
                 # Workers may read in place only if no update can be applied meanwhile.
                 may_change = self._config.mode.staleness_bound > 0
                 data = self._memory.copy() if may_change else self._memory
-                weights = Weights(self._version, self._index, data)
+                weights = messages.Weights(self._version, self._index, data)
                 for worker in action.workers:
                     self._outbox[worker].append(weights)
-            case Confirm():
+            case messages.Confirm():
                 votes = [pending.vote for pending in self._pending.values() if pending.vote]
-                self._outbox[LEADER] += [Ack(self._index, self._executed), *votes]
+                self._outbox[LEADER] += [messages.Ack(self._index, self._executed), *votes]
 
-    def _commit(self, commit: Commit) -> None:
+    def _commit(self, commit: messages.Commit) -> None:
         stepping = self._pending[commit.update].stepping
         assert stepping
         if commit.norm is not None:
@@ -190,7 +169,7 @@ class Shard:
                 self._closed.remove(self._open_from)
                 self._open_from += 1
 
-    def _nonfinite_slots(self, cover: Cover[Push]) -> list[int]:
+    def _nonfinite_slots(self, cover: Cover[messages.Push]) -> list[int]:
         return [
             slot
             for node, push in cover.nodes.items()

@@ -26,10 +26,7 @@ Call: TypeAlias = Callable[..., Any]
 
 
 class ShardState:
-    """A shard's arrays under their checkpoint keys. These methods run on the server.
-
-    State: the live arrays, and those kept for the checkpoint being written.
-    """
+    """A server's side of both. State: its arrays by key, and those kept for a checkpoint."""
 
     def __init__(self, weights: INDArrayWeights) -> None:
         self._live = {

@@ -5,7 +5,7 @@ worker's weights and deltas each cross as one array per shard. Tables are spread
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
@@ -17,6 +17,7 @@ from tapes.devices import Array
 _ALIGNMENT = 64
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
+Allocate: TypeAlias = Callable[[int], Array]  # that many zeroed bytes, which peers read cheaply
 Spread: TypeAlias = list[tuple[np.ndarray | slice, np.ndarray]]
 
 

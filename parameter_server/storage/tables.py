@@ -7,7 +7,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from parameter_server.storage.checkpoints import Chunk
-from parameter_server.storage.sharding import Layout
+from parameter_server.storage.sharding import Allocate, Layout
 from tapes.core.semigroups import SparseRows
 from tapes.devices import Array, array_module, to_device
 
@@ -27,8 +27,7 @@ class RowStore(Protocol):
 
     rows: Array  # once open: what the shard's optimizer updates in place
 
-    def open(self, shard: int, allocate: Callable[[int], Array]) -> None:
-        """Make room for a shard's rows, in zeroed bytes from `allocate`."""
+    def open(self, shard: int, allocate: Allocate) -> None: ...
 
     def initialise(self, initial_rows: Callable[[np.ndarray], Array]) -> None:
         """Give the rows their values at step 0. `initial_rows` maps ids to those."""
@@ -53,7 +52,7 @@ class FixedTable(RowStore):
         self._layout, self._spec = layout, layout.tables[name]
         self._shard_spec, self._width = layout.table_spec(name), math.prod(self._spec.shape[1:])
 
-    def open(self, shard: int, allocate: Callable[[int], Array]) -> None:
+    def open(self, shard: int, allocate: Allocate) -> None:
         self._shard, self.rows = shard, self._shard_spec.at(allocate(self._shard_spec.nbytes))
 
     def initialise(self, initial_rows: Callable[[np.ndarray], Array]) -> None:

@@ -55,9 +55,7 @@ class StateMachine(Protocol):
 
 
 class EventLoop:
-    """The thread that receives frames, steps a state machine and sends its outbox.
-
-    State: the generation's state machine, the callbacks to run before its next step, the
+    """State: the generation's state machine, the callbacks to run before its next step, the
     deliveries that arrived during its last step, and the error that ended the thread, if any.
     """
 

@@ -126,10 +126,7 @@ def _unpack(packet: bytes, attached: list[Any]) -> Delivery:
 
 
 class _RpcClient:
-    """A client's calls to one server. A failed call is a lost frame, which the protocol repairs.
-
-    State: the open calls, the replies whose arrays are being fetched, and when to poll next.
-    """
+    """Calls to one server. State: those open, replies still being fetched, the time to poll."""
 
     def __init__(self, server: Any, endpoint: Endpoint) -> None:
         self._server, self._wake = server, endpoint.wake
@@ -150,7 +147,7 @@ class _RpcClient:
     def receive(self) -> Iterator[Delivery]:
         for call in [call for call in self._calls if call.done()]:
             self._calls.remove(call)
-            failed = call.exception() is not None
+            failed = call.exception() is not None  # a lost frame, which the protocol repairs
             for packet, attached in [] if failed else call.result():
                 self._fetching.append((packet, list(map(self._fetch, attached))))
             if not self._calls:

@@ -1,22 +1,27 @@
 """Shared memory that has no name, so nothing is left of it however its processes end.
 
 A segment is an unlinked file in /dev/shm. Another process of the same user opens it through its
-creator's /proc entry.
+creator's /proc entry. It is mapped in huge pages, which Linux does only at an aligned address, and
+if asked. In small pages, each of a table's scattered rows costs a walk through the page tables.
 """
 
+import ctypes
+import errno
 import logging
+import mmap
 import os
 import tempfile
 import weakref
-from typing import TypeAlias
+from functools import cache
+from typing import Any, TypeAlias
 
 import numpy as np
-
-from parameter_server.transport import huge_pages
 
 Name: TypeAlias = list[int]  # pid, file descriptor, inode
 
 _FOLDER = "/dev/shm"
+_HUGE = 2 << 20
+_MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
 _names: dict[int, Name] = {}  # by the id of a segment's array
 _attached: weakref.WeakValueDictionary[tuple[int, bool], np.ndarray] = weakref.WeakValueDictionary()
 
@@ -40,7 +45,7 @@ def allocate(nbytes: int) -> np.ndarray:
         return np.zeros(0, np.uint8)
     try:
         file = tempfile.TemporaryFile(dir=_FOLDER)  # noqa: SIM115 (it is closed with its array)
-        segment = huge_pages.create(file.fileno(), nbytes)
+        segment = _create(file.fileno(), nbytes)
     except OSError as error:
         logging.getLogger("tapefleet").warning(
             "%.1f MB of shared memory cannot be had (%s), so they are copied, which is slower.",
@@ -59,7 +64,8 @@ def attach(name: Name, *, writable: bool = False) -> np.ndarray:
         try:
             if os.fstat(opened).st_ino != inode:
                 raise FileNotFoundError(f"Process {pid} no longer has that shared memory.")
-            segment = huge_pages.open_whole(opened, writable=writable)
+            # In one go, as a table's rows would each take a page fault.
+            segment = _map(opened, mmap.MAP_SHARED | mmap.MAP_POPULATE, writable=writable)
         finally:
             os.close(opened)
         _attached[inode, writable] = _named(segment, name)
@@ -82,3 +88,45 @@ def _named(segment: np.ndarray, name: Name) -> np.ndarray:
 
 def _address(array: np.ndarray) -> int:
     return int(array.__array_interface__["data"][0])
+
+
+def _create(descriptor: int, nbytes: int) -> np.ndarray:
+    """Give an empty file that many zeros. Where Linux has no huge pages, they are in small ones."""
+    room = os.statvfs(descriptor)
+    if room.f_blocks and nbytes > room.f_bavail * room.f_frsize:  # or it would fill up, then fail
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    os.ftruncate(descriptor, nbytes)
+    array = _map(descriptor, mmap.MAP_SHARED, writable=True)
+    for start in range(0, nbytes, _HUGE):  # a huge page grows from at least one small one
+        os.posix_fallocate(descriptor, start, 1)
+    _libc().madvise(*_span(array), _MADV_COLLAPSE)
+    os.posix_fallocate(descriptor, 0, nbytes)  # fail now, not with SIGBUS at a write
+    return array
+
+
+def _map(descriptor: int, flags: int, *, writable: bool) -> np.ndarray:
+    """Python's mmap takes no address. So the file is mapped over a larger, anonymous mapping."""
+    nbytes = os.fstat(descriptor).st_size
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    if nbytes < _HUGE:
+        return np.frombuffer(mmap.mmap(descriptor, nbytes, flags, protection), np.uint8)
+    # Unmapping that one unmaps the file too.
+    # A private mapping that can be written to would count against the limits on memory.
+    room = mmap.mmap(-1, nbytes + _HUGE, mmap.MAP_SHARED | _MAP_NORESERVE, protection)
+    padding = -np.frombuffer(room, np.uint8).ctypes.data % _HUGE
+    array = np.frombuffer(room, np.uint8, nbytes, padding)
+    flags |= _MAP_FIXED
+    if _libc().mmap(*_span(array), protection, flags, descriptor, ctypes.c_long()) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return array
+
+
+def _span(array: np.ndarray) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
+    return ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
+
+
+@cache
+def _libc() -> Any:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    return libc

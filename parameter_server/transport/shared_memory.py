@@ -65,10 +65,7 @@ class SharedMemoryChannel(Channel):
 
 
 class _Connection:
-    """Length-prefixed packets on a non-blocking socket, which the endpoint's selector serves.
-
-    State: the bytes not yet sent, the packet being received, and the peer's mapped segments.
-    """
+    """Length-prefixed packets. State: unsent bytes, the packet coming in, the peer's segments."""
 
     def __init__(self, peer: socket.socket, endpoint: Endpoint) -> None:
         self._socket, self._endpoint = peer, endpoint

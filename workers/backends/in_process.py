@@ -45,10 +45,11 @@ class InProcessBackend(Backend):
     @explaining_errors()
     def begin(self, start: Start) -> None:
         self._generation, self._machines, self._servers = start.generation, {}, []
-        config, layout = self._plan.server_config, self._plan.layout
-        memory = self._allocate(layout.nbytes)
-        self._servers = [Server(config, shard, start, memory) for shard in range(layout.shards)]
-        self._machines = {server.address: server for server in self._servers}
+        memory = self._allocate(self._plan.layout.nbytes)
+        for shard in range(self._plan.layout.shards):
+            server = Server(self._plan.server_config, shard, start, memory, self._allocate)
+            self._machines[server.address] = server
+            self._servers.append(server)
 
     @explaining_errors()
     def add_worker(self, worker: str, slot_states: dict[int, State]) -> None:

@@ -56,10 +56,8 @@ class Conditions:
 
 
 class SimulatedBackend(InProcessBackend):
-    """A discrete-event simulation.
-
-    Further state: the clock, the heap of timed actions, each machine's inbox and alarm, when each
-    link is free, the workers that are computing, and the server that has died, if any.
+    """Further state: the clock, the heap of timed actions, each machine's inbox and alarm, when
+    each link is free, the workers that are computing, and the server that has died, if any.
     """
 
     is_simulated = True
@@ -105,7 +103,7 @@ class SimulatedBackend(InProcessBackend):
 
     def call(self, shard: int, method: str, *arguments: Any) -> Any:
         if self._crashes(self._conditions.server_failures / 10):  # a checkpoint makes many calls
-            self._kill(self._servers[shard].address, "died")
+            self.replace(self._servers[shard].address, "died")
         if self._dead_server:
             raise Lost(self._dead_server, "died")
         return super().call(shard, method, *arguments)
@@ -123,9 +121,6 @@ class SimulatedBackend(InProcessBackend):
             self._clock = deadline
         events, self._events = self._events, []
         return [*events, Lost(self._dead_server, "died")] if self._dead_server else events
-
-    def replace(self, worker: str, cause: str) -> None:
-        self._kill(worker, cause)
 
     def processes(self) -> dict[str, list[dict[str, Any]]]:
         return {"workers": [], "servers": []}
@@ -216,9 +211,9 @@ class SimulatedBackend(InProcessBackend):
         sent = {to: each for to, each in outbox.items() if not is_dying or self._happens(0.5)}
         self._post(sender, sent)
         if is_dying:
-            self._kill(sender, "died")
+            self.replace(sender, "died")
 
-    def _kill(self, address: str, cause: str) -> None:
+    def replace(self, address: str, cause: str) -> None:
         self._machines.pop(address, None)
         if address not in self._workers:
             self._dead_server = address

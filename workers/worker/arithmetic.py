@@ -15,12 +15,7 @@ from tapes.kernels import has_avx2_alone
 from workers.system.process_state import SharedContext, environment
 
 # Large temporaries come from the heap and stay there, instead of being paged in at every step.
-ALLOCATOR = {
-    "MALLOC_TRIM_THRESHOLD_": 1 << 30,
-    "MALLOC_TOP_PAD_": 1 << 26,
-    "MALLOC_MMAP_THRESHOLD_": 1 << 25,
-}
-_MALLOPT_CODES = (-1, -2, -3)
+_MALLOPT = {-1: 1 << 30, -2: 1 << 26, -3: 1 << 25}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
 
 # A library reads these as it loads. The last is Apple's Accelerate, which threadpoolctl lacks.
 _ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL", "BLIS")} | {
@@ -85,7 +80,7 @@ def _accelerate() -> Any:
 
 def tune_allocator() -> None:
     if libc := _glibc():
-        for code, value in zip(_MALLOPT_CODES, ALLOCATOR.values(), strict=True):
+        for code, value in _MALLOPT.items():
             libc.mallopt(code, value)
 
 

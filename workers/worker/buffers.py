@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from parameter_server.storage.sharding import Layout, Spread, WeightSpec
+from parameter_server.storage.sharding import Allocate, Layout, Spread, WeightSpec
 from tapes import SparseRows
 from tapes.devices import Array, ArrayModule, array_module, read_only
 from tapes.kernels import ALL, move_rows
@@ -19,9 +19,7 @@ class DeltaBuffer:
     State: the update that it is in use for, the dense deltas, and room for each table's rows.
     """
 
-    def __init__(
-        self, layout: Layout, allocate: Callable[[int], Array], device: ArrayModule
-    ) -> None:
+    def __init__(self, layout: Layout, allocate: Allocate, device: ArrayModule) -> None:
         self.update: int | None = None  # the servers may read it until this is closed
         self._allocate = allocate
         self._shared = shared = allocate(layout.nbytes)
@@ -95,10 +93,7 @@ class DeltaPool:
 
 
 class WeightsBuffer:
-    """The shards' slices as one run of bytes: in place if they lie in one, else by a copy.
-
-    State: that run, its version and its views, and the memory for a copy.
-    """
+    """The shards' slices as one run of bytes, copied if need be. State: that run and its views."""
 
     def __init__(self, layout: Layout, device: ArrayModule) -> None:
         self._layout, self._device = layout, device
@@ -131,13 +126,3 @@ class WeightsBuffer:
             elif len(part):
                 self._own[where].set(part)
         return self._own
-
-
-def upload_together(arrays: Mapping[str, np.ndarray], device: ArrayModule) -> dict[str, Array]:
-    """Many arrays to the device in one transfer."""
-    specs = {name: WeightSpec(array.shape, array.dtype) for name, array in arrays.items()}
-    layout = Layout(specs, {}, 1, split=False)
-    packed = np.zeros(layout.nbytes, np.uint8)
-    for name, view in layout.views(packed).items():
-        view[...] = arrays[name]
-    return layout.views(device.asarray(packed))

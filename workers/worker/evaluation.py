@@ -1,24 +1,19 @@
 """Validation: each slot is evaluated on its own, and the results are joined in row order."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from tapes import MEANS, Collect, Mean, Named, Semigroup
+from tapes import MEANS, Collect, Mean
 from workers.data.datasets import as_dataset
 from workers.data.sampling import ValidationSlots
 from workers.job import Job
-from workers.models import model_for
-from workers.models.base import SlotMetrics
+from workers.models import SlotMetrics, model_for
 from workers.worker.seeding import seeded_globals
-
-
-class _MeansOrLists(Semigroup[Any]):
-    def combine(self, left: Any, right: Any) -> Any:
-        return MEANS.combine(left, right) if isinstance(left, Mean) else left + right
 
 
 def warn_of_no_loss(column: str) -> None:
@@ -30,14 +25,16 @@ def warn_of_no_loss(column: str) -> None:
 
 
 def summarise(slots: Iterable[SlotMetrics]) -> dict[str, float]:
-    totals = reduce(Named(_MeansOrLists()).combine, slots)
-    return {
-        name: float(_joined(total) if isinstance(total, list) else total)
-        for name, total in totals.items()
-    }
+    parts = defaultdict(list)
+    for metrics in slots:
+        for name, part in metrics.items():
+            parts[name].append(part)
+    return {name: float(_joined(each)) for name, each in parts.items()}
 
 
-def _joined(parts: list[Collect]) -> Collect:
+def _joined(parts: list[Any]) -> Any:
+    if isinstance(parts[0], Mean):
+        return reduce(MEANS.combine, parts)
     columns = zip(*(part.arrays for part in parts), strict=True)
     return Collect(parts[0].function, *map(np.concatenate, columns))
 

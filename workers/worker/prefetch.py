@@ -1,18 +1,20 @@
-"""Loading a slot's batch, and prefetching the next one to a device."""
+"""A replica on a GPU, which prefetches its batches."""
 
 import contextlib
 from collections import deque
+from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapes.devices import ArrayModule
+from parameter_server.storage.sharding import Layout, WeightSpec
+from tapes.devices import Array, ArrayModule
 from tapes.kernels import take_rows
 from workers.data.datasets import Dataset
-from workers.models.base import Batch
+from workers.models import Batch, ReadRows
 from workers.plan import Plan
-from workers.worker.seeding import seeded_globals
+from workers.worker.replica import Replica
 
 RESIDENT_SHARE = 1 / 8  # of the free memory; other workers may want as much of the same GPU
 
@@ -22,28 +24,7 @@ class _Position(NamedTuple):
     slot: int
 
 
-class BatchLoader:
-    """Loads batches on the host, for a worker on the CPU."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._batches, self._seed = plan.batches, plan.job.seed
-        self._runs_users_code = plan.job.transform is not None or plan.job.train.columns is None
-
-    def training(self, rows: np.ndarray, step: int, slot: int) -> Batch:
-        if not self._runs_users_code:
-            return self._batches.load(rows, step, slot)
-        with seeded_globals(self._seed, "batch", step, slot):
-            return self._batches.load(rows, step, slot)
-
-    def validation(self, rows: np.ndarray) -> Batch:
-        batch: Batch = self._batches.validation.data[rows]
-        return batch
-
-    def prefetch(self) -> None:
-        """Called when a device has work queued and the host has none."""
-
-
-class DeviceLoader(BatchLoader):
+class DeviceReplica(Replica):
     """Keeps small data on the device, and fetches the next batch while this one is computed.
 
     A worker mostly gets the same slots at every step, so the next batch is taken to be the one that
@@ -52,10 +33,9 @@ class DeviceLoader(BatchLoader):
     State: the order of slots seen so far, the prefetched batch, and the batches still in use.
     """
 
-    def __init__(self, plan: Plan, device: ArrayModule) -> None:
-        super().__init__(plan)
-        self._plan, self._device = plan, device
-        self._stream = _side_stream(device)
+    def __init__(self, plan: Plan, device: ArrayModule, read_rows: ReadRows) -> None:
+        super().__init__(plan, device, read_rows, idle=self._prefetch)
+        self._plan, self._stream = plan, _side_stream(device)
         self._last = _Position(0, -1)
         self._moves: dict[_Position, tuple[int, int]] = {}  # to the next slot: (steps ahead, slot)
         self._is_regular = False
@@ -64,7 +44,17 @@ class DeviceLoader(BatchLoader):
         # freed sooner, the side stream would put another in its place.
         self._in_use: deque[list[Any]] = deque(maxlen=2)
 
-    def training(self, rows: np.ndarray, step: int, slot: int) -> Batch:
+    def bind_buffers(self, buffers: Mapping[str, Array]) -> None:
+        """They go up in one transfer."""
+        if buffers:
+            specs = {name: WeightSpec(array.shape, array.dtype) for name, array in buffers.items()}
+            layout = Layout(specs, {}, 1, split=False)
+            packed = np.zeros(layout.nbytes, np.uint8)
+            for name, view in layout.views(packed).items():
+                view[...] = buffers[name]
+            super().bind_buffers(layout.views(self._device.asarray(packed)))
+
+    def load(self, rows: np.ndarray, step: int, slot: int) -> Batch:
         position, move = _Position(step, slot), (step - self._last.step, slot)
         self._is_regular = self._moves.get(self._phase) == move
         self._moves[self._phase], self._last = move, position
@@ -74,14 +64,16 @@ class DeviceLoader(BatchLoader):
         self._stream.synchronize()
         return batch
 
-    def validation(self, rows: np.ndarray) -> Batch:
+    def _load_validation(self, rows: np.ndarray) -> Batch:
         with self._stream:
-            columns = self._resident_validation
-            batch = self._take(columns, rows) if columns else self._upload(super().validation(rows))
+            if columns := self._resident_validation:
+                batch = self._take(columns, rows)
+            else:
+                batch = self._upload(super()._load_validation(rows))
         self._stream.synchronize()
         return batch
 
-    def prefetch(self) -> None:
+    def _prefetch(self) -> None:
         if not self._is_regular or self._phase not in self._moves:
             return
         steps, slot = self._moves[self._phase]
@@ -99,7 +91,7 @@ class DeviceLoader(BatchLoader):
         with self._stream:
             if columns := self._resident_training:
                 return self._take(columns, rows)
-            return self._upload(super().training(rows, *position))
+            return self._upload(super().load(rows, *position))
 
     @cached_property
     def _resident_training(self) -> Batch:

@@ -1,31 +1,33 @@
 """A worker's copy of the model, with the rows, batch and seeds of each slot."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from parameter_server.protocol.messages import SlotResult
 from tapes.devices import Array, ArrayModule
-from workers.models import model_for
-from workers.models.base import Arrays, Batch, Gradients, OnMissing, ReadRows, SlotMetrics
+from workers.models import Arrays, Batch, Gradients, OnMissing, ReadRows, SlotMetrics, model_for
 from workers.plan import Plan
-from workers.worker.buffers import upload_together
-from workers.worker.prefetch import BatchLoader, DeviceLoader
 from workers.worker.seeding import seeded_globals
 
 _EMPTY = SlotResult(0, 0.0, 0.0, {})
 
 
 class Replica:
-    """State: the model, the weights last bound to it, and the batch loader."""
+    """State: the model, and the weights last bound to it. `DeviceReplica` serves a GPU."""
 
-    def __init__(self, plan: Plan, device: ArrayModule, read_rows: ReadRows) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        device: ArrayModule,
+        read_rows: ReadRows,
+        idle: Callable[[], None] = lambda: None,
+    ) -> None:
         self._seed, self._batches, self._device = plan.job.seed, plan.batches, device
-        self._loader = BatchLoader(plan) if device is np else DeviceLoader(plan, device)
-        self.load = self._loader.training
+        self._runs_users_code = plan.job.transform is not None or plan.job.train.columns is None
         self._model = model_for(plan.job, plan.working_model())
-        self._model.prepare(device, read_rows, self._loader.prefetch)
+        self._model.prepare(device, read_rows, idle)
         self._bound: Mapping[str, Array] = {}
 
     def bind_weights(self, weights: Mapping[str, Array]) -> None:
@@ -35,8 +37,13 @@ class Replica:
 
     def bind_buffers(self, buffers: Mapping[str, Array]) -> None:
         if buffers:
-            device = self._device
-            self._model.bind_buffers(buffers if device is np else upload_together(buffers, device))
+            self._model.bind_buffers(buffers)
+
+    def load(self, rows: np.ndarray, step: int, slot: int) -> Batch:
+        if not self._runs_users_code:
+            return self._batches.load(rows, step, slot)
+        with seeded_globals(self._seed, "batch", step, slot):
+            return self._batches.load(rows, step, slot)
 
     def train(self, step: int, slot: int, into: Arrays) -> tuple[dict[str, Any], SlotResult]:
         """The deltas of the slot's total loss, written to `into` where they can be."""
@@ -64,5 +71,8 @@ class Replica:
         slots = self._batches.validation
         rows = slots.rows(slot) if rows is None else rows
         with seeded_globals(self._seed, "validation", slot):
-            batch = self._loader.validation(rows)
+            batch = self._load_validation(rows)
             return self._model.evaluate(batch, len(rows), slots.rng(slot), on_missing)
+
+    def _load_validation(self, rows: np.ndarray) -> Any:
+        return self._batches.validation.data[rows]

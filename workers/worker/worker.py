@@ -26,11 +26,13 @@ from parameter_server.protocol.messages import (
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.tree import halves, largest_nodes
 from parameter_server.protocol.update import describe
+from parameter_server.storage.sharding import Allocate
 from tapes import SPARSE_ROWS, Named, Semigroup, SparseRows
 from tapes.devices import Array, ArrayModule, array_module, explaining_errors, to_host
 from tapes.kernels import ALL, move_rows
 from workers.plan import Plan
 from workers.worker.buffers import DeltaBuffer, DeltaPool, WeightsBuffer
+from workers.worker.prefetch import DeviceReplica
 from workers.worker.replica import Replica
 from workers.worker.slot_state import SlotStates, State, compress, take_local_steps
 
@@ -44,7 +46,7 @@ class Superseded(BaseException):
 class WorkerIO(NamedTuple):
     """What a worker needs from the process that it lives in."""
 
-    allocate: Callable[[int], Array]  # zeroed bytes that the servers can read cheaply
+    allocate: Allocate
     pull: Callable[[dict[str, PullRows]], dict[str, Delivery]]  # by server; may raise `Superseded`
     is_remote: bool  # whether the user's exceptions are sent to the driver rather than raised
 
@@ -68,11 +70,7 @@ _DELTAS = Named(_IntoLeft())
 
 
 class Worker:
-    """One generation of a worker. A recovery makes a new one, with new buffers.
-
-    State: the newest lease, each shard's newest weights, the replica, the delta buffers and the
-    slots' states.
-    """
+    """State, for one generation: the newest lease and weights, replica, buffers and slot states."""
 
     def __init__(
         self,
@@ -85,7 +83,7 @@ class Worker:
         self.generation = generation
         self.wake_at = 0.0
         self._plan, self._layout, self._io = plan, plan.layout, io
-        self._replica = Replica(plan, device, self._pull_rows)
+        self._replica = (Replica if device is np else DeviceReplica)(plan, device, self._pull_rows)
         self._states = SlotStates(slot_states)
         self._weights = WeightsBuffer(plan.layout, device)
         self._pool = DeltaPool(lambda: DeltaBuffer(plan.layout, io.allocate, device))

@@ -42,7 +42,9 @@ class Cluster:
         )
         self.memory = np.zeros(self.layout.nbytes, np.uint8)
         start = Start(GENERATION, 0, {}, None)
-        self.servers = {server_address(n): Server(config, n, start, self.memory) for n in (0, 1)}
+        self.servers = {
+            server_address(n): Server(config, n, start, self.memory, None) for n in (0, 1)
+        }
         self.inboxes, self.unreachable = defaultdict(list), set()
         self.now, self.serial, self.steps = 0.0, 0, steps
         self.control(workers)

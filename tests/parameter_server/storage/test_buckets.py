@@ -5,9 +5,8 @@ import pytest
 
 from parameter_server import optim
 from parameter_server.optim.stepping import BLOCK
-from parameter_server.storage.buckets import ShardWeights
 from parameter_server.storage.sharding import Layout, WeightSpec
-from parameter_server.storage.weights import INDArrayWeights
+from parameter_server.storage.weights import INDArrayWeights, ShardWeights
 from tests.parameter_server.storage.test_weights import Averaging, snapshot
 
 SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)

@@ -9,8 +9,9 @@ import pytest
 
 import tapes
 from parameter_server import optim
+from parameter_server.optim.combining import clip_rounds
 from parameter_server.optim.stepping import BLOCK
-from parameter_server.storage.weights import INDArrayWeight, INDArrayWeights, rounds
+from parameter_server.storage.weights import INDArrayWeight, INDArrayWeights
 from tapes.core.semigroups import SparseRows
 
 pytestmark = pytest.mark.usefixtures("either_update")
@@ -53,7 +54,7 @@ def step_shards(shards, deltas, count, step):
         shard.stepping(own, count, step) for shard, own in zip(shards, deltas, strict=True)
     ]
     stats = [next(generator) for generator in generators]
-    for left in reversed(range(rounds(shards[0].optimizer))):
+    for left in reversed(range(len(clip_rounds(shards[0].optimizer)))):
         norm = math.sqrt(math.fsum(np.concatenate([each.squares for each in stats])))
         if left:
             stats = [generator.send(norm) for generator in generators]
@@ -153,7 +154,7 @@ def test_fused_updates_have_the_bits_of_the_plain_chain(optimizer):
     ],
 )
 def test_bits_depend_on_neither_shards_nor_parts(optimizer, expected_rounds):
-    assert rounds(optimizer) == expected_rounds
+    assert len(clip_rounds(optimizer)) == expected_rounds
     size, cut = 3 * BLOCK + 75, 2 * BLOCK
     dense, table = noise(0, size), noise(1, 40, 3)
     whole = INDArrayWeights({"w": dense.reshape(3, -1).copy(), "t": table.copy()}, optimizer)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from parameter_server.transport import huge_pages, segments
+from parameter_server.transport import segments
 
 pytestmark = pytest.mark.skipif(bool(segments.shortage(16 << 20)), reason="needs shared memory")
 each_size = pytest.mark.parametrize("nbytes", [1, 4097, 2 << 20, (5 << 20) + 3])
@@ -51,5 +51,5 @@ def test_more_than_is_free_is_refused_before_any_is_taken():
     free = shutil.disk_usage("/dev/shm").free
     with tempfile.TemporaryFile(dir="/dev/shm") as file:
         with pytest.raises(OSError, match="No space"):
-            huge_pages.create(file.fileno(), 2 * free)
+            segments._create(file.fileno(), 2 * free)
         assert os.fstat(file.fileno()).st_blocks == 0

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -40,6 +40,7 @@ class PooledActor:
     """The driver's record of one actor. `silence` is the seconds since it last answered."""
 
     address: str
+    is_server: bool
     handle: Any
     pending: Any  # the call to await: its start, and from then on a heartbeat
     node: str | None
@@ -61,7 +62,7 @@ class PooledActor:
         return None
 
 
-@dataclass(frozen=True)
+@dataclass
 class SpawnConfig:
     """What it takes to start an actor."""
 
@@ -85,11 +86,10 @@ class ActorPool:
         notify: Callable[[Joined | Lost | Exception | None], None],
     ) -> None:
         """`notify` gets workers' arrivals and losses, errors, and None when a server changes."""
-        self._servers: dict[int, PooledActor] = {}
-        self._workers: dict[str, PooledActor] = {}
+        self._actors: dict[str, PooledActor] = {}  # by address, the servers first
         self.has_room_for_snapshots = True
         self._plan, self._capacity, self._size, self._notify = plan, capacity, size, notify
-        self._config, self._actor_config = config, config.actor_config
+        self._config = config
         self._numbers = itertools.count()
         self._suspects: dict[str, float] = {}
         self._remote_timeout = _REMOTE_SILENCE_SECONDS
@@ -110,23 +110,23 @@ class ActorPool:
         except MemoryError:
             self.has_room_for_snapshots = False
         for shard, node in enumerate(nodes):
-            self._spawn_server(shard, node, self._start_timeout)
+            self._spawn(self._start_timeout, server_address(shard), node)
         for _ in range(self._size):  # those without room wait, which is what an autoscaler sees
-            self._spawn_worker(self._start_timeout)
-        if self._actor_config.shared_bytes is not None:  # a successor needs only its own share
-            self._actor_config = self._actor_config._replace(shared_bytes=self._plan.layout.nbytes)
+            self._spawn(self._start_timeout)
+        if (own := self._config.actor_config).shared_bytes is not None:
+            # A successor needs only its own share.
+            self._config.actor_config = own._replace(shared_bytes=self._plan.layout.nbytes)
         self._watcher = liveness.in_thread(self._watch)
 
-    def servers(self) -> list[PooledActor]:
+    def members(self) -> list[PooledActor]:
         with self._lock:
-            return list(self._servers.values())
+            return list(self._actors.values())
+
+    def servers(self) -> list[PooledActor]:
+        return [member for member in self.members() if member.is_server]
 
     def workers(self) -> list[PooledActor]:
-        with self._lock:
-            return list(self._workers.values())
-
-    def members(self) -> list[PooledActor]:
-        return self.servers() + self.workers()
+        return [member for member in self.members() if not member.is_server]
 
     def find(self, address: str) -> PooledActor | None:
         return next((member for member in self.members() if member.address == address), None)
@@ -141,12 +141,13 @@ class ActorPool:
                 return member.lost
             liveness.bounded(partial(self._kill, [member]))
             timeout = member.start_timeout * (2 if member.silence > member.start_timeout else 1)
-            if was_worker := self._workers.pop(member.address, None):
-                self._spawn_worker(timeout)
+            if member.is_server:
+                self._spawn(timeout, member.address, self._node_for_successor(member))
             else:
-                self._respawn_server(member, timeout)
+                del self._actors[member.address]
+                self._spawn(timeout)
         if member.identity:
-            self._notify(member.lost if was_worker else None)
+            self._notify(None if member.is_server else member.lost)
         return member.lost
 
     def close(self) -> None:
@@ -155,7 +156,7 @@ class ActorPool:
             for member in members:
                 self.lose(member, "was stopped")
             # Or the job's data would stay in the object store until the next garbage collection.
-            self._config = replace(self._config, worker_payload=None, server_payload=None)
+            self._config.worker_payload = self._config.server_payload = None
             self._kill(members)
 
         self._is_over = True
@@ -164,26 +165,17 @@ class ActorPool:
         if self._watcher:
             futures.wait([self._watcher], _SHUTDOWN_SECONDS)
 
-    def _spawn_worker(self, start_timeout: float) -> None:
-        address = f"worker-{next(self._numbers)}"
-        self._workers[address] = self._spawn(address, None, start_timeout, is_server=False)
-
-    def _spawn_server(self, shard: int, node: str | None, start_timeout: float) -> None:
-        address = server_address(shard)
-        self._servers[shard] = self._spawn(address, node, start_timeout, is_server=True)
-
-    def _respawn_server(self, member: PooledActor, start_timeout: float) -> None:
-        shard = next(shard for shard, each in self._servers.items() if each is member)
+    def _node_for_successor(self, member: PooledActor) -> str | None:
         now = time.monotonic()
         if member.node:
             self._suspects[member.node] = now
         suspects = {node for node, at in self._suspects.items() if now - at < _SUSPECT_SECONDS}
-        taken = [each.node for each in self._servers.values() if each.node and each is not member]
-        self._spawn_server(shard, self._capacity.server_node(taken, suspects), start_timeout)
+        taken = [each.node for each in self.servers() if each.node and each is not member]
+        return self._capacity.server_node(taken, suspects)
 
-    def _spawn(
-        self, address: str, node: str | None, start_timeout: float, *, is_server: bool
-    ) -> PooledActor:
+    def _spawn(self, timeout: float, server: str | None = None, node: str | None = None) -> None:
+        """Start the server of that address, or else a new worker."""
+        address, is_server = server or f"worker-{next(self._numbers)}", bool(server)
         custom = dict(self._capacity.server_needs if is_server else self._capacity.worker_needs)
         payload = self._config.server_payload if is_server else self._config.worker_payload
         # A server holds a call for each client, with as many on their way out, and the driver's.
@@ -200,8 +192,8 @@ class ActorPool:
             enable_task_events=False,
         )
         handle = liveness.bounded(actor.remote)
-        start = handle.start.remote(address, self._actor_config, payload)
-        return PooledActor(address, handle, start, node, start_timeout)
+        start = handle.start.remote(address, self._config.actor_config, payload)
+        self._actors[address] = PooledActor(address, is_server, handle, start, node, timeout)
 
     @staticmethod
     def _kill(members: list[PooledActor]) -> None:

@@ -65,8 +65,15 @@ class Actor:
         """The actor's description, or the packed error that stopped it from starting."""
         try:
             return self._start(address, config, payload)
+        except ModuleNotFoundError as error:
+            advice = (
+                f"The node {platform.node()} has no module {error.name!r}, which the run needs. "
+                "Install it on every node or, if it is your own, put it beside the job's file."
+            )
+            return errors.pack(ModuleNotFoundError(advice))
         except Exception as error:
-            return errors.pack(_on_this_node(error))
+            error.add_note(f"Raised while an actor was starting on {platform.node()}.")
+            return errors.pack(error)
 
     def exchange(self, *arguments: Any) -> list[EncodedFrame]:
         channel = self._loop.endpoint.fallback
@@ -102,16 +109,6 @@ class Actor:
         born = psutil.Process().create_time()
         about = shortage, arithmetic.signature(), library_versions()
         return ActorInfo(os.getpid(), born, node, platform.node(), listeners, *about)
-
-
-def _on_this_node(error: Exception) -> Exception:
-    if not isinstance(error, ModuleNotFoundError):
-        error.add_note(f"Raised while an actor was starting on {platform.node()}.")
-        return error
-    return ModuleNotFoundError(
-        f"The node {platform.node()} has no module {error.name!r}, which the run needs. Install "
-        "it on every node or, if it is your own, put it beside the job's file."
-    )
 
 
 class WorkerLoop(EventLoop):

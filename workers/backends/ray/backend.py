@@ -54,17 +54,12 @@ class RayBackend(Backend):
         self._warned: set[str] = set()
         self._awaits_first_loss = True
 
-    def __enter__(self) -> "RayBackend":
-        try:
-            self._workers_to_wait_for(self._placement.least, waited=0)
-            self._pool.start()
-        except BaseException:
-            self.__exit__()
-            raise
+    def start(self) -> None:
+        self._workers_to_wait_for(self._placement.least, waited=0)
+        self._pool.start()
         self.is_concurrent = self._pool.has_room_for_snapshots
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._pool.close()
         self._endpoint.close()
 

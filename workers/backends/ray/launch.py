@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -65,7 +65,8 @@ def _launch(
         )
         config = SpawnConfig(actor_config, _put(for_workers), _put(for_servers), runtime_env)
         del for_workers, for_servers  # which may hold contiguous copies of the data
-        with RayBackend(plan, placement, config) as backend:
+        with closing(RayBackend(plan, placement, config)) as backend:
+            backend.start()
             yield backend
 
 

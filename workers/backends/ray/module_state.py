@@ -25,10 +25,7 @@ _DEEPEST = 2
 
 
 class ReachableModules:
-    """Finds the user's modules that the values passed to `note` refer to.
-
-    State: the modules not reached so far, and those reached whose globals are yet to be pickled.
-    """
+    """The user's modules that noted values refer to. State: those unreached, and unvisited."""
 
     def __init__(self, modules: Mapping[str, ModuleType]) -> None:
         self._unreached = dict(modules)

@@ -41,11 +41,7 @@ def private_ray(cpus: int | None) -> Iterator[None]:
 
 
 class PrivateRay:
-    """The folder and the process group of a private Ray, and a thread that watches its daemons.
-
-    State: the janitor's process, and `_children`, Ray's processes by kind. A daemon's death is
-    reported through `liveness`.
-    """
+    """State: the janitor, and Ray's processes by kind. A daemon's death is told to `liveness`."""
 
     def __init__(self) -> None:
         # Ray's sockets go in the folder, and their paths must be short.

@@ -1,8 +1,8 @@
-"""A `tapes.nn.Module`, run op by op."""
+"""All that the trainer knows of a user's model, loss and metrics."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
@@ -13,11 +13,57 @@ from tapes.core.tables import Table
 from tapes.devices import Array, ArrayModule, fetch, on_host, start_fetch, to_device, to_host
 from tapes.nn.buffers import fold_statistics, name_statistics
 from workers.job import Job
-from workers.models.base import Arrays, Batch, Gradients, Model, OnMissing, ReadRows, SlotMetrics
+
+Batch: TypeAlias = Mapping[str, Any]
+Arrays: TypeAlias = dict[str, Array]
+SlotMetrics: TypeAlias = Mapping[str, Mean | Collect]
+ReadRows: TypeAlias = Callable[[str, np.ndarray], Array]  # from a sparse table's name and ids
+OnMissing: TypeAlias = Callable[[str], None]
+
+
+class Gradients(NamedTuple):
+    value: Mean  # the loss, on the host
+    is_trainable: bool  # whether the loss depends on a trainable weight
+    deltas: dict[str, Any]  # of the loss's total: an array or `SparseRows` for each weight used
+    statistics: Arrays  # sums on the host, which update the buffers
+
+
+class Model(Protocol):
+    """A user's module with the job's loss and metrics. Weights and buffers go by name.
+
+    Results depend only on the bound weights and buffers, the batch and the generator that `rng`
+    makes, so any worker gets the same bits. No method writes to a bound array.
+    """
+
+    def trainable_weights(self) -> Mapping[str, Weight]:
+        """Each one's spec and initial values, in the same order in every process."""
+
+    def statistics_folder(self) -> Callable[[Arrays, Arrays], Arrays]:
+        """The leader's function from the buffers and a step's statistics to the new buffers."""
+
+    def prepare(self, device: ArrayModule, read_rows: ReadRows, idle: Callable[[], None]) -> None:
+        """Get ready to train. Call `idle` whenever the device has work queued and the host none."""
+
+    def bind_weights(self, weights: Mapping[str, Array]) -> None:
+        """Use these arrays as the dense weights, without a copy."""
+
+    def bind_buffers(self, buffers: Mapping[str, Array]) -> None: ...
+
+    def gradients(self, batch: Batch, rows: int, rng: MakeRng, into: Arrays | None) -> Gradients:
+        """One slot's loss and, unless `into` is None, its deltas and statistics.
+
+        A dense delta may be written to its array in `into`, which is then returned as that delta.
+        """
+
+    def evaluate(self, batch: Batch, rows: int, rng: MakeRng, on_missing: OnMissing) -> SlotMetrics:
+        """One slot's loss and metrics in evaluation mode, on the host.
+
+        A loss that reads a column which the batch lacks is left out; `on_missing` gets the name.
+        """
 
 
 class EagerModel(Model):
-    """State: the module, which holds the bound arrays."""
+    """A `tapes.nn.Module`, run op by op. State: the module, which holds the bound arrays."""
 
     def __init__(self, job: Job, module: nn.Module) -> None:
         self._loss, self._metrics, self._module = job.loss, job.metrics, module
@@ -106,6 +152,11 @@ class EagerModel(Model):
                 module.train()
 
 
+def model_for(job: Job, module: Any) -> Model:
+    """The right kind of `Model` for `module`, which is the job's model or a copy of it."""
+    return EagerModel(job, module)
+
+
 class _MissingColumnError(KeyError):
     def __str__(self) -> str:
         name, present = self.args
@@ -135,9 +186,9 @@ def _numbers_in(value: Any) -> list[Any]:
     return [] if isinstance(value, Collect) else [value]
 
 
-def _as_metric(name: str, value: Any, rows: int) -> Mean | list[Collect]:
+def _as_metric(name: str, value: Any, rows: int) -> Mean | Collect:
     if isinstance(value, Collect):
-        return [Collect(value.function, *(to_host(value_of(x)) for x in value.arrays))]
+        return Collect(value.function, *(to_host(value_of(x)) for x in value.arrays))
     if isinstance(value, Mean):
         return Mean(float(value.total), float(value.count))
     if getattr(value, "shape", ()) != () or not hasattr(value, "__float__"):
