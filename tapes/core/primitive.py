@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ from tapes.devices import Array
 Function = Callable[..., Any]
 
 _PLAIN = {np.ndarray, float, int, type(None)}
+_SHAPE, _NO_AXES = itertools.repeat("shape"), itertools.repeat(())
 _new = object.__new__
 
 
@@ -62,7 +64,7 @@ class Primitive:
         self.is_joint = False
         self.decomposition: Function | None = None
         self.constant_inputs: tuple[int, ...] = ()
-        self.saves_shapes = False  # or `wanted`
+        self.saves_shapes = False
         arity = 0 if self.is_variadic else len(self.inputs)
         self._tape: Any = {1: UnaryTape, 2: BinaryTape}.get(arity, NaryTape)
 
@@ -84,7 +86,7 @@ class Primitive:
         It returns an entry for each input: a delta, None, or a function that makes the delta.
         It may also name `wanted`, which says for each input whether its delta is needed.
         """
-        self.rules, self.is_joint, self.constant_inputs = (self._bind(rule),), True, ()
+        self.rules, self.is_joint, self.constant_inputs = (self._bind(rule, "wanted"),), True, ()
         return rule
 
     def decomposed(self, decomposition: Function) -> Function:
@@ -144,9 +146,9 @@ class Primitive:
         nodes = (x._graph_node(scope) for x in operands if isinstance(x, Operand))
         return any(node and node._scope and node._scope.is_differentiable for node in nodes)
 
-    def _bind(self, rule: Function) -> BackwardRule:
+    def _bind(self, rule: Function, *extras: str) -> BackwardRule:
         basic = [*self.inputs, "result", *self.residuals, *self.defaults]
-        known = [*basic, *(f"{name}_shape" for name in self.inputs), "wanted"]
+        known = [*basic, *(f"{name}_shape" for name in self.inputs), *extras]
         signature = inspect.signature(rule)
         names = list(signature.parameters)[1:]
         kinds = [each.kind for each in signature.parameters.values()]
@@ -233,11 +235,11 @@ class Application(Operation):
         if primitive.defaults:
             known += (primitive.defaults | self.parameters).values()
         if primitive.saves_shapes:
-            shapes = [getattr(value, "shape", ()) for value in values]
-            known += [shapes] if primitive.is_variadic else shapes
-            known.append(list(map(bool, self.inputs)))
+            shapes = map(getattr, values, _SHAPE, _NO_AXES)
+            known += [list(shapes)] if primitive.is_variadic else shapes
         rules = primitive.rules
         if primitive.is_joint:
+            known.append(list(map(bool, self.inputs)))
             self.saved = rules[0].pick(known)
             return
         self.saved = saved = []

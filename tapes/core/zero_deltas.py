@@ -22,10 +22,11 @@ def keep_zeros(share: Array, delta: Array, axis: int | None = None) -> Array:
     `delta` broadcasts to `share`. With an `axis`, the op mixes the elements along it, as softmax
     does. Only NaNs are replaced: under a second derivative, a zero delta still has a slope.
     """
-    if type(share) in _SCALARS and share == share:
+    kind = type(share)
+    if kind in _SCALARS and share == share:
         return share
-    value = share if type(share) is np.ndarray else value_of(share)
-    if type(value) is np.ndarray or on_host(value):  # A device would have to be waited for.
+    value = share if kind is np.ndarray else value_of(share)
+    if kind is np.ndarray or on_host(value):  # A device would have to be waited for.
         flat = value.ravel("K")
         if not flat.size or not math.isnan(flat.item(flat.argmax())):  # a NaN is the maximum
             return share

@@ -16,7 +16,7 @@ from tapes.nn.module import Module
 from tapes.nn.parameters import constant, require_share, require_sizes
 from tapes.ops.elementwise import cast
 from tapes.ops.products import as_matrix
-from tapes.ops.shapes import moveaxis, reshape
+from tapes.ops.shapes import reshape, transpose
 
 _MOMENTS = "moments"  # a count, then each channel's sum, then each channel's sum of squares
 
@@ -153,8 +153,9 @@ class _BatchNorm(Module):
             )
         x, weight = arrays_of(input, self.weight)
         rows = cast(x if value_of(input) is input else input, _working_dtype(x, weight))
-        if len(shape) > 2:
-            rows = reshape(moveaxis(rows, 1, -1), (x.size // channels, channels))
+        spatial = range(2, len(shape))
+        if spatial:
+            rows = reshape(transpose(rows, (0, *spatial, 1)), (x.size // channels, channels))
         live = not self.track_running_stats or (self.training and not self._is_frozen)
         if live:
             statistics = self._measure(as_matrix(arrays_of(rows, weight)[0]))
@@ -162,9 +163,10 @@ class _BatchNorm(Module):
             xp = array_module(x)
             statistics = to_device(self.running_mean, xp), to_device(self.running_var, xp)
         result = _batch_norm(rows, self.weight, self.bias, *statistics, eps=self.eps, live=live)
-        if len(shape) == 2:
+        if not spatial:
             return result
-        return moveaxis(reshape(result, (shape[0], *shape[2:], channels)), -1, 1)
+        result = reshape(result, (shape[0], *shape[2:], channels))
+        return transpose(result, (0, -1, *range(1, len(shape) - 1)))
 
     def _measure(self, rows: Array) -> tuple[Array, Array]:
         xp = array_module(rows)

@@ -8,26 +8,29 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tapes.core.dispatch import array_of, arrays_of, implements, needs_delta, value_of
+from tapes.core.dispatch import array_of, arrays_of, implements, value_of
 from tapes.core.nodes import Patch
 from tapes.core.primitive import defines
+from tapes.core.tape import Tape
 from tapes.devices import Array, array_module, check_range, to_device, to_host
 from tapes.ops.shapes import moveaxis, ravel
 
 _BASIC = (int, slice, type(None), type(Ellipsis), np.integer)
+_BASIC_TYPES = frozenset(_BASIC)
 
 
 @defines(arrays_of)
 def _getitem(x: Array, *, key: tuple[Any, ...], may_repeat: bool) -> Array:
-    module = array_module(x, *key)
-    return (x if module is np else to_device(x, module))[key]
+    if _BASIC_TYPES.issuperset(map(type, key)):
+        return x[key]
+    return to_device(x, array_module(x, *key))[key]  # An index on a device takes `x` there.
 
 
 @_getitem.backward
 def _getitem_rule(delta: Array, x_shape: Any, key: tuple[Any, ...], may_repeat: bool) -> Any:
-    if needs_delta(delta):
+    if isinstance(delta, Tape):
         return _scatter(delta, shape=x_shape, key=key, may_repeat=may_repeat)
-    return Patch(key, value_of(delta), may_repeat)
+    return Patch(key, delta, may_repeat)
 
 
 @defines(arrays_of)
@@ -45,7 +48,7 @@ _scatter.backward(lambda delta, key, may_repeat: _getitem(delta, key=key, may_re
 def getitem(a: Any, key: Any) -> Any:
     parts = key if isinstance(key, tuple) else (key,)
     may_repeat = False
-    if not all(isinstance(part, _BASIC) for part in parts):
+    if not _BASIC_TYPES.issuperset(map(type, parts)):
         parts = tuple(part if isinstance(part, _BASIC) else _index_array(part) for part in parts)
         may_repeat = any(getattr(part, "ndim", 0) and part.dtype.kind != "b" for part in parts)
         x = array_of(a)

@@ -6,7 +6,7 @@ import operator
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
 from tapes.core.dispatch import arrays_of, implements, shape_of
 from tapes.core.primitive import defines
@@ -71,13 +71,17 @@ def _transpose(x: Array, *, axes: tuple[int, ...]) -> Array:
     return x.transpose(axes)
 
 
-_transpose.backward(lambda delta, axes: delta.transpose(tuple(map(axes.index, range(len(axes))))))
+@_transpose.backward
+def _transpose_rule(delta: Array, axes: tuple[int, ...]) -> Array:
+    back = [0] * len(axes)
+    for place, axis in enumerate(axes):
+        back[axis] = place
+    return delta.transpose(tuple(back))
 
 
 @implements(np.transpose)
 def transpose(a: Any, axes: Any = None) -> Any:
-    rank = len(shape_of(a))
-    order = range(rank)[::-1] if axes is None else normalize_axis_tuple(integers(axes), rank)
+    order = range(len(shape_of(a)))[::-1] if axes is None else integers(axes)
     return _transpose(a, axes=tuple(order))
 
 
