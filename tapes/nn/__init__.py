@@ -41,7 +41,6 @@ from tapes.nn.losses import (
     mse_loss,
 )
 from tapes.nn.module import Module
-from tapes.nn.noise import Dropout, dropout
 from tapes.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
 from tapes.nn.pooling import (
     AdaptiveAvgPool1d,
@@ -54,6 +53,7 @@ from tapes.nn.pooling import (
     MaxPool2d,
 )
 from tapes.nn.recurrent import GRU, LSTM
+from tapes.nn.regularization import Dropout, dropout
 
 __all__ = [
     "ELU",

@@ -9,11 +9,11 @@ from tapes.core.dispatch import array_of
 from tapes.devices import from_tensor
 from tapes.nn.activations import gelu, relu
 from tapes.nn.dense import Linear, linear
-from tapes.nn.heads import Heads, attend
+from tapes.nn.dot_product_attention import Heads, attend
 from tapes.nn.module import Module
-from tapes.nn.noise import Dropout
 from tapes.nn.normalization import LayerNorm
 from tapes.nn.parameters import constant, require_share, require_sizes, uniform
+from tapes.nn.regularization import Dropout
 
 
 def scaled_dot_product_attention(

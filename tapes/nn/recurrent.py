@@ -9,8 +9,8 @@ from tapes.devices import array_module, to_device
 from tapes.nn.activations import sigmoid
 from tapes.nn.dense import linear
 from tapes.nn.module import Module
-from tapes.nn.noise import dropout
 from tapes.nn.parameters import misfit, require_share, require_sizes, uniform
+from tapes.nn.regularization import dropout
 
 State = tuple[Any, ...]  # the hidden state comes first
 

@@ -21,7 +21,9 @@ def normal(*shape):
     [(64, 64, 32, 32), (37, 50, 20, 9), (50, 37, 16, 48), (3, 300, 8, 16), (290, 290, 5, 5)],
 )
 def test_fused_attention_matches_float64(queries, keys, width, value_width, is_causal, monkeypatch):
-    monkeypatch.setattr("tapes.nn.heads._can_fuse", lambda q, *_: q.dtype == np.float32)
+    monkeypatch.setattr(
+        "tapes.nn.dot_product_attention._can_fuse", lambda q, *_: q.dtype == np.float32
+    )
     q, k = normal(2, queries, 3, width).swapaxes(1, 2), 3 * normal(2, 3, keys, width)
     v, pull = normal(2, 3, value_width, keys).mT, normal(2, 3, queries, value_width)
 
@@ -38,7 +40,9 @@ def test_fused_attention_matches_float64(queries, keys, width, value_width, is_c
 
 
 def test_fused_attention_has_a_second_derivative(monkeypatch):
-    monkeypatch.setattr("tapes.nn.heads._can_fuse", lambda q, *_: q.dtype == np.float32)
+    monkeypatch.setattr(
+        "tapes.nn.dot_product_attention._can_fuse", lambda q, *_: q.dtype == np.float32
+    )
 
     def curvature(dtype):
         layer, x = nn.MultiheadAttention(8, 2, dtype=dtype), normal(5, 3, 8).astype(dtype)

@@ -12,7 +12,7 @@ from tapes.devices import Array, array_module, to_device
 from tapes.kernels.products import batched_product, gemm_beats_blas
 from tapes.kernels.routine import Routine, may_compile
 from tapes.nn.activations import scaled_softmax
-from tapes.nn.noise import dropout
+from tapes.nn.regularization import dropout
 
 
 class Heads(NamedTuple):
