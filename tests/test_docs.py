@@ -10,7 +10,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PYTHON = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
-LOCAL_LINK = re.compile(r"\]\((?!\w+:)([^)#\s]+)[^)]*\)")
+LOCAL_LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)#?([^)]*)\)")
+STEP_ROW = re.compile(r"^\| \d+ \| `([\w/.]+)` \| (.*?) \|", re.MULTILINE)
 
 
 def name_of(page):
@@ -37,6 +38,18 @@ def test_the_python_of_a_page_runs(page, request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_links_lead_to_files(page):
-    targets = LOCAL_LINK.findall(CODE.sub("", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in LOCAL_LINK.findall(CODE.sub("", page.read_text())):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_architecture_page_follows_a_step_through_functions_that_exist():
+    rows = STEP_ROW.findall((ROOT / "docs" / "architecture.md").read_text())
+    assert 8 <= len({file for file, _ in rows}) <= 12
+    for file, names in rows:
+        defined = re.findall(r"(?:def|class) (\w+)", (ROOT / file).read_text())
+        assert set(re.findall(r"\w+", names)) <= set(defined), file

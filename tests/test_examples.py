@@ -85,6 +85,18 @@ def test_a_text_shorter_than_the_context_is_refused(tmp_path):
         job_of("transformer", text=str(path))
 
 
+def test_the_heat_equations_residual_is_zero_for_its_solution():
+    job, exact = job_of("pinn"), function_of("pinn", "exact")
+    assert job.loss(exact, job.validation) < 1e-12
+    assert job.loss(lambda x, t: exact(x, 2 * t), job.validation) > 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("ray_session")
+def test_the_heat_equation_is_solved_on_two_workers():
+    assert train(job_of("pinn"), workers=2, progress=False).metrics["max_error"] < 1e-3
+
+
 def test_the_recommender_finds_the_signal_in_skewed_clicks():
     job = job_of("recommender", rows=30_000, users=2000, items=500)
     assert np.mean(job.train["user"] < 100) > 0.5

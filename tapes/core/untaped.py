@@ -1,4 +1,4 @@
-"""What is computed from weights when no gradient is taken: real arrays with a tape's methods.
+"""Real arrays with a tape's methods, for results computed from weights without gradients.
 
 Code that was written for tapes must also run in validation and prediction, and so must code that
 was written for arrays, which hands them to SciPy or writes into them. These serve both.

@@ -53,9 +53,9 @@ class Weight(ArrayMethods):
 
     # A lazy weight's history, for `tapes.nn.naming`.
     _origin: int | None = None  # shared with its clones
-    _drawn_as: Mapping[str, str] = {}  # from a name of its own to that of the clone it follows
+    _drawn_as: Mapping[str, str] = {}  # from each of its names to the name whose draw it shares
     _read_as: str | None = None  # the name under which random values were drawn outside a run
-    _is_pinned = False  # whether a run starts from those too, as they were copied
+    _is_pinned = False  # whether a run keeps those values, because they were copied
     _handed_out: Literal["", "copy", "data"] = ""  # through `state_dict`, or the array itself
     _was_handed_out_here = False  # by this object, and not by the one that it was cloned from
     _was_reported = False

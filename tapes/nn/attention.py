@@ -12,7 +12,7 @@ from tapes.nn.dense import Linear, linear
 from tapes.nn.dot_product_attention import Heads, attend
 from tapes.nn.module import Module
 from tapes.nn.normalization import LayerNorm
-from tapes.nn.parameters import constant, require_share, require_sizes, uniform
+from tapes.nn.parameters import constant, require_probability, require_sizes, uniform
 from tapes.nn.regularization import Dropout
 
 
@@ -65,7 +65,7 @@ class MultiheadAttention(Module):
                 f"MultiheadAttention: num_heads={num_heads} must divide embed_dim={embed_dim}."
             )
         self.embed_dim, self.kdim, self.vdim, self.num_heads = embed_dim, kdim, vdim, num_heads
-        self.dropout, self.batch_first = require_share("dropout", dropout), batch_first
+        self.dropout, self.batch_first = require_probability("dropout", dropout), batch_first
 
         def glorot(outputs: int, inputs: int) -> Any:
             return uniform((outputs, inputs), (outputs + inputs) / 6, dtype)

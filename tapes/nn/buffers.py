@@ -1,4 +1,4 @@
-"""How buffers change. A pass only emits sums; added up over the slots, they are folded in once."""
+"""Buffer updates. A pass only emits sums, which are added over the slots and then applied once."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ READ_ONLY = (
 
 
 class Statistic(NamedTuple):
-    """What a pass's sums are filed under: the module that folds them, and its name for them."""
+    """The key of a pass's sums: the module that folds them into its buffers, and their name."""
 
     module: Module
     name: str

@@ -11,7 +11,7 @@ from tapes.nn.pooling import MaxPool1d, MaxPool2d
 
 
 class _Container(Module):
-    """Holds modules by name, apart from its attributes, so that any name will do."""
+    """State: its modules by name, kept apart from its attributes so that any name is allowed."""
 
     def __init__(self) -> None:
         self._held: dict[str, Module] = {}
@@ -89,7 +89,7 @@ class Sequential(ModuleList):
         return super().__getitem__(index)
 
     def forward(self, x: Any) -> Any:
-        """Two pairs of layers have a quicker way to the same values and deltas."""
+        """Linear and ReLU are fused, and a max pool goes before its ReLU. Results are the same."""
         ahead = list(self)[::-1]
         while ahead:
             module = ahead.pop()

@@ -11,7 +11,7 @@ from tapes.devices import Array
 from tapes.kernels.convolution import Convolution
 from tapes.kernels.windows import Window
 from tapes.nn.module import Module
-from tapes.nn.parameters import misfit, require_sizes, uniform
+from tapes.nn.parameters import require_sizes, shape_error, uniform
 from tapes.nn.windows import Sizes, channels_last, place_window, require_rank, sizes
 from tapes.ops.elementwise import cast
 from tapes.ops.windows import unfold
@@ -72,10 +72,10 @@ def _convolve(rank: int, input: Any, weight: Any, bias: Any, steps: Any, groups:
     require_rank(layer, shape, rank)
     if len(filters) != rank + 2 or groups < 1 or filters[0] % groups:
         advice = f"The weight needs {rank + 2} axes, and filters that make {groups} equal groups."
-        raise misfit(layer, shape, weight, advice)
+        raise shape_error(layer, shape, weight, advice)
     if shape[-rank - 1] != filters[1] * groups:
         advice = f"It needs {filters[1] * groups} channels, ahead of its spatial axes."
-        raise misfit(layer, shape, weight, advice)
+        raise shape_error(layer, shape, weight, advice)
     if bias is not None and np.shape(bias) != filters[:1]:
         raise ValueError(f"{layer}: a bias of {np.shape(bias)} does not fit a weight of {filters}.")
     window = place_window(layer, shape, filters[2:], *steps)

@@ -16,7 +16,7 @@ from tapes.kernels.moments import sum_of_rows
 from tapes.kernels.products import affine, product
 from tapes.nn.activations import relu
 from tapes.nn.module import Module
-from tapes.nn.parameters import misfit, require_sizes, uniform
+from tapes.nn.parameters import require_sizes, shape_error, uniform
 from tapes.ops.elementwise import cast
 from tapes.ops.products import as_matrix
 
@@ -57,7 +57,7 @@ def dense_layer(input: Any, weight: Any, bias: Any, *, rectified: bool) -> Any:
     """`linear`, and if `rectified` then `relu`, as one op."""
     shape, matrix = shape_of(input), shape_of(weight)
     if len(matrix) != 2 or shape[-1:] != matrix[1:]:
-        raise misfit("Linear", shape, weight, "Their last axes must be equally long.")
+        raise shape_error("Linear", shape, weight, "Their last axes must be equally long.")
     if bias is not None and (offsets := shape_of(bias)) != matrix[:1]:
         raise ValueError(f"Linear: a bias of shape {offsets} does not fit a weight of {matrix}.")
     return _linear(input, weight, bias, rectified=rectified)

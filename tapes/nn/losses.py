@@ -11,7 +11,7 @@ from tapes.core.zero_deltas import keep_zeros
 from tapes.devices import Array, array_module, fail_if, to_device
 from tapes.kernels import exponentials
 from tapes.nn.activations import log_softmax, softplus
-from tapes.nn.parameters import require_share
+from tapes.nn.parameters import require_probability
 from tapes.ops.elementwise import guarded
 
 
@@ -29,7 +29,7 @@ def cross_entropy(
     `target` holds integer labels, or probabilities shaped like the logits. With labels and either
     class weights or `ignore_index`, the mean is a `Mean`.
     """
-    smoothing = require_share("label_smoothing", label_smoothing)
+    smoothing = require_probability("label_smoothing", label_smoothing)
     logits, labels, weights = arrays_of(input, target, weight)
     axis = _class_axis("cross_entropy", logits)
     classes = logits.shape[axis]

@@ -22,6 +22,9 @@ class Module:
     """Weights and other modules as attributes, and a `forward` that uses them.
 
     Lists, tuples and dicts of them count too. A weight's name is its dotted path.
+
+    State, besides those attributes: `training`, whether it is frozen, its buffers and which of
+    them `state_dict` leaves out, and whether its weights have been named yet.
     """
 
     training = True

@@ -1,9 +1,9 @@
 """Naming a model's weights, and keeping their initial values right as the model is put together.
 
-A lazy weight is drawn from its name, and that name grows each time its layer is nested. So a copy
-would part from its original, and two layers that were read while both were called "weight" would
-start alike. A clone is known by its origin, and any other copy by being exactly equal to values
-that were handed out.
+A lazy weight's initial values are seeded by its name, and that name grows each time its layer is
+nested. Left alone, a copy would then differ from its original, and two layers that were read while
+both were called "weight" would start equal. A clone (`copy.deepcopy`) is recognised by its origin
+id, and any other copy by being exactly equal to values that were read.
 """
 
 import sys

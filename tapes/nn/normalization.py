@@ -13,7 +13,7 @@ from tapes.devices import Array, array_module, to_device
 from tapes.kernels import moments
 from tapes.nn.buffers import Statistic
 from tapes.nn.module import Module
-from tapes.nn.parameters import constant, require_share, require_sizes
+from tapes.nn.parameters import constant, require_probability, require_sizes
 from tapes.ops.elementwise import cast
 from tapes.ops.products import as_matrix
 from tapes.ops.shapes import reshape, transpose
@@ -134,7 +134,7 @@ class _BatchNorm(Module):
     ) -> None:
         require_sizes(self, num_features=num_features)
         self.num_features, self.eps = num_features, float(eps)
-        self.momentum = None if momentum is None else require_share("momentum", momentum)
+        self.momentum = None if momentum is None else require_probability("momentum", momentum)
         self.track_running_stats = track_running_stats
         self.weight = constant((num_features,), 1, dtype) if affine else None
         self.bias = constant((num_features,), 0, dtype) if affine else None

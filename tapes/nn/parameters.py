@@ -32,8 +32,8 @@ def _fill(value: float, rng: np.random.Generator, shape: Any, dtype: Any) -> Arr
     return np.full(shape, value, dtype)
 
 
-def misfit(layer: str, shape: tuple[int, ...], weight: Any, advice: str) -> ValueError:
-    """The error for an input whose shape does not go with a layer's weight."""
+def shape_error(layer: str, shape: tuple[int, ...], weight: Any, advice: str) -> ValueError:
+    """The error for an input whose shape does not fit a layer's weight."""
     name = getattr(weight, "name", "")
     return ValueError(
         f"{layer}: an input of shape {shape} does not fit the weight "
@@ -50,8 +50,8 @@ def require_sizes(layer: object, **sizes: Any) -> None:
             )
 
 
-def require_share(what: str, share: float) -> float:
+def require_probability(what: str, value: float) -> float:
     """Refuse a probability outside [0, 1]. Returns a Python float, which keeps float32."""
-    if not 0 <= share <= 1:
-        raise ValueError(f"{what} must be from 0 to 1, not {share}.")
-    return float(share)
+    if not 0 <= value <= 1:
+        raise ValueError(f"{what} must be from 0 to 1, not {value}.")
+    return float(value)

@@ -9,7 +9,7 @@ from tapes.devices import array_module, to_device
 from tapes.nn.activations import sigmoid
 from tapes.nn.dense import linear
 from tapes.nn.module import Module
-from tapes.nn.parameters import misfit, require_share, require_sizes, uniform
+from tapes.nn.parameters import require_probability, require_sizes, shape_error, uniform
 from tapes.nn.regularization import dropout
 
 State = tuple[Any, ...]  # the hidden state comes first
@@ -36,7 +36,7 @@ class _Recurrent(Module):
         require_sizes(self, input_size=input_size, hidden_size=hidden_size, num_layers=num_layers)
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.batch_first, self.bidirectional = batch_first, bidirectional
-        self.dropout = require_share("dropout", dropout)
+        self.dropout = require_probability("dropout", dropout)
         self._directions = ("", "_reverse") if bidirectional else ("",)
         height = self._gates * hidden_size
         for layer in range(num_layers):
@@ -57,7 +57,7 @@ class _Recurrent(Module):
         swaps = self.batch_first and x.ndim == 3
         if x.ndim not in (2, 3) or shape[-1] != self.input_size or not shape[int(swaps)]:
             advice = f"It needs 2 or 3 axes, at least one step, and {self.input_size} features."
-            raise misfit(name, shape, self.weight_ih_l0, advice)
+            raise shape_error(name, shape, self.weight_ih_l0, advice)
         x = np.swapaxes(x, 0, 1) if swaps else x
         wanted = self.num_layers * len(self._directions), *x.shape[1:-1], self.hidden_size
         if initial is not None and [part.shape for part in initial] != [wanted] * self._states:

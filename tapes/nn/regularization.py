@@ -8,7 +8,7 @@ from tapes.core.scope import rng
 from tapes.devices import Array
 from tapes.kernels.masks import Key, drop
 from tapes.nn.module import Module
-from tapes.nn.parameters import require_share
+from tapes.nn.parameters import require_probability
 
 
 @defines(arrays_of)
@@ -22,7 +22,7 @@ _dropout.backward(lambda delta, p, key: _dropout(delta, p=p, key=key))
 
 def dropout(input: Any, p: float = 0.5, training: bool = True) -> Any:
     """In training, zero each element with probability `p` and divide the rest by `1 - p`."""
-    p = require_share("Dropout's p", p)
+    p = require_probability("Dropout's p", p)
     if not training or p == 0:
         return input
     x = array_of(input)
@@ -35,7 +35,7 @@ class Dropout(Module):
     """`dropout` as a layer; it does nothing in evaluation mode."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        self.p = require_share("Dropout's p", p)
+        self.p = require_probability("Dropout's p", p)
 
     def forward(self, x: Any) -> Any:
         return dropout(x, self.p, self.training)
