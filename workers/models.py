@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 import numpy as np
 
 from tapes import Collect, Mean, Weight, nn
-from tapes.autodiff.passes import MakeRng, differentiate, evaluate
+from tapes.autodiff.passes import differentiate, evaluate
 from tapes.core.dispatch import value_of
+from tapes.core.scope import MakeRng
 from tapes.core.tables import Table
 from tapes.devices import Array, ArrayModule, fetch, on_host, start_fetch, to_device, to_host
 from tapes.nn.buffers import fold_statistics, name_statistics

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tapes.autodiff.passes import seen_outside
+from tapes.autodiff.passes import to_outer_level
 from tapes.core.array_tape import ArrayTape
 from tapes.core.dispatch import Operand, node_for, value_of
 from tapes.core.nodes import Node, require_floating
 from tapes.core.scope import MakeRng, Scope, active, local_rng
 from tapes.core.semigroups import Mean, SparseRows
-from tapes.core.untaped import untaped
+from tapes.core.untaped import plain, untaped, wraps_untaped
 from tapes.core.weight import Weight
 from tapes.devices import array_module, as_array, read_only
 
@@ -104,16 +104,15 @@ def enclosing_rng() -> MakeRng:
     return local_rng if scope is None else lambda: scope.rng
 
 
-def divided(result: Any) -> Any:
+def mean_to_scalar(result: Any) -> Any:
     """A Mean as a number, with 0 for one of no rows; anything else as it is."""
     is_mean = isinstance(result, Mean)
     return result.total / (result.count + (result.count == 0)) if is_mean else result
 
 
-def like_a_tape(value: Any) -> Any:
+def with_tape_methods(value: Any) -> Any:
     """A result that nothing tracks, with a tape's methods where the code around expects them."""
-    scope = active.get()
-    if scope is None or isinstance(value, Operand):
+    if not wraps_untaped.get() or isinstance(value, Operand):
         return value
     return untaped(value) if array_module(value) is np else ArrayTape(value)
 
@@ -131,8 +130,8 @@ def _as_aux(result: Any) -> Any:
     scope = active.get()
     assert scope is not None
     if isinstance(result, Mean):
-        return Mean(seen_outside(result.total, scope), result.count)
-    return seen_outside(result, scope)
+        return Mean(_as_aux(result.total), result.count)
+    return plain(to_outer_level(result, scope))
 
 
 def _gradient_of(deltas: dict[Weight, Any], leaf: Any, dense: bool) -> Any:
@@ -145,7 +144,9 @@ def _gradient_of(deltas: dict[Weight, Any], leaf: Any, dense: bool) -> Any:
     if isinstance(delta, SparseRows | ArrayTape):
         return delta
     if delta is not None:
-        return like_a_tape(delta.copy()[()])  # The caller may write to it; deltas can be shared.
+        return with_tape_methods(
+            delta.copy()[()]
+        )  # The caller may write to it; deltas can be shared.
     if leaf.is_sparse and not dense:
         return SparseRows(np.empty(0, np.int64), np.empty((0, *leaf.shape[1:]), leaf.dtype))
-    return like_a_tape(array_module(leaf._data).zeros(leaf.shape, leaf.dtype)[()])
+    return with_tape_methods(array_module(leaf._data).zeros(leaf.shape, leaf.dtype)[()])

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tapes.autodiff.arguments import Call, divided, enclosing_rng
+from tapes.autodiff.arguments import Call, enclosing_rng, mean_to_scalar
 from tapes.autodiff.passes import Pass, differentiate
 from tapes.core.dispatch import value_of
 from tapes.core.scope import active, emit_statistics
@@ -70,12 +70,13 @@ def train_step(function: Callable[[], Any]) -> Any:
 
 
 def _local_pass(function: Callable[[], Any], targets: Callable[[], set[Weight]] | None) -> Pass:
-    """A pass that is the whole batch: a Mean is divided out, and statistics are absorbed.
+    """A pass outside the trainer: a Mean is divided out, and buffers are updated at once.
 
-    Outside any scope it tracks every weight, so that one which `function` creates counts too.
+    Unless it is nested it tracks every weight, so that one which `function` creates counts too.
     """
-    tracked = targets() if targets and active.get() else None
-    done = differentiate(lambda: divided(function()), rng=enclosing_rng(), targets=tracked)
+    outer = active.get()
+    tracked = targets() if targets and outer and outer.is_recording else None
+    done = differentiate(lambda: mean_to_scalar(function()), rng=enclosing_rng(), targets=tracked)
     for emitter, sums in done.statistics.items():
         emit_statistics(emitter, sums)
     return done

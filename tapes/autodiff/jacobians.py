@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from tapes.autodiff.arguments import Call, divided, enclosing_rng, leaves_of, like_a_tape, map_tree
-from tapes.autodiff.passes import close, own_node, seen_outside, stop_recording
-from tapes.core.array_tape import ArrayTape, tape_on
+from tapes.autodiff.arguments import (
+    Call,
+    enclosing_rng,
+    leaves_of,
+    map_tree,
+    mean_to_scalar,
+    with_tape_methods,
+)
+from tapes.autodiff.passes import close, node_on_level, stop_recording, to_outer_level
+from tapes.core.array_tape import tape_on
 from tapes.core.dispatch import needs_delta, node_for, value_of
 from tapes.core.scope import Scope, active, emit_statistics, inside
-from tapes.core.tape import NOTHING, release
-from tapes.core.untaped import imitating_tapes
+from tapes.core.semigroups import SparseRows
+from tapes.core.tape import NOTHING, Tape, release
+from tapes.core.untaped import call_with_untaped
 from tapes.devices import array_module, deferred_checks, to_device
 
 
@@ -26,9 +33,12 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     `pullback(cotangent)` takes arrays shaped like the result, and returns a tuple with a gradient
     for each primal. It can be called any number of times.
     """
-    call = Call(function, tuple(range(len(primals))), has_aux, primals, {})
+    given = map_tree(lambda x: x.copy() if _is_array(x) else x, primals)  # See `_own_copy`.
+    call = Call(function, tuple(range(len(primals))), has_aux, given, {})
     graph = _Graph(call)
-    return (graph.value, graph.pullback, call.aux) if has_aux else (graph.value, graph.pullback)
+    if has_aux:
+        return graph.value, graph.pullback, map_tree(_own_copy, call.aux)
+    return graph.value, graph.pullback
 
 
 def jacobian(
@@ -59,27 +69,32 @@ class _Graph:
 
     def __init__(self, call: Call) -> None:
         self._call = call
+        self._handles: list[Any] = []
         scope = Scope(
             enclosing_rng(), is_recording=True, targets=call.targets(), is_differentiable=True
         )
         with deferred_checks(), inside(scope):
             try:
-                result = map_tree(divided, imitating_tapes(call.run))
-                self._nodes = [own_node(leaf, scope) for leaf in leaves_of(result)]
-                value = map_tree(lambda leaf: seen_outside(leaf, scope), result)
+                result = map_tree(mean_to_scalar, call_with_untaped(call.run))
+                _require_numbers(leaves_of(result), "The function")
+                self._nodes = [node_on_level(leaf, scope) for leaf in leaves_of(result)]
+                value = map_tree(lambda leaf: to_outer_level(leaf, scope), result)
             except BaseException:
                 close(scope, flush=False)
                 raise
         self._scope, self._handles = scope, stop_recording(scope)
-        weakref.finalize(self, release, self._handles, flush=False).atexit = False
         self.outputs = [array_module(x).asarray(x) for x in map(value_of, leaves_of(value))]
         self.value = map_tree(_own_copy, value)
         if scope.outer is None:
             for emitter, sums in (scope.statistics or {}).items():
                 emit_statistics(emitter, sums)
 
+    def __del__(self) -> None:
+        release(self._handles, flush=False)
+
     def pullback(self, cotangent: Any) -> Any:
         cotangents = _paired(self.value, cotangent)
+        _require_numbers(cotangents, "The cotangent")
         for output, given in zip(self.outputs, cotangents, strict=True):
             if np.shape(given) != output.shape:
                 raise ValueError(
@@ -111,9 +126,19 @@ class _Graph:
 
 
 def _own_copy(value: Any) -> Any:
-    """The rules may need a result again, so the caller gets a copy to write to."""
-    is_array = hasattr(value, "copy") and not isinstance(value, ArrayTape)
-    return like_a_tape(value.copy()) if is_array else value
+    """The rules may need an array later, so they and the caller must not share it."""
+    return with_tape_methods(value.copy()) if _is_array(value) else value
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "strides")
+
+
+def _require_numbers(leaves: list[Any], subject: str) -> None:
+    for leaf in leaves:
+        if not isinstance(leaf, int | float | Tape) and not hasattr(leaf, "dtype"):
+            fix = " Use its to_dense(length)." if isinstance(leaf, SparseRows) else ""
+            raise TypeError(f"{subject} gives {type(leaf).__name__}, not an array or number.{fix}")
 
 
 def _as_delta(cotangent: Any, output: Any, scope: Scope | None) -> Any:

@@ -9,11 +9,10 @@ from typing import Any, TypeVar
 from tapes.core.array_tape import tape_on
 from tapes.core.dispatch import Operand, node_for, value_of
 from tapes.core.nodes import Node
-from tapes.core.scope import MakeRng as MakeRng
-from tapes.core.scope import Scope, inside
+from tapes.core.scope import MakeRng, Scope, inside
 from tapes.core.semigroups import Mean
 from tapes.core.tape import Duplicate, release
-from tapes.core.untaped import imitating_tapes
+from tapes.core.untaped import call_with_untaped
 from tapes.core.weight import Weight
 from tapes.devices import Array, array_module, deferred_checks
 
@@ -56,7 +55,7 @@ def differentiate(
     statistics = {} if scope.outer or scope.statistics is None else scope.statistics
     with deferred_checks(), inside(scope):
         try:
-            value, is_trainable = _start_backward(imitating_tapes(function), rows, scope)
+            value, is_trainable = _start_backward(call_with_untaped(function), rows, scope)
             if after_forward:
                 after_forward(value, statistics)
         except BaseException:
@@ -79,18 +78,18 @@ def evaluate(function: Callable[[], T], *, rng: MakeRng, keep_tapes: bool = Fals
     scope = Scope(rng, is_recording=False, keeps_tapes=keep_tapes)
     with deferred_checks(), inside(scope):
         try:
-            return imitating_tapes(function)
+            return call_with_untaped(function)
         finally:
             close(scope, flush=False)
 
 
-def own_node(result: Any, scope: Scope) -> Node | None:
+def node_on_level(result: Any, scope: Scope) -> Node | None:
     """A result's node on the scope's own level, if that level tracks it."""
     node = node_for(result, scope)
     return node if node and (scope.outer is None or node._scope is scope) else None
 
 
-def seen_outside(result: Any, scope: Scope) -> Any:
+def to_outer_level(result: Any, scope: Scope) -> Any:
     """A result as the code around `scope` gets it: a tape of an outer level, or a plain value."""
     node = result._graph_node(scope) if scope.outer and isinstance(result, Operand) else None
     if node is not None and node._scope is scope:
@@ -101,7 +100,7 @@ def seen_outside(result: Any, scope: Scope) -> Any:
 def _start_backward(result: Any, rows: int | None, scope: Scope) -> tuple[Any, bool]:
     """Give the result its delta. Returns its value, and whether it is trainable."""
     total = result.total if isinstance(result, Mean) else result
-    value = seen_outside(total, scope)
+    value = to_outer_level(total, scope)
     if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
         found = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
         raise ValueError(
@@ -113,7 +112,7 @@ def _start_backward(result: Any, rows: int | None, scope: Scope) -> tuple[Any, b
         value = Mean(value, result.count)
     elif rows is not None:
         delta, value = rows, Mean(value * rows, rows)
-    node = own_node(total, scope)
+    node = node_on_level(total, scope)
     if node is not None:
         node.force_backward(array_module(value_of(total)).full((), delta, node.dtype))
         scope.handles.append(Duplicate(node))
@@ -123,7 +122,7 @@ def _start_backward(result: Any, rows: int | None, scope: Scope) -> tuple[Any, b
 def stop_recording(scope: Scope) -> list[Any]:
     """End the forward pass, and take the scope's handles from it."""
     handles, scope.handles, scope.leaves = scope.handles, [], {}
-    scope.is_recording, scope.is_over = False, True
+    scope.is_recording, scope.forward_done = False, True
     return handles
 
 

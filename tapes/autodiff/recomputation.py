@@ -8,8 +8,12 @@ random draws are the same, and statistics are emitted once.
 from __future__ import annotations
 
 import functools
+import types
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
 
 from tapes.core.array_tape import ArrayTape
 from tapes.core.nodes import Node
@@ -25,23 +29,32 @@ def checkpoint(function: Callable[Parameters, Result]) -> Callable[Parameters, R
     """`function` with the same results and gradients, but keeping only its inputs in memory."""
     if not callable(function):
         raise TypeError(f"checkpoint takes a function, not {type(function).__name__}.")
-
-    @functools.wraps(function, updated=())
-    def checkpointed(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
-        return _run_in_segment(functools.partial(function, *arguments, **options))
-
-    return checkpointed
+    return Checkpointed(function)
 
 
-def _run_in_segment(function: Callable[[], Result]) -> Result:
-    scope = active.get()
-    if scope is None or not scope.is_recording or scope.segment is not None:
-        return function()
-    scope.segment = Segment(scope)
-    try:
-        return function()
-    finally:
-        scope.segment = None
+class Checkpointed:
+    """An object and not a closure, so that a model can find, and copy, a module inside it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        functools.update_wrapper(self, function, updated=())
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        scope = active.get()
+        if scope is None or not scope.is_recording or scope.segment is not None:
+            return self.function(*arguments, **options)
+        scope.segment = Segment(scope)
+        try:
+            return self.function(*arguments, **options)
+        finally:
+            scope.segment = None
+
+
+def _checksum(array: Array) -> int:
+    return zlib.crc32(array.ravel("K"))
 
 
 class _Step(NamedTuple):
@@ -50,6 +63,7 @@ class _Step(NamedTuple):
     constants: list[Array]  # the inputs, with None for those in `sources`
     sources: dict[int, int]  # from an input's position to the step that computes it
     nodes: list[Application]
+    checksums: dict[int, int]  # of the inputs that the user could write to, by position
 
 
 class Segment:
@@ -84,7 +98,12 @@ class Segment:
             nodes.append(level)
             level.segment, self._step_of[level] = self, len(self._steps)
             level = level.outer
-        self._steps.append(_Step(node.primitive, node.parameters, constants, sources, nodes))
+        sums = {
+            i: _checksum(values[i])
+            for i, x in enumerate(operands)
+            if type(x) is np.ndarray is type(values[i])
+        }
+        self._steps.append(_Step(node.primitive, node.parameters, constants, sources, nodes, sums))
 
     def _source(self, node: Node | None) -> int | None:
         while node is not None and node not in self._step_of:
@@ -95,7 +114,12 @@ class Segment:
         steps, self._steps, self._step_of = self._steps, [], {}
         last_use = {source: i for i, step in enumerate(steps) for source in step.sources.values()}
         results: dict[int, Array] = {}
-        for index, (primitive, parameters, constants, sources, nodes) in enumerate(steps):
+        for index, (primitive, parameters, constants, sources, nodes, sums) in enumerate(steps):
+            if any(_checksum(constants[i]) != before for i, before in sums.items()):
+                raise RuntimeError(
+                    f"An array that went into {primitive.name} inside a checkpoint was overwritten "
+                    "afterwards, so that op cannot be recomputed. Make a new array instead."
+                )
             values = [results[sources[i]] if i in sources else x for i, x in enumerate(constants)]
             outputs = primitive.forward(*values, **parameters)
             for node in nodes:

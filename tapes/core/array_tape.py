@@ -83,7 +83,7 @@ class ArrayTape(ArrayMethods, SemigroupTape[Array, Array]):
         self.delta = delta
 
     def _own_handle(self) -> ReferenceCount[Any, Any]:
-        if self._handle is None:  # A constant is counted only once somebody asks.
+        if self._handle is None:  # A constant's handle is created on first use.
             self._handle = _ConstantCount()
         return self._handle
 
@@ -114,7 +114,7 @@ class ArrayTape(ArrayMethods, SemigroupTape[Array, Array]):
             )
         if owner is None:  # made by hand, outside any scope
             return node if scope.levels[-1].targets is None else None
-        return node if owner in scope.levels else None  # or else `no_grad` lies between the two
+        return node if owner in scope.levels else None  # None if a `no_grad` block lies between
 
     def __reduce__(self) -> Any:
         if self.is_trainable:
@@ -128,7 +128,7 @@ class ArrayTape(ArrayMethods, SemigroupTape[Array, Array]):
 def tape_on(value: Array, node: Node) -> ArrayTape:
     """A tape with a further handle on an open node, which the scope of the node's level closes."""
     scope = node._scope or ((inner := active.get()) and inner.levels[-1])
-    if scope is None or scope.is_over:  # Nobody would close a new handle.
+    if scope is None or scope.forward_done:  # The scope has ended, so share the node's handle.
         return ArrayTape._on(value, node)
     scope.handles.append(handle := Duplicate(node))
     return ArrayTape._on(value, handle)
@@ -207,26 +207,30 @@ class OpaqueOperation(Operation):
         outer = [node for node in self.outer_inputs or () if node]
         if isinstance(delta, ArrayTape) and delta._node:
             outer.append(delta._node)
-        shares = None if isinstance(rules, list) else rules(given)
+        input_deltas = None if isinstance(rules, list) else rules(given)
         for position, node in enumerate(self.inputs):
             if node is None:
                 continue
-            rule = rules[position] if shares is None else rules
-            share = rule(given) if shares is None else shares[position]
-            share = share() if callable(share) else share
-            if isinstance(share, Tape):
+            rule = rules[position] if input_deltas is None else rules
+            input_delta = rule(given) if input_deltas is None else input_deltas[position]
+            input_delta = input_delta() if callable(input_delta) else input_delta
+            if isinstance(input_delta, Tape):
                 raise TypeError(
                     "A rule must return a plain array: compute it from values, not tapes."
                 )
-            if share is not None:
-                node.force_backward(_refusing(node._dense(share), outer, rule) if outer else share)
+            if input_delta is not None:
+                node.force_backward(
+                    _first_order_tape(node._dense(input_delta), outer, rule)
+                    if outer
+                    else input_delta
+                )
 
     def close_upstreams(self) -> None:
         Operation.close_upstreams(self)
         self._rules = None
 
 
-def _refusing(share: Array, upstreams: list[Any], rule: Rule) -> Any:
+def _first_order_tape(input_delta: Array, upstreams: list[Any], rule: Rule) -> Any:
     """An opaque rule's result as a tape that raises if it gets a delta."""
 
     def refuse(delta: Array) -> NoReturn:
@@ -237,8 +241,8 @@ def _refusing(share: Array, upstreams: list[Any], rule: Rule) -> Any:
 
     scope = active.get()
     if scope is None or not scope.is_recording:
-        return share
-    return NaryTape._on_node(share, OpaqueOperation(share, upstreams, scope, refuse))
+        return input_delta
+    return NaryTape._on_node(input_delta, OpaqueOperation(input_delta, upstreams, scope, refuse))
 
 
 class UnaryTape(_OpTape):

@@ -194,12 +194,6 @@ class Operation(Node):
             if node is not None:
                 node._handles += 1
 
-    def distribute(self, shares: Sequence[Any]) -> None:
-        """Give each input its entry: a delta, None, or a function that makes the delta."""
-        for position, node in enumerate(self.inputs):
-            if node is not None and (share := shares[position]) is not None:
-                node.force_backward(share() if callable(share) else share)
-
     def close_upstreams(self) -> None:
         work_list.get().extend(filter(None, self.inputs))
         self.inputs, self.outer_inputs, self._accumulated = [], None, NOTHING

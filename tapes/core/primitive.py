@@ -56,8 +56,10 @@ class Primitive:
         *,
         convert: Callable[..., list[Array]] = values_of,
         residuals: Sequence[str] = (),
+        run: Function | None = None,
     ) -> None:
-        self.forward, self.name = forward, name or forward.__name__.lstrip("_")
+        """With `run`, that is called in place of `forward`, which gives only the signature."""
+        self.forward, self.name = run or forward, name or forward.__name__.lstrip("_")
         self.inputs, self.defaults, self.is_variadic = _signature(forward, self.name)
         self.residuals, self.convert = tuple(residuals), convert
         self.rules: tuple[Any, ...] = ()  # each a `BackwardRule`, or None
@@ -194,7 +196,7 @@ class Application(Operation):
 
     State, besides an operation's:
         primitive, parameters: what ran.
-        saved: the arguments of each rule that will run.
+        saved: the joint rule's arguments; or `(node, rule, arguments)` for each rule that will run.
         segment: the checkpoint that has yet to recompute `saved`, if any.
     """
 
@@ -223,13 +225,18 @@ class Application(Operation):
             self.outer = Application(result, self.outer_inputs, scope, primitive, parameters)
 
     def save(self, values: list[Array], outputs: Any) -> None:
-        """Keep what the rules name. What an outer level tracks is kept as a tape of that level."""
+        """Keep what the rules name. What an outer level tracks is kept as a tape of that level.
+
+        `known` holds the values in the order in which `Primitive._bind` lists their names.
+        """
         primitive = self.primitive
         known = [*values, *outputs] if primitive.residuals else [*values, outputs]
         if self.outer_inputs:
             for place, node in enumerate([*self.outer_inputs, self.outer]):
                 if node is not None:
                     known[place] = tape_on(known[place], node)
+                elif isinstance(known[place], np.generic):
+                    known[place] = np.asarray(known[place])  # see `raw_backward`
         if primitive.is_variadic:
             known[: len(values)] = [known[: len(values)]]
         if primitive.defaults:
@@ -250,16 +257,32 @@ class Application(Operation):
     def raw_backward(self, delta: Array) -> None:
         if self.segment is not None:
             self.segment.recompute()
+        if self.outer_inputs and isinstance(delta, np.generic):
+            delta = np.asarray(delta)  # A scalar that meets a tape would take the tape's dtype.
         try:
             if self.primitive.is_joint:
-                self.distribute(self.primitive.rules[0].function(delta, *self.saved))
+                self._distribute(self.primitive.rules[0].function(delta, *self.saved))
                 return
             for node, rule, arguments in self.saved:
-                if (share := rule(delta, *arguments)) is not None:
-                    node.force_backward(share)
+                input_delta = rule(delta, *arguments)
+                if input_delta is None or type(input_delta) is tuple:
+                    raise TypeError(
+                        f"A rule must return its input's delta, not {input_delta!r:.40}."
+                    )
+                node.force_backward(input_delta)
         except Exception as error:
             error.add_note(f"This happened in the backward rule of {self.primitive.name}.")
             raise
+
+    def _distribute(self, input_deltas: Any) -> None:
+        if not isinstance(input_deltas, list | tuple) or len(input_deltas) != len(self.inputs):
+            raise TypeError(
+                f"A joint rule must return a list with an entry for each of {len(self.inputs)} "
+                "input(s)."
+            )
+        for position, node in enumerate(self.inputs):
+            if node is not None and (input_delta := input_deltas[position]) is not None:
+                node.force_backward(input_delta() if callable(input_delta) else input_delta)
 
     def close_upstreams(self) -> None:
         work_list.get().extend(filter(None, self.inputs))
@@ -277,8 +300,9 @@ def defines(
 
 def primitive(forward: Function) -> Primitive:
     """Make a function of plain arrays a differentiable op; then give it its `backward` rules."""
-    made = Primitive(forward, getattr(forward, "__name__", type(forward).__name__))
-    made.forward, made.__doc__ = functools.partial(_checked, forward, made.name), forward.__doc__
+    name = getattr(forward, "__name__", type(forward).__name__)
+    made = Primitive(forward, name, run=functools.partial(_checked, forward, name))
+    made.__doc__ = forward.__doc__
     return made
 
 

@@ -37,7 +37,7 @@ class Scope:
         is_differentiable: whether the backward pass may itself be given tapes.
     State:
         is_recording: false under `no_grad`, and once the forward pass is over.
-        is_over: whether the forward pass is over.
+        forward_done: whether the forward pass is over.
         handles: the handles that the scope closes, oldest first.
         leaves, deltas: each tracked weight's leaf node, and then the sum that reached it.
         statistics: the sums that layers emitted; None if they are to be absorbed at once.
@@ -60,7 +60,7 @@ class Scope:
         self.keeps_tapes: bool = keeps_tapes or (parent is not None and parent.keeps_tapes)
         self.is_differentiable = is_differentiable or outer is not None
         self.is_recording: bool = is_recording
-        self.is_over = False
+        self.forward_done = False
         self.handles: list[Any] = []
         self.leaves: dict[Any, Any] = {}
         self.deltas: dict[Any, Any] = {}

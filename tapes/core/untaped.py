@@ -15,33 +15,34 @@ import numpy as np
 from tapes.core.dispatch import CONSTANT_OPS, OPS, apply, needs_delta
 from tapes.core.methods import ArrayMethods
 from tapes.core.porting import explain
+from tapes.core.semigroups import Mean
 from tapes.core.tape import Tape
 from tapes.devices import from_tensor
 
 T = TypeVar("T")
 
-imitating = ContextVar("imitating", default=False)
-"""Whether what is computed from a weight is `Untaped`, if it is no tape."""
+wraps_untaped = ContextVar("imitating", default=False)
+"""Whether ops on weights return `Untaped` arrays when no gradient is recorded."""
 
 
-def imitating_tapes(function: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
-    """Call `function` with `imitating` set. The outermost call returns plain arrays."""
-    was_imitating, token = imitating.get(), imitating.set(True)
+def call_with_untaped(function: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
+    """Call `function` with `wraps_untaped` set. The outermost call returns plain arrays."""
+    was_set, token = wraps_untaped.get(), wraps_untaped.set(True)
     try:
         result: Any = function(*arguments, **options)
     except Exception as error:
         explain(error)
         raise
     finally:
-        imitating.reset(token)
-    if not was_imitating:
+        wraps_untaped.reset(token)
+    if not was_set:
         result = result.view(np.ndarray) if type(result) is Untaped else _map(plain, result)
     return result  # type: ignore[no-any-return]
 
 
 def untaped(value: Any) -> Any:
     """A host array or scalar of floats with a tape's methods, where tapes are imitated."""
-    if not imitating.get():
+    if not wraps_untaped.get():
         return value
     kind = type(value)
     if kind is np.ndarray:
@@ -51,12 +52,14 @@ def untaped(value: Any) -> Any:
 
 def plain(value: Any) -> Any:
     """The opposite of `untaped`."""
-    return value.value if isinstance(value, _Imitation) else value
+    return value.value if isinstance(value, _TapeMethods) else value
 
 
 def _map(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Apply `function` inside lists, tuples and dicts. One in which nothing changes is kept."""
+    """Apply `function` inside lists, tuples, dicts and Means, keeping those that do not change."""
     kind = type(tree)
+    if kind is Mean:
+        return tree if (total := function(tree.total)) is tree.total else Mean(total, tree.count)
     if kind not in (list, tuple, dict) and not (isinstance(tree, tuple) and hasattr(kind, "_make")):
         return function(tree)
     old = tree.values() if kind is dict else tree
@@ -73,7 +76,7 @@ def _call(function: Any, arguments: Any, options: Any, like: Any) -> Any:
 
 
 def _ufunc(self: Any, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-    given = [x.value if isinstance(x, _Imitation) else from_tensor(x) for x in inputs]
+    given = [x.value if isinstance(x, _TapeMethods) else from_tensor(x) for x in inputs]
     if method == "__call__" and not options and ufunc in OPS:  # the usual case, kept quick
         return ufunc(*given) if ufunc in CONSTANT_OPS else untaped(ufunc(*given))
     result = _call(getattr(ufunc, method), given, options, ufunc)
@@ -115,7 +118,7 @@ def _in_place(ufunc: Any) -> Callable[[Any, Any], Any]:
     return method
 
 
-class _Imitation:
+class _TapeMethods:
     """The members of a constant tape that arrays and scalars lack."""
 
     __slots__ = ()
@@ -126,7 +129,7 @@ class _Imitation:
     __enter__, __exit__ = Tape.__enter__, Tape.__exit__
 
 
-class Untaped(np.ndarray[Any, Any], _Imitation, ArrayMethods):  # type: ignore[misc]
+class Untaped(np.ndarray[Any, Any], _TapeMethods, ArrayMethods):  # type: ignore[misc]
     """An array that would be a tape in training."""
 
     value = property(np.asarray)
@@ -155,7 +158,7 @@ def _scalar(base: Any) -> type:
     for name in "add", "sub", "mul", "truediv", "pow":
         members |= {f"__{side}{name}__": _method(f"__{side}{name}__", np.add) for side in ("", "r")}
     members |= {name: _method(name, np.add) for name in ("__neg__", "__abs__")}
-    return type(base.__name__, (base, _Imitation), members)
+    return type(base.__name__, (base, _TapeMethods), members)
 
 
 _SCALARS = {base: _scalar(base) for base in (np.float16, np.float32, np.float64)}

@@ -16,21 +16,21 @@ from tapes.devices import Array, on_host
 _SCALARS = {np.float32, np.float64}
 
 
-def keep_zeros(share: Array, delta: Array, axis: int | None = None) -> Array:
+def keep_zeros(input_delta: Array, delta: Array, axis: int | None = None) -> Array:
     """A rule's result, with 0 for each NaN that a zero in `delta` gave. Any other NaN stays.
 
-    `delta` broadcasts to `share`. With an `axis`, the op mixes the elements along it, as softmax
+    `delta` broadcasts to that result. With an `axis`, the op mixes the elements along it, as softmax
     does. Only NaNs are replaced: under a second derivative, a zero delta still has a slope.
     """
-    kind = type(share)
-    if kind in _SCALARS and share == share:
-        return share
-    value = share if kind is np.ndarray else value_of(share)
+    kind = type(input_delta)
+    if kind in _SCALARS and input_delta == input_delta:
+        return input_delta
+    value = input_delta if kind is np.ndarray else value_of(input_delta)
     if kind is np.ndarray or on_host(value):  # A device would have to be waited for.
         flat = value.ravel("K")
         if not flat.size or not math.isnan(flat.item(flat.argmax())):  # a NaN is the maximum
-            return share
+            return input_delta
     kept = value_of(delta) != 0
     if axis is not None:
         kept = kept.any(axis, keepdims=True)
-    return np.where(kept if value is share else kept | (value == value), share, 0)
+    return np.where(kept if value is input_delta else kept | (value == value), input_delta, 0)

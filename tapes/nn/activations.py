@@ -12,7 +12,7 @@ from tapes.core.zero_deltas import keep_zeros
 from tapes.devices import Array, array_module, from_tensor
 from tapes.kernels import exponentials, masks
 from tapes.nn.module import Module
-from tapes.ops.elementwise import guarded
+from tapes.ops.elementwise import keeping_zeros
 
 
 @defines(arrays_of)
@@ -73,7 +73,7 @@ def _normal_cdf(x: Array) -> Array:
     return exponentials.gelu(x)[1] - x * _normal_density(x)
 
 
-_normal_cdf.backward(guarded(lambda delta, x: delta * _normal_density(x)))
+_normal_cdf.backward(keeping_zeros(lambda delta, x: delta * _normal_density(x)))
 
 
 @defines(arrays_of, residuals=["slope"])
@@ -81,7 +81,7 @@ def _gelu(x: Array) -> tuple[Array, Array]:
     return exponentials.gelu(x)
 
 
-_gelu.backward(guarded(lambda delta, slope: delta * slope))
+_gelu.backward(keeping_zeros(lambda delta, slope: delta * slope))
 _gelu.decomposed(lambda x: x * _normal_cdf(x))
 
 
@@ -103,7 +103,7 @@ def _sigmoid(x: Array) -> Array:
     return xp.where(x < 0, small, 1) / (1 + small)
 
 
-_sigmoid.backward(guarded(lambda delta, result: delta * result * (1 - result)))
+_sigmoid.backward(keeping_zeros(lambda delta, result: delta * result * (1 - result)))
 
 
 def sigmoid(input: Any) -> Any:
@@ -117,7 +117,7 @@ def _silu(x: Array) -> tuple[Array, Array]:
     return x * gate, gate
 
 
-_silu.backward(guarded(lambda delta, x, gate: delta * gate * (1 + x * (1 - gate))))
+_silu.backward(keeping_zeros(lambda delta, x, gate: delta * gate * (1 + x * (1 - gate))))
 _silu.decomposed(lambda x: x * _sigmoid(x))
 
 
@@ -132,7 +132,7 @@ def _softplus(x: Array, *, beta: float) -> Array:
     return (np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))) / beta
 
 
-_softplus.backward(guarded(lambda delta, x, beta: delta * _sigmoid(x * beta)))
+_softplus.backward(keeping_zeros(lambda delta, x, beta: delta * _sigmoid(x * beta)))
 
 
 def softplus(input: Any, beta: float = 1.0) -> Any:
@@ -152,7 +152,7 @@ def _softmax_backward(probabilities: Array, delta: Array, *, scale: float) -> Ar
 
 
 @_softmax_backward.decomposed
-def _softmax_backward_in_parts(probabilities: Any, delta: Any, *, scale: float) -> Any:
+def _softmax_backward_decomposed(probabilities: Any, delta: Any, *, scale: float) -> Any:
     return (delta - (probabilities * delta).sum(axis=-1, keepdims=True)) * probabilities * scale
 
 
@@ -184,7 +184,7 @@ def _log_softmax_rule(delta: Array, probabilities: Array, axis: int) -> Array:
 
 
 @_log_softmax.decomposed
-def _log_softmax_in_parts(x: Any, *, axis: int) -> Any:
+def _log_softmax_decomposed(x: Any, *, axis: int) -> Any:
     shifted = x - value_of(x).max(axis=axis, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=axis, keepdims=True))
 

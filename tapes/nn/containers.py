@@ -96,7 +96,7 @@ class Sequential(ModuleList):
             kind, following = _kind(module), _kind(ahead[-1]) if ahead else None
             if kind is Linear and following is ReLU:
                 ahead.pop()
-                x = dense_layer(x, module.weight, module.bias, rectified=True)
+                x = dense_layer(x, module.weight, module.bias, with_relu=True)
             elif kind is ReLU and following in (MaxPool1d, MaxPool2d):
                 x = module(ahead.pop()(x))
             else:

@@ -30,7 +30,7 @@ _conv.joint_backward(lambda delta, prepared, wanted: prepared.backward(delta, wa
 
 
 @_conv.decomposed
-def _conv_in_parts(images: Any, weight: Any, bias: Any, *, window: Window, groups: int) -> Any:
+def _conv_decomposed(images: Any, weight: Any, bias: Any, *, window: Window, groups: int) -> Any:
     (filters, depth), area = weight.shape[:2], math.prod(window.size)
     pixels = len(images) * math.prod(window.output)
     patches = unfold(cast(images, weight.dtype), window=window).reshape(pixels, area, groups, depth)

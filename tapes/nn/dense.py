@@ -22,11 +22,11 @@ from tapes.ops.products import as_matrix
 
 
 @defines(arrays_of, residuals=["rows", "gate"])
-def _linear(x: Array, weight: Array, bias: Array | None, *, rectified: bool) -> tuple[Array, ...]:
+def _linear(x: Array, weight: Array, bias: Array | None, *, with_relu: bool) -> tuple[Array, ...]:
     rows = as_matrix(x.astype(weight.dtype, copy=False))
-    result = affine(rows, weight.T, bias, None, rectified)
+    result = affine(rows, weight.T, bias, None, with_relu)
     # Without a ReLU, the rule does not need the result.
-    return result.reshape(*x.shape[:-1], len(weight)), rows, result if rectified else None
+    return result.reshape(*x.shape[:-1], len(weight)), rows, result if with_relu else None
 
 
 @_linear.joint_backward
@@ -42,25 +42,25 @@ def _linear_backward(
 
 
 @_linear.decomposed
-def _linear_in_parts(x: Any, weight: Any, bias: Any, *, rectified: bool) -> Any:
+def _linear_decomposed(x: Any, weight: Any, bias: Any, *, with_relu: bool) -> Any:
     result = cast(x, weight.dtype) @ weight.T
     result = result if bias is None else cast(result + bias, weight.dtype)
-    return relu(result) if rectified else result
+    return relu(result) if with_relu else result
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Any:
     """`input @ weight.T + bias`, over the last axis, in the weight's dtype."""
-    return dense_layer(input, weight, bias, rectified=False)
+    return dense_layer(input, weight, bias, with_relu=False)
 
 
-def dense_layer(input: Any, weight: Any, bias: Any, *, rectified: bool) -> Any:
-    """`linear`, and if `rectified` then `relu`, as one op."""
+def dense_layer(input: Any, weight: Any, bias: Any, *, with_relu: bool) -> Any:
+    """`linear`, and if `with_relu` then `relu`, as one op."""
     shape, matrix = shape_of(input), shape_of(weight)
     if len(matrix) != 2 or shape[-1:] != matrix[1:]:
         raise shape_error("Linear", shape, weight, "Their last axes must be equally long.")
     if bias is not None and (offsets := shape_of(bias)) != matrix[:1]:
         raise ValueError(f"Linear: a bias of shape {offsets} does not fit a weight of {matrix}.")
-    return _linear(input, weight, bias, rectified=rectified)
+    return _linear(input, weight, bias, with_relu=with_relu)
 
 
 class Linear(Module):

@@ -52,10 +52,10 @@ def attend(
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
     if not (masks or dropout_p or needs_weights) and scale > 0 and _can_fuse(q, k, v):
         return _attention(*sources, heads=heads, scale=scale, is_causal=is_causal), None
-    return _attend_in_parts(sources, heads, masks, dropout_p, is_causal, scale)
+    return _attend_decomposed(sources, heads, masks, dropout_p, is_causal, scale)
 
 
-def _attend_in_parts(
+def _attend_decomposed(
     sources: Sequence[Any],
     heads: Heads | None,
     masks: list[Any],
@@ -143,5 +143,5 @@ def _attention_backward(
 
 
 @_attention.decomposed
-def _attention_in_parts(*sources: Any, heads: Heads | None, scale: float, is_causal: bool) -> Any:
-    return _attend_in_parts(sources, heads, [], 0.0, is_causal, scale)[0]
+def _attention_decomposed(*sources: Any, heads: Heads | None, scale: float, is_causal: bool) -> Any:
+    return _attend_decomposed(sources, heads, [], 0.0, is_causal, scale)[0]

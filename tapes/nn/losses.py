@@ -12,7 +12,7 @@ from tapes.devices import Array, array_module, fail_if, to_device
 from tapes.kernels import exponentials
 from tapes.nn.activations import log_softmax, softplus
 from tapes.nn.parameters import require_probability
-from tapes.ops.elementwise import guarded
+from tapes.ops.elementwise import keeping_zeros
 
 
 def cross_entropy(
@@ -44,8 +44,8 @@ def cross_entropy(
         by_class = weights.reshape(-1, *[1] * (logits.ndim - axis - 1))
 
     if labels.shape == logits.shape and labels.dtype.kind == "f":
-        shares = _like(input, target) * (1 - smoothing) + smoothing / classes
-        return _reduce(-(log_softmax(input, axis) * shares * by_class).sum(axis), reduction)
+        targets = _like(input, target) * (1 - smoothing) + smoothing / classes
+        return _reduce(-(log_softmax(input, axis) * targets * by_class).sum(axis), reduction)
 
     labels, kept = _labels("cross_entropy", logits, labels, ignore_index)
     is_plain = reduction == "mean" and weights is kept is None and not smoothing
@@ -93,7 +93,7 @@ def _nll_backward(
 
 
 @_nll.decomposed
-def _nll_in_parts(logits: Any, labels: Array, *, axis: int, averaged: bool) -> Any:
+def _nll_decomposed(logits: Any, labels: Array, *, axis: int, averaged: bool) -> Any:
     chosen = np.take_along_axis(log_softmax(logits, axis), np.expand_dims(labels, axis), axis)
     return -chosen.mean() if averaged else -chosen.reshape(labels.shape)
 
@@ -186,7 +186,7 @@ def _huber(error: Array, *, bound: float) -> Array:
     return slope * (error - slope / 2)
 
 
-_huber.backward(guarded(lambda delta, error, bound: delta * error.clip(-bound, bound)))
+_huber.backward(keeping_zeros(lambda delta, error, bound: delta * error.clip(-bound, bound)))
 
 
 def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Any:

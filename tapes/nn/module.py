@@ -8,9 +8,10 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from tapes.autodiff.recomputation import Checkpointed
 from tapes.core.dispatch import Operand
 from tapes.core.tables import Table
-from tapes.core.untaped import imitating, imitating_tapes
+from tapes.core.untaped import call_with_untaped, wraps_untaped
 from tapes.core.weight import Weight
 from tapes.devices import Array, array_module, from_tensor, to_host
 from tapes.nn import buffers, loading, naming
@@ -45,9 +46,9 @@ class Module:
         if arguments and not isinstance(arguments[0], _ARRAYS):
             arguments = from_tensor(arguments[0]), *arguments[1:]
         try:
-            if imitating.get():
+            if wraps_untaped.get():
                 return self.forward(*arguments, **options)
-            return imitating_tapes(self.forward, *arguments, **options)
+            return call_with_untaped(self.forward, *arguments, **options)
         except ValueError as error:
             if self._buffers and "read-only" in str(error):
                 error.add_note(buffers.READ_ONLY.format(type(self).__name__))
@@ -188,7 +189,7 @@ class _FirstNames(UserDict[int, str]):
 
 _ARRAYS = (np.ndarray, Operand)
 _SEQUENCES = (list, tuple)
-_HOLDERS = (Weight, Module, list, tuple, dict)
+_HOLDERS = (Weight, Module, list, tuple, dict, Checkpointed)
 _PLAIN = frozenset({bool, int, float, str, type(None), _FirstNames})  # quicker than isinstance
 
 
@@ -201,6 +202,8 @@ def _walk(path: str, part: object) -> list[tuple[str, object]]:
 
 def _visit(path: str, part: object, above: tuple[int, ...], found: list[Any]) -> None:
     members: Iterable[tuple[Any, object]]
+    while type(part) is Checkpointed:
+        part = part.function
     if isinstance(part, Weight):
         found.append((path, part))
     if id(part) in above:

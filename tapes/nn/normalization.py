@@ -9,6 +9,7 @@ import numpy as np
 from tapes.core.dispatch import array_of, arrays_of, shape_of, value_of
 from tapes.core.primitive import defines
 from tapes.core.scope import emit_statistics
+from tapes.core.tape import closing_intermediates
 from tapes.devices import Array, array_module, to_device
 from tapes.kernels import moments
 from tapes.nn.buffers import Statistic
@@ -34,16 +35,23 @@ def _flat_affine(weight: Array | None, bias: Array | None, rows: Array) -> tuple
     )
 
 
-def _affine_in_parts(normal: Any, weight: Any, bias: Any) -> Any:
+def _affine_decomposed(normal: Any, weight: Any, bias: Any) -> Any:
     scaled = normal if weight is None else normal * weight
     return scaled if bias is None else scaled + bias
 
 
 @defines(arrays_of, residuals=["center", "scale", "gain"])
 def _batch_norm(
-    rows: Array, weight: Array, bias: Array, mean: Array, variance: Array, *, eps: float, live: bool
+    rows: Array,
+    weight: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    eps: float,
+    batch_stats: bool,
 ) -> tuple[Array, ...]:
-    """Normalise each column. If `live`, `mean` and `variance` are those of these very rows."""
+    """Normalise each column. With `batch_stats`, `mean` and `variance` are these rows' own."""
     weight, bias = _flat_affine(weight, bias, rows)
     center = mean.astype(rows.dtype)
     scale = (1 / np.sqrt(variance.astype(np.float64) + eps)).astype(rows.dtype)
@@ -53,14 +61,14 @@ def _batch_norm(
 
 @_batch_norm.joint_backward
 def _batch_norm_backward(
-    delta: Array, rows: Array, center: Array, scale: Array, gain: Array, live: bool
+    delta: Array, rows: Array, center: Array, scale: Array, gain: Array, batch_stats: bool
 ) -> tuple[Any, ...]:
     delta = as_matrix(delta)
     total, product = (part.astype(rows.dtype) for part in moments.column_sums(delta, rows, center))
 
     def rows_delta() -> Array:
         result = delta * gain
-        if live:  # the rows move the mean and the variance too
+        if batch_stats:  # the rows move the mean and the variance too
             slope = gain / -max(len(rows), 1)
             result += moments.map_columns(rows, center, slope * scale**2 * product, slope * total)
         return result
@@ -69,13 +77,21 @@ def _batch_norm_backward(
 
 
 @_batch_norm.decomposed
-def _batch_norm_in_parts(
-    rows: Any, weight: Any, bias: Any, mean: Array, variance: Array, *, eps: float, live: bool
+def _batch_norm_decomposed(
+    rows: Any,
+    weight: Any,
+    bias: Any,
+    mean: Array,
+    variance: Array,
+    *,
+    eps: float,
+    batch_stats: bool,
 ) -> Any:
-    if live and len(rows):
-        mean, variance = rows.mean(axis=0), rows.var(axis=0)
-    normal = (rows - cast(mean, rows.dtype)) / np.sqrt(cast(variance, rows.dtype) + eps)
-    return _affine_in_parts(normal, weight, bias)
+    wide = cast(rows, np.result_type(rows.dtype, np.float32))  # float16's squares would overflow
+    if batch_stats and len(rows):
+        mean, variance = wide.mean(axis=0), wide.var(axis=0)
+    normal = (wide - cast(mean, wide.dtype)) / np.sqrt(cast(variance, wide.dtype) + eps)
+    return _affine_decomposed(cast(normal, rows.dtype), weight, bias)
 
 
 @defines(arrays_of, residuals=["rows", "flat_weight", "mean", "scale"])
@@ -105,13 +121,13 @@ def _layer_norm_backward(
 
 
 @_layer_norm.decomposed
-def _layer_norm_in_parts(
+def _layer_norm_decomposed(
     x: Any, weight: Any, bias: Any, *, last: tuple[int, ...], eps: float, center: bool
 ) -> Any:
     x, axes = cast(x, _working_dtype(x, weight)), tuple(range(-len(last), 0))
     x = x - x.mean(axis=axes, keepdims=True) if center else x
     normal = x / np.sqrt((x * x).mean(axis=axes, keepdims=True) + eps)
-    return _affine_in_parts(normal, weight, bias)
+    return _affine_decomposed(normal, weight, bias)
 
 
 class _BatchNorm(Module):
@@ -144,6 +160,9 @@ class _BatchNorm(Module):
             self.register_buffer("num_batches_tracked", np.zeros((), np.int64))
 
     def forward(self, input: Any) -> Any:
+        return closing_intermediates(self._normalize, input)
+
+    def _normalize(self, input: Any) -> Any:
         shape, channels = shape_of(input), self.num_features
         if len(shape) not in self._ranks or shape[1] != channels:
             raise ValueError(
@@ -156,13 +175,15 @@ class _BatchNorm(Module):
         spatial = range(2, len(shape))
         if spatial:
             rows = reshape(transpose(rows, (0, *spatial, 1)), (x.size // channels, channels))
-        live = not self.track_running_stats or (self.training and not self._is_frozen)
-        if live:
+        batch_stats = not self.track_running_stats or (self.training and not self._is_frozen)
+        if batch_stats:
             statistics = self._measure(as_matrix(arrays_of(rows, weight)[0]))
         else:
             xp = array_module(x)
             statistics = to_device(self.running_mean, xp), to_device(self.running_var, xp)
-        result = _batch_norm(rows, self.weight, self.bias, *statistics, eps=self.eps, live=live)
+        result = _batch_norm(
+            rows, self.weight, self.bias, *statistics, eps=self.eps, batch_stats=batch_stats
+        )
         if not spatial:
             return result
         result = reshape(result, (shape[0], *shape[2:], channels))

@@ -113,9 +113,9 @@ class LSTM(_Recurrent):
         return self._run(input, hx)
 
     def _cell(self, from_input: Any, from_hidden: Any, state: State) -> State:
-        admit, forget, candidate, reveal = self._split(from_input + from_hidden)
-        cell = sigmoid(forget) * state[1] + sigmoid(admit) * np.tanh(candidate)
-        return sigmoid(reveal) * np.tanh(cell), cell
+        input_gate, forget_gate, candidate, output_gate = self._split(from_input + from_hidden)
+        cell = sigmoid(forget_gate) * state[1] + sigmoid(input_gate) * np.tanh(candidate)
+        return sigmoid(output_gate) * np.tanh(cell), cell
 
 
 class GRU(_Recurrent):

@@ -58,12 +58,12 @@ def promote(*operands: Any) -> list[Array]:
     return values
 
 
-def nonzero(divisor: Array) -> Array:
+def zero_to_one(divisor: Array) -> Array:
     """The divisor with 1 for 0, for quotients that are zero by convention there."""
     return divisor + (divisor == 0)
 
 
-def only(mask: Array, delta: Array) -> Array:
+def masked(mask: Array, delta: Array) -> Array:
     """The delta where the mask holds. Multiplying would turn an infinite one into NaN."""
     return np.where(mask, delta, 0)
 
@@ -72,7 +72,7 @@ def unchanged(delta: Array) -> Array:
     return delta
 
 
-def guarded(rule: Callable[..., Array]) -> Callable[..., Array]:
+def keeping_zeros(rule: Callable[..., Array]) -> Callable[..., Array]:
     """An elementwise rule whose slope may not be finite, made to keep zero deltas zero."""
     return functools.wraps(rule)(lambda delta, *saved: keep_zeros(rule(delta, *saved), delta))
 
@@ -82,8 +82,7 @@ def _ufunc(ufunc: Any, *rules: Callable[..., Array], forward: Any = None) -> Pri
 
     `forward` is the same function as a Python operator, which is far quicker on scalars.
     """
-    op = Primitive(ufunc, convert=values_of if ufunc.nin == 1 else promote)
-    op.forward = forward or ufunc
+    op = Primitive(ufunc, convert=values_of if ufunc.nin == 1 else promote, run=forward)
     op.backward(*rules)
     return implements(ufunc)(op)
 
@@ -123,13 +122,13 @@ _UNARY_RULES: dict[Any, Callable[..., Array]] = {
     np.tanh: lambda delta, result: delta * (1 - result * result),
 }
 for _function, _rule in _UNARY_RULES.items():
-    _ufunc(_function, guarded(_rule))
+    _ufunc(_function, keeping_zeros(_rule))
 
 
-def _scaled(share: Array, delta: Array, factor: Array) -> Array:
+def _scaled(input_delta: Array, delta: Array, factor: Array) -> Array:
     """`keep_zeros` for a product or quotient. An ordinary number cannot make a NaN."""
     is_ordinary = type(factor) in (int, float) and 1e-4 < abs(factor) < 1e4  # in float16 too
-    return share if is_ordinary else keep_zeros(share, delta)
+    return input_delta if is_ordinary else keep_zeros(input_delta, delta)
 
 
 def _base_rule(delta: Array, a: Array, b: Array) -> Array:
@@ -149,37 +148,41 @@ multiply = _ufunc(
 _ufunc(
     np.divide,
     lambda delta, b: _scaled(delta / b, delta, b),
-    guarded(lambda delta, b, result: -delta * result / b),
+    keeping_zeros(lambda delta, b, result: -delta * result / b),
     forward=operator.truediv,
 )
-_ufunc(np.remainder, unchanged, guarded(lambda delta, a, b: -delta * (a // b)))
+_ufunc(np.remainder, unchanged, keeping_zeros(lambda delta, a, b: -delta * (a // b)))
 _ufunc(
     np.power,
-    guarded(_base_rule),
-    guarded(lambda delta, a, b: delta * a**b * np.log(nonzero(a))),
+    keeping_zeros(_base_rule),
+    keeping_zeros(lambda delta, a, b: delta * a**b * np.log(zero_to_one(a))),
     forward=operator.pow,
 )
 _ufunc(
     np.hypot,
-    guarded(lambda delta, a, result: delta * a / nonzero(result)),
-    guarded(lambda delta, b, result: delta * b / nonzero(result)),
+    keeping_zeros(lambda delta, a, result: delta * a / zero_to_one(result)),
+    keeping_zeros(lambda delta, b, result: delta * b / zero_to_one(result)),
 )
 _ufunc(
     np.arctan2,
-    guarded(lambda delta, a, b: delta * b / nonzero(a * a + b * b)),
-    guarded(lambda delta, a, b: -delta * a / nonzero(a * a + b * b)),
+    keeping_zeros(lambda delta, a, b: delta * b / zero_to_one(a * a + b * b)),
+    keeping_zeros(lambda delta, a, b: -delta * a / zero_to_one(a * a + b * b)),
 )
 
 
 def _extremum(ufunc: Any, beats: Any) -> None:
-    def share(delta: Array, own: Array, other: Array) -> Array:
+    def input_delta(delta: Array, own: Array, other: Array) -> Array:
         # Ties are rare, so on the host it pays to look for them first.
-        won, tied = only(beats(own, other), delta), own == other
+        won, tied = masked(beats(own, other), delta), own == other
         if on_host(tied) and not np.any(tied):
             return won
         return np.where(tied, 0.5 * delta, won)
 
-    _ufunc(ufunc, lambda delta, a, b: share(delta, a, b), lambda delta, a, b: share(delta, b, a))
+    _ufunc(
+        ufunc,
+        lambda delta, a, b: input_delta(delta, a, b),
+        lambda delta, a, b: input_delta(delta, b, a),
+    )
 
 
 _extremum(np.maximum, np.greater)
@@ -193,8 +196,8 @@ def _log_sum(ufunc: Any, exponential: Any) -> None:
 
     _ufunc(
         ufunc,
-        guarded(lambda delta, a, result: delta * slope(a, result)),
-        guarded(lambda delta, b, result: delta * slope(b, result)),
+        keeping_zeros(lambda delta, a, result: delta * slope(a, result)),
+        keeping_zeros(lambda delta, b, result: delta * slope(b, result)),
     )
 
 
@@ -213,7 +216,7 @@ def _where(mask: Array, a: Array, b: Array) -> Array:
 
 
 _where.backward(
-    None, lambda delta, mask: only(mask, delta), lambda delta, mask: np.where(mask, 0, delta)
+    None, lambda delta, mask: masked(mask, delta), lambda delta, mask: np.where(mask, 0, delta)
 )
 
 
@@ -230,9 +233,9 @@ def _clip(x: Array, low: Array, high: Array) -> Array:
 
 
 _clip.backward(
-    lambda delta, x, low, high: only((x >= low) & (x <= high), delta),
-    lambda delta, x, low, high: only((x < low) & (low <= high), delta),
-    lambda delta, x, low, high: only((x > high) | (low > high), delta),
+    lambda delta, x, low, high: masked((x >= low) & (x <= high), delta),
+    lambda delta, x, low, high: masked((x < low) & (low <= high), delta),
+    lambda delta, x, low, high: masked((x > high) | (low > high), delta),
 )
 
 
@@ -245,12 +248,12 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     return _clip(a, -math.inf if low is None else low, math.inf if high is None else high)
 
 
-@Primitive
+@defines()
 def _nan_to_num(x: Array, *, nan: float, posinf: Any, neginf: Any) -> Array:
     return array_module(x).nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
 
 
-_nan_to_num.backward(lambda delta, x: only(np.isfinite(x), delta))
+_nan_to_num.backward(lambda delta, x: masked(np.isfinite(x), delta))
 
 
 @implements(np.nan_to_num)
@@ -258,7 +261,7 @@ def nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = No
     return _nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
 
 
-@Primitive
+@defines()
 def _astype(x: Array, *, dtype: Any, copy: bool) -> Array:
     return x.astype(dtype, copy=copy)
 
@@ -277,7 +280,7 @@ def cast(x: Any, dtype: Any) -> Any:
     return x if dtype is None or x.dtype == dtype else astype(x, dtype)
 
 
-@Primitive
+@defines()
 def _copy(x: Array) -> Array:
     return x.copy()
 

@@ -49,7 +49,7 @@ def _stack(*arrays: Array, axis: int) -> Array:
     return array_module(*arrays).stack(arrays, axis)
 
 
-_stack.joint_backward(lambda delta, axis: np.moveaxis(delta, axis, 0))
+_stack.joint_backward(lambda delta, axis: list(np.moveaxis(delta, axis, 0)))
 
 
 @implements(np.stack)

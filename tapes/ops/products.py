@@ -142,10 +142,14 @@ def _einsum_rule(delta: Array, arrays: list[Array], subscripts: str, optimize: A
                 target += letter
         present = [letter for letter in target if any(letter in term for term, _ in factors)]
         formula = ",".join(term for term, _ in factors) + "->" + "".join(present)
-        share = _einsum(*(factor for _, factor in factors), subscripts=formula, optimize=optimize)
+        input_delta = _einsum(
+            *(factor for _, factor in factors), subscripts=formula, optimize=optimize
+        )
         # Along an axis that only this operand has, the delta is constant.
-        share = share[tuple(slice(None) if letter in present else None for letter in target)]
-        return np.broadcast_to(share, np.broadcast_shapes(share.shape, shape))
+        input_delta = input_delta[
+            tuple(slice(None) if letter in present else None for letter in target)
+        ]
+        return np.broadcast_to(input_delta, np.broadcast_shapes(input_delta.shape, shape))
 
     return [partial(delta_of, position) for position in range(len(arrays))]
 

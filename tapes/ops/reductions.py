@@ -9,10 +9,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tapes.core.dispatch import arrays_of, implements, shape_of, value_of, without_rule
-from tapes.core.primitive import Primitive, defines
+from tapes.core.primitive import defines
 from tapes.core.zero_deltas import keep_zeros
 from tapes.devices import Array
-from tapes.ops.elementwise import cast, guarded, nonzero
+from tapes.ops.elementwise import cast, keeping_zeros, zero_to_one
 
 Axes = tuple[int, ...]
 Shape = tuple[int, ...]
@@ -87,13 +87,15 @@ def std(
     return _root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims), degree=2)
 
 
-@Primitive
+@defines()
 def _root(x: Array, *, degree: float) -> Array:
     """The root of a sum of powers. At zero that has a kink, where the gradient is taken as 0."""
     return np.sqrt(x) if degree == 2 else x ** (1 / degree)
 
 
-_root.backward(guarded(lambda delta, x, result, degree: delta * (result / (degree * nonzero(x)))))
+_root.backward(
+    keeping_zeros(lambda delta, x, result, degree: delta * (result / (degree * zero_to_one(x))))
+)
 
 
 @defines(arrays_of)
@@ -104,7 +106,7 @@ def _prod(x: Array, *, axes: Axes, dtype: Any, keepdims: bool) -> Array:
 @_prod.backward
 def _prod_rule(delta: Array, x: Array, axes: Axes) -> Array:
     # Each element's slope is the product of the others; zeros are kept out of the division.
-    delta, is_zero, factors = _kept(delta, x.shape, axes), x == 0, nonzero(x)
+    delta, is_zero, factors = _kept(delta, x.shape, axes), x == 0, zero_to_one(x)
     no_other_zero = is_zero.sum(axes, keepdims=True) == is_zero
     others = factors.prod(axes, keepdims=True) / factors
     return keep_zeros(delta * others * no_other_zero, delta)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tapes.autodiff.passes import MakeRng
+from tapes.core.scope import MakeRng
 from workers.data.shuffling import EpochOrders
 from workers.data.source import DataSource, ValidationSource
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tapes.autodiff.passes import MakeRng
+from tapes.core.scope import MakeRng
 
 
 class DataSource(Protocol):

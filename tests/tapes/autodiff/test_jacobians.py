@@ -1,5 +1,8 @@
 """`vjp` and `jacobian`, against closed forms."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -30,6 +33,34 @@ def test_writing_to_a_result_changes_no_later_one():
     first = pullback(np.ones(2))[0]
     expected, first[...], value[...] = first.copy(), 0, 0
     np.testing.assert_array_equal(pullback(np.ones(2))[0], expected)
+
+
+def test_a_pullback_shares_no_array_with_the_caller():
+    x = np.ones(1)
+    _, pullback, extra = vjp(lambda x: (x * (grown := np.exp(x)), grown), x, has_aux=True)
+    x[0] = extra[0] = 5
+    assert pullback(np.ones(1))[0] == pytest.approx(2 * np.e)
+
+
+def test_a_module_that_holds_its_own_pullback_is_freed():
+    norm = nn.BatchNorm1d(3)
+    norm.pullback, alive = vjp(norm, A)[1], weakref.ref(norm)
+    del norm
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_result_must_be_made_of_numbers():
+    slopes = grad(lambda table: np.square(table(np.array([1]))).sum())
+    with pytest.raises(TypeError, match=r"SparseRows.*to_dense"):
+        jacobian(slopes)(nn.Embedding(3, 1, sparse=True))
+    with pytest.raises(TypeError, match="cotangent gives NoneType"):
+        vjp(np.sin, 1.0)[1](None)
+
+
+def test_batch_norms_formula_does_not_overflow_float16():
+    norm, x = nn.BatchNorm1d(1, dtype=np.float16), np.array([[300], [-300]], np.float16)
+    assert vjp(norm, x)[0].ravel().tolist() == [1, -1]
 
 
 def test_primals_and_results_can_be_trees():

@@ -58,6 +58,11 @@ def test_the_value_and_the_auxiliary_result_stay_differentiable():
     assert grad(outer)(2.0) == 12 + 40 + 1200
 
 
+def test_an_inner_gradient_keeps_the_precision_of_a_scalar():
+    inner = grad(lambda a, b: a * b * 0.1)
+    assert value_and_grad(lambda b: inner(1.0, b))(np.float32(1))[0] == 0.1
+
+
 def test_a_zero_delta_still_has_a_slope():
     """At a minimum the first deltas are all zero, while the curvature is not."""
     assert grad(grad(lambda x: (np.exp(x) - 1) ** 2))(0.0) == 2

@@ -1,5 +1,6 @@
 """`checkpoint`: less memory, and nothing else changes. The checker covers each op and layer."""
 
+import copy
 import tracemalloc
 
 import numpy as np
@@ -78,6 +79,29 @@ def test_an_opaque_op_inside_is_not_run_again():
         return np.sin(tapes.UnaryTape.of(2 * grown.value, grown, lambda delta: 2 * delta))
 
     assert grad(checkpoint(function))(0.3) == grad(function)(0.3)
+
+
+def test_a_model_finds_and_copies_a_checkpointed_module():
+    class Model(nn.Module):
+        def __init__(self):
+            self.block = checkpoint(nn.Linear(4, 2))
+
+        @checkpoint
+        def forward(self, x):
+            return self.block(x)
+
+    gradient = grad(lambda model: model(X).sum())(copy.deepcopy(Model()))
+    assert gradient["block.bias"].tolist() == [8, 8]
+
+
+def test_an_overwritten_constant_is_refused():
+    def function(x):
+        shift = np.zeros(2)
+        x, shift[0] = np.tanh(x + shift), 1
+        return x.sum()
+
+    with pytest.raises(RuntimeError, match="went into add inside a checkpoint was overwritten"):
+        grad(checkpoint(function))(np.ones(2))
 
 
 def test_without_a_gradient_it_is_the_function():

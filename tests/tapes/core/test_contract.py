@@ -202,6 +202,13 @@ def test_an_op_made_of_others_closes_them_even_without_a_scope():
     assert vector.delta.tolist() == [4, 6]
 
 
+def test_batch_norm_closes_its_own_tapes_without_a_scope():
+    images = ArrayTape(np.ones((1, 1, 1, 2)), is_trainable=True)
+    with images, tapes.nn.BatchNorm2d(1, eps=0).eval()(images) as result:
+        result.backward(3.0)
+    assert images.delta.ravel().tolist() == [3, 3]
+
+
 def test_reference_values():
     convolved = counting(1, 1, 4, 4).convn(np.ones((1, 1, 3, 3)), np.zeros(1), (3, 3), (1, 1), 1)
     rows = [[14, 24, 30, 22], [33, 54, 63, 45], [57, 90, 99, 69], [46, 72, 78, 54]]

@@ -101,6 +101,7 @@ MISTAKES = [
     (lambda x: scaled_exp(1.0, 1.0, rate=x), "would give rate= no gradient"),
     (lambda x: scaled_exp(x, scale=1.0), "inputs by position"),
     (lambda x: with_rule(lambda x: x * WEIGHT)(x), "every tape and weight"),
+    (lambda x: with_rule(lambda x: x, lambda delta: None)(x), "its input's delta, not None"),
     (lambda x: with_rule(lambda x: (x, x))(x), "one plain array, not tuple"),
     (lambda x: with_rule(lambda x: x * tapes.rng().random())(x), "draws random numbers"),
     (lambda x: with_rule(lambda x: x, lambda delta: X)(X[:2] * x).sum(), "does not fit"),
