@@ -19,8 +19,8 @@ _SCALARS = {np.float32, np.float64}
 def keep_zeros(input_delta: Array, delta: Array, axis: int | None = None) -> Array:
     """A rule's result, with 0 for each NaN that a zero in `delta` gave. Any other NaN stays.
 
-    `delta` broadcasts to that result. With an `axis`, the op mixes the elements along it, as softmax
-    does. Only NaNs are replaced: under a second derivative, a zero delta still has a slope.
+    `delta` broadcasts to that result. With an `axis`, the op mixes the elements along it, as
+    softmax does. Only NaNs are replaced: under a second derivative, a zero delta still has a slope.
     """
     kind = type(input_delta)
     if kind in _SCALARS and input_delta == input_delta:
