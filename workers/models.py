@@ -153,7 +153,9 @@ class EagerModel(Model):
                 module.train()
 
 
-def model_for(job: Job, module: Any) -> Model:
+def model_for(
+    job: Job, module: Any, *, compile: bool = False, on_eager: Callable[[str], None] | None = None
+) -> Model:
     """The right kind of `Model` for `module`, which is the job's model or a copy of it."""
     return EagerModel(job, module)
 
