@@ -29,7 +29,7 @@ Address = Count = types.int64
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
 
 
-def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
+def instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
     """Make `emit(builder, *operands)`, which writes LLVM's code, callable from a kernel."""
 
     def declare(emit: Callable[..., Any]) -> Any:
@@ -46,6 +46,9 @@ def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
         return intrinsic(by_count[len(signature.args) - 1])
 
     return declare
+
+
+_instruction = instruction
 
 
 def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
@@ -75,22 +78,22 @@ def _prefix_mask(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", numbers, _splat(builder, builder.trunc(count, _WORD)))
 
 
-@_instruction(Vector(types.float32))
+@instruction(Vector(types.float32))
 def splat(builder: Any, value: Any) -> Any:
     return _splat(builder, value)
 
 
-@_instruction(Vector(Address))
+@instruction(Vector(Address))
 def load(builder: Any, address: Any) -> Any:
     return _load(builder, address, _VECTOR)
 
 
-@_instruction(Vector(Address))
+@instruction(Vector(Address))
 def load_splat(builder: Any, address: Any) -> Any:
     return _splat(builder, _load(builder, address, _FLOAT))
 
 
-@_instruction(Vector(Address, Count))
+@instruction(Vector(Address, Count))
 def load_first(builder: Any, address: Any, count: Any) -> Any:
     """Load `count` elements. The others are zero, and their memory is not touched."""
     pointer = builder.inttoptr(address, _VECTOR.as_pointer())
@@ -98,40 +101,40 @@ def load_first(builder: Any, address: Any, count: Any) -> Any:
     return _call(builder, f"llvm.masked.load.v{WIDTH}f32.p0", _VECTOR, *operands)
 
 
-@_instruction(types.void(Address, Vector))
+@instruction(types.void(Address, Vector))
 def store(builder: Any, address: Any, value: Any) -> None:
     _store(builder, address, value)
 
 
-@_instruction(types.void(Address, Vector, Count))
+@instruction(types.void(Address, Vector, Count))
 def store_first(builder: Any, address: Any, value: Any, count: Any) -> None:
     pointer = builder.inttoptr(address, _VECTOR.as_pointer())
     operands = value, pointer, _WORD(1), _prefix_mask(builder, count)
     _call(builder, f"llvm.masked.store.v{WIDTH}f32.p0", ir.VoidType(), *operands)
 
 
-@_instruction(Count(Address))
+@instruction(Count(Address))
 def load_word(builder: Any, address: Any) -> Any:
     """32 bits, as an unsigned integer."""
     return builder.zext(_load(builder, address, _WORD), address.type)
 
 
-@_instruction(types.void(Address, Count))
+@instruction(types.void(Address, Count))
 def store_word(builder: Any, address: Any, value: Any) -> None:
     _store(builder, address, builder.trunc(value, _WORD))
 
 
-@_instruction(types.void(Address, Address))
+@instruction(types.void(Address, Address))
 def copy_one(builder: Any, source: Any, target: Any) -> None:
     _store(builder, target, _load(builder, source, _FLOAT))
 
 
-@_instruction(types.void(Address, Address))
+@instruction(types.void(Address, Address))
 def copy_eight(builder: Any, source: Any, target: Any) -> None:
     _store(builder, target, _load(builder, source, ir.VectorType(_FLOAT, 8)))
 
 
-@_instruction(types.void(Address, Count, Address, Count))
+@instruction(types.void(Address, Count, Address, Count))
 def transpose_eight(
     builder: Any, source: Any, stride: Any, target: Any, target_stride: Any
 ) -> None:
@@ -154,25 +157,25 @@ def transpose_eight(
             _store(builder, row(target, target_stride, 4 * half + number), each)
 
 
-@_instruction(types.void(Address))
+@instruction(types.void(Address))
 def prefetch(builder: Any, address: Any) -> None:
     """Prefetch a cache line. An invalid address is harmless."""
     pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _WORD(0), _WORD(3), _WORD(1))
 
 
-@_instruction(Vector(Vector, Vector, Vector))
+@instruction(Vector(Vector, Vector, Vector))
 def fma(builder: Any, left: Any, right: Any, total: Any) -> Any:
     return _call(builder, f"llvm.fmuladd.v{WIDTH}f32", _VECTOR, left, right, total)
 
 
-@_instruction(Vector(Vector, Vector))
+@instruction(Vector(Vector, Vector))
 def vmax(builder: Any, value: Any, floor: Any) -> Any:
     """The maximum, or `value` where either is NaN."""
     return builder.select(builder.fcmp_ordered("<", value, floor), floor, value)
 
 
-_arithmetic = _instruction(Vector(Vector, Vector))
+_arithmetic = instruction(Vector(Vector, Vector))
 vadd = _arithmetic(lambda builder, left, right: builder.fadd(left, right))
 vsub = _arithmetic(lambda builder, left, right: builder.fsub(left, right))
 vmul = _arithmetic(lambda builder, left, right: builder.fmul(left, right))
