@@ -30,13 +30,15 @@ class Plan:
     Only `first_loss` changes: the preflight sets it to the loss of the first slot.
     """
 
-    def __init__(self, job: Job, slots: int, shards: int | None, workers: int) -> None:
+    def __init__(
+        self, job: Job, slots: int, shards: int | None, workers: int, *, compile: bool = False
+    ) -> None:
         """If `shards` is None, it follows the model's size, up to one for each worker."""
         self.job = job = copy.copy(job)
         self.job.model = snapshot(job.model)  # later changes to the job do not reach the run
         self.job.train = as_dataset(job.train)
         self.job.validation = None if job.validation is None else as_dataset(job.validation)
-        self.slots = slots
+        self.slots, self.compile = slots, compile
         self.first_loss: float | None = None
         self.batches: DataSource = BatchSampler(self.job, slots)
         self.steps = int(job.steps or (job.epochs or 0) * self.batches.steps_per_epoch)
@@ -72,6 +74,11 @@ class Plan:
     def has_residuals(self) -> bool:
         compression, dense = self.job.compression, self.layout.dense.values()
         return compression is not None and any(compression.init(np.zeros(*spec)) for spec in dense)
+
+    @property
+    def dtypes(self) -> list[np.dtype[Any]]:
+        """Those of the weights, frozen ones included."""
+        return list({weight.dtype for weight in self.job.model.named_weights().values()})
 
     @property
     def has_slot_state(self) -> bool:

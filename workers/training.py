@@ -1,12 +1,13 @@
 """`train`: picks the backend and hands the job to the driver. No argument changes a weight."""
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from typing import Any
 
 from tapes.devices import load_device
+from tapes.devices.threads import using_threads
 from workers.backends.in_process import InProcessBackend
 from workers.backends.placement import Placement, available_memory, require_memory
 from workers.backends.ray import pickling
@@ -35,10 +36,13 @@ def train(
     worker_resources: Mapping[str, float] | None = None,
     server_resources: Mapping[str, float] | None = None,
     slot_timeout: float | None = None,
+    compile: bool = False,
+    threads: int | None = None,
 ) -> Result:
     """Train `job`, which is left as it was. See docs/reference.md for each argument."""
+    resources = worker_resources, server_resources
     placement = Placement.of(
-        workers, servers, device, address, transport, worker_resources, server_resources
+        workers, servers, device, address, transport, *resources, compile, threads
     )
     controls = Controls(on_step, checkpoint_every, slot_timeout, progress)
     return run_job(job, launcher_for(placement), controls, run_dir, resume=resume)
@@ -54,7 +58,15 @@ def launcher_for(placement: Placement, **settings: Any) -> Launcher:
             return prepare_on_ray(plan, placement)
         require_memory(plan, {"this machine": (available_memory(), plan.layout.shards)})
         arithmetic.tune_allocator()
-        return nullcontext(InProcessBackend(plan, load_device(placement.device)))
+        return _in_process(InProcessBackend(plan, load_device(placement.device)), placement)
 
     recorded = {"placement": asdict(placement), **settings}
-    return Launcher(placement.most, placement.servers, prepare, recorded, pickling.copied)
+    return Launcher(
+        placement.most, placement.servers, prepare, recorded, pickling.copied, placement.compile
+    )
+
+
+@contextmanager
+def _in_process(backend: Backend, placement: Placement) -> Iterator[Backend]:
+    with using_threads(placement.worker_threads(reserved=None)):
+        yield backend

@@ -34,7 +34,7 @@ FATAL_DEATHS = 4
 
 class Leader:
     """State: the scheduler, membership, step log and command log; the driver's newest control
-    message; the open updates; and the validation results or the failure to report.
+    message; the open updates; and the validation results, warnings or failure to report.
     """
 
     def __init__(self, config: ServerConfig, start: Start, outbox: Outbox) -> None:
@@ -57,6 +57,7 @@ class Leader:
         self._ready: dict[Work, Update] = {}  # those that could be committed
         self._applying: Update | None = None  # between the rounds of its commit
         self._results: list[bytes] = []
+        self._warnings: dict[str, None] = {}
         self._nonfinite: str | None = None
         self._error: bytes | None = None
         self._paused = 0  # the last task whose end was reported unasked
@@ -134,6 +135,8 @@ class Leader:
 
     def _on_done(self, sender: str, done: messages.Done) -> None:
         self._steps.bytes_pulled += done.bytes_pulled
+        if done.warnings:
+            self._warnings |= dict.fromkeys(done.warnings)
         update = self._updates.get(done.update)
         first = update.missing(list(done.results)) if update else []
         if update and first:
@@ -326,5 +329,7 @@ class Leader:
             if self._now - lease.since > STRAGGLER_SECONDS
         ]
         self._reported = steps.step
-        report = messages.Report(list(steps.rows), pause, overdue, self._error, steps.first_loss)
+        report = messages.Report(
+            list(steps.rows), pause, overdue, self._error, steps.first_loss, list(self._warnings)
+        )
         self._outbox[DRIVER].append(report)

@@ -11,6 +11,7 @@ Any frame may be lost, repeated, late or out of order. Steps count from 0 here.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -104,6 +105,7 @@ class Done(NamedTuple):
     results: dict[int, Any]  # slot -> a SlotResult per step, or a validation's opaque bytes
     seconds: float
     bytes_pulled: int
+    warnings: Sequence[str] = []  # all of this worker's so far, as a frame may be lost
 
 
 class Idle(NamedTuple):
@@ -210,6 +212,7 @@ class Report(NamedTuple):
     overdue: list[Overdue]
     error: bytes | None
     first_loss: float | None = None  # of the first slot, from the initial weights
+    warnings: Sequence[str] = []  # all of the workers' so far
 
 
 class Frame(NamedTuple):

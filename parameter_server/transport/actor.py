@@ -8,7 +8,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -65,6 +65,7 @@ class EventLoop:
         self._allocate = segments.allocate if shares_memory else partial(np.zeros, dtype=np.uint8)
         self._machine: StateMachine | None = None
         self._callbacks: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._settings = ExitStack()  # which last for a generation
         self._deferred: list[Delivery] = []
         self._crash: Future[bytes] = Future()
         self.thread = threading.Thread(target=self._serve, name=address, daemon=True)
@@ -89,6 +90,7 @@ class EventLoop:
     def _leave(self) -> None:
         """Free the last generation's memory, before the next one's is needed."""
         machine, self._machine = self._machine, None
+        self._settings.close()
         self.endpoint.begin(self.endpoint.generation, {})
         if machine:
             del machine

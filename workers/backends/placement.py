@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Self
 
+import numpy as np
 import psutil
 
 from parameter_server.checks import require_whole_number
@@ -13,6 +14,7 @@ from parameter_server.storage.weights import state_copies
 from tapes.devices import load_device
 from workers.plan import Plan
 from workers.system import cgroups
+from workers.worker import arithmetic
 
 MOST_DEFAULT_WORKERS = 8
 
@@ -27,6 +29,8 @@ class Placement:
     transport: str
     worker_resources: dict[str, float]
     server_resources: dict[str, float]
+    compile: bool
+    threads: int | None
 
     @classmethod
     def of(
@@ -38,6 +42,8 @@ class Placement:
         transport: str = "auto",
         worker_resources: Mapping[str, float] | None = None,
         server_resources: Mapping[str, float] | None = None,
+        compile: bool = False,
+        threads: int | None = None,
     ) -> Self:
         """Check `train`'s arguments, and fill in their defaults."""
         if device != "cuda":  # which the driver itself need not have
@@ -55,6 +61,10 @@ class Placement:
             least = most = workers
         if servers is not None:
             require_whole_number("servers", servers, least=1)
+        if threads is not None:
+            require_whole_number("threads", threads, least=1)
+        if not isinstance(compile, bool | np.bool_):
+            raise TypeError(f"compile must be True or False, not {compile!r}")
         if transport not in ("auto", "ray"):
             raise ValueError(f"transport must be 'auto' or 'ray', not {transport!r}")
         if address is not None and not (isinstance(address, str) and address):
@@ -70,7 +80,14 @@ class Placement:
             transport,
             _resources("worker_resources", worker_resources),
             _resources("server_resources", server_resources),
+            bool(compile),
+            None if threads is None else int(threads),
         )
+
+    def worker_threads(self, reserved: float | None) -> int:
+        """`reserved` is a worker's CPUs on a cluster. With None, the workers share this machine."""
+        share = available_cpus() // max(self.most, 1) if reserved is None else reserved
+        return self.threads or max(int(min(share, arithmetic.users_thread_limit())), 1)
 
 
 def _resources(argument: str, given: Mapping[str, float] | None) -> dict[str, float]:

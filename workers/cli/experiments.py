@@ -31,6 +31,8 @@ def sweep(
     path, axes = run_dir or Path("runs", f"{Path(what).stem}-sweep"), _parse_grid(grid or [])
     flags = where.arguments() | options.given(controls)
     arguments = {name: value for name, value in flags.items() if value is not None}
+    if what == "digits" and not simulate:
+        arguments.setdefault("compile", True)
     with forgiving_streams(), options.job_output(as_json):
         plan = Sweep(job_function(source), axes, path, arguments, simulate=simulate, source=source)
         typer.echo(f"Sweep directory: {path}", err=True)

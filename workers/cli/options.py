@@ -117,6 +117,10 @@ class PlacementFlags:
     transport: Annotated[str | None, _where("auto, or ray to turn shared memory off.")] = None
     worker_resources: Resources = None
     server_resources: Resources = None
+    compile: Annotated[
+        bool | None, _where("Trace and replay each slot; the default for digits and tables.")
+    ] = None
+    threads: Annotated[int | None, _where("For each worker; by default its share of CPUs.")] = None
 
     def arguments(self) -> dict[str, Any]:
         """The flags that were given, as `train`'s arguments."""

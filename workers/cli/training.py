@@ -138,7 +138,8 @@ def _run(
     from workers.training import launcher_for
 
     controls = Controls(**asdict(flags))
-    launcher = launcher_for(Placement.of(**placement), source=source)
+    defaults: dict[str, Any] = {"compile": source["kind"] in ("digits", "table")}
+    launcher = launcher_for(Placement.of(**defaults | placement), source=source)
     with forgiving_streams(), options.job_output(as_json):
         job = build(source)
         typer.echo(f"Run directory: {run_dir}", err=True)

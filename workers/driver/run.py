@@ -44,6 +44,7 @@ class Launcher:
     """Refuses a plan that it cannot run. Nothing starts until its result is entered."""
     settings: dict[str, Any] = field(default_factory=dict)  # for run.json
     copy: Callable[[Any], Any] = copy.deepcopy  # as an object is copied on its way to an actor
+    compile: bool = False
 
 
 def run_job(
@@ -187,7 +188,7 @@ def _plan(job: Job, launcher: Launcher, stored: dict[str, Any]) -> Plan:
             f"{launcher.workers} workers will sit idle.",
             stacklevel=5,
         )
-    return Plan(job, slots, launcher.servers, launcher.workers)
+    return Plan(job, slots, launcher.servers, launcher.workers, compile=launcher.compile)
 
 
 def _settings(

@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -50,7 +51,8 @@ class Supervisor:
     """Gives the leader its tasks, and handles the events that come back.
 
     State: the `TrainerState` at the last pause; the generation, which a rollback raises; the
-    current task; the last control message's serial; the live workers; each stateful slot's owner.
+    current task; the last control message's serial; the live workers; each stateful slot's owner;
+    and the warnings given.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Supervisor:
         self._workers: list[str] = []
         self._owners: list[str] = []
         self._has_warned_of_metric = False
+        self._warnings: set[str] = set()
 
     def run(
         self, checkpoint: Checkpoint | None, selector: CheckpointSelector
@@ -176,6 +179,7 @@ class Supervisor:
                     self._on_membership(event)
                     continue
                 self._reporter.record(event.rows)
+                self._warn_once(event.warnings)
                 if event.error:
                     raise errors.unpack(event.error)
                 self._watchdog.check_overdue(event.overdue)
@@ -190,6 +194,12 @@ class Supervisor:
             has_membership_changed = not all(isinstance(event, Report) for event in events)
             if is_time or has_membership_changed or (self._window and events):
                 self._send_control(wants_report=is_time)
+
+    def _warn_once(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            if message not in self._warnings:
+                self._warnings.add(message)
+                warnings.warn(message, stacklevel=1)
 
     def _send_control(self, *, wants_report: bool) -> None:
         step, seconds = self._reporter.step, self._reporter.seconds

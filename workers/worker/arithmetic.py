@@ -3,15 +3,18 @@
 import contextlib
 import ctypes
 import hashlib
+import math
+import os
+import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from tapes.kernels import has_avx2_alone
+from tapes.devices import threads
 from workers.system.process_state import SharedContext, environment
 
 # Large temporaries come from the heap and stay there, instead of being paged in at every step.
@@ -26,6 +29,13 @@ ACTOR_VARIABLES = _ONE_THREAD | {
 }
 
 _pinned = SharedContext()
+_users_variables: dict[str, str] = {}  # while ours are in their place
+
+
+def users_thread_limit() -> float:
+    """`OMP_NUM_THREADS` as the user set it; infinite if it is unset."""
+    text = (_users_variables or os.environ).get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(text) if text.isdecimal() and int(text) else math.inf
 
 
 @contextlib.contextmanager
@@ -46,10 +56,13 @@ def one_thread() -> Iterator[None]:
 def _keeping_thread_counts() -> Iterator[None]:
     """A library that is loaded meanwhile starts on one thread, and ends with as many as others."""
     counts = {each.filepath: each.num_threads for each in ThreadpoolController().lib_controllers}
+    _users_variables.update({name: os.environ.get(name, "") for name in _ONE_THREAD})
     try:
-        with environment(_ONE_THREAD):
+        # Runs that overlap may end in any order, so the last one restores the kernels' count.
+        with environment(_ONE_THREAD), threads.using_threads(threads.pool.wanted):
             yield
     finally:
+        _users_variables.clear()
         for library in ThreadpoolController().lib_controllers:
             _set_threads(library, counts.get(library.filepath, max(counts.values(), default=1)))
 
@@ -95,11 +108,17 @@ def _glibc() -> Any:
     return libc if hasattr(libc, "malloc_trim") else None
 
 
-def signature() -> str:
-    """A hash of some arithmetic whose last bits follow the processor and the libraries."""
-    digest = hashlib.sha256(bytes([has_avx2_alone()]))
-    for dtype in np.float32, np.float64:
+def signature(dtypes: Iterable[np.dtype[Any]]) -> str:
+    """A hash of arithmetic whose last bits follow the processor and the libraries.
+
+    It covers what a model with weights of `dtypes` relies on. On x86-64, float32 needs no BLAS.
+    """
+    is_float32 = all(dtype == np.float32 for dtype in dtypes if dtype.kind == "f")
+    uses_blas = not is_float32 or platform.machine().lower() not in ("x86_64", "amd64")
+    digest = hashlib.sha256()
+    for dtype in [np.float32] if is_float32 else [np.float32, np.float64]:
         x = np.random.default_rng(0).standard_normal((67, 531), dtype)
-        for result in x @ x.T.copy(), x @ x[0], np.exp(x), np.log(x * x), np.tanh(x), x.sum(1):
+        products = [x @ x.T.copy(), x @ x[0]] if uses_blas else []
+        for result in *products, np.exp(x), np.log(x * x), np.tanh(x), x.sum(1):
             digest.update(result.tobytes())
     return digest.hexdigest()[:16]

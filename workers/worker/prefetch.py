@@ -33,8 +33,8 @@ class DeviceReplica(Replica):
     State: the order of slots seen so far, the prefetched batch, and the batches still in use.
     """
 
-    def __init__(self, plan: Plan, device: ArrayModule, read_rows: ReadRows) -> None:
-        super().__init__(plan, device, read_rows, idle=self._prefetch)
+    def __init__(self, plan: Plan, device: ArrayModule, read_rows: ReadRows, **how: Any) -> None:
+        super().__init__(plan, device, read_rows, **how)
         self._plan, self._stream = plan, _side_stream(device)
         self._last = _Position(0, -1)
         self._moves: dict[_Position, tuple[int, int]] = {}  # to the next slot: (steps ahead, slot)

@@ -22,12 +22,14 @@ class Replica:
         plan: Plan,
         device: ArrayModule,
         read_rows: ReadRows,
-        idle: Callable[[], None] = lambda: None,
+        *,
+        compile: bool = False,
+        on_eager: Callable[[str], None] | None = None,
     ) -> None:
         self._seed, self._batches, self._device = plan.job.seed, plan.batches, device
         self._runs_users_code = plan.job.transform is not None or plan.job.train.columns is None
-        self._model = model_for(plan.job, plan.working_model())
-        self._model.prepare(device, read_rows, idle)
+        self._model = model_for(plan.job, plan.working_model(), compile=compile, on_eager=on_eager)
+        self._model.prepare(device, read_rows, self._prefetch)
         self._bound: Mapping[str, Array] = {}
 
     def bind_weights(self, weights: Mapping[str, Array]) -> None:
@@ -73,6 +75,9 @@ class Replica:
         with seeded_globals(self._seed, "validation", slot):
             batch = self._load_validation(rows)
             return self._model.evaluate(batch, len(rows), slots.rng(slot), on_missing)
+
+    def _prefetch(self) -> None:
+        """Called while a device is at work."""
 
     def _load_validation(self, rows: np.ndarray) -> Any:
         return self._batches.validation.data[rows]

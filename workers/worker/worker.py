@@ -70,7 +70,9 @@ _DELTAS = Named(_IntoLeft())
 
 
 class Worker:
-    """State, for one generation: the newest lease and weights, replica, buffers and slot states."""
+    """State, for one generation: the newest lease and weights, the replica, buffers and slot
+    states, and the warnings for the user.
+    """
 
     def __init__(
         self,
@@ -83,7 +85,10 @@ class Worker:
         self.generation = generation
         self.wake_at = 0.0
         self._plan, self._layout, self._io = plan, plan.layout, io
-        self._replica = (Replica if device is np else DeviceReplica)(plan, device, self._pull_rows)
+        self._warnings: list[str] = []
+        self._replica = (Replica if device is np else DeviceReplica)(
+            plan, device, self._pull_rows, compile=plan.compile, on_eager=self._warn
+        )
         self._states = SlotStates(slot_states)
         self._weights = WeightsBuffer(plan.layout, device)
         self._pool = DeltaPool(lambda: DeltaBuffer(plan.layout, io.allocate, device))
@@ -127,6 +132,10 @@ class Worker:
             if held is None or held.version < message.version:
                 self._slices[message.shard] = message
 
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings = [*self._warnings, message]
+
     def _has_weights(self, version: int) -> bool:
         current = sum(each.version == version for each in self._slices.values())
         return current == self._layout.shards
@@ -159,7 +168,8 @@ class Worker:
             outbox[LEADER].append(Failed(lease.update, self._slot, errors.pack(error)))
         pulled = 0 if lease.work.is_validation else self._bytes_pulled  # counted with a step
         self._bytes_pulled -= pulled
-        done = Done(lease.lease_id, lease.update, results, time.perf_counter() - started, pulled)
+        seconds = time.perf_counter() - started
+        done = Done(lease.lease_id, lease.update, results, seconds, pulled, self._warnings)
         # The leader's frame goes last, so when it has a slot, the other shards have it too.
         outbox[LEADER] = [*outbox.pop(LEADER, ()), done]
         return outbox

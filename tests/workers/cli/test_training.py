@@ -81,6 +81,20 @@ def test_settings_reach_the_function_or_the_job_and_later_commands(tapefleet):
     assert "finished: step 9 of 9" in tapefleet("status runs/job-1").out
 
 
+def test_compile_and_threads_are_kept_for_a_resume(tapefleet):
+    def recorded(name):
+        placement = json.loads(Path("runs", name, "run.json").read_text())["placement"]
+        return placement["compile"], placement["threads"]
+
+    tapefleet("train digits --workers 0 --set steps=1")
+    assert recorded("digits-1") == (True, None)
+    tapefleet("resume runs/digits-1 --set steps=2 --no-compile --threads 2")
+    tapefleet("resume runs/digits-1 --set steps=3")
+    assert recorded("digits-1") == (False, 2)
+    tapefleet("train job.py --workers 0 --set steps=1")
+    assert recorded("job-1") == (False, None)
+
+
 def test_placement_flags_become_trains_arguments():
     where = PlacementFlags(workers="2:4", worker_resources="CPU=2, GPU=0.5", address="local")
     expected = {"workers": (2, 4), "worker_resources": {"CPU": 2, "GPU": 0.5}, "address": None}

@@ -21,6 +21,7 @@ from parameter_server.transport.actor import EventLoop, ServerLoop, between_step
 from parameter_server.transport.channel import PeerAddress
 from parameter_server.transport.ray_calls import EncodedFrame, RayChannel
 from tapes.devices import ArrayModule, load_device
+from tapes.devices.threads import using_threads
 from tapes.kernels import take_rows
 from workers.backends.ray.pickling import Payload
 from workers.plan import Plan
@@ -37,6 +38,7 @@ class ActorConfig(NamedTuple):
 
     device: str
     shared_bytes: int | None  # the shared memory that a node needs; None allows only Ray calls
+    dtypes: list[np.dtype[Any]]  # of the model's weights
     search_path: list[str]
     environment: dict[str, str]
 
@@ -107,7 +109,7 @@ class Actor:
             listeners = self._loop.endpoint.listen()
         self._loop.thread.start()
         born = psutil.Process().create_time()
-        about = shortage, arithmetic.signature(), library_versions()
+        about = shortage, arithmetic.signature(config.dtypes), library_versions()
         return ActorInfo(os.getpid(), born, node, platform.node(), listeners, *about)
 
 
@@ -123,10 +125,15 @@ class WorkerLoop(EventLoop):
 
     @between_steps
     def begin(
-        self, generation: int, servers: dict[str, PeerAddress], states: dict[int, State]
+        self,
+        generation: int,
+        servers: dict[str, PeerAddress],
+        states: dict[int, State],
+        threads: int,
     ) -> None:
         if generation > self.endpoint.generation:  # calls can overtake each other
             self._leave()
+            self._settings.enter_context(using_threads(threads))
             self.endpoint.begin(generation, servers)
             for server, peer in servers.items():
                 if self._shares_memory and peer.node == self.endpoint.node:

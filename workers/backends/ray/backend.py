@@ -50,7 +50,7 @@ class RayBackend(Backend):
         self._serving: list[PooledActor] = []  # this generation's servers
         self._peers: dict[str, PeerAddress] = {}
         self._worker_wait: Iterator[bool] = iter(())  # the wait for a worker, when all are lost
-        self._signature = arithmetic.signature()
+        self._signature = arithmetic.signature(plan.dtypes)
         self._warned: set[str] = set()
         self._awaits_first_loss = True
 
@@ -110,7 +110,8 @@ class RayBackend(Backend):
     def add_worker(self, worker: str, slot_states: dict[int, State]) -> None:
         if actor := self._pool.find(worker):
             self._warn_of_node(actor)
-            _invoke(actor, "begin", self._endpoint.generation, self._peers, slot_states)
+            generation, threads = self._endpoint.generation, self._capacity.worker_threads
+            _invoke(actor, "begin", generation, self._peers, slot_states, threads)
 
     def call(self, shard: int, method: str, *arguments: Any) -> Any:
         return self._await([_invoke(self._serving[shard], "call_shard", method, *arguments)])[0]

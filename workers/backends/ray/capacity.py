@@ -37,7 +37,10 @@ class Capacity:
     def __init__(self, placement: Placement) -> None:
         # A server works while the workers wait for it, so it takes no CPU of its own.
         self.server_needs = {"CPU": 0, **placement.server_resources}
-        self.worker_needs = {"CPU": 1, **_gpu_share(placement), **placement.worker_resources}
+        self.worker_needs = {"CPU": placement.threads or 1, **_gpu_share(placement)}
+        self.worker_needs |= placement.worker_resources
+        reserved = None if private.current else self.worker_needs["CPU"]
+        self.worker_threads = placement.worker_threads(reserved)
         if private.current:  # it has room for any number, as runs in other threads may share it
             self.server_needs["CPU"] = self.worker_needs["CPU"] = 0
         self._first_asked_at = time.monotonic()
@@ -70,7 +73,8 @@ class Capacity:
         if total.get("GPU") == 0:
             fix = "Add a node with a GPU, or use device='cpu'."
         elif not room:
-            fix = f"Ask for less in {kind}_resources, or add a node that has it."
+            also = " or threads" * (kind == "worker" and self.worker_threads > 1)
+            fix = f"Ask for less in {kind}_resources{also}, or add a node that has it."
         elif kind == "worker":
             fix = f"Ask for fewer (workers=(1, {workers}) takes what there is), or add nodes."
         else:

@@ -60,6 +60,7 @@ def _launch(
         actor_config = ActorConfig(
             placement.device,
             plan.layout.nbytes * (1 + placement.least) if placement.transport == "auto" else None,
+            plan.dtypes,
             search_path,
             {name: value for name, value in os.environ.items() if name.startswith("CUPY_")},
         )

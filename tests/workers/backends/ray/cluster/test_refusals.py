@@ -85,6 +85,7 @@ def test_another_version_of_ray(address, monkeypatch):
     [
         ({"workers": 8}, "8 worker(s) need 8 CPU, but the cluster has 2 CPU on 3 node(s)"),
         ({"worker_resources": {"CPU": 2}}, "Ask for less in worker_resources"),
+        ({"threads": 2}, "Ask for less in worker_resources or threads"),
         ({"server_resources": {"disk": 1}}, "1 server(s) need 1 disk, but the cluster has 0 disk"),
         ({"workers": 2, "server_resources": {"CPU": 1}}, "leaves room for 1"),
         ({"device": "cuda"}, "Add a node with a GPU"),
