@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import TypeVar
 
 Key = TypeVar("Key")
@@ -78,10 +79,22 @@ def print_table(title: str, rows: dict[str, dict[str, str]]) -> None:
         print(f"| {name} | {' | '.join(cells[heading] for heading in headings)} |", flush=True)
 
 
+def processor() -> str:
+    """Its name and its widest vectors. A virtual machine may give no more than the family."""
+    if not (cpuinfo := Path("/proc/cpuinfo")).exists():
+        return platform.processor() or platform.machine()
+    lines = (line.partition(":") for line in cpuinfo.read_text().splitlines())
+    facts = {key.strip(): value.strip() for key, _, value in lines}
+    flags = facts.get("flags", "").split()
+    vectors = " with AVX-512" if "avx512f" in flags else " with AVX2" if "avx2" in flags else ""
+    return facts.get("model name", platform.machine()) + vectors
+
+
 def print_machine(*packages: str) -> None:
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("numpy", *packages))
     load = f"load {os.getloadavg()[0]:.1f} at the start"
-    print(f"{os.cpu_count()} CPUs, {load}; Python {platform.python_version()}, {versions}")
+    print(f"{os.cpu_count()} CPUs ({processor()}), {load}")
+    print(f"Python {platform.python_version()}, {versions}")
 
 
 def positive(text: str) -> int:
