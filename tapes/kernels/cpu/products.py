@@ -1,89 +1,93 @@
-"""Matrix products: our GEMM for the shapes at which it is quicker, and BLAS for the rest."""
+"""Matrix products of float32 arrays, whose bits follow neither the processor nor the threads."""
 
 import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore
 
 from tapes.devices import Array
 from tapes.kernels import products
-from tapes.kernels.products import LEAST_WORK, gemm_beats_blas
 from tapes.kernels.routine import FLOAT32
 
-_LEAST_SIDE = 8
 
-products.product.least_size = products.affine.least_size = products.add_product.least_size = 1 << 12
-
-
-@products.product.register_cpu
 def product(left: Array, right: Array, out: Array | None = None) -> Array:
-    if not _suits_gemm(left, right, out):
+    if (shape := _result_shape(left, right)) is None:
         return np.matmul(left, right, out=out)
-    return _gemm(left, right, None, -math.inf, out)
+    return _multiply(left, right, None, -math.inf, out, shape)
 
 
-@products.affine.register_cpu
 def affine(
     left: Array, right: Array, row: Array | None, out: Array | None = None, rectified: bool = False
 ) -> Array:
-    if not _suits_gemm(left, right, out):
+    if (shape := _result_shape(left, right)) is None:
         return products.affine.plain(left, right, row, out, rectified)
-    addend = None if row is None else np.ascontiguousarray(row, np.float32)
-    return _gemm(left, right, addend, 0.0 if rectified else -math.inf, out)
+    if row is not None and (row.shape != shape[-1:] or not _has_dense_rows(row)):
+        row = np.broadcast_to(row, shape[-1]).astype(FLOAT32, order="C")
+    return _multiply(left, right, row, 0.0 if rectified else -math.inf, out, shape)
 
 
-@products.add_product.register_cpu
 def add_product(left: Array, right: Array, total: Array) -> Array:
-    if not _suits_gemm(left, right, total):
+    if (shape := _result_shape(left, right)) != total.shape or total.dtype != FLOAT32:
         return products.add_product.plain(left, right, total)
-    return _gemm(left, right, total, -math.inf, total)
+    addend = total if _has_dense_rows(total) else total.copy()
+    return _multiply(left, right, addend, -math.inf, total, shape)
 
 
-@products.batched_product.register_cpu
 def batched_product(left: Array, right: Array) -> Array:
-    if left.ndim != 4 or not _suits_gemm(left, right, None):
-        return left @ right
-    (batch, heads, rows, _), columns = left.shape, right.shape[-1]
-    out = None
-    if right.strides[-1] == right.itemsize:  # values, whose heads the next layer wants side by side
-        out = np.empty((batch, rows, heads, columns), np.float32).swapaxes(1, 2)
-    return _gemm(left, right, None, -math.inf, out)
+    shape, out = _result_shape(left, right), None
+    # Values, whose heads the next layer wants side by side.
+    if shape is not None and len(shape) == 4 and right.strides[-1] == right.itemsize:
+        batch, heads, rows, columns = shape
+        out = np.empty((batch, rows, heads, columns), FLOAT32).swapaxes(1, 2)
+    return product(left, right, out)
 
 
-def _suits_gemm(left: Array, right: Array, out: Array | None) -> bool:
-    return (
-        right.dtype == FLOAT32
-        and (out is None or out.strides[-1] == right.itemsize)
-        and _shapes_suit_gemm(left.shape, right.shape)
-    )
+def _result_shape(left: Array, right: Array) -> tuple[int, ...] | None:
+    """None for what is left to NumPy: another dtype or device, nothing to add up, or a mistake."""
+    if not isinstance(right, np.ndarray) or not left.dtype == right.dtype == FLOAT32:
+        return None
+    return _shape_of_product(left.shape, right.shape)
 
 
 @functools.lru_cache(1024)
-def _shapes_suit_gemm(left: tuple[int, ...], right: tuple[int, ...]) -> bool:
-    if not 2 <= len(left) == len(right) <= 4 or (*left[:-2], left[-1]) != right[:-1]:
-        return False
-    return (
-        min(left[-2], right[-1]) >= _LEAST_SIDE
-        and math.prod(left) * right[-1] >= LEAST_WORK
-        and gemm_beats_blas(left[-2], left[-1], right[-1])
-    )
+def _shape_of_product(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...] | None:
+    if min(len(left), len(right)) < 2 or left[-1] != right[-2] or 0 in left + right:
+        return None
+    return *np.broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1]
 
 
-def _gemm(
-    left: Array, right: Array, addend: Array | None, floor: float, out: Array | None
+def _has_dense_rows(array: Array) -> bool:
+    return bool(array.dtype == FLOAT32 and array.strides[-1] == array.itemsize)
+
+
+def _multiply(
+    left: Array,
+    right: Array,
+    addend: Array | None,
+    floor: float,
+    out: Array | None,
+    shape: tuple[int, ...],
 ) -> Array:
-    if out is None:
-        out = np.empty((*left.shape[:-1], right.shape[-1]), FLOAT32)
-    wrap = (None,) * (4 - left.ndim)
-    if addend is not None:
-        addend = addend[(None,) * (4 - addend.ndim)]
-    _load_batched_gemm()(left[wrap], right[wrap], addend, floor, out[wrap])
+    fits = out is not None and out.shape == shape and _has_dense_rows(out) and out.flags.writeable
+    result = out if fits else np.empty(shape, FLOAT32)
+    _load_multiply()(left, right, addend, floor, result)
+    if out is None or fits:
+        return result
+    np.copyto(out, result)
     return out
 
 
 @functools.cache
-def _load_batched_gemm() -> Callable[..., None]:
-    from tapes.kernels.cpu.batched_gemm import batched_gemm
+def _load_multiply() -> Callable[..., None]:
+    from tapes.kernels.cpu.matmul.library import host_multiplier
 
-    return batched_gemm
+    return host_multiplier().multiply
+
+
+if __cpu_features__.get("AVX2") and __cpu_features__.get("FMA3"):  # elsewhere BLAS is quicker
+    for _version in product, affine, add_product, batched_product:
+        _routine = getattr(products, _version.__name__)
+        _routine.register_cpu(_version)
+        _routine.least_size = 1

@@ -1,0 +1,261 @@
+"""Writing LLVM's code in Python's notation, for a kernel that cannot wait for Numba to load.
+
+The Python runs once, and what it does to an `Int` or a `Vector` is recorded as instructions. So
+`for i in range(n)` is unrolled and `if` chooses what to emit, while `for i in loop(0, n)` and
+`with when(...)` are a loop and a branch of the compiled code. Addresses are plain integers, and
+nothing checks a bound or needs an alignment. `tapes.devices.native` compiles the result.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, Generic, Self, TypeVar
+
+from llvmlite import ir
+
+_LONG, _WORD, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
+_builder: ContextVar[Any] = ContextVar("builder")
+
+
+class Value:
+    """A value of the compiled code."""
+
+    def __init__(self, llvm: Any) -> None:
+        self.llvm = llvm
+
+    def store(self, address: Int) -> None:
+        _builder.get().store(self.llvm, _pointer(address, self.llvm.type), align=1)
+
+
+def _llvm(value: Value | int) -> Any:
+    return value.llvm if isinstance(value, Value) else _LONG(value)
+
+
+def _pointer(address: Int, kind: Any) -> Any:
+    return _builder.get().inttoptr(address.llvm, kind.as_pointer())
+
+
+def _load(address: Int, kind: Any) -> Any:
+    return _builder.get().load(_pointer(address, kind), align=1)
+
+
+def _intrinsic(name: str, result: Any, *operands: Any) -> Any:
+    module, kind = _builder.get().module, ir.FunctionType(result, [x.type for x in operands])
+    return _builder.get().call(
+        module.globals.get(name) or ir.Function(module, kind, name), operands
+    )
+
+
+def _operator(name: str, *options: str) -> Callable[[Int, Integer], Int]:
+    return lambda a, b: Int(getattr(_builder.get(), name)(*options, _llvm(a), _llvm(b)))
+
+
+Kind = TypeVar("Kind", bound=Value)
+
+
+class Int(Value):
+    """A 64-bit integer, or the result of a comparison. Division rounds towards zero."""
+
+    __add__, __radd__, __sub__ = _operator("add"), _operator("add"), _operator("sub")
+    __mul__, __rmul__ = _operator("mul"), _operator("mul")
+    __floordiv__, __mod__ = _operator("sdiv"), _operator("srem")
+    __and__, __or__ = _operator("and_"), _operator("or_")
+    __lt__, __le__ = _operator("icmp_signed", "<"), _operator("icmp_signed", "<=")
+    __gt__, __ge__ = _operator("icmp_signed", ">"), _operator("icmp_signed", ">=")
+    __eq__ = _operator("icmp_signed", "==")  # type: ignore[assignment]
+    __ne__ = _operator("icmp_signed", "!=")  # type: ignore[assignment]
+
+    def __invert__(self) -> Int:
+        return Int(_builder.get().not_(self.llvm))
+
+    def __bool__(self) -> bool:
+        raise TypeError("This value is known only when the code runs. Use `when` or `select`.")
+
+    @staticmethod
+    def of(value: Integer) -> Int:
+        return Int(_llvm(value))
+
+    @staticmethod
+    def load(address: Int, bits: int = 64) -> Int:
+        return Int(_builder.get().sext(_load(address, ir.IntType(bits)), _LONG))
+
+
+Integer = Int | int
+
+
+class Float(Value):
+    """A float32."""
+
+    @staticmethod
+    def of(value: float) -> Float:
+        return Float(_FLOAT(value))
+
+    @staticmethod
+    def load(address: Int) -> Float:
+        return Float(_load(address, _FLOAT))
+
+    def splat(self, lanes: int) -> Vector:
+        alone = _builder.get().insert_element(ir.VectorType(_FLOAT, 1)(None), self.llvm, _WORD(0))
+        return Vector(alone).shuffle([0] * lanes)
+
+
+class Vector(Value):
+    """A SIMD vector of float32s. With a `count`, only so many lanes' memory is touched."""
+
+    @staticmethod
+    def zeros(lanes: int) -> Vector:
+        return Vector(ir.VectorType(_FLOAT, lanes)(None))
+
+    @staticmethod
+    def load(address: Int, lanes: int, count: Int | None = None) -> Vector:
+        kind = ir.VectorType(_FLOAT, lanes)
+        if count is None:
+            return Vector(_load(address, kind))
+        operands = _pointer(address, kind), _WORD(1), _prefix_mask(lanes, count), kind(None)
+        return Vector(_intrinsic(f"llvm.masked.load.v{lanes}f32.p0", kind, *operands))
+
+    def store(self, address: Int, count: Int | None = None) -> None:
+        if count is None:
+            super().store(address)
+            return
+        pointer, mask = _pointer(address, self.llvm.type), _prefix_mask(len(self), count)
+        name = f"llvm.masked.store.v{len(self)}f32.p0"
+        _intrinsic(name, ir.VoidType(), self.llvm, pointer, _WORD(1), mask)
+
+    def __len__(self) -> int:
+        return int(self.llvm.type.count)
+
+    def __add__(self, other: Vector) -> Vector:
+        return Vector(_builder.get().fadd(self.llvm, other.llvm))
+
+    def plus_product(self, left: Vector, right: Vector) -> Vector:
+        """Rounded once, on a processor with FMA."""
+        name = f"llvm.fmuladd.v{len(self)}f32"
+        return Vector(_intrinsic(name, self.llvm.type, left.llvm, right.llvm, self.llvm))
+
+    def at_least(self, floor: Float) -> Vector:
+        """NaN stays NaN, and -0.0 is not below 0.0."""
+        floors = floor.splat(len(self))
+        return select(Int(_builder.get().fcmp_ordered("<", self.llvm, floors.llvm)), floors, self)
+
+    def shuffle(self, order: Sequence[int], other: Vector | None = None) -> Vector:
+        """The lanes that `order` names. Those of `other` are numbered after our own."""
+        lanes = ir.VectorType(_WORD, len(order))(list(order))
+        return Vector(_builder.get().shuffle_vector(self.llvm, (other or self).llvm, lanes))
+
+
+def _prefix_mask(lanes: int, count: Int) -> Any:
+    builder, kind = _builder.get(), ir.VectorType(_WORD, lanes)
+    first = builder.insert_element(kind(None), builder.trunc(count.llvm, _WORD), _WORD(0))
+    counts = builder.shuffle_vector(first, first, kind(None))
+    return builder.icmp_signed("<", kind(list(range(lanes))), counts)
+
+
+def prefetch(address: Int, level: int = 1) -> None:
+    """Fetch a line into that level of the cache. An invalid address is harmless."""
+    operands = _pointer(address, ir.IntType(8)), _WORD(0), _WORD(4 - level), _WORD(1)
+    _intrinsic("llvm.prefetch.p0", ir.VoidType(), *operands)
+
+
+def select(condition: Int, chosen: Any, otherwise: Any) -> Any:
+    """One of two values, or of two named tuples of them."""
+    if isinstance(chosen, tuple):
+        return type(chosen)(*map(select, [condition] * len(chosen), chosen, otherwise))
+    kind = type(chosen) if isinstance(chosen, Value) else Int
+    return kind(_builder.get().select(condition.llvm, _llvm(chosen), _llvm(otherwise)))
+
+
+def minimum(a: Int, b: Integer) -> Int:
+    return Int.of(select(a < b, a, b))
+
+
+def maximum(a: Int, b: Integer) -> Int:
+    return Int.of(select(a > b, a, b))
+
+
+def divide_up(a: Int, b: Integer) -> Int:
+    return (a + b - 1) // b
+
+
+def round_up(a: Int, b: Integer) -> Int:
+    return divide_up(a, b) * b
+
+
+class Variable(Generic[Kind]):
+    """A value that a loop or a branch may change."""
+
+    def __init__(self, initial: Kind) -> None:
+        with _builder.get().goto_entry_block():  # where LLVM looks for what to keep in registers
+            self._place = _builder.get().alloca(initial.llvm.type)
+        self._kind, self.value = type(initial), initial
+
+    @property
+    def value(self) -> Kind:
+        return self._kind(_builder.get().load(self._place))
+
+    @value.setter
+    def value(self, new: Kind) -> None:
+        _builder.get().store(new.llvm, self._place)
+
+
+def loop(start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Int]:
+    """`range`, with a positive step."""
+    builder, counter = _builder.get(), Variable(Int.of(start))
+    head, body, end = (builder.append_basic_block() for _ in range(3))
+    builder.branch(head)
+    builder.position_at_end(head)
+    builder.cbranch((counter.value < stop).llvm, body, end)
+    builder.position_at_end(body)
+    yield counter.value
+    counter.value += step
+    builder.branch(head)
+    builder.position_at_end(end)
+
+
+def when(condition: Int) -> contextlib.AbstractContextManager[Any]:
+    return _builder.get().if_then(condition.llvm)  # type: ignore[no-any-return]
+
+
+class Function:
+    """A compiled function with no result. Calling it emits a call."""
+
+    def __init__(self, llvm: Any) -> None:
+        self.llvm = llvm
+
+    @classmethod
+    def define(cls, module: Any, name: str, body: Callable[..., None], **constants: Any) -> Self:
+        """Emit `body`, whose other parameters are `Int`s, `Float`s and named tuples of `Int`s."""
+        hints = typing.get_type_hints(body)
+        kinds = [hints[x] for x in inspect.signature(body).parameters if x not in constants]
+        sizes = [len(getattr(kind, "_fields", "1")) for kind in kinds]
+        flat = [k for k, size in zip(kinds, sizes, strict=True) for _ in range(size)]
+        signature = ir.FunctionType(ir.VoidType(), [_FLOAT if k is Float else _LONG for k in flat])
+        function = ir.Function(module, signature, name)
+        function.attributes.add("noinline")
+        function.attributes.add("nounwind")
+        given = iter(function.args)
+        arguments = [
+            kind(*(Int(next(given)) for _ in range(size))) if size > 1 else kind(next(given))
+            for kind, size in zip(kinds, sizes, strict=True)
+        ]
+        token = _builder.set(ir.IRBuilder(function.append_basic_block()))
+        body(*arguments, **constants)
+        _builder.get().ret_void()
+        _builder.reset(token)
+        return cls(function)
+
+    @classmethod
+    def pick(cls, functions: Sequence[Function], index: Int) -> Self:
+        """One of several functions that take the same parameters."""
+        builder, kind = _builder.get(), ir.ArrayType(functions[0].llvm.type, len(functions))
+        table = ir.GlobalVariable(builder.module, kind, builder.module.get_unique_name("table"))
+        table.initializer, table.linkage = kind([each.llvm for each in functions]), "internal"
+        return cls(builder.load(builder.gep(table, [_LONG(0), index.llvm])))
+
+    def __call__(self, *arguments: Any) -> None:
+        flat = [x for each in arguments for x in (each if isinstance(each, tuple) else [each])]
+        _builder.get().call(self.llvm, [_llvm(x) for x in flat])

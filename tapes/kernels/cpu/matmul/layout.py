@@ -1,0 +1,47 @@
+"""How the emitted code describes a matrix, and the sizes that its parts agree on."""
+
+from typing import NamedTuple
+
+from tapes.devices.emitter import Int, Integer
+
+FLOAT, LINE = 4, 64  # in bytes
+ROWS = 6  # of a tile
+
+
+class Target(NamedTuple):
+    """What follows the processor. None of it changes a result."""
+
+    lanes: int  # of a vector
+    vectors: int  # across a tile, whose sums fill three quarters of the registers
+    block_bytes: int  # of the right operand: a quarter of the smallest L2 cache that is usual
+
+    @property
+    def columns(self) -> int:
+        """Of a tile, and so of a panel of the right operand."""
+        return self.lanes * self.vectors
+
+
+NARROW, WIDE = Target(8, 2, 128 << 10), Target(16, 4, 256 << 10)
+
+
+class Matrix(NamedTuple):
+    """An address, and the strides in bytes between rows and between columns."""
+
+    address: Int
+    down: Int
+    across: Int
+
+    def at(self, row: Integer, column: Integer) -> Int:
+        return self.address + row * self.down + column * self.across
+
+    def starting_at(self, row: Integer, column: Integer) -> "Matrix":
+        return Matrix(self.at(row, column), self.down, self.across)
+
+    def transposed(self) -> "Matrix":
+        return Matrix(self.address, self.across, self.down)
+
+
+class Shape(NamedTuple):
+    rows: Int
+    depth: Int
+    columns: Int

@@ -1,0 +1,71 @@
+"""Copying a block of an operand into the order in which the tiles read it."""
+
+from tapes.devices.emitter import Float, Int, Vector, loop, minimum, prefetch, round_up, when
+from tapes.kernels.cpu.matmul.layout import FLOAT, LINE, Matrix, Target
+
+_ROWS_AHEAD = 8
+
+
+def panels_at(address: Int, depth: Int, columns: Int, target: Target) -> Matrix:
+    """A packed right operand, as `multiply_strip` takes it: each tile's columns lie together."""
+    pitch = minimum(round_up(columns, target.lanes), target.columns) * FLOAT
+    return Matrix(address, pitch, round_up(depth, target.lanes // 2) * FLOAT)
+
+
+def pack_panels(b: Matrix, depth: Int, columns: Int, address: Int, *, target: Target) -> None:
+    """Copy `b` to `panels_at(address, ...)`, padding each row to whole vectors."""
+    lanes, panels = target.lanes, panels_at(address, depth, columns, target)
+
+    def place(k: Int, j: Int) -> Int:
+        within = j & (target.columns - 1)
+        return panels.at(k, j - within) + within * FLOAT
+
+    with when(b.across == FLOAT):
+        whole = columns // lanes * lanes
+        for k in loop(0, depth):
+            for j in loop(0, whole, lanes):
+                prefetch(b.at(k + _ROWS_AHEAD, 0) + j * FLOAT)
+                Vector.load(b.at(k, 0) + j * FLOAT, lanes).store(place(k, j))
+            with when(whole < columns):
+                rest = Vector.load(b.at(k, whole), lanes, columns - whole)
+                rest.store(place(k, whole))
+    with when((b.across != FLOAT) & (b.down == FLOAT)):
+        for j in loop(0, columns, lanes):
+            source = Matrix(b.at(0, j), b.across, Int.of(FLOAT))
+            copy = Matrix(place(Int.of(0), j), panels.down, Int.of(FLOAT))
+            _transpose(source, columns - j, depth, copy, lanes)
+    with when((b.across != FLOAT) & (b.down != FLOAT)):
+        for k in loop(0, depth):
+            for j in loop(0, round_up(columns, lanes)):
+                Float.load(b.at(k, minimum(j, columns - 1))).store(place(k, j))
+
+
+def _transpose(source: Matrix, rows: Int, length: Int, copy: Matrix, lanes: int) -> None:
+    """Turn `lanes` dense rows into columns. Rows beyond the last repeat it."""
+    half = lanes // 2
+    starts = [source.at(minimum(rows - 1, n), 0) for n in range(lanes)]
+    zips = [
+        [side + first + n // 2 + n % 2 * lanes for side in (0, half) for n in range(half)]
+        for first in (0, half // 2)
+    ]
+
+    def move(k: Int, count: Int | None = None) -> None:
+        # Half rows are paired as they are loaded, so that no later shuffle crosses the halves.
+        halves = [Vector.load(start + k * FLOAT, half, count) for start in starts]
+        vectors = [halves[n].shuffle(range(lanes), halves[n + half]) for n in range(half)]
+        for _ in range(half.bit_length() - 1):
+            pairs = zip(vectors[: half // 2], vectors[half // 2 :], strict=True)
+            vectors = [upper.shuffle(order, lower) for upper, lower in pairs for order in zips]
+        for n, vector in enumerate(vectors):
+            vector.store(copy.at(k + n, 0))
+
+    whole = length // half * half
+    for k in loop(0, whole, half):
+        # The next rows, a share of them at a time.
+        share = half * lanes * FLOAT // LINE
+        first = source.at(lanes + (k * FLOAT & (LINE - 1)) * lanes // LINE, k)
+        for n in range(share):
+            prefetch(first + n * source.down, level=2)
+        move(k)
+    with when(whole < length):
+        move(whole, length - whole)
