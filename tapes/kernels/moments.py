@@ -1,7 +1,5 @@
 """Normalising a matrix along its rows (layer and RMS norm) or down its columns (batch norm)."""
 
-import numpy as np
-
 from tapes.devices import Array, array_module
 from tapes.kernels.routine import Routine
 
@@ -42,18 +40,3 @@ def add_to_rows(x: Array, row: Array) -> Array:
 def sum_of_rows(x: Array, out: Array | None = None) -> Array:
     """The sum down each column, in a C-contiguous `out` if that has the same dtype."""
     return x.sum(axis=0, out=out)
-
-
-@Routine
-def column_sums(left: Array, right: Array, center: Array) -> tuple[Array, Array]:
-    """The sums down the columns of `left` and of `left * (right - center)`, in float64."""
-    return (
-        left.sum(axis=0, dtype=np.float64),
-        (left.astype(np.float64) * (right - center)).sum(axis=0),
-    )
-
-
-@Routine
-def map_columns(x: Array, center: Array, slope: Array, offset: Array) -> Array:
-    """`(x - center) * slope + offset`, each of the three holding one number for each column."""
-    return (x - center) * slope + offset

@@ -30,6 +30,16 @@ class Window(NamedTuple):
             for j, (columns, image_columns) in enumerate(self._spans(1, image[1])):
                 yield np.s_[:, rows, columns, i, j], np.s_[:, image_rows, image_columns]
 
+    def tiles(self, image: Pair) -> bool:
+        """Whether the windows lie side by side, and cover the image exactly."""
+        covered = self.output[0] * self.size[0], self.output[1] * self.size[1]
+        return (self.stride, self.padding, self.dilation, covered) == (
+            self.size,
+            (0, 0),
+            (1, 1),
+            image,
+        )
+
     def _spans(self, axis: int, length: int) -> Iterator[tuple[slice, slice]]:
         size, stride, padding, dilation, output = (field[axis] for field in self)
         for offset in range(-padding, size * dilation - padding, dilation):
@@ -43,6 +53,9 @@ class Window(NamedTuple):
 def unfold(images: Array, window: Window, fill: float = 0.0) -> Array:
     """im2col: each window's contents, shaped (N, outH, outW, kH, kW, C), padded with `fill`."""
     count, height, width, channels = images.shape
+    if window.tiles((height, width)):  # with no loop, as a global pool's window is large
+        (rows, columns), (tall, wide) = window.output, window.size
+        return images.reshape(count, rows, tall, columns, wide, channels).swapaxes(2, 3).copy()
     shape = (count, *window.output, *window.size, channels)
     patches = array_module(images).full(shape, fill, images.dtype)
     for in_patches, in_images in window.overlaps((height, width)):
@@ -53,6 +66,8 @@ def unfold(images: Array, window: Window, fill: float = 0.0) -> Array:
 @Routine
 def fold(patches: Array, window: Window, image: Pair) -> Array:
     """col2im, the transpose of `unfold`: the windows, added up in images of size `image`."""
+    if window.tiles(image):
+        return patches.swapaxes(2, 3).copy().reshape(len(patches), *image, patches.shape[-1])
     images = array_module(patches).zeros((len(patches), *image, patches.shape[-1]), patches.dtype)
     for in_patches, in_images in window.overlaps(image):
         images[in_images] += patches[in_patches]
@@ -71,11 +86,42 @@ def max_pool(images: Array, window: Window) -> tuple[Array, Array]:
 def max_pool_delta(delta: Array, argmax: Array, window: Window, image: Pair) -> Array:
     """The delta of `max_pool`'s images, of size `image`, given that of its maxima."""
     xp = array_module(delta)
+    if window.tiles(image):
+        places = xp.arange(math.prod(window.size)).reshape(*window.size, 1)
+        each = np.s_[:, :, :, None, None]
+        return fold.plain(xp.where(argmax[each] == places, delta[each], 0), window, image)
     images = xp.zeros((len(delta), *image, delta.shape[3]), delta.dtype)
     for index, (in_patches, in_images) in enumerate(window.overlaps(image)):
         outputs = in_patches[:3]
         images[in_images] += xp.where(argmax[outputs] == index, delta[outputs], 0)
     return images
+
+
+@Routine
+def average_pool(images: Array, window: Window, margin: Pair) -> Array:
+    """Each window's mean. The padding counts as zeros up to `margin` from the image."""
+    wide = np.result_type(images.dtype, np.float32)  # float16's sums would overflow
+    sums = unfold(images, window).sum(axis=(3, 4), dtype=wide)
+    means = sums / _window_sizes(sums, window, margin, images.shape[1:3])
+    return means.astype(images.dtype, copy=False)
+
+
+@Routine
+def average_pool_delta(delta: Array, window: Window, margin: Pair, image: Pair) -> Array:
+    """The delta of `average_pool`'s images, of size `image`, given that of its means."""
+    wide = delta.astype(np.result_type(delta.dtype, np.float32), copy=False)
+    shares = (wide / _window_sizes(wide, window, margin, image)).astype(delta.dtype, copy=False)
+    shape = *delta.shape[:3], *window.size, delta.shape[3]
+    return fold(array_module(delta).broadcast_to(shares[:, :, :, None, None], shape), window, image)
+
+
+def _window_sizes(like: Array, window: Window, margin: Pair, image: Pair) -> Array:
+    """How many elements of each window are within `margin` of the image: `(outH, outW, 1)`."""
+    xp, counts = array_module(like), []
+    for size, stride, padding, _, output, reach, length in zip(*window, margin, image, strict=True):
+        starts = xp.arange(output) * stride - padding
+        counts.append(xp.minimum(starts + size, length + reach) - xp.maximum(starts, -reach))
+    return (counts[0][:, None] * counts[1])[:, :, None].astype(like.dtype)
 
 
 def argmax_dtype(window: Window) -> Any:

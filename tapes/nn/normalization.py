@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 
 from tapes.core.dispatch import array_of, arrays_of, shape_of, value_of
+from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.core.scope import emit_statistics
 from tapes.core.tape import closing_intermediates
 from tapes.devices import Array, array_module, to_device
-from tapes.kernels import moments
+from tapes.kernels import columns, moments
+from tapes.kernels.layout import dense
 from tapes.nn.buffers import Statistic
 from tapes.nn.module import Module
 from tapes.nn.parameters import constant, require_probability, require_sizes
 from tapes.ops.elementwise import cast
 from tapes.ops.products import as_matrix
-from tapes.ops.shapes import reshape, transpose
+from tapes.ops.shapes import transpose
 
 _MOMENTS = "moments"  # a count, then each channel's sum, then each channel's sum of squares
 
@@ -40,58 +42,78 @@ def _affine_decomposed(normal: Any, weight: Any, bias: Any) -> Any:
     return scaled if bias is None else scaled + bias
 
 
-@defines(arrays_of, residuals=["center", "scale", "gain"])
+def _as_rows(x: Array) -> Array:
+    """`(N, C, ...)` with a row for each pixel: a view, if it is channels-last in memory."""
+    return as_matrix(dense(x.transpose(0, *range(2, x.ndim), 1)))
+
+
+def _from_rows(rows: Array, shape: tuple[int, ...]) -> Array:
+    last = len(shape) - 1
+    return rows.reshape(shape[0], *shape[2:], shape[1]).transpose(0, last, *range(1, last))
+
+
+@defines(arrays_of)
+def _channel_moments(x: Array) -> Array:
+    """The count, each channel's sum, and each channel's sum of squares, in float64."""
+    rows, xp = _as_rows(x), array_module(x)
+    sums = columns.column_sums(rows, rows, xp.zeros(x.shape[1], x.dtype))
+    return xp.concatenate([xp.full(1, float(len(rows))), *sums])
+
+
+@defines(arrays_of, residuals=["rows", "center", "scale", "gain"])
 def _batch_norm(
-    rows: Array,
+    x: Array,
     weight: Array,
     bias: Array,
+    sums: Array | None,
     mean: Array,
     variance: Array,
     *,
     eps: float,
-    batch_stats: bool,
 ) -> tuple[Array, ...]:
-    """Normalise each column. With `batch_stats`, `mean` and `variance` are these rows' own."""
+    """Normalise each channel, by the `sums` that are `x`'s own moments or else by the other two."""
+    rows = _as_rows(x)
     weight, bias = _flat_affine(weight, bias, rows)
-    center = mean.astype(rows.dtype)
-    scale = (1 / np.sqrt(variance.astype(np.float64) + eps)).astype(rows.dtype)
+    if sums is not None:
+        mean, variance = _mean_and_variance(max(len(rows), 1), *sums[1:].reshape(2, -1))
+    center = mean.astype(x.dtype)
+    scale = (1 / np.sqrt(variance.astype(np.float64) + eps)).astype(x.dtype)
     gain = scale * weight
-    return moments.map_columns(rows, center, gain, bias), center, scale, gain
+    result = columns.map_columns(rows, center, gain, bias)
+    return _from_rows(result, x.shape), rows, center, scale, gain
 
 
 @_batch_norm.joint_backward
 def _batch_norm_backward(
-    delta: Array, rows: Array, center: Array, scale: Array, gain: Array, batch_stats: bool
+    delta: Array, rows: Array, center: Array, scale: Array, gain: Array, sums: Array | None
 ) -> tuple[Any, ...]:
-    delta = as_matrix(delta)
-    total, product = (part.astype(rows.dtype) for part in moments.column_sums(delta, rows, center))
+    shape, delta = delta.shape, _as_rows(delta)
+    total, product = (part.astype(rows.dtype) for part in columns.column_sums(delta, rows, center))
+    weight_delta = product * scale
 
-    def rows_delta() -> Array:
-        result = delta * gain
-        if batch_stats:  # the rows move the mean and the variance too
-            slope = gain / -max(len(rows), 1)
-            result += moments.map_columns(rows, center, slope * scale**2 * product, slope * total)
-        return result
+    def x_delta(_: Array | None) -> Array:
+        if sums is None:
+            return _from_rows(delta * gain, shape)
+        slope = gain / -max(len(rows), 1)  # the rows move the mean and the variance too
+        terms = center, slope * scale * weight_delta, slope * total
+        return _from_rows(columns.mix_columns(rows, *terms, delta, gain), shape)
 
-    return rows_delta, product * scale, total, None, None
+    return Into(x_delta), weight_delta, total, None, None, None
 
 
 @_batch_norm.decomposed
 def _batch_norm_decomposed(
-    rows: Any,
-    weight: Any,
-    bias: Any,
-    mean: Array,
-    variance: Array,
-    *,
-    eps: float,
-    batch_stats: bool,
+    x: Any, weight: Any, bias: Any, sums: Any, mean: Any, variance: Any, *, eps: float
 ) -> Any:
-    wide = cast(rows, np.result_type(rows.dtype, np.float32))  # float16's squares would overflow
-    if batch_stats and len(rows):
-        mean, variance = wide.mean(axis=0), wide.var(axis=0)
+    last = len(x.shape) - 1
+    wide = cast(x, np.result_type(x.dtype, np.float32))  # float16's squares would overflow
+    wide = transpose(wide, (0, *range(2, last + 1), 1))
+    if sums is not None:
+        axes = tuple(range(last))
+        mean, variance = (wide.mean(axes), wide.var(axes)) if x.size else (sums[0], sums[0] + 1)
     normal = (wide - cast(mean, wide.dtype)) / np.sqrt(cast(variance, wide.dtype) + eps)
-    return _affine_decomposed(cast(normal, rows.dtype), weight, bias)
+    result = _affine_decomposed(cast(normal, x.dtype), weight, bias)
+    return transpose(result, (0, last, *range(1, last)))
 
 
 @defines(arrays_of, residuals=["rows", "flat_weight", "mean", "scale"])
@@ -171,31 +193,17 @@ class _BatchNorm(Module):
                 f"the {channels} channels second."
             )
         x, weight = arrays_of(input, self.weight)
-        rows = cast(x if value_of(input) is input else input, _working_dtype(x, weight))
-        spatial = range(2, len(shape))
-        if spatial:
-            rows = reshape(transpose(rows, (0, *spatial, 1)), (x.size // channels, channels))
-        batch_stats = not self.track_running_stats or (self.training and not self._is_frozen)
-        if batch_stats:
-            statistics = self._measure(as_matrix(arrays_of(rows, weight)[0]))
+        x = cast(x if value_of(input) is input else input, _working_dtype(x, weight))
+        values = arrays_of(x, weight)[0]
+        statistics: tuple[Any, ...]
+        if self.track_running_stats and (self._is_frozen or not self.training):
+            xp = array_module(values)
+            statistics = None, to_device(self.running_mean, xp), to_device(self.running_var, xp)
         else:
-            xp = array_module(x)
-            statistics = to_device(self.running_mean, xp), to_device(self.running_var, xp)
-        result = _batch_norm(
-            rows, self.weight, self.bias, *statistics, eps=self.eps, batch_stats=batch_stats
-        )
-        if not spatial:
-            return result
-        result = reshape(result, (shape[0], *shape[2:], channels))
-        return transpose(result, (0, -1, *range(1, len(shape) - 1)))
-
-    def _measure(self, rows: Array) -> tuple[Array, Array]:
-        xp = array_module(rows)
-        totals, squares = moments.column_sums(rows, rows, xp.zeros(rows.shape[1], rows.dtype))
-        if self.track_running_stats and len(rows):
-            sums = xp.concatenate([xp.full(1, float(len(rows))), totals, squares])
-            emit_statistics(Statistic(self, _MOMENTS), sums)
-        return _mean_and_variance(max(len(rows), 1), totals, squares)
+            statistics = value_of(_channel_moments(values)), None, None
+            if self.track_running_stats and values.size:
+                emit_statistics(Statistic(self, _MOMENTS), statistics[0])
+        return _batch_norm(x, self.weight, self.bias, *statistics, eps=self.eps)
 
     def _fold(self, name: str, current: Mapping[str, Array], sums: Array) -> dict[str, Array]:
         if name != _MOMENTS:

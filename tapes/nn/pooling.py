@@ -7,8 +7,15 @@ import numpy as np
 
 from tapes.core.dispatch import array_of, arrays_of
 from tapes.core.primitive import defines
-from tapes.devices import Array, array_module
-from tapes.kernels.windows import Pair, Window, max_pool, max_pool_delta
+from tapes.devices import Array
+from tapes.kernels.windows import (
+    Pair,
+    Window,
+    average_pool,
+    average_pool_delta,
+    max_pool,
+    max_pool_delta,
+)
 from tapes.nn.module import Module
 from tapes.nn.windows import Sizes, channels_last, place_window, require_rank, sizes
 from tapes.ops.windows import unfold
@@ -39,12 +46,36 @@ def _max_unpool_rule(delta: Array, places: Array, window: Window) -> Array:
 _max_unpool.backward(_max_unpool_rule, None)
 
 
+@defines(arrays_of)
+def _average_pool(images: Array, *, window: Window, margin: Pair) -> Array:
+    return average_pool(images, window, margin)
+
+
+@defines(arrays_of)
+def _average_unpool(means: Array, *, window: Window, margin: Pair, size: Pair) -> Array:
+    """The transpose of `_average_pool`: images in which each mean is shared out over its window."""
+    return average_pool_delta(means, window, margin, size)
+
+
+_average_pool.backward(
+    lambda delta, window, margin, images_shape: _average_unpool(
+        delta, window=window, margin=margin, size=images_shape[1:3]
+    )
+)
+_average_unpool.backward(
+    lambda delta, window, margin: _average_pool(delta, window=window, margin=margin)
+)
+
+
 class _Pool(Module):
     _rank: int
 
     def _prepare(self, x: Any) -> Any:
         require_rank(type(self).__name__, x.shape, self._rank)
         return x if x.dtype.kind == "f" else x.astype(np.float32)
+
+    def _pool(self, images: Any, window: Window) -> Any:
+        raise NotImplementedError
 
 
 class _SlidingPool(_Pool):
@@ -64,9 +95,6 @@ class _SlidingPool(_Pool):
         settings = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
         window = place_window(type(self).__name__, x.shape, *settings)
         return channels_last(lambda images: self._pool(images, window), x, self._rank)
-
-    def _pool(self, images: Any, window: Window) -> Any:
-        raise NotImplementedError
 
 
 class _MaxPool(_SlidingPool):
@@ -98,17 +126,8 @@ class _AvgPool(_SlidingPool):
         self.count_include_pad = count_include_pad
 
     def _pool(self, images: Any, window: Window) -> Any:
-        x = array_of(images)
-        counts = (self._counts(x, window, 0)[:, None] * self._counts(x, window, 1))[:, :, None]
-        return unfold(images, window=window).sum(axis=(3, 4)) / counts
-
-    def _counts(self, images: Array, window: Window, axis: int) -> Array:
-        """How many elements each window has along one axis."""
-        size, stride, padding, _, output = (field[axis] for field in window)
-        xp, margin = array_module(images), padding * self.count_include_pad
-        starts = xp.arange(output, dtype=images.dtype) * stride - padding
-        ends = xp.minimum(starts + size, images.shape[1 + axis] + margin)
-        return ends - xp.maximum(starts, -margin)
+        margin = window.padding if self.count_include_pad else (0, 0)
+        return _average_pool(images, window=window, margin=margin)
 
 
 class _AdaptivePool(_Pool):
@@ -122,10 +141,15 @@ class _AdaptivePool(_Pool):
 
     def forward(self, x: Any) -> Any:
         x = self._prepare(x)
+        lengths = x.shape[-self._rank :]
+        counts = [count or n for count, n in zip(self.output_size, lengths, strict=True)]
+        if all(n and n % count == 0 for n, count in zip(lengths, counts, strict=True)):
+            size = tuple(n // count for n, count in zip(lengths, counts, strict=True))
+            window = place_window(type(self).__name__, x.shape, size, size, 0, 1)
+            return channels_last(lambda images: self._pool(images, window), x, self._rank)
         # Both reductions separate by axis; the width goes first so that ties break as in MaxPool2d.
         for axis in range(-1, -self._rank - 1, -1):
-            length, after = x.shape[axis], (slice(None),) * (-1 - axis)
-            count = self.output_size[axis] or length
+            length, count, after = lengths[axis], counts[axis], (slice(None),) * (-1 - axis)
             spans = [
                 slice(i * length // count, math.ceil((i + 1) * length / count))
                 for i in range(count)
@@ -138,11 +162,17 @@ class _AdaptivePool(_Pool):
 
 
 class _AdaptiveAvgPool(_AdaptivePool):
+    def _pool(self, images: Any, window: Window) -> Any:
+        return _average_pool(images, window=window, margin=(0, 0))
+
     def _reduce(self, x: Any, axis: int) -> Any:
         return x.mean(axis=axis, keepdims=True)
 
 
 class _AdaptiveMaxPool(_AdaptivePool):
+    def _pool(self, images: Any, window: Window) -> Any:
+        return _max_pool(images, window=window)
+
     def _reduce(self, x: Any, axis: int) -> Any:
         return np.take_along_axis(x, array_of(x).argmax(axis=axis, keepdims=True), axis)
 

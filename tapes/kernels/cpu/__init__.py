@@ -3,6 +3,6 @@
 The other files use `tapes.devices.simd`, which does, so each is imported at its first use.
 """
 
-from tapes.kernels.cpu import exponentials, masks, moments, products, rows, windows
+from tapes.kernels.cpu import exponentials, maps, masks, moments, products, rows, windows
 
-__all__ = ["exponentials", "masks", "moments", "products", "rows", "windows"]
+__all__ = ["exponentials", "maps", "masks", "moments", "products", "rows", "windows"]

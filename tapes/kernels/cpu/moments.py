@@ -35,20 +35,6 @@ def sum_of_rows(x: Array, out: Array | None = None) -> Array:
     return out
 
 
-@moments.column_sums.register_cpu
-def column_sums(left: Array, right: Array, center: Array) -> tuple[Array, Array]:
-    sums = np.zeros(len(center)), np.zeros(len(center))
-    _column_sums_loop(operand(left), operand(right), operand(center), *sums)
-    return sums
-
-
-@moments.map_columns.register_cpu
-def map_columns(x: Array, center: Array, slope: Array, offset: Array) -> Array:
-    out = np.empty(x.shape, float32)
-    _map_columns_loop(*map(operand, (x, center, slope, offset)), out)
-    return out
-
-
 @kernel(fastmath={"reassoc"}, forceinline=True)
 def accumulate(total: float32, term: float32) -> float32:
     """The only addition that the compiler may reorder, to spread a sum over a SIMD vector."""
@@ -119,21 +105,3 @@ def _sum_of_rows_loop(x: Array, out: Array) -> None:
     for i in range(len(x) // 4 * 4, len(x)):
         for j in range(len(out)):
             out[j] += x[i, j]
-
-
-@kernel
-def _column_sums_loop(
-    left: Array, right: Array, center: Array, sums: Array, products: Array
-) -> None:
-    for i in range(len(left)):
-        for j in range(len(center)):
-            term = np.float64(left[i, j])
-            sums[j] += term
-            products[j] += term * (right[i, j] - center[j])
-
-
-@kernel
-def _map_columns_loop(x: Array, center: Array, slope: Array, offset: Array, out: Array) -> None:
-    for i in range(len(x)):
-        for j in range(len(center)):
-            out[i, j] = (x[i, j] - center[j]) * slope[j] + offset[j]

@@ -4,17 +4,15 @@ Offsets are unsigned: a signed index needs a test for wrapping, which stops vect
 """
 
 import functools
-import math
-from typing import Any
 
 import numpy as np
-from numpy import float32, int32, uint64
+from numpy import float32, uint64
 
 from tapes.devices import Array
 from tapes.devices.jit import kernel
 from tapes.kernels import windows
 from tapes.kernels.cpu.operands import operand
-from tapes.kernels.windows import Pair, Window, argmax_dtype
+from tapes.kernels.windows import Pair, Window
 
 windows.unfold.least_size = 1 << 11  # it writes several times as much as it reads
 
@@ -35,11 +33,11 @@ class _WindowOffsets:
 
         self.shape = rows, columns, channels
         self.interior = np.s_[:, top : top + height, left : left + width]
-        self.starts, self.pixels = grid(output, stride).ravel(), grid(size, dilation).ravel()
+        self.starts = grid(output, stride).ravel()
         # A window is copied in runs of adjacent elements, or one by one if those would be short.
         run = channels * (size[1] if dilation[1] == 1 else 1)
         run = run if run >= 16 else 1
-        elements = (self.pixels[:, None] + np.arange(channels, dtype=uint64)).ravel()
+        elements = (grid(size, dilation)[..., None] + np.arange(channels, dtype=uint64)).ravel()
         self.runs = elements[::run].copy(), uint64(run)
 
     def pad(self, images: Array, fill: float) -> Array:
@@ -72,27 +70,6 @@ def fold(patches: Array, window: Window, image: Pair) -> Array:
     return padded[offsets.interior]
 
 
-@windows.max_pool.register_cpu
-def max_pool(images: Array, window: Window) -> tuple[Array, Array]:
-    offsets = _offsets(window, *images.shape[1:])
-    flat = len(images), len(offsets.starts), images.shape[3]
-    maxima, argmax = np.empty(flat, float32), np.empty(flat, argmax_dtype(window))
-    # A tuple's length is compiled in, so a small window unrolls and the channels vectorise.
-    taps = tuple(offsets.pixels) if len(offsets.pixels) <= 9 else offsets.pixels
-    _max_pool_loop(offsets.pad(images, -math.inf), offsets.starts, taps, maxima, argmax)
-    shape = len(images), *window.output, images.shape[3]
-    return maxima.reshape(shape), argmax.reshape(shape)
-
-
-@windows.max_pool_delta.register_cpu
-def max_pool_delta(delta: Array, argmax: Array, window: Window, image: Pair) -> Array:
-    count, offsets = len(delta), _offsets(window, *image, delta.shape[3])
-    padded = np.empty((count, *offsets.shape), float32)
-    given = (operand(x, count, -1, x.shape[3], dtype=x.dtype) for x in (delta, argmax))
-    _max_pool_delta_loop(*given, offsets.starts, offsets.pixels, padded.reshape(count, -1))
-    return padded[offsets.interior]
-
-
 @kernel
 def _unfold_loop(images: Array, starts: Array, taps: Array, run: uint64, patches: Array) -> None:
     for n in range(len(images)):
@@ -118,29 +95,3 @@ def _fold_loop(patches: Array, starts: Array, taps: Array, run: uint64, images: 
                 for k in range(run):
                     images[n, start + tap + k] += patches[n, at + k]
                 at += run
-
-
-@kernel
-def _max_pool_loop(images: Array, starts: Array, taps: Any, maxima: Array, argmax: Array) -> None:
-    for n in range(len(images)):
-        for position, start in enumerate(starts):
-            for c in range(uint64(maxima.shape[2])):
-                best, index = images[n, start + taps[0] + c], int32(0)
-                for k in range(1, len(taps)):
-                    value = images[n, start + taps[k] + c]
-                    wins = (not value <= best) & (best == best)  # the first NaN wins
-                    best = value if wins else best
-                    index = int32(k) if wins else index
-                maxima[n, position, c], argmax[n, position, c] = best, index
-
-
-@kernel
-def _max_pool_delta_loop(
-    delta: Array, argmax: Array, starts: Array, taps: Array, images: Array
-) -> None:
-    for n in range(len(images)):
-        for k in range(images.shape[1]):  # cleared here, to be in cache for what follows
-            images[n, k] = 0
-        for position, start in enumerate(starts):
-            for c in range(uint64(delta.shape[2])):
-                images[n, start + taps[argmax[n, position, c]] + c] += delta[n, position, c]

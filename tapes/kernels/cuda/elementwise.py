@@ -4,7 +4,7 @@ import numpy as np
 
 from tapes.devices import Array
 from tapes.devices.cuda import Kernels
-from tapes.kernels import exponentials, masks, moments
+from tapes.kernels import columns, exponentials, masks, moments
 from tapes.kernels.cuda.operands import empty, packed
 from tapes.kernels.masks import Key, threshold_and_gain
 
@@ -91,7 +91,7 @@ def add_to_rows(x: Array, row: Array) -> Array:
     return x
 
 
-@moments.map_columns.register_cuda
+@columns.map_columns.register_cuda
 def map_columns(x: Array, center: Array, slope: Array, offset: Array) -> Array:
     out = empty(*x.shape)
     operands = map(packed, (x, center, slope, offset))

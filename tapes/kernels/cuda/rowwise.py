@@ -4,7 +4,7 @@ import numpy as np
 
 from tapes.devices import Array
 from tapes.devices.cuda import WARP, Kernels
-from tapes.kernels import exponentials, moments, rows
+from tapes.kernels import columns, exponentials, moments, rows
 from tapes.kernels.cuda.operands import empty, packed
 
 _BLOCKS = 1024  # enough to fill a large GPU
@@ -209,7 +209,7 @@ def sum_of_rows(x: Array, out: Array | None = None) -> Array:
     return out
 
 
-@moments.column_sums.register_cuda
+@columns.column_sums.register_cuda
 def column_sums(left: Array, right: Array, center: Array) -> tuple[Array, Array]:
     (count, width), (strips, bands) = left.shape, _grid(*left.shape)
     partial = empty(2, bands, width, dtype=np.float64)

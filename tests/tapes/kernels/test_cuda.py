@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tapes.devices import to_host
-from tapes.kernels import cuda, exponentials, masks, moments, products, rows, windows
+from tapes.kernels import columns, cuda, exponentials, masks, moments, products, rows, windows
 from tests import cuda_emulator
 from tests.tapes.checking import compile_with_nvrtc, cupy_or_skip
 from tests.tapes.kernels import test_kernels
@@ -23,7 +23,7 @@ def cases():
     yield moments.add_to_rows, (normal(20, 3, 17), normal(3, 17))
     yield moments.sum_of_rows, (tall / 30,)
     yield moments.sum_of_rows, (normal(70, 9).T,)
-    yield moments.column_sums, (tall, tall[::-1], normal(45))
+    yield columns.column_sums, (tall, tall[::-1], normal(45))
     yield exponentials.nll, (20 * tall[:43], labels[:43])
     yield exponentials.nll_delta, (tall, labels, normal(601))
     for stack in (), (1,), (3,):

@@ -8,13 +8,13 @@ import sys
 import numpy as np
 import pytest
 
-from tapes.kernels import exponentials, masks, moments, products, rows, windows
+from tapes.kernels import columns, exponentials, layout, masks, moments, products, rows, windows
 from tapes.kernels.routine import Routine
 from tapes.kernels.windows import Window
 
 ROUTINES = [
     value
-    for family in (exponentials, masks, moments, products, rows, windows)
+    for family in (columns, exponentials, layout, masks, moments, products, rows, windows)
     for value in vars(family).values()
     if isinstance(value, Routine)
 ]
@@ -44,8 +44,10 @@ def cases():
     for center in True, False:
         yield moments.normalize_rows, (matrix + 3, row, row[::-1], 1e-5, center)
         yield moments.normalize_rows_deltas, (matrix, row, column, abs(column), other, center)
-    yield moments.column_sums, (matrix, other, row)
-    yield moments.map_columns, (matrix, row, row[::-1], -row)
+    yield columns.column_sums, (matrix, other, row)
+    yield columns.map_columns, (matrix, row, row[::-1], -row)
+    yield columns.mix_columns, (matrix, row, row[::-1], -row, other, 2 * row)
+    yield layout.transposed, (normal(3, 70, 21),)
     yield rows.sum_by_id, (matrix, np.arange(37) ** 2 % 11, 12)
     yield rows.take_rows, (matrix, np.arange(60).reshape(3, 20) ** 2 % 37)
     yield moments.sum_of_rows, (matrix,)
@@ -65,6 +67,10 @@ def cases():
         yield windows.fold, (normal(2, *window.output, *window.size, 19), window, (9, 8))
         yield windows.max_pool, (images, window)
         yield windows.max_pool_delta, (delta, argmax, window, (9, 8))
+        if window.dilation == (1, 1):
+            for margin in (0, 0), window.padding:
+                yield windows.average_pool, (images, window, margin)
+                yield windows.average_pool_delta, (delta, window, margin, (9, 8))
 
 
 each_case = pytest.mark.parametrize(
