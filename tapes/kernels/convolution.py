@@ -1,124 +1,104 @@
-"""Convolution of `(N, H, W, C)` images, as matrix products over unfolded windows."""
+"""Convolution of `(N, H, W, C)` images with a weight `(F, C / groups, kH, kW)`."""
 
 import math
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from tapes.devices import Array, array_module, on_host
-from tapes.kernels.moments import add_to_rows, sum_of_rows
-from tapes.kernels.products import add_product, affine, product
-from tapes.kernels.routine import may_compile
-from tapes.kernels.windows import Window, fold, unfold
+from tapes.kernels.moments import add_to_rows
+from tapes.kernels.products import add_product, product
+from tapes.kernels.routine import FLOAT32, may_compile
+from tapes.kernels.windows import Pair, Window, fold, unfold
 
 # How many elements are unfolded and multiplied at a time: to stay in cache, or keep a GPU busy.
 _HOST_CHUNK, _DEVICE_CHUNK = 1 << 18, 1 << 27
 _LEAST_PIXELS = 512  # with fewer in a chunk, reading the filters would take most of the time
+_LEAST_WORK = 1 << 15  # fewer multiplications are not worth compiling for
 
 
-class Convolution:
-    """Some images and a weight `(F, C / groups, kH, kW)`, laid out for the quickest method."""
+class Method(Protocol):
+    """A way to convolve. Images and deltas are in C order, and have the weight's dtype."""
 
-    def __init__(self, images: Array, weight: Array, window: Window, groups: int) -> None:
-        xp, depth, area = array_module(images), weight.shape[1], math.prod(window.size)
-        self._images = xp.ascontiguousarray(images, weight.dtype)
-        self._window, self._weight_shape = window, weight.shape
-        self._by_group = groups, area, depth, len(weight) // groups
-        # One matrix a group, from a window's elements to that group's filters.
-        matrices = weight.reshape(groups, -1, depth, area).transpose(0, 3, 2, 1)
-        matrices = xp.ascontiguousarray(matrices).reshape(groups, area * depth, -1)
-        self._method, self._chunks = _method(self._images, matrices, window)
+    def forward(self, images: Array, weight: Array, bias: Array | None) -> Array:
+        """The result, `(N, outH, outW, F)`."""
 
-    def forward(self, bias: Array | None) -> Array:
-        x = self._images
-        shape = len(x), *self._window.output, self._weight_shape[0]
-        result = array_module(x).empty(shape, x.dtype)
-        for chunk in self._chunks:
-            self._method.forward(x[chunk], bias, result[chunk])
-        return result
+    def images_delta(self, delta: Array, weight: Array, size: Pair) -> Array:
+        """The delta of the images, which are of this height and width."""
 
-    def backward(self, delta: Array, wanted: list[bool]) -> tuple[Any, Any, Any]:
-        """The deltas of the images, the weight and the bias; None for one that is not `wanted`."""
-        x, method, filters = self._images, self._method, self._weight_shape[0]
-        xp = array_module(x)
-        delta = xp.ascontiguousarray(delta)
-        images_delta = xp.empty_like(x) if wanted[0] else None
-        weight_delta = xp.zeros_like(method.filters) if wanted[1] else None
-        line_delta = xp.zeros(self._window.output[1] * filters, x.dtype)
-        for chunk in self._chunks:
-            target = None if images_delta is None else images_delta[chunk]
-            if wanted[2]:  # by whole lines of pixels, as loops over a short axis are slow
-                line_delta += sum_of_rows(delta[chunk].reshape(-1, len(line_delta)))
-            method.backward(x[chunk], delta[chunk], weight_delta, target)
-        if wanted[1]:
-            by_group = method.matrices_delta(weight_delta).reshape(self._by_group)
-            weight_delta = by_group.transpose(0, 3, 2, 1).reshape(self._weight_shape)
-        bias_delta = line_delta.reshape(-1, filters).sum(axis=0) if wanted[2] else None
-        return images_delta, weight_delta, bias_delta
+    def weight_delta(self, images: Array, delta: Array, out: Array) -> None:
+        """Fill `out`, which is in C order."""
+
+
+def choose_method(images: Array, weight: Array, window: Window, groups: int) -> Method:
+    """The quickest method. The choice never depends on the processor, so neither do the bits."""
+    work = len(images) * math.prod(window.output) * weight.size
+    is_compiled = isinstance(images, np.ndarray) and images.dtype == FLOAT32 and may_compile.get()
+    if not (is_compiled and images.size and work >= _LEAST_WORK):
+        return Im2col(window, groups)
+
+    from tapes.kernels.cpu import depthwise, direct, winograd
+
+    filters, depth = weight.shape[:2]
+    if depth == 1 and filters < 8 * groups and groups > 1:
+        return depthwise.Depthwise(window, groups)
+    if groups == 1 and winograd.pays(window, len(images), depth, filters):
+        return winograd.Winograd(window)
+    return direct.Direct(window, groups)
 
 
 class Im2col:
-    """Convolves a few `(N, H, W, C)` images at a time, as one matrix product for each group."""
+    """The plain method: for a few images at a time, a product of their windows for each group."""
 
-    def __init__(self, matrices: Array, window: Window) -> None:
-        self.window, self.filters = window, matrices
+    def __init__(self, window: Window, groups: int) -> None:
+        self.window, self.groups = window, groups
 
-    def forward(self, images: Array, bias: Array | None, out: Array) -> None:
-        columns = self._columns(images)
-        if len(self.filters) == 1:
-            affine(columns[0], self.filters[0], bias, self._by_group(out)[0])
-            return
-        product(columns, self.filters, self._by_group(out))
-        if bias is not None:
-            add_to_rows(out, bias)
+    def forward(self, images: Array, weight: Array, bias: Array | None) -> Array:
+        shape, matrices = (len(images), *self.window.output, len(weight)), self._matrices(weight)
+        out = array_module(images).empty(shape, images.dtype)
+        for chunk in self._chunks(images, weight):
+            product(self._columns(images[chunk]), matrices, self._by_group(out[chunk]))
+        return out if bias is None or not out.size else add_to_rows(out, bias)
 
-    def backward(
-        self, images: Array, delta: Array, filters_delta: Array | None, images_delta: Array | None
-    ) -> None:
-        """Add to `filters_delta` and fill `images_delta`. The windows are unfolded anew."""
-        window, delta = self.window, self._by_group(delta)
-        if filters_delta is not None:
-            add_product(self._columns(images).swapaxes(1, 2), delta, filters_delta)
-        if images_delta is not None:
-            columns = product(delta, self.filters.swapaxes(1, 2))
-            patches = columns.reshape(*columns.shape[:2], math.prod(window.size), -1)
-            shape = len(images), *window.output, *window.size, -1
-            patches = patches.transpose(1, 2, 0, 3).reshape(shape)
-            images_delta[...] = fold(patches, window, images.shape[1:3])
+    def images_delta(self, delta: Array, weight: Array, size: Pair) -> Array:
+        window, matrices = self.window, self._matrices(weight).swapaxes(1, 2)
+        shape = len(delta), *size, weight.shape[1] * self.groups
+        out = array_module(delta).empty(shape, delta.dtype)
+        for chunk in self._chunks(delta, weight):
+            columns = product(self._by_group(delta[chunk]), matrices)
+            patches = columns.reshape(
+                self.groups, -1, *window.output, *window.size, weight.shape[1]
+            )
+            patches = patches.transpose(1, 2, 3, 4, 5, 0, 6)
+            out[chunk] = fold(patches.reshape(*patches.shape[:5], -1), window, size)
+        return out
 
-    def matrices_delta(self, filters_delta: Array) -> Array:
-        return filters_delta
+    def weight_delta(self, images: Array, delta: Array, out: Array) -> None:
+        by_group = out.reshape(self.groups, -1, out.shape[1], math.prod(self.window.size))
+        _, filters, depth, area = by_group.shape
+        total = array_module(out).zeros((self.groups, area * depth, filters), out.dtype)
+        for chunk in self._chunks(images, out):
+            columns = self._columns(images[chunk]).swapaxes(1, 2)
+            add_product(columns, self._by_group(delta[chunk]), total)
+        by_group[...] = total.reshape(self.groups, area, depth, filters).transpose(0, 3, 2, 1)
+
+    def _matrices(self, weight: Array) -> Array:
+        """One for each group, from a window's elements to that group's filters."""
+        by_group = weight.reshape(self.groups, -1, weight.shape[1], math.prod(self.window.size))
+        matrices = array_module(weight).ascontiguousarray(by_group.transpose(0, 3, 2, 1))
+        return matrices.reshape(self.groups, -1, by_group.shape[1])
 
     def _columns(self, images: Array) -> Array:
-        groups, length, _ = self.filters.shape
-        area = math.prod(self.window.size)
-        patches = unfold(images, self.window).reshape(-1, area, groups, length // area)
-        return patches.transpose(2, 0, 1, 3).reshape(groups, -1, length)
+        area, depth = math.prod(self.window.size), images.shape[3] // self.groups
+        patches = unfold(images, self.window).reshape(-1, area, self.groups, depth)
+        return patches.transpose(2, 0, 1, 3).reshape(self.groups, -1, area * depth)
 
     def _by_group(self, outputs: Array) -> Array:
-        groups, _, filters = self.filters.shape
-        return outputs.reshape(-1, groups, filters).transpose(1, 0, 2)
+        return outputs.reshape(-1, self.groups, outputs.shape[3] // self.groups).transpose(1, 0, 2)
 
-
-def _method(images: Array, matrices: Array, window: Window) -> tuple[Any, list[slice]]:
-    """Winograd's, where there are enough channels and pixels to repay its transforms."""
-    (groups, _, filters), channels = matrices.shape, images.shape[3]
-    if (
-        (type(images), images.dtype, groups) == (np.ndarray, np.float32, 1)
-        and (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
-        and may_compile.get()
-        and channels % 16 == filters % 16 == 0
-        and images.size >= _LEAST_PIXELS * channels
-    ):
-        from tapes.kernels.cpu.winograd import Winograd
-
-        return Winograd(matrices, window), [slice(None)]
-    return Im2col(matrices, window), _chunks(images, window, groups * filters)
-
-
-def _chunks(images: Array, window: Window, filters: int) -> list[slice]:
-    pixels = math.prod(window.output)
-    each = pixels * (math.prod(window.size) * images.shape[3] + filters)
-    room = _HOST_CHUNK if on_host(images) else _DEVICE_CHUNK
-    step = max(room // each, math.ceil(_LEAST_PIXELS / pixels))
-    return [slice(start, start + step) for start in range(0, len(images), step)]
+    def _chunks(self, images: Array, weight: Array) -> list[slice]:
+        pixels = math.prod(self.window.output)
+        each = pixels * (math.prod(weight.shape[1:]) * self.groups + len(weight))
+        room = _HOST_CHUNK if on_host(images) else _DEVICE_CHUNK
+        step = max(room // each, math.ceil(_LEAST_PIXELS / pixels))
+        return [slice(start, start + step) for start in range(0, len(images), step)]

@@ -1,5 +1,9 @@
 """Sliding windows over channels-last images, shaped (N, H, W, C)."""
 
+from __future__ import annotations
+
+import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,6 +14,8 @@ from tapes.devices import Array, array_module
 from tapes.kernels.routine import Routine
 
 Pair = tuple[int, int]
+Phase = tuple["Window", tuple[slice, slice], tuple[slice, slice]]
+"""A part of a transposed window, with the filter's taps that it uses and the pixels it gives."""
 
 
 class Window(NamedTuple):
@@ -39,6 +45,44 @@ class Window(NamedTuple):
             (1, 1),
             image,
         )
+
+    def margins(self, image: Pair) -> tuple[int, int, int, int]:
+        """How far the windows reach past the image's top, left, bottom and right."""
+        if 0 in self.size:
+            return 0, 0, 0, 0
+        bottom, right = (
+            (output - 1) * stride + (size - 1) * dilation + 1 - padding - length
+            for size, stride, padding, dilation, output, length in zip(*self, image, strict=True)
+        )
+        return *self.padding, bottom, right
+
+    def flipped_padding(self) -> Pair:
+        """The padding of an output's delta, over which the flipped window gives the image's."""
+        (tall, wide), _, (top, left), (down, across), _ = self
+        return (tall - 1) * down - top, (wide - 1) * across - left
+
+    @functools.lru_cache(256)  # noqa: B019  (a window holds only numbers)
+    def transposed(self, image: Pair) -> list[Phase]:
+        """The transpose of a strided window, as windows of stride 1 over its output.
+
+        The pixels that have the same place within a stride are seen by the same taps.
+        """
+        phases = []
+        for down, across in itertools.product(self._phases(0, image[0]), self._phases(1, image[1])):
+            *fields, taps, pixels = zip(down, across, strict=True)
+            phases.append((Window(*fields), taps, pixels))
+        return phases
+
+    def _phases(self, axis: int, length: int) -> Iterator[tuple[Any, ...]]:
+        """Along one axis: each phase's five fields, its taps from the last, and its pixels."""
+        size, stride, padding, dilation, _ = (field[axis] for field in self)
+        common = math.gcd(stride, dilation)
+        for first in range(min(stride, length)):
+            taps = [k for k in range(size) if (k * dilation - padding - first) % stride == 0]
+            before = (taps[-1] * dilation - padding - first) // stride if taps else 0
+            backwards = slice(taps[-1], None, -stride // common) if taps else slice(0)
+            fields = len(taps), 1, before, dilation // common, len(range(first, length, stride))
+            yield *fields, backwards, slice(first, None, stride)
 
     def _spans(self, axis: int, length: int) -> Iterator[tuple[slice, slice]]:
         size, stride, padding, dilation, output = (field[axis] for field in self)

@@ -6,27 +6,46 @@ from typing import Any
 import numpy as np
 
 from tapes.core.dispatch import arrays_of
+from tapes.core.nodes import Into
 from tapes.core.primitive import defines
-from tapes.devices import Array
-from tapes.kernels.convolution import Convolution
+from tapes.devices import Array, array_module
+from tapes.kernels.convolution import choose_method
+from tapes.kernels.layout import dense
+from tapes.kernels.moments import sum_of_rows
 from tapes.kernels.windows import Window
 from tapes.nn.module import Module
 from tapes.nn.parameters import require_sizes, shape_error, uniform
 from tapes.nn.windows import Sizes, channels_last, place_window, require_rank, sizes
 from tapes.ops.elementwise import cast
+from tapes.ops.products import as_matrix
 from tapes.ops.windows import unfold
 
 
-@defines(arrays_of, residuals=["prepared"])
+@defines(arrays_of, residuals=["pixels"])
 def _conv(
     images: Array, weight: Array, bias: Array | None, *, window: Window, groups: int
-) -> tuple[Array, Convolution]:
+) -> tuple[Array, Array]:
     """Cross-correlate `(N, H, W, C)` images."""
-    prepared = Convolution(images, weight, window, groups)
-    return prepared.forward(bias), prepared
+    pixels = dense(images.astype(weight.dtype, copy=False))
+    return choose_method(pixels, weight, window, groups).forward(pixels, weight, bias), pixels
 
 
-_conv.joint_backward(lambda delta, prepared, wanted: prepared.backward(delta, wanted))
+@_conv.joint_backward
+def _conv_backward(
+    delta: Array, pixels: Array, weight: Array, window: Window, groups: int
+) -> tuple[Into, Into, Into]:
+    delta, method = dense(delta), choose_method(pixels, weight, window, groups)
+
+    def weight_delta(out: Array | None) -> Array:
+        out = array_module(weight).empty(weight.shape, weight.dtype) if out is None else out
+        method.weight_delta(pixels, delta, out)
+        return out
+
+    return (
+        Into(lambda _: method.images_delta(delta, weight, pixels.shape[1:3])),
+        Into(weight_delta),
+        Into(lambda out: sum_of_rows(as_matrix(delta), out)),
+    )
 
 
 @_conv.decomposed

@@ -1,228 +1,240 @@
-"""3x3 convolution with 16 products for each 2x2 square of outputs instead of 36.
+"""3x3 convolution with 36 products for each 4x4 square of outputs instead of 144.
 
-This is F(2x2, 3x3) of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks" (2015).
-Images and filters are each spread over 16 planes, multiplied plane by plane, and gathered again,
-a few squares at a time so that the planes stay in cache. This module imports Numba.
+This is F(4x4, 3x3) of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks" (2015).
+Images and filters are each spread over 36 planes, multiplied plane by plane, and gathered again:
+a panel of filters and a chunk of squares at a time, so that the planes stay in cache. A NaN reaches
+all outputs of the squares that read it. This module imports Numba, so import it late.
 """
-
-from typing import Any
 
 import numpy as np
 from numpy import float32, int64
 
 from tapes.devices import Array
 from tapes.devices.jit import inlined, kernel
-from tapes.devices.simd import load, store, vadd, vsub
-from tapes.kernels.cpu.gemm import FLOAT, LINE, NO_FLOOR, Matrix, gemm, transposed, workspace
+from tapes.devices.parallel import parallel_for
+from tapes.devices.simd import WIDTH, load, splat
+from tapes.kernels.cpu.channels import FLOAT, LINE, set_entry, stack_space
+from tapes.kernels.cpu.direct import (
+    VIEW,
+    channels_last,
+    count_parts,
+    filters_first,
+    filters_last,
+    or_zeros,
+    tabulate,
+)
+from tapes.kernels.cpu.layout import IMAGES, PAIR, aligned_empty, clear
 from tapes.kernels.cpu.operands import any_c_array
+from tapes.kernels.cpu.panels import ACCUMULATE, PANEL, multiply
+from tapes.kernels.cpu.winograd_transforms import (
+    gather_filter,
+    gather_output,
+    spread_filter,
+    spread_input,
+    spread_output,
+)
 from tapes.kernels.windows import Pair, Window
 
-_FILTER = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], float32)
-_FILTERS = np.kron(_FILTER, _FILTER)
-_SQUARES = 48  # at a time
-_IMAGES, _PLANES = any_c_array(4), any_c_array(3)
-_PAIR, _OUT = "UniTuple(int64, 2)", "float32[:, :, :, ::1]"
+_PLANES, _SQUARES = 36, 48  # the most squares in a chunk
+_TABLE = 8 * _PLANES  # bytes for the addresses of a square's pixels
+_PITCH = PANEL * FLOAT  # between a panel's rows
+_LEAST_SQUARES = 192  # in a partial sum of the weight's delta
 
-Four = tuple[Any, Any, Any, Any]
+
+def pays(window: Window, images: int, channels: int, filters: int) -> bool:
+    """Whether the method applies, and saves more than its transforms cost."""
+    squares = images * -(-window.output[0] // 4) * -(-window.output[1] // 4)
+    return (
+        (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
+        and channels % WIDTH == filters % WIDTH == 0
+        and squares >= 8
+        and images * window.output[0] * window.output[1] >= 8 * squares
+    )
 
 
 class Winograd:
-    """A faster equivalent of the im2col convolution, for channels in multiples of 16."""
+    """Serves 3x3 windows of stride 1, with channels and filters in whole vectors."""
 
-    def __init__(self, matrices: Array, window: Window) -> None:
+    def __init__(self, window: Window) -> None:
         self.window = window
-        self.filters = (_FILTERS @ matrices.reshape(9, -1)).reshape(16, -1, matrices.shape[2])
 
-    def forward(self, images: Array, bias: Array | None, out: Array) -> None:
-        bias = np.zeros(out.shape[3], float32) if bias is None else np.array(bias, float32)
-        _forward(images, self.filters, bias, self.window.padding, out)
+    def forward(self, images: Array, weight: Array, bias: Array | None) -> Array:
+        out = aligned_empty(len(images), *self.window.output, len(weight))
+        _convolve(
+            images, filters_last(weight), or_zeros(bias, len(weight)), self.window.padding, out
+        )
+        return out
 
-    def backward(
-        self, images: Array, delta: Array, filters_delta: Array | None, images_delta: Array | None
-    ) -> None:
-        filters_t = self.filters.mT.copy()
-        _backward(images, filters_t, delta, self.window.padding, filters_delta, images_delta)
+    def images_delta(self, delta: Array, weight: Array, size: Pair) -> Array:
+        out, zeros = (
+            aligned_empty(len(delta), *size, weight.shape[1]),
+            or_zeros(None, weight.shape[1]),
+        )
+        flipped = channels_last(weight).transpose(1, 2, 0, 3)[::-1, ::-1]
+        _convolve(delta, flipped, zeros, self.window.flipped_padding(), out)
+        return out
 
-    def matrices_delta(self, filters_delta: Array) -> Array:
-        return _FILTERS.T @ filters_delta.reshape(16, -1)
-
-
-# The transforms along one axis. Each `gather` is the transpose of its `spread`.
-
-
-@inlined
-def _spread_input(x: Four) -> Four:
-    return vsub(x[0], x[2]), vadd(x[1], x[2]), vsub(x[2], x[1]), vsub(x[3], x[1])
-
-
-@inlined
-def _gather_input(p: Four) -> Four:
-    return p[0], vsub(vsub(p[1], p[2]), p[3]), vsub(vadd(p[1], p[2]), p[0]), p[3]
+    def weight_delta(self, images: Array, delta: Array, out: Array) -> None:
+        squares = len(delta) * -(-delta.shape[1] // 4) * -(-delta.shape[2] // 4)
+        parts = count_parts(squares // _LEAST_SQUARES, -(-len(out) // PANEL))
+        partial = aligned_empty(parts, images.shape[3], 9, len(out))
+        _correlate(images, delta, self.window.padding, partial)
+        filters_first(partial, out)
 
 
 @inlined
-def _spread_output(first: Any, second: Any) -> Four:
-    return first, vadd(first, second), vsub(first, second), second
+def _grid(outputs: Array) -> Pair:
+    """The squares down and across an image."""
+    return (outputs.shape[1] + 3) // 4, (outputs.shape[2] + 3) // 4
 
 
-@inlined
-def _gather_output(p: Four) -> tuple[Any, Any]:
-    return vadd(vadd(p[0], p[1]), p[2]), vadd(vsub(p[1], p[2]), p[3])
-
-
-@inlined
-def _four(addresses: Array, first: int, offset: int) -> Four:
-    a, b, c, d = addresses[first], addresses[first + 1], addresses[first + 2], addresses[first + 3]
-    return load(a + offset), load(b + offset), load(c + offset), load(d + offset)
-
-
-@inlined
-def _store_column(addresses: Array, column: int, offset: int, values: Four) -> None:
-    for row in range(4):
-        store(addresses[4 * row + column] + offset, values[row])
-
-
-@kernel
-def _spread_inputs(pixels: Array, planes: Array, channels: int) -> None:
-    """Here and below, `pixels` and `planes` hold the addresses of one square's channels."""
-    for at in range(0, channels * FLOAT, LINE):
-        a, b = _spread_input(_four(pixels, 0, at)), _spread_input(_four(pixels, 4, at))
-        c, d = _spread_input(_four(pixels, 8, at)), _spread_input(_four(pixels, 12, at))
-        for j in range(4):
-            _store_column(planes, j, at, _spread_input((a[j], b[j], c[j], d[j])))
-
-
-@kernel
-def _add_to_inputs(planes: Array, pixels: Array, channels: int) -> None:
-    for at in range(0, channels * FLOAT, LINE):
-        a, b = _gather_input(_four(planes, 0, at)), _gather_input(_four(planes, 4, at))
-        c, d = _gather_input(_four(planes, 8, at)), _gather_input(_four(planes, 12, at))
-        for j in range(4):
-            column = _gather_input((a[j], b[j], c[j], d[j]))
-            for i in range(4):
-                store(pixels[4 * i + j] + at, vadd(load(pixels[4 * i + j] + at), column[i]))
-
-
-@kernel
-def _spread_outputs(pixels: Array, planes: Array, channels: int) -> None:
-    for at in range(0, channels * FLOAT, LINE):
-        x = _four(pixels, 0, at)
-        a, b = _spread_output(x[0], x[1]), _spread_output(x[2], x[3])
-        for j in range(4):
-            _store_column(planes, j, at, _spread_output(a[j], b[j]))
-
-
-@kernel
-def _gather_outputs(planes: Array, bias: int, pixels: Array, channels: int) -> None:
-    for at in range(0, channels * FLOAT, LINE):
-        a, b = _gather_output(_four(planes, 0, at)), _gather_output(_four(planes, 4, at))
-        c, d = _gather_output(_four(planes, 8, at)), _gather_output(_four(planes, 12, at))
-        for j in range(2):
-            above, below = _gather_output((a[j], b[j], c[j], d[j]))
-            store(pixels[j] + at, vadd(above, load(bias + at)))
-            store(pixels[2 + j] + at, vadd(below, load(bias + at)))
-
-
-@kernel
+@kernel(signature=f"void({IMAGES}, int64, {PAIR}, {PAIR}, int64, int64, int64)")
 def _locate(
-    images: Array, square: int, grid: Pair, padding: Pair, side: int, margin: Array, pixels: Array
+    images: Array, square: int, grid: Pair, padding: Pair, side: int, margin: int, table: int
 ) -> None:
-    """Fill `pixels` with the addresses of a square's; those outside the image get `margin`'s."""
+    """Tabulate the addresses of a square's pixels. Those outside the image get `margin`."""
     _, height, width, channels = images.shape
     image, place = divmod(square, grid[0] * grid[1])
-    top, left = place // grid[1] * 2 - padding[0], place % grid[1] * 2 - padding[1]
+    top, left = place // grid[1] * 4 - padding[0], place % grid[1] * 4 - padding[1]
     for y in range(top, top + side):
+        start = int64(images.ctypes.data) + (image * height + y) * width * channels * FLOAT
         for x in range(left, left + side):
-            address = int64(margin.ctypes.data)
-            if 0 <= y < height and 0 <= x < width:
-                number = (image * height + y) * width + x
-                address = int64(images.ctypes.data) + number * channels * FLOAT
-            pixels[(y - top) * side + x - left] = address
+            is_inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+            set_entry(table, 0, start + x * channels * FLOAT if is_inside else margin)
+            table += 8
 
 
-@kernel
-def _planes(channels: int) -> tuple[Array, Array]:
-    """Memory for 16 planes, and each square's addresses in it.
-
-    The stride has a spare cache line, so that it is not a power of two.
-    """
-    stride = _SQUARES * channels * FLOAT + LINE
-    memory, addresses = np.empty(16 * stride + LINE, np.uint8), np.empty((_SQUARES, 16), int64)
-    start = -(-int64(memory.ctypes.data) // LINE) * LINE
-    for square, plane in np.ndindex(_SQUARES, 16):
-        addresses[square, plane] = start + plane * stride + square * channels * FLOAT
-    return memory, addresses
-
-
-@inlined
-def _matrix(address: int, columns: int) -> Matrix:
-    return int64(address), columns * FLOAT, FLOAT
-
-
-@kernel(signature=f"void({_IMAGES}, {_PLANES}, {any_c_array(1)}, {_PAIR}, {_OUT})")
-def _forward(images: Array, filters: Array, bias: Array, padding: Pair, out: Array) -> None:
-    memory, scratch, zeros = workspace()
-    _, depth, width = filters.shape
-    (input_memory, inputs), (output_memory, outputs) = _planes(depth), _planes(width)
-    blank, spare, pixels = np.zeros(depth, float32), np.empty(width, float32), np.empty(16, int64)
-    grid = (out.shape[1] + 1) // 2, (out.shape[2] + 1) // 2
-    squares = len(out) * grid[0] * grid[1]
-    for first in range(0, squares, _SQUARES):
-        count = min(_SQUARES, squares - first)
-        for n in range(count):
-            _locate(images, first + n, grid, padding, 4, blank, pixels)
-            _spread_inputs(pixels, inputs[n], depth)
-        for p in range(16):
-            a, b = _matrix(inputs[0, p], depth), _matrix(filters[p].ctypes.data, width)
-            gemm(
-                a, b, zeros, NO_FLOOR, _matrix(outputs[0, p], width), (count, depth, width), scratch
-            )
-        for n in range(count):
-            _locate(out, first + n, grid, (0, 0), 2, spare, pixels)
-            _gather_outputs(outputs[n], int64(bias.ctypes.data), pixels, width)
-    memory[0] = input_memory[0] = output_memory[0] = blank[0] = spare[0] = 0  # keeps them alive
+@kernel(signature=f"void({IMAGES}, {PAIR}, {PAIR}, {PAIR}, int64, {PAIR})")
+def _spread_inputs(
+    images: Array, squares: Pair, grid: Pair, padding: Pair, zeros: int, planes: Pair
+) -> None:
+    table, length = stack_space(_TABLE), images.shape[3] * FLOAT
+    for n in range(squares[1] - squares[0]):
+        _locate(images, squares[0] + n, grid, padding, 6, zeros, table)
+        for at in range(0, length, LINE):
+            spread_input(table, at, (planes[0] + n * (length + LINE) + at, planes[1]))
 
 
 @kernel(
-    signature=f"void({_IMAGES}, {_PLANES}, {_IMAGES}, {_PAIR}, "
-    f"optional(float32[:, :, ::1]), optional({_OUT}))"
+    signature="Tuple((float32[::1], UniTuple(int64, 5), UniTuple(UniTuple(int64, 2), 3)))(i8, i8)"
 )
-def _backward(
+def _workspace(channels: int, filters: int) -> tuple[Array, tuple[int, ...], tuple[Pair, ...]]:
+    """An array to keep alive, some addresses in it, and its planes for each of the three roles.
+
+    The addresses are of a pixel of zeros, a spare pixel, and the tables of the offsets of the
+    inputs' squares, their channels, and a panel's rows. A stride has an odd number of cache
+    lines, as those of a power of two would share a few of the cache's sets.
+    """
+    pixel, longest = max(channels, filters) * FLOAT, max(channels, _SQUARES)
+    pitch = channels * FLOAT + LINE
+    strides = _SQUARES * pitch + LINE, channels * _PITCH + LINE, _SQUARES * _PITCH + LINE
+    planes = _PLANES * (strides[0] + strides[1] + strides[2])
+    memory = np.empty((LINE + 2 * pixel + planes + 3 * 8 * longest) // FLOAT, float32)
+    zeros = -(-int64(memory.ctypes.data) // LINE) * LINE
+    inputs = zeros + 2 * pixel
+    weights = inputs + _PLANES * strides[0]
+    outputs = weights + _PLANES * strides[1]
+    tables = inputs + planes, inputs + planes + 8 * longest, inputs + planes + 16 * longest
+    clear(zeros, pixel // FLOAT)
+    for table, step in zip(tables, (pitch, FLOAT, _PITCH)):  # noqa: B905  (Numba has no `strict`)
+        tabulate(table, (1, 1, longest), (0, 0, step), 0, longest)
+    roles = (inputs, strides[0]), (weights, strides[1]), (outputs, strides[2])
+    return memory, (zeros, zeros + pixel, *tables), roles
+
+
+@kernel
+def _convolve_blocks(
+    first: int,
+    last: int,
     images: Array,
-    filters_t: Array,
-    delta: Array,
+    filters: Array,
+    bias: int,
     padding: Pair,
-    filters_delta: Array | None,
-    images_delta: Array | None,
+    out: Array,
+    chunks: int,
 ) -> None:
-    """`filters_t` is each plane's filters, transposed."""
-    memory, scratch, zeros = workspace()
-    _, width, depth = filters_t.shape
-    (input_memory, inputs), (output_memory, outputs) = _planes(depth), _planes(width)
-    blank, spare = np.zeros(max(depth, width), float32), np.zeros(depth, float32)
-    pixels, grid = np.empty(16, int64), ((delta.shape[1] + 1) // 2, (delta.shape[2] + 1) // 2)
-    squares = len(delta) * grid[0] * grid[1]
-    if images_delta is not None:
-        images_delta.reshape(-1)[:] = 0
-    for first in range(0, squares, _SQUARES):
-        count = min(_SQUARES, squares - first)
-        for n in range(count):
-            _locate(delta, first + n, grid, (0, 0), 2, blank, pixels)
-            _spread_outputs(pixels, outputs[n], width)
-        if filters_delta is not None:
+    (_, _, depth, width), grid, table = filters.shape, _grid(out), stack_space(_TABLE)
+    memory, addresses, (inputs, weights, outputs) = _workspace(depth, width)
+    zeros, spare, by_square, by_channel, by_row = addresses
+    squares = len(out) * grid[0] * grid[1]
+    for block in range(first, last):
+        left, chunk = block // chunks * PANEL, block % chunks
+        start, stop = squares * chunk // chunks, squares * (chunk + 1) // chunks
+        columns = min(PANEL, width - left)
+        if block == first or chunk == 0:
+            tabulate(table, (1, 3, 3), (0, filters.strides[0], filters.strides[1]), 0, 9)
+            for c in range(depth):
+                source = int64(filters.ctypes.data) + c * filters.strides[2] + left * FLOAT
+                for at in range(0, columns * FLOAT, LINE):
+                    spread_filter(table, source + at, (weights[0] + c * _PITCH + at, weights[1]))
+        if block == first or chunks > 1:
+            _spread_inputs(images, (start, stop), grid, padding, zeros, inputs)
+        for p in range(_PLANES):
+            multiply(
+                (inputs[0] + p * inputs[1], by_square, by_channel),
+                (weights[0] + p * weights[1], _PITCH),
+                (outputs[0] + p * outputs[1], by_row, zeros),
+                (stop - start, depth, columns),
+            )
+        for n in range(stop - start):
+            _locate(out, start + n, grid, (0, 0), 4, spare, table)
+            for at in range(0, columns * FLOAT, LINE):
+                planes, offset = (outputs[0] + n * _PITCH + at, outputs[1]), left * FLOAT + at
+                gather_output(table, offset, planes, load(bias + offset))
+    memory[0] = 0  # keeps it alive
+
+
+@kernel(signature=f"void({IMAGES}, {VIEW.format(4)}, {any_c_array(1)}, {PAIR}, {IMAGES})")
+def _convolve(images: Array, filters: Array, bias: Array, padding: Pair, out: Array) -> None:
+    """Fill `out`, given `(3, 3, C, F)` filters."""
+    grid, panels = _grid(out), -(-out.shape[3] // PANEL)
+    chunks = -(-len(out) * grid[0] * grid[1] // _SQUARES)
+    arguments = images, filters, int64(bias.ctypes.data), padding, out, chunks
+    parallel_for(_convolve_blocks, panels * chunks, 1, arguments)
+
+
+@kernel
+def _correlate_blocks(
+    first: int, last: int, images: Array, delta: Array, padding: Pair, partial: Array
+) -> None:
+    (parts, depth, _, width), grid, table = partial.shape, _grid(delta), stack_space(_TABLE)
+    memory, addresses, (inputs, weights, outputs) = _workspace(depth, width)
+    zeros, _, by_square, by_channel, by_row = addresses
+    squares, panels = len(delta) * grid[0] * grid[1], -(-width // PANEL)
+    for block in range(first, last):
+        part, left = block // panels, block % panels * PANEL
+        start, end = squares * part // parts, squares * (part + 1) // parts
+        columns, addend = min(PANEL, width - left), zeros
+        for chunks_left in range(-((start - end) // _SQUARES), 0, -1):
+            count = (end - start) // chunks_left
+            if block == first or squares > _SQUARES:
+                _spread_inputs(images, (start, start + count), grid, padding, zeros, inputs)
             for n in range(count):
-                _locate(images, first + n, grid, padding, 4, blank, pixels)
-                _spread_inputs(pixels, inputs[n], depth)
-            for p in range(16):
-                a, b = transposed(_matrix(inputs[0, p], depth)), _matrix(outputs[0, p], width)
-                total = _matrix(filters_delta[p].ctypes.data, width)
-                gemm(a, b, total, NO_FLOOR, total, (depth, count, width), scratch)
-        if images_delta is not None:
-            for p in range(16):
-                a, b = _matrix(outputs[0, p], width), _matrix(filters_t[p].ctypes.data, depth)
-                shape = count, width, depth
-                gemm(a, b, zeros, NO_FLOOR, _matrix(inputs[0, p], depth), shape, scratch)
-            for n in range(count):
-                _locate(images_delta[:], first + n, grid, padding, 4, spare, pixels)
-                _add_to_inputs(inputs[n], pixels, depth)
-    memory[0] = input_memory[0] = output_memory[0] = blank[0] = spare[0] = 0  # keeps them alive
+                _locate(delta, start + n, grid, (0, 0), 4, zeros, table)
+                for at in range(0, columns * FLOAT, LINE):
+                    spread_output(
+                        table, left * FLOAT + at, (outputs[0] + n * _PITCH + at, outputs[1])
+                    )
+            for p in range(_PLANES):
+                multiply(
+                    (inputs[0] + p * inputs[1], by_channel, by_square),
+                    (outputs[0] + p * outputs[1], _PITCH),
+                    (weights[0] + p * weights[1], by_row, addend),
+                    (depth, count, columns),
+                )
+            start, addend = start + count, ACCUMULATE
+        tabulate(table, (1, 1, 9), (0, 0, width * FLOAT), 0, 9)
+        for c in range(depth):
+            target = int64(partial.ctypes.data) + ((part * depth + c) * 9 * width + left) * FLOAT
+            for at in range(0, columns * FLOAT, LINE):
+                gather_filter(
+                    table, target + at, (weights[0] + c * _PITCH + at, weights[1]), splat(0)
+                )
+    memory[0] = 0  # keeps it alive
+
+
+@kernel(signature=f"void({IMAGES}, {IMAGES}, {PAIR}, {IMAGES})")
+def _correlate(images: Array, delta: Array, padding: Pair, partial: Array) -> None:
+    """Fill `(parts, C, 9, F)` with the weight's delta, each part from its share of the squares."""
+    blocks = len(partial) * -(-partial.shape[3] // PANEL)
+    parallel_for(_correlate_blocks, blocks, 1, (images, delta, padding, partial))

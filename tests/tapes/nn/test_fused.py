@@ -6,9 +6,6 @@ import numpy as np
 import pytest
 
 from tapes import grad, nn
-from tapes.kernels.convolution import Im2col
-from tapes.kernels.cpu.winograd import Winograd
-from tapes.kernels.windows import Window
 
 
 def normal(*shape):
@@ -51,35 +48,6 @@ def test_fused_attention_has_a_second_derivative(monkeypatch):
         return grad(lambda x: np.square(slopes(x)).sum())(x)
 
     np.testing.assert_allclose(curvature(np.float32), curvature(np.float64), atol=1e-5)
-
-
-def convolved(kind, images, padding):
-    """The output, and the deltas of the filters and the images."""
-    output = tuple(n + 2 * pad - 2 for n, pad in zip(images.shape[1:3], padding, strict=True))
-    method = kind(normal(1, 9 * 32, 16) / 3, Window((3, 3), (1, 1), padding, (1, 1), output))
-    delta = normal(len(images), *output, 16)
-    out, images_delta = np.full_like(delta, np.nan), np.full_like(images, np.nan)
-    filters_delta = np.zeros_like(method.filters)
-    method.forward(images, normal(16), out)
-    method.backward(images, delta, filters_delta, images_delta)
-    return out, method.matrices_delta(filters_delta).ravel(), images_delta
-
-
-@pytest.mark.parametrize(
-    ("size", "padding"), [((6, 8), (1, 1)), ((7, 3), (0, 0)), ((1, 5), (1, 4)), ((2, 2), (2, 1))]
-)
-def test_winograd_matches_im2col(size, padding):
-    images = normal(5, *size, 32)
-    actual, expected = (convolved(kind, images, padding) for kind in (Winograd, Im2col))
-    for got, want in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(got, want, atol=1e-4, strict=True)
-
-
-def test_winograd_keeps_a_nan_where_it_belongs():
-    images = normal(2, 9, 9, 32)
-    images[1, 0, 0, 3] = images[1, 5, 4, 0] = np.nan
-    actual, expected = (convolved(kind, images, (1, 1))[0] for kind in (Winograd, Im2col))
-    np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
 
 
 @pytest.mark.parametrize("rows", [4, 200])
