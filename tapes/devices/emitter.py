@@ -3,7 +3,8 @@
 The Python runs once, and what it does to an `Int` or a `Vector` is recorded as instructions. So
 `for i in range(n)` is unrolled and `if` chooses what to emit, while `for i in loop(0, n)` and
 `with when(...)` are a loop and a branch of the compiled code. Addresses are plain integers, and
-nothing checks a bound or needs an alignment. `tapes.devices.native` compiles the result.
+nothing checks a bound or needs an alignment. `tapes.devices.native` compiles the result, and
+to be quick about it runs none of LLVM's optimiser: what need not be in a loop should stand before.
 """
 
 from __future__ import annotations
@@ -12,13 +13,14 @@ import contextlib
 import inspect
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any, Generic, Self, TypeVar
 
 from llvmlite import ir
 
 _LONG, _WORD, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
 _builder: ContextVar[Any] = ContextVar("builder")
+_variables: ContextVar[list[Variable[Any]]] = ContextVar("variables")
 
 
 class Value:
@@ -58,11 +60,14 @@ Kind = TypeVar("Kind", bound=Value)
 
 
 class Int(Value):
-    """A 64-bit integer, or the result of a comparison. Division rounds towards zero."""
+    """A 64-bit integer, or the result of a comparison. Only positives and zero are divided."""
 
-    __add__, __radd__, __sub__ = _operator("add"), _operator("add"), _operator("sub")
+    def __add__(self, other: Integer) -> Int:
+        return self if isinstance(other, int) and other == 0 else _operator("add")(self, other)
+
+    __radd__, __sub__ = __add__, _operator("sub")
     __mul__, __rmul__ = _operator("mul"), _operator("mul")
-    __floordiv__, __mod__ = _operator("sdiv"), _operator("srem")
+    __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
     __and__, __or__ = _operator("and_"), _operator("or_")
     __lt__, __le__ = _operator("icmp_signed", "<"), _operator("icmp_signed", "<=")
     __gt__, __ge__ = _operator("icmp_signed", ">"), _operator("icmp_signed", ">=")
@@ -137,9 +142,8 @@ class Vector(Value):
         name = f"llvm.fmuladd.v{len(self)}f32"
         return Vector(_intrinsic(name, self.llvm.type, left.llvm, right.llvm, self.llvm))
 
-    def at_least(self, floor: Float) -> Vector:
+    def at_least(self, floors: Vector) -> Vector:
         """NaN stays NaN, and -0.0 is not below 0.0."""
-        floors = floor.splat(len(self))
         return select(Int(_builder.get().fcmp_ordered("<", self.llvm, floors.llvm)), floors, self)
 
     def shuffle(self, order: Sequence[int], other: Vector | None = None) -> Vector:
@@ -162,9 +166,10 @@ def prefetch(address: Int, level: int = 1) -> None:
 
 
 def select(condition: Int, chosen: Any, otherwise: Any) -> Any:
-    """One of two values, or of two named tuples of them."""
+    """One of two values, or of two tuples of them."""
     if isinstance(chosen, tuple):
-        return type(chosen)(*map(select, [condition] * len(chosen), chosen, otherwise))
+        values = [select(condition, *pair) for pair in zip(chosen, otherwise, strict=True)]
+        return getattr(chosen, "_make", tuple)(values)
     kind = type(chosen) if isinstance(chosen, Value) else Int
     return kind(_builder.get().select(condition.llvm, _llvm(chosen), _llvm(otherwise)))
 
@@ -186,45 +191,57 @@ def round_up(a: Int, b: Integer) -> Int:
 
 
 class Variable(Generic[Kind]):
-    """A value that a loop or a branch may change."""
+    """A `value` that a loop or a branch may change. It ends with the one that it was made in."""
 
-    def __init__(self, initial: Kind) -> None:
-        with _builder.get().goto_entry_block():  # where LLVM looks for what to keep in registers
-            self._place = _builder.get().alloca(initial.llvm.type)
-        self._kind, self.value = type(initial), initial
+    def __init__(self, value: Kind) -> None:
+        self.value = value
+        _variables.get().append(self)
 
-    @property
-    def value(self) -> Kind:
-        return self._kind(_builder.get().load(self._place))
 
-    @value.setter
-    def value(self, new: Kind) -> None:
-        _builder.get().store(new.llvm, self._place)
+def _join(*ways_in: tuple[Any, list[Value]]) -> list[Value]:
+    """At the start of a block, give each variable the value that it had where control came from."""
+    del _variables.get()[len(ways_in[0][1]) :]
+    for number, variable in enumerate(_variables.get()):
+        phi = _builder.get().phi(variable.value.llvm.type)
+        for block, values in ways_in:
+            phi.add_incoming(values[number].llvm, block)
+        variable.value = type(variable.value)(phi)
+    return _here()[1]
+
+
+def _here() -> tuple[Any, list[Value]]:
+    return _builder.get().block, [variable.value for variable in _variables.get()]
 
 
 def loop(start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Int]:
     """`range`, with a positive step."""
-    builder, counter = _builder.get(), Variable(Int.of(start))
-    head, body, end = (builder.append_basic_block() for _ in range(3))
-    builder.branch(head)
-    builder.position_at_end(head)
-    builder.cbranch((counter.value < stop).llvm, body, end)
-    builder.position_at_end(body)
-    yield counter.value
-    counter.value += step
-    builder.branch(head)
-    builder.position_at_end(end)
+    builder = _builder.get()
+    with when(Int.of(start) < stop):
+        counter, body = Variable(Int.of(start)), builder.append_basic_block()
+        before = _here()
+        builder.branch(body)
+        builder.position_at_end(body)
+        phis = _join(before)
+        yield counter.value
+        counter.value += step
+        for phi, value in zip(phis, _here()[1], strict=False):
+            phi.llvm.add_incoming(value.llvm, builder.block)
+        builder.cbranch((counter.value < stop).llvm, body, end := builder.append_basic_block())
+        builder.position_at_end(end)
 
 
-def when(condition: Int) -> contextlib.AbstractContextManager[Any]:
-    return _builder.get().if_then(condition.llvm)  # type: ignore[no-any-return]
+@contextlib.contextmanager
+def when(condition: Int) -> Iterator[None]:
+    """`if`."""
+    skipped = _here()
+    with _builder.get().if_then(condition.llvm):
+        yield
+        taken = _here()
+    _join(skipped, taken)
 
 
-class Function:
+class Function(Value):
     """A compiled function with no result. Calling it emits a call."""
-
-    def __init__(self, llvm: Any) -> None:
-        self.llvm = llvm
 
     @classmethod
     def define(cls, module: Any, name: str, body: Callable[..., None], **constants: Any) -> Self:
@@ -235,17 +252,17 @@ class Function:
         flat = [k for k, size in zip(kinds, sizes, strict=True) for _ in range(size)]
         signature = ir.FunctionType(ir.VoidType(), [_FLOAT if k is Float else _LONG for k in flat])
         function = ir.Function(module, signature, name)
-        function.attributes.add("noinline")
         function.attributes.add("nounwind")
         given = iter(function.args)
         arguments = [
             kind(*(Int(next(given)) for _ in range(size))) if size > 1 else kind(next(given))
             for kind, size in zip(kinds, sizes, strict=True)
         ]
-        token = _builder.set(ir.IRBuilder(function.append_basic_block()))
-        body(*arguments, **constants)
-        _builder.get().ret_void()
-        _builder.reset(token)
+        builder, context = ir.IRBuilder(function.append_basic_block()), Context()
+        context.run(_builder.set, builder)
+        context.run(_variables.set, [])
+        context.run(body, *arguments, **constants)
+        builder.ret_void()
         return cls(function)
 
     @classmethod

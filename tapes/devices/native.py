@@ -57,12 +57,7 @@ def _target_machine() -> Any:
 
 def _compile(module: Any, machine: Any) -> bytes:
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    parsed = binding.parse_assembly(str(module))
-    options = binding.create_pipeline_tuning_options(speed_level=1)
-    options.loop_unrolling = options.loop_vectorization = False  # the emitter has done both
-    passes = binding.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(parsed, passes)
-    return bytes(machine.emit_object(parsed))
+    return bytes(machine.emit_object(binding.parse_assembly(str(module))))
 
 
 def _cache_folders() -> list[Path]:

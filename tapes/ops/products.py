@@ -15,6 +15,8 @@ from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.core.tape import Tape
 from tapes.devices import Array, array_module
+from tapes.kernels.contraction import contract
+from tapes.kernels.products import product
 from tapes.ops.elementwise import multiply, promote
 from tapes.ops.shapes import expand_dims, ravel, reshape, squeeze, transpose
 
@@ -30,21 +32,32 @@ def as_matrix(array: Array) -> Array:
     return array_module(array).ascontiguousarray(_rows(array))
 
 
+def _times(left: Any, right: Any, out: Array | None = None) -> Any:
+    """`left @ right`, of tapes or of plain arrays, but never by BLAS where we have a product."""
+    if isinstance(left, Tape) or isinstance(right, Tape):
+        return left @ right
+    if isinstance(left, np.ndarray):
+        return product(left, right, out)
+    return array_module(left).matmul(left, right, out=out)
+
+
 @defines(promote)
 def _matmul(a: Array, b: Array) -> Array:
-    if b.ndim > 2:
-        return a @ b
+    if b.ndim > 2 or a.ndim == 2:
+        return _times(a, b)
     # One large product instead of a batch of small ones, and no sum over the batch after it.
-    return (_rows(a) @ b).reshape(*a.shape[:-1], b.shape[1])
+    return _times(_rows(a), b).reshape(*a.shape[:-1], b.shape[1])
 
 
 def _left_rule(delta: Array, b: Array, a_shape: tuple[int, ...]) -> Any:
-    return delta @ b.swapaxes(-1, -2) if b.ndim > 2 else _product(_rows(delta), b.T, a_shape)
+    if b.ndim > 2:
+        return _times(delta, b.swapaxes(-1, -2))
+    return _product(_rows(delta), b.T, a_shape)
 
 
 def _right_rule(delta: Array, a: Array, b_shape: tuple[int, ...]) -> Any:
     if len(b_shape) > 2:
-        return a.swapaxes(-1, -2) @ delta
+        return _times(a.swapaxes(-1, -2), delta)
     return _product(_rows(a).T, _rows(delta), b_shape)
 
 
@@ -53,9 +66,9 @@ def _product(left: Array, right: Array, shape: tuple[int, ...]) -> Any:
 
     def write(out: Array | None) -> Array:
         if out is None:
-            product = left @ right
-            return product if product.shape == shape else product.reshape(shape)
-        array_module(left).matmul(left, right, out=_rows(out))
+            result = _times(left, right)
+            return result if result.shape == shape else result.reshape(shape)
+        _times(left, right, _rows(out))
         return out
 
     return write(None) if isinstance(left, Tape) or isinstance(right, Tape) else Into(write)
@@ -120,6 +133,9 @@ def outer(a: Any, b: Any) -> Any:
 
 @defines(lambda *operands: arrays_of(*promote(*operands)))
 def _einsum(*arrays: Array, subscripts: str, optimize: Any) -> Array:
+    is_ours = all(isinstance(x, np.ndarray) and x.dtype == np.float32 for x in arrays)
+    if is_ours and 1 < len(arrays) == subscripts.count(",") + 1:
+        return contract(*_spell_out(subscripts, [x.ndim for x in arrays]), arrays, optimize)
     return array_module(*arrays).einsum(subscripts, *arrays, optimize=optimize)
 
 

@@ -13,6 +13,7 @@ from tapes.devices.emitter import (
     Function,
     Int,
     Integer,
+    Variable,
     Vector,
     divide_up,
     loop,
@@ -51,9 +52,7 @@ def gemm(
 ) -> None:
     """`out = max(a @ b + addend, floor)`. The rows of `out` and `addend` are dense."""
     rows, depth, columns = shape
-    block_depth = _even_cut(depth, BLOCK_DEPTH, CHUNK)
-    widest = Int.of(target.block_bytes // (FLOAT * target.columns)) // block_depth * target.columns
-    block_width = _even_cut(columns, widest, target.columns)
+    block_depth, block_width = _block_size(depth, columns, target)
     for j in loop(0, columns, block_width):
         for k in loop(0, depth, block_depth):
             size = Shape(rows, minimum(block_depth, depth - k), minimum(block_width, columns - j))
@@ -73,10 +72,22 @@ def gemm(
                 scratch + target.block_bytes,
                 select(
                     is_last & (j + block_width >= columns),
-                    Matrix(scratch, Int.of(0), Int.of(0)),
+                    Matrix(scratch, 0, 0),
                     Matrix(upcoming, b.down, b.across),
                 ),
             )
+
+
+def _block_size(depth: Int, columns: Int, target: Target) -> tuple[Int, Int]:
+    """The branches spare a small product the divisions."""
+    length, width = Variable(round_up(depth, CHUNK)), Variable(columns)
+    with when(depth > BLOCK_DEPTH):
+        length.value = _even_cut(depth, BLOCK_DEPTH, CHUNK)
+    panel_bytes = length.value * (target.columns * FLOAT)
+    with when(divide_up(columns, target.columns) * panel_bytes > target.block_bytes):
+        panels = Int.of(target.block_bytes) // panel_bytes
+        width.value = _even_cut(columns, panels * target.columns, target.columns)
+    return length.value, width.value
 
 
 def _even_cut(length: Int, most: Integer, unit: int) -> Int:
@@ -100,39 +111,41 @@ def multiply_block(
     """One block, strip by strip. It prefetches `upcoming`, the right operand's next block."""
     rows, depth, columns = shape
     count, rounds = divide_up(rows, ROWS), divide_up(depth, CHUNK)
-    packs_left = (a.down == FLOAT) & (depth * a.across > _NEAR_BYTES)
+    is_transposed = Int.of(a.down) == FLOAT
+    packs_left = is_transposed & (depth * a.across > _NEAR_BYTES)
+    strides = select(packs_left, (FLOAT, _STRIP_LANES * FLOAT), (a.down, a.across))
+    pace = select(is_transposed, (LINE, a.across), (a.down, LINE))
     # The last tile may have fewer vectors than the others.
     vectors = divide_up(columns, target.lanes)
-    full = minimum(vectors // target.vectors * target.columns, columns)
-    idle = Ahead(scratch, Int.of(0), Int.of(0), Int.of(0))
+    full, rest = (
+        minimum(vectors // target.vectors * target.columns, columns),
+        vectors % target.vectors,
+    )
+    next_b, leap, jump = _spread_over_strips(upcoming, shape, target)
     for strip in loop(0, count):
         top, place = _top_of(strip, rows), strip % _BAND
-        with when(packs_left & (place == 0)):
-            _pack_band(a, strip, minimum(strip + _BAND, count), shape, scratch)
-        packed = Matrix(scratch + place * _STRIP_BYTES, Int.of(FLOAT), Int.of(_STRIP_LANES * FLOAT))
         height = _top_of(strip + 1, rows) - top
-        next_band = a.at((strip - place + _BAND) * ROWS, place * rounds) + (LINE - FLOAT)
-        next_a = select(
-            a.down == FLOAT,
-            Ahead(next_band, Int.of(LINE), a.across, Int.of(0)),
-            Ahead(a.at(top + height, 0), a.down, Int.of(LINE), Int.of(0)),
-        )
-        next_b = select(strip < CHUNK, _share_of(upcoming, strip, shape, target), idle)
-        for start, stop, across in (
-            (0, full, target.vectors),
-            (full, columns, vectors % target.vectors),
-        ):
+        left = Variable(a.at(top, 0))
+        next_a = Variable(left.value + height * a.down)
+        with when(is_transposed):
+            next_a.value = a.at((strip - place + _BAND) * ROWS, place * rounds) + (LINE - FLOAT)
+        with when(packs_left):
+            with when(place == 0):
+                _pack_band(a, strip, minimum(strip + _BAND, count), shape, scratch)
+            left.value = scratch + place * _STRIP_BYTES
+        share = next_b.address + minimum(strip, CHUNK - 1) * jump
+        for start, stop, across in (0, full, target.vectors), (full, columns, rest):
             with when(stop > start):
-                Function.pick(strips, (height - 1) * target.vectors + across - 1)(
-                    select(packs_left, packed, a.starting_at(top, 0)),
+                Function.pick(strips, (height - 1) // 2 * target.vectors + across - 1)(
+                    Matrix(left.value, *strides),
                     b.starting_at(0, start),
                     addend.starting_at(top, start),
                     floor,
                     out.starting_at(top, start),
-                    depth,
-                    stop - start,
-                    next_a,
-                    next_b._replace(address=next_b.address + next_b.leap * start // target.columns),
+                    Shape(height, depth, stop - start),
+                    Ahead(next_a.value, *pace),
+                    next_b._replace(address=share + start // target.columns * leap),
+                    leap,
                 )
 
 
@@ -142,16 +155,19 @@ def _top_of(strip: Int, rows: Int) -> Int:
     return maximum(minimum(strip * ROWS, rows - later * (ROWS - 2)), 0)
 
 
-def _share_of(block: Matrix, strip: Int, shape: Shape, target: Target) -> Ahead:
-    """The sixteenth of a block that a strip prefetches, in the order of its memory."""
-    line, lines = Int.of(LINE), target.columns * FLOAT // LINE
-    row = strip * divide_up(shape.depth, CHUNK)
-    column = strip * divide_up(shape.columns, CHUNK)
-    return select(  # type: ignore[no-any-return]
-        block.down == FLOAT,
-        Ahead(block.at(0, column), block.across, line, lines * block.across),
-        Ahead(block.at(row, 0), line, block.down, target.columns * block.across),
+def _spread_over_strips(block: Matrix, shape: Shape, target: Target) -> tuple[Ahead, Int, Int]:
+    """How sixteen strips prefetch a block, and how far that moves at each tile and each strip."""
+    lines, rows, columns = (
+        target.columns * FLOAT // LINE,
+        divide_up(shape.depth, CHUNK),
+        divide_up(shape.columns, CHUNK),
     )
+    gap, step, leap, jump = select(
+        Int.of(block.down) == FLOAT,
+        (block.across, LINE, lines * block.across, columns * block.across),
+        (LINE, block.down, target.columns * block.across, rows * block.down),
+    )
+    return Ahead(block.address, gap, step), leap, jump
 
 
 def _pack_band(a: Matrix, first: Int, last: Int, shape: Shape, scratch: Int) -> None:

@@ -6,6 +6,7 @@ from tapes.devices.emitter import Int, Integer
 
 FLOAT, LINE = 4, 64  # in bytes
 ROWS = 6  # of a tile
+HEIGHTS = 2, 4, ROWS  # of the tiles that are compiled. An odd last row is computed twice.
 
 
 class Target(NamedTuple):
@@ -28,8 +29,8 @@ class Matrix(NamedTuple):
     """An address, and the strides in bytes between rows and between columns."""
 
     address: Int
-    down: Int
-    across: Int
+    down: Integer
+    across: Integer
 
     def at(self, row: Integer, column: Integer) -> Int:
         return self.address + row * self.down + column * self.across

@@ -14,9 +14,9 @@ from tapes.devices import Array, emitter
 from tapes.devices.emitter import Function
 from tapes.devices.native import Library, processor
 from tapes.devices.threads import pool
-from tapes.kernels.cpu.matmul import blocks, packing, stacks, tiles
+from tapes.kernels.cpu.matmul import blocks, packing, stacks, tiles, vectors
 from tapes.kernels.cpu.matmul.blocks import SCRATCH_BYTES
-from tapes.kernels.cpu.matmul.layout import LINE, NARROW, ROWS, WIDE, Target
+from tapes.kernels.cpu.matmul.layout import HEIGHTS, LINE, NARROW, ROWS, WIDE, Target
 
 _LEAST_SHARE = 1 << 20  # multiplications that are worth a thread: some ten microseconds
 _NO_ADDEND = np.zeros(WIDE.columns, np.float32)[:1]  # each tile reads a whole row from here
@@ -109,7 +109,7 @@ def _emit(target: Target) -> Any:
 
     strips = [
         define(tiles.multiply_strip, f"_{m}x{n}", lanes=target.lanes, height=m, vectors=n)
-        for m in range(1, ROWS + 1)
+        for m in HEIGHTS
         for n in range(1, target.vectors + 1)
     ]
     gemm = define(
@@ -118,5 +118,6 @@ def _emit(target: Target) -> Any:
         pack_panels=define(packing.pack_panels, target=target),
         multiply_block=define(blocks.multiply_block, target=target, strips=strips),
     )
-    define(stacks.multiply_whole, multiply_parts=define(stacks.multiply_parts, gemm=gemm))
+    parts = define(stacks.multiply_parts, gemm=gemm, gemv=define(vectors.gemv))
+    define(stacks.multiply_whole, multiply_parts=parts)
     return module

@@ -31,8 +31,8 @@ def pack_panels(b: Matrix, depth: Int, columns: Int, address: Int, *, target: Ta
                 rest.store(place(k, whole))
     with when((b.across != FLOAT) & (b.down == FLOAT)):
         for j in loop(0, columns, lanes):
-            source = Matrix(b.at(0, j), b.across, Int.of(FLOAT))
-            copy = Matrix(place(Int.of(0), j), panels.down, Int.of(FLOAT))
+            source = Matrix(b.at(0, j), b.across, FLOAT)
+            copy = Matrix(place(Int.of(0), j), panels.down, FLOAT)
             _transpose(source, columns - j, depth, copy, lanes)
     with when((b.across != FLOAT) & (b.down != FLOAT)):
         for k in loop(0, depth):

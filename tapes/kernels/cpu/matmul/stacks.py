@@ -18,6 +18,7 @@ from tapes.devices.emitter import (
     when,
 )
 from tapes.kernels.cpu.matmul.layout import Matrix, Shape
+from tapes.kernels.cpu.matmul.vectors import LEAST_DEPTH
 
 _WORD = 8
 # The fields of NumPy's PyArrayObject, which are part of its binary interface.
@@ -43,17 +44,15 @@ def _axis(array: Int, back: Int | int) -> tuple[Int, Int]:
     return length.value, select(length.value == 1, 0, stride.value)
 
 
-def _matrices(arrays: Arrays, index: Int) -> list[Matrix]:
-    addresses, rest = [Variable(Int.load(array + _DATA)) for array in arrays], Variable(index)
+def _offsets(arrays: Arrays, index: Int) -> list[Int]:
+    """Where in each array the matrix of that number starts."""
+    offsets, rest = [Variable(Int.of(0)) for _ in arrays], Variable(index)
     for back in loop(3, Int.load(arrays.out + _RANK, bits=32) + 1):
         length = _axis(arrays.out, back)[0]
-        for address, array in zip(addresses, arrays, strict=True):
-            address.value += rest.value % length * _axis(array, back)[1]
+        for offset, array in zip(offsets, arrays, strict=True):
+            offset.value += rest.value % length * _axis(array, back)[1]
         rest.value //= length
-    return [
-        Matrix(address.value, _axis(array, 2)[1], _axis(array, 1)[1])
-        for address, array in zip(addresses, arrays, strict=True)
-    ]
+    return [offset.value for offset in offsets]
 
 
 def multiply_parts(
@@ -66,21 +65,33 @@ def multiply_parts(
     last: Int,
     *,
     gemm: Function,
+    gemv: Function,
 ) -> None:
     """Compute parts `first` to `last` of the result, which are numbered through the whole stack."""
     rows, columns = _axis(arrays.out, 2)[0], _axis(arrays.out, 1)[0]
     depth = _axis(arrays.left, 1)[0]
+    origins = [Matrix(Int.load(x + _DATA), _axis(x, 2)[1], _axis(x, 1)[1]) for x in arrays]
+    # The two add in different orders, so the whole shape chooses, and never a part's.
+    has_vector = ((rows == 1) | (columns == 1)) & (depth >= LEAST_DEPTH)
+    multiply = select(has_vector, gemv, gemm)
     down, across = divide_up(rows, part_rows), divide_up(columns, part_columns)
     for part in loop(first, last):
-        a, b, addend, out = _matrices(arrays, part // across // down)
-        i, j = part // across % down * part_rows, part % across * part_columns
-        gemm(
-            a.starting_at(i, 0),
-            b.starting_at(0, j),
-            addend.starting_at(i, j),
+        index, i, j = Variable(part), Variable(Int.of(0)), Variable(Int.of(0))
+        with when(down * across > 1):
+            index.value = part // across // down
+            i.value, j.value = part // across % down * part_rows, part % across * part_columns
+        a, b, addend, out = (
+            origin._replace(address=origin.address + offset)
+            for origin, offset in zip(origins, _offsets(arrays, index.value), strict=True)
+        )
+        top, left = i.value, j.value
+        multiply(
+            a.starting_at(top, 0),
+            b.starting_at(0, left),
+            addend.starting_at(top, left),
             floor,
-            out.starting_at(i, j),
-            Shape(minimum(part_rows, rows - i), depth, minimum(part_columns, columns - j)),
+            out.starting_at(top, left),
+            Shape(minimum(part_rows, rows - top), depth, minimum(part_columns, columns - left)),
             scratch,
         )
 

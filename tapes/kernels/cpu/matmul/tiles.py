@@ -2,19 +2,30 @@
 
 from typing import NamedTuple
 
-from tapes.devices.emitter import Float, Int, Variable, Vector, loop, minimum, prefetch, when
-from tapes.kernels.cpu.matmul.layout import FLOAT, LINE, ROWS, Matrix
+from tapes.devices.emitter import (
+    Float,
+    Int,
+    Integer,
+    Variable,
+    Vector,
+    loop,
+    minimum,
+    prefetch,
+    when,
+)
+from tapes.kernels.cpu.matmul.layout import FLOAT, LINE, ROWS, Matrix, Shape
 
 CHUNK = LINE // FLOAT  # terms between two rounds of prefetches
+
+Sums = list[list[Variable[Vector]]]
 
 
 class Ahead(NamedTuple):
     """Lines that are needed soon, and are fetched a few at a time while the sums are computed."""
 
     address: Int
-    gap: Int  # between the lines of a round
-    step: Int  # from round to round
-    leap: Int  # from tile to tile
+    gap: Integer  # between the lines of a round
+    step: Integer  # from round to round
 
 
 def multiply_strip(
@@ -23,10 +34,10 @@ def multiply_strip(
     addend: Matrix,
     floor: Float,
     out: Matrix,
-    depth: Int,
-    columns: Int,
+    shape: Shape,
     next_a: Ahead,
     next_b: Ahead,
+    leap: Int,
     *,
     lanes: int,
     height: int,
@@ -34,44 +45,59 @@ def multiply_strip(
 ) -> None:
     """`out = max(a @ b + addend, floor)`, in tiles of `height` rows by `vectors` vectors.
 
-    Only the last vector may reach beyond `columns`, and `b` must be readable there. Within a tile
-    all but `a` have dense rows, so `b.across` and `addend.across` only say where tiles start.
+    There may be one row fewer. Only the last vector may reach beyond the columns, and `b` must be
+    readable there. Within a tile all but `a` have dense rows, so their `across` only says where
+    tiles start. From tile to tile, `next_b` moves by `leap`.
     """
+    rows, depth, columns = shape
     width, lines = lanes * vectors, -(-lanes * vectors * FLOAT // LINE)
+    numbers = [*range(height - 1), rows - 1]
+    lefts = [a.at(i, 0) for i in numbers]
     for j in loop(0, columns, width):
-        target = Matrix(out.address + j * FLOAT, out.down, Int.of(FLOAT))
-        for i in range(height):
+        targets = [out.at(i, 0) + j * FLOAT for i in numbers]
+        for target in targets:
             for line in range(lines):
-                prefetch(target.at(i, 0) + (min((line + 1) * LINE, width * FLOAT) - FLOAT))
+                prefetch(target + (min((line + 1) * LINE, width * FLOAT) - FLOAT))
         sums = [[Variable(Vector.zeros(lanes)) for _ in range(vectors)] for _ in range(height)]
+        offset, right = Variable(Int.of(0)), Variable(b.at(0, j))
+        upcoming = next_b._replace(address=next_b.address + j // width * leap)
         for first in loop(0, depth, CHUNK):
-            for ahead, count in (next_a, ROWS), (next_b, lines):
-                start = ahead.address + j // width * ahead.leap + first // CHUNK * ahead.step
-                for line in range(count):
-                    prefetch(start + line * ahead.gap, level=2)
-            for k in loop(first, minimum(first + CHUNK, depth)):
-                _add_term(sums, a.starting_at(0, k), b.at(k, j), lanes)
-        source = Matrix(addend.at(0, j), addend.down, Int.of(FLOAT))
-        _finish(sums, source, floor, target, columns - j)
+            _prefetch_round(next_a, first // CHUNK, ROWS)
+            _prefetch_round(upcoming, first // CHUNK, lines)
+            for _ in loop(first, minimum(first + CHUNK, depth)):
+                _add_term(sums, [left + offset.value for left in lefts], right.value, lanes)
+                offset.value += a.across
+                right.value += b.down
+        _finish(sums, [addend.at(i, j) for i in numbers], floor, targets, columns - j)
 
 
-def _add_term(sums: list[list[Variable[Vector]]], a: Matrix, b: Int, lanes: int) -> None:
-    right = [Vector.load(b + n * lanes * FLOAT, lanes) for n in range(len(sums[0]))]
-    for i, row in enumerate(sums):
-        left = Float.load(a.at(i, 0)).splat(lanes)
-        for total, factor in zip(row, right, strict=True):
-            total.value = total.value.plus_product(left, factor)
+def _prefetch_round(ahead: Ahead, number: Int, lines: int) -> None:
+    address = ahead.address + number * ahead.step
+    for _ in range(lines):
+        prefetch(address, level=2)
+        address += ahead.gap
 
 
-def _finish(
-    sums: list[list[Variable[Vector]]], addend: Matrix, floor: Float, out: Matrix, columns: Int
-) -> None:
+def _add_term(sums: Sums, lefts: list[Int], right: Int, lanes: int) -> None:
+    factors = [Vector.load(right + n * lanes * FLOAT, lanes) for n in range(len(sums[0]))]
+    for row, left in zip(sums, lefts, strict=True):
+        element = Float.load(left).splat(lanes)
+        for total, factor in zip(row, factors, strict=True):
+            total.value = total.value.plus_product(element, factor)
+
+
+def _finish(sums: Sums, addends: list[Int], floor: Float, targets: list[Int], columns: Int) -> None:
     lanes, last = len(sums[0][0].value), len(sums[0]) - 1
+    floors = floor.splat(lanes)
 
     def write(n: int, count: Int | None = None) -> None:
-        for i, row in enumerate(sums):
-            total = row[n].value + Vector.load(addend.at(i, n * lanes), lanes, count)
-            total.at_least(floor).store(out.at(i, n * lanes), count)
+        # Every load comes first, as two rows may be one, and the addend may be the result.
+        totals = [
+            row[n].value + Vector.load(addend + n * lanes * FLOAT, lanes, count)
+            for row, addend in zip(sums, addends, strict=True)
+        ]
+        for total, target in zip(totals, targets, strict=True):
+            total.at_least(floors).store(target + n * lanes * FLOAT, count)
 
     for n in range(last):
         write(n)

@@ -36,12 +36,19 @@ def laid_out(matrix, rng):
     return larger[3:-67, 5:-65]
 
 
-@pytest.mark.parametrize("seed", range(200))
-def test_any_shape_gives_the_same_bits_for_any_tile_layout_and_threads(seed):
-    rng = np.random.default_rng(seed)
-    rows, depth, columns = (int(rng.integers(1, rng.choice([4, 20, 120, 900]))) for _ in range(3))
-    left, right = normal(rows, depth), normal(depth, columns)
-    addend, floor = normal(rows if seed % 2 else 1, columns), rng.choice([0, -np.inf])
+def shapes():
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        yield tuple(int(rng.integers(1, rng.choice([4, 20, 120, 800]))) for _ in range(3))
+    yield from [(1, 16, 1), (1, 9000, 1), (1, 77, 50), (35, 130, 1)]  # with a vector
+    yield from [(2100, 1030, 1), (1, 4200, 1100), (3, 4000, 300), (300, 4000, 17)]  # in threads
+
+
+@pytest.mark.parametrize("shape", list(shapes()), ids=str)
+def test_any_shape_gives_the_same_bits_for_any_tile_layout_and_threads(shape):
+    (rows, depth, columns), rng = shape, np.random.default_rng(shape)
+    left, right = normal(rows, depth) / math.sqrt(depth), normal(depth, columns)
+    addend, floor = normal(rng.choice([rows, 1]), columns), rng.choice([0, -np.inf])
     expected, outcomes = np.maximum(left.astype(float) @ right + addend, floor), set()
     for target in NARROW, WIDE:
         for threads in 1, 1, 2, 3:
@@ -50,9 +57,10 @@ def test_any_shape_gives_the_same_bits_for_any_tile_layout_and_threads(seed):
             with using_threads(threads):
                 multiplier(target).multiply(a, b, addend, floor, out)
             outcomes.add(out.tobytes())
-            assert (framed == 7).sum() == framed.size - out.size
-    np.testing.assert_allclose(out, expected, atol=2e-4)
+            framed[1:-1, 1:-1] = 7
+            assert (framed == 7).all()
     assert len(outcomes) == 1
+    np.testing.assert_allclose(np.frombuffer(*outcomes, np.float32), expected.ravel(), atol=1e-5)
 
 
 def before_a_forbidden_page(matrix, order):
