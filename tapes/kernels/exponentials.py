@@ -1,4 +1,9 @@
-"""Softmax, cross-entropy and GELU."""
+"""Softmax, cross-entropy and the activations.
+
+An activation and its slope are formulas (see `tapes.devices.formulas`): the text below runs on
+arrays and on tapes, and is compiled for the CPU. None uses `log1p`, `expm1` or a power, whose
+float32 bits differ between processors.
+"""
 
 import functools
 import math
@@ -10,6 +15,7 @@ from tapes.kernels.routine import Routine
 
 PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
 TAIL_SCALE = 3.0
+_LINEAR, _CUBIC = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
 
 
 @Routine
@@ -39,6 +45,19 @@ def softmax_delta(probabilities: Array, delta: Array, scale: float = 1.0) -> Arr
 
 
 @Routine
+def log_softmax(scores: Array) -> Array:
+    """`log(softmax(scores))` over the last axis."""
+    _, top, log_total = softmax(scores)
+    return scores - top - log_total
+
+
+@Routine
+def log_softmax_delta(logs: Array, delta: Array) -> Array:
+    """The delta of `log_softmax`'s scores, given that of its result."""
+    return delta - np.exp(logs) * delta.sum(axis=-1, keepdims=True)
+
+
+@Routine
 def nll(scores: Array, labels: Array) -> tuple[Array, Array]:
     """Each row's `-log softmax(scores)[label]`, and the softmax."""
     probabilities, top, log_total = softmax(scores)
@@ -57,15 +76,14 @@ def nll_delta(probabilities: Array, labels: Array, delta: Array) -> Array:
 @Routine
 def gelu(x: Array) -> tuple[Array, Array]:
     """`x * P(N(0, 1) < x)` and its slope, which share an exponential."""
-    xp = array_module(x)
-    gaussian = xp.exp(-0.5 * x * x)
-    t = TAIL_SCALE / (TAIL_SCALE + xp.abs(x))
+    gaussian = np.exp(-0.5 * x * x)
+    t = TAIL_SCALE / (TAIL_SCALE + abs(x))
     u = 2 * t - 1
-    series = 0.0
-    for coefficient in tail_series(24 if x.dtype == np.float64 else 9):
+    series, *coefficients = tail_series(24 if x.dtype == np.float64 else 9)
+    for coefficient in coefficients:
         series = series * u + coefficient
     tail = gaussian * t * series
-    cdf = xp.where(x < 0, tail, 1 - tail)
+    cdf = np.where(x < 0, tail, 1 - tail)
     return x * cdf, cdf + x * gaussian * PEAK_DENSITY
 
 
@@ -85,3 +103,111 @@ def tail_series(terms: int) -> tuple[float, ...]:
     # Left of -0.8, z exceeds 27 and the tail is below 1e-160.
     fit = np.polynomial.Chebyshev.interpolate(np.vectorize(smooth_part), terms - 1, (-0.8, 1.0))
     return tuple(fit.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist())
+
+
+@Routine
+def times_slope(delta: Array, slope: Array) -> Array:
+    return delta * slope
+
+
+@Routine
+def sigmoid(x: Array) -> Array:
+    negative = x < 0
+    small = np.exp(np.where(negative, x, -x))  # `abs` would have the wrong slope at 0
+    return np.where(negative, small, 1) / (1 + small)
+
+
+@Routine
+def sigmoid_delta(delta: Array, result: Array) -> Array:
+    return delta * result * (1 - result)
+
+
+@Routine
+def tanh(x: Array) -> Array:
+    return np.tanh(x)
+
+
+@Routine
+def tanh_delta(delta: Array, result: Array) -> Array:
+    return delta * (1 - result * result)
+
+
+@Routine
+def silu(x: Array) -> Array:
+    return x * sigmoid(x)
+
+
+@Routine
+def silu_delta(delta: Array, x: Array) -> Array:
+    gate = sigmoid(x)
+    return delta * gate * (1 + x * (1 - gate))
+
+
+@Routine
+def tanh_gelu(x: Array) -> Array:
+    """GELU's approximation, in which `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`."""
+    return x * sigmoid(x * (_LINEAR + _CUBIC * x * x))
+
+
+@Routine
+def tanh_gelu_delta(delta: Array, x: Array) -> Array:
+    gate = sigmoid(x * (_LINEAR + _CUBIC * x * x))
+    bump = gate * (1 - gate) * x  # first, as it is 0 wherever the square would overflow
+    return delta * (gate + bump * _LINEAR + bump * x * x * (3 * _CUBIC))
+
+
+@Routine
+def softplus(x: Array, beta: float) -> Array:
+    x = x * beta
+    small = np.exp(-abs(x))
+    rounded = 1 + small
+    log1p = np.log(rounded) + (small - (rounded - 1))  # with what the rounding lost
+    return (np.where(x < 0, 0, x) + log1p) / beta
+
+
+@Routine
+def softplus_delta(delta: Array, x: Array, beta: float) -> Array:
+    return delta * sigmoid(x * beta)
+
+
+@Routine
+def elu(x: Array, alpha: float) -> Array:
+    t = np.tanh(np.where(x > 0, 0, x) * 0.5)
+    return np.where(x > 0, x, 2 * alpha * t / (1 - t))  # which is `alpha * expm1(x)`
+
+
+@Routine
+def elu_delta(delta: Array, x: Array, alpha: float) -> Array:
+    return delta * np.where(x > 0, 1, alpha * np.exp(np.where(x > 0, 0, x)))
+
+
+@Routine
+def leaky_relu(x: Array, slope: float) -> Array:
+    return np.where(x > 0, x, x * slope)
+
+
+@Routine
+def leaky_relu_delta(delta: Array, x: Array, slope: float) -> Array:
+    return np.where(x > 0, delta, delta * slope)
+
+
+ACTIVATIONS: tuple[Routine[..., Array], ...] = (
+    gelu,
+    sigmoid,
+    tanh,
+    silu,
+    tanh_gelu,
+    softplus,
+    elu,
+    leaky_relu,
+)
+SLOPES: tuple[Routine[..., Array], ...] = (
+    times_slope,
+    sigmoid_delta,
+    tanh_delta,
+    silu_delta,
+    tanh_gelu_delta,
+    softplus_delta,
+    elu_delta,
+    leaky_relu_delta,
+)

@@ -1,11 +1,13 @@
 """Zeroing some elements: dropout, and ReLU and its delta."""
 
 import math
+from typing import Any
 
+import numpy as np
 from numpy import uint32
 
 from tapes.devices import Array, array_module
-from tapes.kernels.routine import Routine
+from tapes.kernels.routine import FLOAT32, Routine
 
 Key = tuple[int, ...]
 
@@ -20,17 +22,24 @@ def drop(x: Array, p: float, key: Key) -> Array:
     The mask is a hash of a counter, so every device makes the same one, and none is uploaded.
     """
     counters = array_module(x).arange(math.prod(x.shape), dtype=uint32)
-    bits = counters ^ uint32(key[0])
-    bits = (bits ^ (bits >> 16)) * _FIRST
-    bits = (bits ^ (bits >> 13)) * _SECOND + uint32(key[1])
-    bits = (bits ^ (bits >> 16)) * _FIRST
+    bits = hashed(counters, uint32(key[0]), uint32(key[1]))
     threshold, gain = threshold_and_gain(p)
     return x * ((bits >= threshold).astype(x.dtype) * gain).reshape(x.shape)
 
 
+def hashed(counters: Array, low: Any, high: Any) -> Array:
+    """32 random bits for each counter, under a key of two uint32s."""
+    bits = counters ^ low
+    bits = (bits ^ (bits >> 16)) * _FIRST
+    bits = (bits ^ (bits >> 13)) * _SECOND + high
+    return (bits ^ (bits >> 16)) * _FIRST
+
+
 @Routine
 def rectify(x: Array) -> Array:
-    """`max(x, 0)`."""
+    """`max(x, 0)`. In float32, NaN and -0.0 stay, as they do under the GEMM's floor."""
+    if x.dtype == FLOAT32:
+        return np.where(x < 0, 0, x)
     return x.clip(0, math.inf if x.dtype.kind == "f" else None)  # NumPy's quickest way to it
 
 

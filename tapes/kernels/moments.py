@@ -1,4 +1,4 @@
-"""Normalising a matrix along its rows (layer and RMS norm) or down its columns (batch norm)."""
+"""Layer and RMS norm, which normalise a matrix's rows; adding to rows, and summing them."""
 
 from tapes.devices import Array, array_module
 from tapes.kernels.routine import Routine

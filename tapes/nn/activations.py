@@ -7,10 +7,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tapes.core.dispatch import arrays_of, value_of
-from tapes.core.primitive import defines
+from tapes.core.primitive import Primitive, defines
 from tapes.core.zero_deltas import keep_zeros
-from tapes.devices import Array, array_module, from_tensor
+from tapes.devices import Array
 from tapes.kernels import exponentials, masks
+from tapes.kernels.routine import FLOAT32, Routine, may_compile
 from tapes.nn.module import Module
 from tapes.ops.elementwise import keeping_zeros
 
@@ -34,13 +35,27 @@ def relu(input: Any) -> Any:
     return _relu(input)
 
 
-@defines(arrays_of, residuals=["positive"])
-def _leaky_relu(x: Array, *, slope: float) -> tuple[Array, Array]:
-    positive = x > 0
-    return np.where(positive, x, x * slope), positive
+def is_compiled(routine: Routine[..., Any], *arrays: Any) -> bool:
+    """Whether a backward routine takes its Numba version, which keeps zero deltas zero itself."""
+    for array in arrays:
+        if not isinstance(array, np.ndarray) or array.dtype != FLOAT32:
+            return False
+    return arrays[0].size >= routine.least_size and may_compile.get()
 
 
-_leaky_relu.backward(lambda delta, positive, slope: np.where(positive, delta, delta * slope))
+def _chain(routine: Routine[..., Any], delta: Any, saved: Any, *settings: float) -> Any:
+    """An activation's rule. Under a higher derivative, the routine's plain version gets tapes."""
+    if is_compiled(routine, delta, saved):
+        return routine.cpu(delta, saved, *settings)
+    return keep_zeros(routine.plain(delta, saved, *settings), delta)
+
+
+@defines(arrays_of)
+def _leaky_relu(x: Array, *, slope: float) -> Array:
+    return exponentials.leaky_relu(x, slope)
+
+
+_leaky_relu.backward(lambda delta, x, slope: _chain(exponentials.leaky_relu_delta, delta, x, slope))
 
 
 def leaky_relu(input: Any, negative_slope: float = 0.01) -> Any:
@@ -50,12 +65,10 @@ def leaky_relu(input: Any, negative_slope: float = 0.01) -> Any:
 
 @defines(arrays_of)
 def _elu(x: Array, *, alpha: float) -> Array:
-    return np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0)))
+    return exponentials.elu(x, alpha)
 
 
-@_elu.backward
-def _elu_rule(delta: Array, x: Array, alpha: float) -> Array:
-    return keep_zeros(delta * np.where(x > 0, 1, alpha * np.exp(np.clip(x, None, 0))), delta)
+_elu.backward(lambda delta, x, alpha: _chain(exponentials.elu_delta, delta, x, alpha))
 
 
 def elu(input: Any, alpha: float = 1.0) -> Any:
@@ -81,16 +94,22 @@ def _gelu(x: Array) -> tuple[Array, Array]:
     return exponentials.gelu(x)
 
 
-_gelu.backward(keeping_zeros(lambda delta, slope: delta * slope))
+_gelu.backward(lambda delta, slope: _chain(exponentials.times_slope, delta, slope))
 _gelu.decomposed(lambda x: x * _normal_cdf(x))
+
+
+@defines(arrays_of)
+def _tanh_gelu(x: Array) -> Array:
+    return exponentials.tanh_gelu(x)
+
+
+_tanh_gelu.backward(lambda delta, x: _chain(exponentials.tanh_gelu_delta, delta, x))
 
 
 def gelu(input: Any, approximate: str = "none") -> Any:
     """`x * P(N(0, 1) < x)`, or its approximation with `approximate="tanh"`."""
     if approximate == "tanh":
-        input = from_tensor(input)
-        cubic = input + 0.044715 * input * input * input
-        return input * sigmoid(math.sqrt(8 / math.pi) * cubic)
+        return _tanh_gelu(input)
     if approximate != "none":
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}.")
     return _gelu(input)
@@ -98,12 +117,10 @@ def gelu(input: Any, approximate: str = "none") -> Any:
 
 @defines(arrays_of)
 def _sigmoid(x: Array) -> Array:
-    xp = array_module(x)
-    small = xp.exp(-xp.abs(x))
-    return xp.where(x < 0, small, 1) / (1 + small)
+    return exponentials.sigmoid(x)
 
 
-_sigmoid.backward(keeping_zeros(lambda delta, result: delta * result * (1 - result)))
+_sigmoid.backward(lambda delta, result: _chain(exponentials.sigmoid_delta, delta, result))
 
 
 def sigmoid(input: Any) -> Any:
@@ -111,14 +128,20 @@ def sigmoid(input: Any) -> Any:
     return _sigmoid(input)
 
 
-@defines(arrays_of, residuals=["gate"])
-def _silu(x: Array) -> tuple[Array, Array]:
-    gate = _sigmoid.forward(x)
-    return x * gate, gate
+@defines(arrays_of)
+def _tanh(x: Array) -> Array:
+    return exponentials.tanh(x)
 
 
-_silu.backward(keeping_zeros(lambda delta, x, gate: delta * gate * (1 + x * (1 - gate))))
-_silu.decomposed(lambda x: x * _sigmoid(x))
+_tanh.backward(lambda delta, result: _chain(exponentials.tanh_delta, delta, result))
+
+
+@defines(arrays_of)
+def _silu(x: Array) -> Array:
+    return exponentials.silu(x)
+
+
+_silu.backward(lambda delta, x: _chain(exponentials.silu_delta, delta, x))
 
 
 def silu(input: Any) -> Any:
@@ -128,11 +151,10 @@ def silu(input: Any) -> Any:
 
 @defines(arrays_of)
 def _softplus(x: Array, *, beta: float) -> Array:
-    x = x * beta
-    return (np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))) / beta
+    return exponentials.softplus(x, beta)
 
 
-_softplus.backward(keeping_zeros(lambda delta, x, beta: delta * _sigmoid(x * beta)))
+_softplus.backward(lambda delta, x, beta: _chain(exponentials.softplus_delta, delta, x, beta))
 
 
 def softplus(input: Any, beta: float = 1.0) -> Any:
@@ -146,52 +168,45 @@ def scaled_softmax(scores: Array, *, scale: float = 1.0, causal: bool = False) -
     return exponentials.softmax(scores, scale, causal)[0]
 
 
-@defines(arrays_of)
-def _softmax_backward(probabilities: Array, delta: Array, *, scale: float) -> Array:
-    return exponentials.softmax_delta(probabilities, delta, scale)
-
-
-@_softmax_backward.decomposed
-def _softmax_backward_decomposed(probabilities: Any, delta: Any, *, scale: float) -> Any:
-    return (delta - (probabilities * delta).sum(axis=-1, keepdims=True)) * probabilities * scale
+def _chain_rows(routine: Routine[..., Any], delta: Any, result: Any, *settings: float) -> Any:
+    """The same for an op that mixes the elements along the last axis."""
+    if is_compiled(routine, delta, result):
+        return routine.cpu(result, delta, *settings)
+    has_tapes = value_of(delta) is not delta or value_of(result) is not result
+    version = routine.plain if has_tapes else routine
+    return keep_zeros(version(result, delta, *settings), delta, -1)
 
 
 scaled_softmax.backward(
-    lambda delta, result, scale: keep_zeros(
-        _softmax_backward(result, delta, scale=scale), delta, -1
-    )
+    lambda delta, result, scale: _chain_rows(exponentials.softmax_delta, delta, result, scale)
 )
+
+
+@defines(arrays_of)
+def _log_softmax(scores: Array) -> Array:
+    return exponentials.log_softmax(scores)
+
+
+_log_softmax.backward(
+    lambda delta, result: _chain_rows(exponentials.log_softmax_delta, delta, result)
+)
+
+
+def _along(op: Primitive, input: Any, dim: int, name: str) -> Any:
+    """An op on the last axis, along another. Channels-last maps need no copy for it."""
+    if normalize_axis_index(dim, np.ndim(input), name) == np.ndim(input) - 1:
+        return op(input)
+    return np.moveaxis(op(np.moveaxis(input, dim, -1)), -1, dim)
 
 
 def softmax(input: Any, dim: int = -1) -> Any:
     """`exp(x) / sum(exp(x))` along `dim`, without overflow."""
-    if normalize_axis_index(dim, np.ndim(input), "softmax") == np.ndim(input) - 1:
-        return scaled_softmax(input)
-    return np.swapaxes(scaled_softmax(np.swapaxes(input, dim, -1)), dim, -1)
-
-
-@defines(arrays_of, residuals=["probabilities"])
-def _log_softmax(x: Array, *, axis: int) -> tuple[Array, Array]:
-    probabilities, top, log_total = (
-        part.swapaxes(axis, -1) for part in exponentials.softmax(x.swapaxes(axis, -1))
-    )
-    return x - top - log_total, probabilities
-
-
-@_log_softmax.backward
-def _log_softmax_rule(delta: Array, probabilities: Array, axis: int) -> Array:
-    return keep_zeros(delta - probabilities * delta.sum(axis, keepdims=True), delta, axis)
-
-
-@_log_softmax.decomposed
-def _log_softmax_decomposed(x: Any, *, axis: int) -> Any:
-    shifted = x - value_of(x).max(axis=axis, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=axis, keepdims=True))
+    return _along(scaled_softmax, input, dim, "softmax")
 
 
 def log_softmax(input: Any, dim: int = -1) -> Any:
     """`log(softmax(x))` along `dim`, finite even where the softmax underflows."""
-    return _log_softmax(input, axis=normalize_axis_index(dim, np.ndim(input), "log_softmax"))
+    return _along(_log_softmax, input, dim, "log_softmax")
 
 
 class _WithoutSettings(Module):
@@ -221,7 +236,7 @@ class Tanh(Module):
     """`np.tanh` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return np.tanh(x)
+        return _tanh(x)
 
 
 class LeakyReLU(Module):

@@ -21,7 +21,6 @@ from tapes.devices.simd import (
     vmul,
     vsub,
 )
-from tapes.kernels.cpu.exponentials import exp_of_negative
 from tapes.kernels.cpu.gemm import (
     FLOAT,
     LINE,
@@ -33,6 +32,7 @@ from tapes.kernels.cpu.gemm import (
     transposed,
     workspace,
 )
+from tapes.kernels.cpu.vectors import exp
 
 _PANELS = "float32[:, :, :, ::1]"
 _LOWEST, _TINY = np.finfo(float32).min, np.finfo(float32).tiny
@@ -53,9 +53,7 @@ def _softmax(panel: Array, keys: int, scale: float32) -> None:
     for line in lines:
         top = vmax(top, load(line))
     for line in lines:
-        store(line, vmul(vsub(load(line), top), splat(scale)))
-    for i in range(keys * WIDTH):
-        panel[i] = exp_of_negative(panel[i])
+        store(line, exp(vmul(vsub(load(line), top), splat(scale))))
     total = splat(_TINY)  # so that a query which sees nothing gives zeros
     for line in lines:
         total = vadd(total, load(line))

@@ -1,51 +1,48 @@
-"""Dropout and the delta of ReLU, each in one pass."""
-
-from typing import Any
+"""Dropout, and ReLU and its delta, each in one pass."""
 
 import numpy as np
-from numpy import uint32
 
 from tapes.devices import Array
-from tapes.devices.jit import kernel
 from tapes.kernels import masks
-from tapes.kernels.cpu.operands import any_c_array, operand
+from tapes.kernels.cpu.late import LateModule
 from tapes.kernels.masks import Key, threshold_and_gain
 
-# As in `masks`. They are repeated because Numba's cache would miss a change to that file.
-_FIRST, _SECOND = uint32(0x85EBCA6B), uint32(0xC2B2AE35)
+_loops = LateModule("zeroing")
+
+masks.drop.least_size = masks.rectify.least_size = 1 << 12
 
 
 @masks.drop.register_cpu
 def drop(x: Array, p: float, key: Key) -> Array:
-    out = np.empty(x.size, np.float32)
-    threshold, gain = threshold_and_gain(p)
-    _drop_loop(operand(x, -1), uint32(key[0]), uint32(key[1]), threshold, np.float32(gain), out)
-    return out.reshape(x.shape)
+    out = np.empty(x.shape, np.float32)
+    _loops.drop(x.ravel(), (int(key[0]), int(key[1])), *threshold_and_gain(p), out.ravel())
+    return out
+
+
+@masks.rectify.register_cpu
+def rectify(x: Array) -> Array:
+    out, flat_out, flat = in_memory_order(x)
+    _loops.gate(flat, flat, False, flat_out)
+    return out
 
 
 @masks.where_positive.register_cpu
 def where_positive(delta: Array, y: Array) -> Array:
-    if not y.flags.c_contiguous:  # walk memory in order, as maps are channels-last
-        order = np.argsort(y.strides)[::-1]
-        out = where_positive(delta.transpose(order), np.ascontiguousarray(y.transpose(order)))
-        return out.transpose(np.argsort(order))
-    out = np.empty(y.shape, np.float32)
-    _where_positive_loop(delta.ravel(), y.ravel(), out.ravel())
+    out, flat_out, flat, flat_delta = in_memory_order(y, delta)
+    _loops.gate(flat, flat_delta, True, flat_out)
     return out
 
 
-@kernel(signature=f"void({any_c_array(1)}, {any_c_array(1)}, float32[::1])")
-def _where_positive_loop(delta: Array, y: Array, out: Array) -> None:
-    for i in range(len(out)):
-        out[i] = delta[i] * (np.float32(1) if y[i] > 0 else np.float32(0))
+def in_memory_order(*arrays: Array) -> list[Array]:
+    """An empty array laid out as the first is; then it and the arrays, flat in that order.
 
-
-@kernel
-def _drop_loop(x: Array, low: Any, high: Any, threshold: Any, gain: Any, out: Array) -> None:
-    # Numba widens every result to 64 bits, hence the casts.
-    for i in range(len(x)):
-        bits = uint32(uint32(i) ^ low)
-        bits = uint32(uint32(bits ^ (bits >> 16)) * _FIRST)
-        bits = uint32(uint32(bits ^ (bits >> 13)) * _SECOND + high)
-        bits = uint32(uint32(bits ^ (bits >> 16)) * _FIRST)
-        out[i] = x[i] * (gain if bits >= threshold else np.float32(0))
+    Feature maps so stay channels-last, and need no copy.
+    """
+    out = np.empty_like(arrays[0], np.float32, subok=False)
+    results = [out, out.ravel("K")]
+    for array in arrays:
+        if array.strides != out.strides or array.dtype != out.dtype:
+            array, source = np.empty_like(out), array
+            array[...] = source
+        results.append(array.ravel("K"))
+    return results

@@ -1,0 +1,148 @@
+"""The loops of softmax and its kin. This module imports Numba, so import it late.
+
+A row's last vector stays in a register, so a row of a few classes is read and written once.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy import float32
+
+from tapes.devices import Array
+from tapes.devices.formulas import vectorized
+from tapes.devices.jit import inlined, kernel
+from tapes.devices.parallel import parallel_for
+from tapes.devices.simd import WIDTH, fma, load, splat, store, store_first, vmax
+from tapes.kernels.cpu.operands import any_c_array
+from tapes.kernels.cpu.vectors import (
+    FLOAT,
+    LINE,
+    MINUS_INFINITY,
+    address_of,
+    exp,
+    first_or,
+    head_and_tail,
+    keep_zeros,
+    load_up_to,
+    log,
+    max_of_lanes,
+    store_up_to,
+    sum_of_lanes,
+)
+
+_ROWS, _OUT, _LABELS = any_c_array(2), "float32[:, ::1]", any_c_array(1, "int64")
+_GRAIN = 1 << 14  # elements
+
+_unless_hidden = vectorized(lambda top, x, other: np.where(top == -np.inf, other, x))
+_nonzero_or_one = vectorized(lambda total: np.where(total == 0, 1, total))
+_add_size = vectorized(lambda total, x: total + abs(x))
+
+
+@inlined
+def _grain(rows: Array) -> Any:
+    return _GRAIN // (rows.shape[1] + 2 * WIDTH) + 1
+
+
+@inlined
+def _softmax_range(
+    first: int,
+    last: int,
+    scores: Array,
+    scale: float32,
+    causal_rows: int,
+    as_logs: bool,
+    out: Array,
+    by_row: Array,
+) -> None:
+    count, width = scores.shape
+    for i in range(first, last):
+        source, target = address_of(scores) + i * width * FLOAT, address_of(out) + i * width * FLOAT
+        seen = min(i % causal_rows + 1, width) if causal_rows else width
+        head, rest = head_and_tail(seen)
+        top = tail = first_or(load_up_to(source + head, rest) * scale, rest, MINUS_INFINITY)
+        for at in range(0, head, LINE):
+            top = vmax(top, load(source + at) * scale)
+        top = max_of_lanes(top)
+        shift = _unless_hidden(top, top, 0.0)
+        total = tail_exps = exp(tail - shift)
+        for at in range(0, head, LINE):
+            exps = exp(load(source + at) * scale - shift)
+            store(target + at, exps)
+            total = total + exps
+        total = _nonzero_or_one(sum_of_lanes(total))
+        log_total, reciprocal = log(total), 1.0 / total
+        if as_logs:
+            for at in range(0, head, LINE):
+                store(target + at, load(source + at) * scale - top - log_total)
+            store_up_to(target + head, tail - top - log_total, rest)
+        else:
+            for at in range(0, head, LINE):
+                store(target + at, load(target + at) * reciprocal)
+            store_up_to(target + head, tail_exps * reciprocal, rest)
+            for j in range(seen, width, WIDTH):
+                store_up_to(target + j * FLOAT, reciprocal * 0.0, width - j)
+        # The maximum may have missed a NaN, which the total has not.
+        store_first(address_of(by_row) + i * FLOAT, top + total * 0.0, 1)
+        store_first(address_of(by_row) + (count + i) * FLOAT, log_total, 1)
+
+
+@kernel(signature=f"void({_ROWS}, float32, int64, boolean, optional({_LABELS}), {_OUT}, {_OUT})")
+def softmax(
+    scores: Array,
+    scale: float32,
+    causal_rows: int,
+    as_logs: bool,
+    labels: Array | None,
+    out: Array,
+    by_row: Array,
+) -> None:
+    """`by_row` gets the tops and the log totals; with `labels`, the losses in place of the tops."""
+    arguments = scores, scale, causal_rows, as_logs, out, by_row
+    parallel_for(_softmax_range, len(scores), _grain(scores), arguments)
+    if labels is not None:
+        for i in range(len(scores)):
+            by_row[0, i] = (by_row[0, i] - scores[i, labels[i]]) + by_row[1, i]
+
+
+@inlined
+def _softmax_delta_range(
+    first: int, last: int, results: Array, delta: Array, scale: float32, as_logs: bool, out: Array
+) -> None:
+    width = delta.shape[1]
+    for i in range(first, last):
+        row = i * width * FLOAT
+        found, given = address_of(results) + row, address_of(delta) + row
+        expected = size = splat(0)
+        for j in range(0, width, WIDTH):
+            part = load_up_to(given + j * FLOAT, width - j)
+            weights = splat(1) if as_logs else load_up_to(found + j * FLOAT, width - j)
+            expected, size = fma(part, weights, expected), _add_size(size, part)
+        expected, size = sum_of_lanes(expected), sum_of_lanes(size)
+        for j in range(0, width, WIDTH):
+            part = load_up_to(given + j * FLOAT, width - j)
+            result = load_up_to(found + j * FLOAT, width - j)
+            part = part - exp(result) * expected if as_logs else (part - expected) * result * scale
+            store_up_to(address_of(out) + row + j * FLOAT, keep_zeros(part, size), width - j)
+
+
+@kernel(signature=f"void({_ROWS}, {_ROWS}, float32, boolean, {_OUT})")
+def softmax_delta(results: Array, delta: Array, scale: float32, as_logs: bool, out: Array) -> None:
+    arguments = results, delta, scale, as_logs, out
+    parallel_for(_softmax_delta_range, len(delta), _grain(delta), arguments)
+
+
+@inlined
+def _nll_delta_range(
+    first: int, last: int, probabilities: Array, labels: Array, delta: Array, out: Array
+) -> None:
+    width = out.shape[1]
+    for i in range(first, last):
+        given = delta[i]
+        for j in range(width):
+            out[i, j] = probabilities[i, j] * given if given else float32(0)
+        out[i, labels[i]] -= given
+
+
+@kernel(signature=f"void({_ROWS}, {_LABELS}, {any_c_array(1)}, {_OUT})")
+def nll_delta(probabilities: Array, labels: Array, delta: Array, out: Array) -> None:
+    parallel_for(_nll_delta_range, len(out), 4 * _grain(out), (probabilities, labels, delta, out))

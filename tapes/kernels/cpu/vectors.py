@@ -1,0 +1,77 @@
+"""What the kernels that walk along rows share. This module imports Numba, so import it late.
+
+A row is summed in 16 lanes, which are then added in a fixed tree, on any processor.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy import float32, int64
+
+from tapes.devices import Array
+from tapes.devices.formulas import LANE, vectorized
+from tapes.devices.jit import inlined
+from tapes.devices.simd import WIDTH, load, load_first, store, store_first
+
+FLOAT = 4
+LINE = WIDTH * FLOAT
+MINUS_INFINITY = float32(-np.inf)
+
+exp = vectorized(np.exp)
+log = vectorized(np.log)
+sqrt = vectorized(np.sqrt)
+
+
+@vectorized
+def sum_of_lanes(x: Any) -> Any:
+    """In every lane."""
+    for distance in 8, 4, 2, 1:
+        x = x + x.take(LANE ^ distance)
+    return x
+
+
+@vectorized
+def max_of_lanes(x: Any) -> Any:
+    """In every lane. A NaN may be missed."""
+    for distance in 8, 4, 2, 1:
+        other = x.take(LANE ^ distance)
+        x = np.where(x < other, other, x)
+    return x
+
+
+@vectorized
+def first_or(x: Any, count: Any, fill: Any) -> Any:
+    """The first `count` lanes of `x`, and then `fill`."""
+    return np.where(count > LANE, x, fill)
+
+
+@vectorized
+def keep_zeros(input_delta: Any, delta: Any) -> Any:
+    """`input_delta`, with 0 for each NaN where `delta` is 0. See `tapes.core.zero_deltas`."""
+    return np.where((input_delta != input_delta) & (delta == 0), 0, input_delta)
+
+
+@inlined
+def address_of(array: Array) -> Any:
+    return int64(array.ctypes.data)
+
+
+@inlined
+def load_up_to(address: int, count: int) -> Any:
+    """Masked moves are slow on AVX2, so a whole vector avoids them."""
+    return load(address) if count >= WIDTH else load_first(address, count)
+
+
+@inlined
+def store_up_to(address: int, value: Any, count: int) -> None:
+    if count >= WIDTH:
+        store(address, value)
+    else:
+        store_first(address, value, count)
+
+
+@inlined
+def head_and_tail(width: int) -> tuple[int, int]:
+    """The bytes of a row before its last vector, and the 1 to 16 elements in that one."""
+    whole = (width - 1) >> 4
+    return whole * LINE, width - whole * WIDTH

@@ -1,0 +1,145 @@
+"""The row-wise and elementwise kernels: against float64, and their bits on any threads or CPU."""
+
+import hashlib
+
+import numpy as np
+import pytest
+from numpy._core._multiarray_umath import __cpu_features__
+
+from tapes import grad, nn
+from tapes.devices.threads import using_threads
+from tapes.kernels import exponentials, masks, moments
+from tapes.kernels.exponentials import ACTIVATIONS, SLOPES
+from tests.tapes.kernels.test_kernels import results
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+HAS_FMA = __cpu_features__.get("FMA3", False)
+
+SHAPES = (
+    (3001, 1),
+    (2100, 2),
+    (1500, 10),
+    (1100, 16),
+    (1100, 17),
+    (700, 128),
+    (601, 215),
+    (3, 50257),
+)
+SPECIAL = np.array([0.0, -0.0, 1e-30, -1e-30, 90, -90, 1e15, -1e15, np.nan], np.float32)
+
+
+def uniform(*shape, seed=0):
+    """From -2 to 2, with bits that no version of NumPy changes."""
+    counters = np.arange(np.prod(shape), dtype=np.uint32)
+    bits = masks.hashed(counters, np.uint32(seed), np.uint32(len(counters)))
+    return ((bits >> 8).astype(np.float32) / (1 << 22) - 2).reshape(shape)
+
+
+def with_setting(routine, *arrays):
+    return (*arrays, 0.7)[: routine.plain.__code__.co_argcount]
+
+
+def cases():
+    for count, width in SHAPES:
+        x, delta = 3 * uniform(count, width), uniform(count, width, seed=1)
+        (weight, bias), by_row = uniform(2, width), uniform(count)
+        labels = np.arange(count) * 7 % width
+        yield exponentials.softmax, (x, 0.5)
+        yield exponentials.softmax, (x, 1.0, True)
+        yield exponentials.softmax_delta, (abs(x) / width, delta, 0.5)
+        yield exponentials.log_softmax, (x,)
+        yield exponentials.log_softmax_delta, (x - 6 - width, delta)
+        yield exponentials.nll, (x, labels)
+        yield exponentials.nll_delta, (x, labels, by_row)
+        yield moments.sum_of_rows, (x / 64,)
+        for center in True, False:
+            yield moments.normalize_rows, (x + 1, weight, bias, 0.1, center)
+            yield moments.normalize_rows_deltas, (x, weight, by_row, by_row / 8, delta / 8, center)
+    x, delta = 4 * uniform(301, 333), uniform(333, 301).T
+    yield from ((routine, with_setting(routine, x)) for routine in ACTIVATIONS)
+    yield from ((routine, with_setting(routine, delta, x)) for routine in SLOPES)
+    yield masks.drop, (x, 0.3, (2**32 - 5, 77))
+    yield masks.rectify, (x,)
+    yield masks.where_positive, (delta, x)
+
+
+CASES = list(cases())
+
+
+def widened(x):
+    return x.astype(np.float64) if getattr(x, "dtype", None) == np.float32 else x
+
+
+@pytest.mark.parametrize(
+    ("routine", "arguments"),
+    [pytest.param(*case, id=f"{case[0].__name__}{case[1][0].shape}") for case in CASES],
+)
+def test_a_kernel_matches_float64(routine, arguments):
+    expected = results(routine.plain, *map(widened, arguments))
+    for got, want in zip(results(routine.cpu, *arguments), expected, strict=True):
+        assert got.dtype == np.float32
+        np.testing.assert_allclose(widened(got), want, rtol=1e-5, atol=1e-5, strict=True)
+
+
+def fingerprint(version):
+    digest = hashlib.sha256()
+    for routine, arguments in CASES:
+        for part in results(getattr(routine, version), *arguments):
+            digest.update(part.tobytes())
+    return digest.hexdigest()[:16]
+
+
+@pytest.mark.skipif(not HAS_FMA, reason="other processors may round otherwise")
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_the_bits_are_the_same_everywhere(threads):
+    with using_threads(threads):
+        assert fingerprint("cpu") == "8bfa4c4718b362cb"
+
+
+@pytest.mark.parametrize("version", ["plain", "cpu"])
+@pytest.mark.parametrize(
+    ("name", "exact"),
+    [
+        ("sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+        ("tanh", np.tanh),
+        ("silu", lambda x: x / (1 + np.exp(-x))),
+        ("softplus", lambda x: np.logaddexp(0, x)),
+        ("elu", lambda x: np.where(x > 0, x, np.expm1(x))),
+    ],
+)
+def test_an_activation_is_precise_even_where_it_is_tiny(name, exact, version):
+    sizes = np.geomspace(1e-12, 80, 4000, dtype=np.float32)
+    x, routine = np.concatenate([sizes, -sizes, SPECIAL]), getattr(exponentials, name)
+    found = getattr(routine, version)(*(x, 1.0)[: routine.plain.__code__.co_argcount])
+    np.testing.assert_allclose(found, exact(widened(x)), rtol=5e-7, atol=1e-36)
+
+
+@pytest.mark.parametrize("routine", SLOPES, ids=lambda routine: routine.__name__)
+def test_a_compiled_slope_keeps_only_zero_deltas_from_nan(routine):
+    x, delta = np.full(40, np.nan, np.float32), np.arange(40, dtype=np.float32) % 2
+    expected = np.where(delta, routine.plain(*with_setting(routine, delta, x)), 0)
+    np.testing.assert_array_equal(routine.cpu(*with_setting(routine, delta, x)), expected)
+
+
+@pytest.mark.parametrize("version", ["plain", "cpu"])
+def test_relu_keeps_nan_and_negative_zero(version):
+    x = np.resize(SPECIAL, 100)
+    expected = np.array([0 if each < 0 else each for each in x], np.float32)
+    assert getattr(masks.rectify, version)(x).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("layer", [nn.ReLU(), nn.SiLU(), nn.GELU(), nn.LogSoftmax(1)])
+def test_maps_stay_channels_last(layer):
+    maps, pull = uniform(4, 9, 8, 70).transpose(0, 3, 1, 2), uniform(4, 70, 9, 8)
+    assert layer(maps).strides == maps.strides
+    found, expected = (grad(lambda x: (layer(x) * pull).sum())(x) for x in (maps, widened(maps)))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("function", [nn.silu, nn.softplus, nn.softmax, nn.log_softmax])
+def test_a_large_array_has_a_second_derivative(function):
+    slopes = grad(lambda x: np.sin(function(x)).sum())
+    curvature = grad(lambda x: np.square(slopes(x)).sum())
+    x = uniform(400, 5).round()  # with zeros, where a formula's branches meet
+    np.testing.assert_allclose(curvature(x), curvature(widened(x)), atol=2e-5)
