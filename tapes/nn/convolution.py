@@ -21,12 +21,17 @@ from tapes.ops.products import as_matrix
 from tapes.ops.windows import unfold
 
 
+def _as_2d(weight: Array, window: Window) -> Array:
+    """A 1-D weight gets height 1."""
+    return weight.reshape(*weight.shape[:2], *window.size)
+
+
 @defines(arrays_of, residuals=["pixels"])
 def _conv(
     images: Array, weight: Array, bias: Array | None, *, window: Window, groups: int
 ) -> tuple[Array, Array]:
     """Cross-correlate `(N, H, W, C)` images."""
-    pixels = dense(images.astype(weight.dtype, copy=False))
+    pixels, weight = dense(images.astype(weight.dtype, copy=False)), _as_2d(weight, window)
     return choose_method(pixels, weight, window, groups).forward(pixels, weight, bias), pixels
 
 
@@ -34,15 +39,16 @@ def _conv(
 def _conv_backward(
     delta: Array, pixels: Array, weight: Array, window: Window, groups: int
 ) -> tuple[Into, Into, Into]:
-    delta, method = dense(delta), choose_method(pixels, weight, window, groups)
+    delta, filters = dense(delta), _as_2d(weight, window)
+    method = choose_method(pixels, filters, window, groups)
 
     def weight_delta(out: Array | None) -> Array:
         out = array_module(weight).empty(weight.shape, weight.dtype) if out is None else out
-        method.weight_delta(pixels, delta, out)
+        method.weight_delta(pixels, delta, _as_2d(out, window))
         return out
 
     return (
-        Into(lambda _: method.images_delta(delta, weight, pixels.shape[1:3])),
+        Into(lambda _: method.images_delta(delta, filters, pixels.shape[1:3])),
         Into(weight_delta),
         Into(lambda out: sum_of_rows(as_matrix(delta), out)),
     )
