@@ -1,7 +1,7 @@
 """Who is measured. Each side has processes of its own, which are frozen between its turns."""
 
+import importlib
 import signal
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, ProcessPoolExecu
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing import get_context
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -91,28 +91,51 @@ def threaded_pytorch(stack: ExitStack) -> Side:
     return Side(stack, partial(pytorch, "prepare", WORKERS))
 
 
-def pytorch(function: str, *arguments: Any) -> Any:
-    """Call a function of `peer`, which only PyTorch's own processes import."""
-    from scripts.benchmarks import peer
+def threaded_jax(stack: ExitStack) -> Side:
+    return Side(stack, partial(jax, "prepare", WORKERS))
 
-    return getattr(peer, function)(*arguments)
+
+def _call_in(module: str, function: str, *arguments: Any, **options: Any) -> Any:
+    """Only a peer's own processes import its module."""
+    found = getattr(importlib.import_module(f"scripts.benchmarks.{module}"), function)
+    return found(*arguments, **options)
+
+
+pytorch, jax = partial(_call_in, "peer"), partial(_call_in, "jax_peer")
 
 
 def ours(turn: Turn, **where: Any) -> Timing:
     job = BY_NAME[turn.workload].job(turn.steps, turn.batches)
-    history = train(job, progress=False, **where).history
-    moved = (row["bytes_pushed"] + row["bytes_pulled"] for row in history[turn.warm_up :])
-    milliseconds = Timing.mean_step(turn, [row["seconds"] for row in history])
-    return Timing(milliseconds, [row["loss"] for row in history], statistics.fmean(moved))
+    return Timing.of_history(turn, train(job, progress=False, **where).history)
 
 
-# Each one's heading, side, and way to take a turn.
-CONTENDERS: dict[str, tuple[str, Callable[[ExitStack], Side], Callable[[Turn], Timing]]] = {
-    "ours": ("ours", on_ray, partial(ours, workers=WORKERS)),
-    "ddp": ("DDP 2x1", ddp, partial(pytorch, "take_turn")),
-    "ray": ('transport="ray"', on_ray, partial(ours, workers=WORKERS, transport="ray")),
-    "torch": ("PyTorch 1x2", threaded_pytorch, partial(pytorch, "take_turn")),
-    "local": ("workers=0", in_one_process, partial(ours, workers=0)),
+class Contender(NamedTuple):
+    heading: str
+    library: str
+    shares: int  # into how many a batch is cut
+    start: Callable[[ExitStack], Side]
+    take_turn: Callable[[Turn], Timing]
+
+
+def _on_workers(heading: str, **how: Any) -> Contender:
+    take_turn = partial(ours, workers=WORKERS, threads=1, **how)
+    return Contender(heading, "tapefleet", WORKERS, on_ray, take_turn)
+
+
+_in_process = partial(ours, workers=0, threads=WORKERS, compile=True)
+_in_pytorch = partial(pytorch, "take_turn")
+
+CONTENDERS = {
+    "ours": _on_workers("2 workers", compile=True),
+    "ddp": Contender("DDP", "torch", WORKERS, ddp, _in_pytorch),
+    "eager": _on_workers("2 workers, eager"),
+    "torch": Contender("PyTorch", "torch", 1, threaded_pytorch, _in_pytorch),
+    "local": Contender("workers=0", "tapefleet", 1, in_one_process, _in_process),
+    "inductor": Contender(
+        "torch.compile", "torch", 1, threaded_pytorch, partial(_in_pytorch, is_compiled=True)
+    ),
+    "jax": Contender("JAX", "jax", 1, threaded_jax, partial(jax, "take_turn")),
+    "ray": _on_workers('transport="ray"', compile=True, transport="ray"),
 }
 
 
@@ -122,7 +145,7 @@ def arena() -> Iterator[Callable[[str, Turn], Timing]]:
     sides: dict[object, Side] = {}
 
     def play(contender: str, turn: Turn) -> Timing:
-        _, start, take_turn = CONTENDERS[contender]
+        *_, start, take_turn = CONTENDERS[contender]
         if start not in sides:
             sides[start] = start(stack)
         timing = sides[start].run(partial(take_turn, turn))

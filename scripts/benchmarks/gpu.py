@@ -34,15 +34,12 @@ EARLY_STEPS, EARLY_GAP = 5, 2e-3  # rounding differences grow, so only first ste
 
 
 def ours(job: Job, turn: Turn) -> Timing:
-    history = train(job, workers=0, device="cuda", progress=False).history
-    ends = [row["seconds"] for row in history]
-    return Timing(Timing.mean_step(turn, ends), [row["loss"] for row in history])
+    return Timing.of_history(turn, train(job, workers=0, device="cuda", progress=False).history)
 
 
 def pytorch(job: Job, turn: Turn) -> Timing:
     """At its best: fused optimizers, data on the GPU, and no wait for a loss until the end."""
-    model = torch_workloads.MODELS[turn.workload]()
-    model.load_state_dict(torch_workloads.tensors(job.model.state_dict()))
+    model = torch_workloads.twin(turn.workload, job.model.state_dict())
     optimizers = torch_workloads.optimizers(model.cuda(), WORKLOADS[turn.workload])
     if isinstance(optimizers[0], torch.optim.Adagrad):  # whose fused form is for CPUs alone
         optimizers = [torch.optim.Adagrad(model.parameters(), WORKLOADS[turn.workload].lr)]
@@ -50,7 +47,7 @@ def pytorch(job: Job, turn: Turn) -> Timing:
         name: column.cuda().split(job.batch_size)
         for name, column in torch_workloads.tensors(job.train).items()
     }
-    losses, ends = [], []
+    losses, ends, start = [], [], time.perf_counter()
     for step in range(turn.steps):
         loss = torch_workloads.loss(model, {name: x[step % BATCHES] for name, x in data.items()})
         loss.backward()
@@ -60,8 +57,8 @@ def pytorch(job: Job, turn: Turn) -> Timing:
         losses.append(loss.detach())
         if step + 1 in (turn.warm_up, turn.steps):
             torch.cuda.synchronize()
-        ends.append(time.perf_counter())
-    return Timing(Timing.mean_step(turn, ends), torch.stack(losses).tolist())
+        ends.append(time.perf_counter() - start)
+    return Timing.of(turn, ends, torch.stack(losses).tolist())
 
 
 def compare(name: str, steps: int, rounds: int) -> tuple[dict[str, str], float]:
@@ -83,7 +80,7 @@ def compare(name: str, steps: int, rounds: int) -> tuple[dict[str, str], float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=BATCH_SIZES, default=list(BATCH_SIZES))
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--steps", type=positive, default=200, help="to time in each turn")
     flags = parser.parse_args()

@@ -130,7 +130,9 @@ class PyTorch(Run):
         if self.delta is None:
             self._output = output.detach().numpy().copy("K")
             self.delta = torch.as_tensor(self.delta_like(self._output))
-        return torch.autograd.grad(output, list(self._leaves.values()), self.delta)
+        deltas = torch.autograd.grad(output, list(self._leaves.values()), self.delta)
+        # Ours sums a row's repeats here, which PyTorch leaves to its optimizer.
+        return [delta.coalesce() if delta.is_sparse else delta for delta in deltas]
 
     def results(self) -> Results:
         deltas = {name: x.to_dense().numpy() for name, x in zip(self._leaves, self(), strict=True)}
@@ -207,9 +209,7 @@ def main() -> None:
             times.items(), key=lambda row: -np.median(np.divide(*row[1]))
         )
     }
-    if rows:
-        title = f"Forward and backward on {flags.threads} thread(s). Above 1, we are faster:"
-        print_table(title, rows)
+    print_table(f"Forward and backward on {flags.threads} thread(s). Above 1, we are faster:", rows)
     if apart:
         sys.exit(f"The results differ on {'; '.join(apart)}.")
 

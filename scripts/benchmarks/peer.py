@@ -6,11 +6,14 @@ Rank 0 runs on the master's host, and prints the timing as JSON.
 """
 
 import argparse
+import gc
 import json
 import os
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from datetime import timedelta
+from functools import lru_cache
 
 import torch
 from torch import distributed
@@ -35,31 +38,42 @@ def join(rendezvous: str, interface: str, rank: int, ranks: int) -> None:
     distributed.init_process_group("gloo", rendezvous, timedelta(minutes=5), ranks, rank)
 
 
-def take_turn(turn: Turn) -> Timing:
+def take_turn(turn: Turn, is_compiled: bool = False) -> Timing:
     """Train from our initial weights on our batches, as a rank of DDP if this process is one."""
     workload, is_joined = BY_NAME[turn.workload], distributed.is_initialized()
-    model = torch_workloads.MODELS[turn.workload]()
-    model.load_state_dict(torch_workloads.tensors(workload.model().state_dict()))
+    model = torch_workloads.twin(turn.workload, workload.model().state_dict())
     optimizers = torch_workloads.optimizers(model, workload)
     rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if is_joined else (0, 1)
     batches = own_batches(turn, rank, ranks)
+    loss_of = compiled_loss(turn.workload) if is_compiled else torch_workloads.loss
     if is_joined:
-        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        model = DistributedDataParallel(
+            model, gradient_as_bucket_view=True, broadcast_buffers=False
+        )
+    gc.collect()
+    arithmetic.return_free_memory()  # our model's, which must not count towards the peer's peak
 
-    losses, ends = [], []
+    losses, ends, start = [], [], time.perf_counter()
     for step in range(turn.steps):
-        loss = torch_workloads.loss(model, batches[step % turn.batches])
+        loss = loss_of(model, batches[step % turn.batches])
         loss.backward()  # type: ignore[no-untyped-call]
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
         losses.append(loss.item())
-        ends.append(time.perf_counter())
+        ends.append(time.perf_counter() - start)
 
     totals = torch.tensor(losses)
     if is_joined:
         distributed.all_reduce(totals)
-    return Timing(Timing.mean_step(turn, ends), (totals / ranks).tolist())
+    return Timing.of(turn, ends, (totals / ranks).tolist())
+
+
+@lru_cache(maxsize=1)
+def compiled_loss(workload: str) -> Callable[..., torch.Tensor]:
+    """Kept for a workload's later turns. One function gets only so many variants, so reset."""
+    torch.compiler.reset()
+    return torch.compile(torch_workloads.loss, dynamic=False)
 
 
 def own_batches(turn: Turn, rank: int, ranks: int) -> list[dict[str, torch.Tensor]]:

@@ -1,98 +1,96 @@
-"""Step times beside PyTorch's, in alternating rounds, from the same weights on the same batches.
+"""Step times beside the peers', in alternating rounds, from the same weights on the same batches.
 
-TAPEFLEET_EXTRAS=peers scripts/python scripts/benchmarks/steps.py --workloads mlp gpt --rounds 5
+    TAPEFLEET_EXTRAS=peers,jax scripts/python scripts/benchmarks/steps.py --output today.json
+
+Everyone has two cores. "inductor" is `torch.compile`, which needs a C++ compiler. The other models
+run on request, and have no JAX twins: --workloads lstm mobile encoder.
 """
 
 import argparse
-import itertools
 import statistics
 import sys
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
-import numpy as np
-
+from scripts.benchmarks import summary, timing
 from scripts.benchmarks.contenders import CONTENDERS, arena
-from scripts.benchmarks.timing import (
-    TURNS,
-    Timing,
-    alternate,
-    positive,
-    print_machine,
-    print_table,
-    ratio,
-)
+from scripts.benchmarks.summary import Results, Round
+from scripts.benchmarks.timing import LATE_STEPS, TURNS, Timing, alternate, positive
+from scripts.benchmarks.workloads import BY_NAME, WORKLOADS
 
-PEERS = "ddp", "torch"
-# Rounding differences grow as a run goes on, so only the first steps can agree closely.
-EARLY_STEPS, EARLY_GAP, LATE_GAP = 5, 1e-3, 0.02
-
-Rounds = dict[str, list[Timing]]  # by contender
+DROPOUT_GAP = 0.1  # between losses that differ in their dropout masks alone
 
 
-def medians(rounds: Rounds) -> dict[str, str]:
-    return {
-        CONTENDERS[name][0]: f"{statistics.median(each.milliseconds for each in timings):.2f}"
-        for name, timings in rounds.items()
-    }
+def comparable(workload: str, rounds: list[Round]) -> list[list[Timing]]:
+    """Groups of turns whose losses should agree. Batch norm sees one share of a batch at a time."""
+    groups: dict[int, list[Timing]] = {}
+    for name, timings in summary.by_contender(rounds).items():
+        shares = CONTENDERS[name].shares if BY_NAME[workload].has_batch_norm else 1
+        groups.setdefault(shares, []).extend(timings)
+    return list(groups.values())
 
 
-def ratios(rounds: Rounds) -> dict[str, str]:
-    times = {name: [each.milliseconds for each in timings] for name, timings in rounds.items()}
-    return {
-        f"{CONTENDERS[peer][0]} / {CONTENDERS[name][0]}": ratio(times[peer], times[name])
-        for peer, name in itertools.product(PEERS, times)
-        if peer in times and name not in PEERS
-    }
+def agree(workload: str, rounds: list[Round]) -> bool:
+    groups = comparable(workload, rounds)
+    if BY_NAME[workload].has_dropout:
+        return all(gap <= DROPOUT_GAP for group in groups for gap in timing.loss_gaps(group))
+    return all(map(timing.agree, groups))
 
 
-def loss_gaps(rounds: Rounds) -> tuple[float, float]:
-    """The widest gap between any two turns: in a first step, and in the mean of the last ones."""
-    losses = np.array([timing.losses for timings in rounds.values() for timing in timings])
-    early = np.ptp(losses[:, :EARLY_STEPS], axis=0).max()
-    return float(early), float(np.ptp(losses[:, -EARLY_STEPS:].mean(axis=1)))
-
-
-def losses(rounds: Rounds) -> dict[str, str]:
+def losses(workload: str, rounds: list[Round]) -> dict[str, str]:
     last = {
-        CONTENDERS[name][0]: f"{statistics.fmean(timings[0].losses[-EARLY_STEPS:]):.4f}"
-        for name, timings in rounds.items()
+        CONTENDERS[name].heading: f"{statistics.fmean(taken.losses[-LATE_STEPS:]):.4f}"
+        for name, taken in rounds[0].items()
     }
-    return last | {"widest early gap": f"{loss_gaps(rounds)[0]:.0e}"}
+    gap = max(timing.loss_gaps(group)[0] for group in comparable(workload, rounds))
+    return last | {"widest early gap": f"{gap:.0e}"}
 
 
-def agree(rounds: Rounds) -> bool:
-    early, late = loss_gaps(rounds)
-    return early <= EARLY_GAP and late <= LATE_GAP
+def parse_flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    usual = [name for name in CONTENDERS if name != "ray"]
+    parser.add_argument("--workloads", nargs="+", choices=TURNS, default=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=usual)
+    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--warm-up", type=positive, help="steps before the timing starts")
+    parser.add_argument("--steps", type=positive, help="to time; by default about a second's worth")
+    parser.add_argument("--output", type=Path, help="a JSON file for summary.py to merge")
+    flags = parser.parse_args()
+    flags.peers = sorted({CONTENDERS[name].library for name in flags.contenders} - {"tapefleet"})
+    if missing := [library for library in flags.peers if not find_spec(library)]:
+        parser.error(
+            f"Not installed: {', '.join(missing)}. Set TAPEFLEET_EXTRAS=peers,jax for "
+            "scripts/python, or choose other --contenders."
+        )
+    return flags
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=TURNS, default=list(TURNS))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--rounds", type=positive, default=3)
-    parser.add_argument("--steps", type=positive, help="to time; by default two seconds' worth")
-    flags = parser.parse_args()
-    has_peers = bool(set(PEERS) & set(flags.contenders))
-    if has_peers and not find_spec("torch"):
-        parser.error("PyTorch is not installed. Set TAPEFLEET_EXTRAS=peers for scripts/python.")
-
-    print_machine("ray", *(["torch"] if has_peers else []))
-    results = {}
+    flags = parse_flags()
+    timing.print_machine("ray", *flags.peers)
+    results: Results = {}
     with arena() as play:
-        for name in flags.workloads:
-            turn = replace(TURNS[name], timed=flags.steps or TURNS[name].timed)
-            results[name] = alternate(flags.contenders, partial(play, turn=turn), flags.rounds)
+        for workload in flags.workloads:
+            turn = TURNS[workload]
+            turn = replace(
+                turn, warm_up=flags.warm_up or turn.warm_up, timed=flags.steps or turn.timed
+            )
+            names = [name for name in flags.contenders if name != "jax" or workload in WORKLOADS]
+            if not names:
+                continue
+            taken = alternate(names, partial(play, turn=turn), flags.rounds)
+            results[workload] = [
+                {name: taken[name][n] for name in names} for n in range(flags.rounds)
+            ]
+            if flags.output:
+                summary.save(results, flags.output)  # now, so that an interrupted run keeps it
 
-    for title, cells in {
-        f"Milliseconds a step, median of {flags.rounds} round(s):": medians,
-        "The peer's time over ours, median (range). Above 1, we are faster:": ratios,
-        f"Mean loss of the last {EARLY_STEPS} steps:": losses,
-    }.items():
-        if cells(results[flags.workloads[0]]):
-            print_table(title, {name: cells(rounds) for name, rounds in results.items()})
-    if apart := [name for name, rounds in results.items() if not agree(rounds)]:
+    summary.print_summary(timing.processor(), results)
+    rows = {name: losses(name, rounds) for name, rounds in results.items()}
+    timing.print_table(f"Mean loss of the last {LATE_STEPS} steps:", rows)
+    if apart := [name for name, rounds in results.items() if not agree(name, rounds)]:
         sys.exit(f"The losses differ on {', '.join(apart)}, so those times compare unlike work.")
 
 

@@ -3,11 +3,13 @@
 import os
 import platform
 import statistics
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Self, TypeVar
+
+import numpy as np
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -27,26 +29,59 @@ class Turn:
         return self.warm_up + self.timed
 
 
-# About two seconds each for DDP. Embed never repeats a batch, which would keep its rows in cache.
+# Under a second each for DDP, but for resnet and lora, whose steps take about as long. Embed never
+# repeats a batch, which would keep its rows in cache.
 TURNS = {
-    "mlp": Turn("mlp", 50, 300, batches=64),
-    "wide": Turn("wide", 5, 20, batches=25),
-    "cnn": Turn("cnn", 5, 35, batches=40),
-    "embed": Turn("embed", 30, 120, batches=150),
-    "gpt": Turn("gpt", 5, 25, batches=30),
+    "mlp": Turn("mlp", 50, 250, batches=64),
+    "wide": Turn("wide", 4, 12, batches=16),
+    "cnn": Turn("cnn", 5, 25, batches=30),
+    "embed": Turn("embed", 30, 100, batches=130),
+    "gpt": Turn("gpt", 4, 16, batches=20),
+    "resnet": Turn("resnet", 2, 2, batches=4),
+    "lora": Turn("lora", 2, 2, batches=4),
+    "lstm": Turn("lstm", 5, 50, batches=55),
+    "mobile": Turn("mobile", 5, 25, batches=30),
+    "encoder": Turn("encoder", 4, 12, batches=16),
 }
+
+# Rounding differences grow as a run goes on, so only the first steps can agree closely.
+EARLY_STEPS, EARLY_GAP, LATE_STEPS, LATE_GAP = 2, 1e-3, 5, 0.02
 
 
 @dataclass(frozen=True)
 class Timing:
     milliseconds: float  # the mean step after warm-up, so that a stall counts
+    first_step: float  # in seconds, with whatever it compiles
     losses: list[float]  # of every step
     bytes_a_step: float | None = None  # pushed and pulled
 
-    @staticmethod
-    def mean_step(turn: Turn, ends: Sequence[float]) -> float:
-        """In milliseconds, from the time in seconds at which each step ended."""
-        return 1e3 * (ends[-1] - ends[turn.warm_up - 1]) / turn.timed
+    @classmethod
+    def of(cls, turn: Turn, ends: Sequence[float], losses: Iterable[float]) -> Self:
+        """From the seconds after the start at which each step ended."""
+        milliseconds = 1e3 * (ends[-1] - ends[turn.warm_up - 1]) / turn.timed
+        return cls(milliseconds, ends[0], list(losses))
+
+    @classmethod
+    def of_history(cls, turn: Turn, history: Sequence[Mapping[str, Any]]) -> Self:
+        timing = cls.of(turn, [row["seconds"] for row in history], (row["loss"] for row in history))
+        moved = (row["bytes_pushed"] + row["bytes_pulled"] for row in history[turn.warm_up :])
+        return replace(timing, bytes_a_step=statistics.fmean(moved))
+
+
+def loss_gaps(timings: Iterable[Timing]) -> tuple[float, float]:
+    """The widest gap between any two turns: in a first step, and in the mean of the last ones.
+
+    A gap between losses above 1 is relative to them.
+    """
+    losses = np.array([timing.losses for timing in timings])
+    compared = np.column_stack([losses[:, :EARLY_STEPS], losses[:, -LATE_STEPS:].mean(axis=1)])
+    gaps = np.ptp(compared, axis=0) / np.maximum(compared.mean(axis=0), 1)
+    return float(gaps[:-1].max()), float(gaps[-1])
+
+
+def agree(timings: Iterable[Timing]) -> bool:
+    early, late = loss_gaps(timings)
+    return early <= EARLY_GAP and late <= LATE_GAP
 
 
 def alternate(
@@ -72,11 +107,12 @@ def ratio(above: Iterable[float], below: Iterable[float]) -> str:
 
 
 def print_table(title: str, rows: dict[str, dict[str, str]]) -> None:
-    """`rows` has each row's cells by their headings."""
-    headings = list(next(iter(rows.values())))
+    """`rows` has each row's cells by their headings. A table without any is left out."""
+    if not (headings := list(dict.fromkeys(name for cells in rows.values() for name in cells))):
+        return
     print(f"\n{title}\n\n| | {' | '.join(headings)} |\n|---|{'---:|' * len(headings)}")
     for name, cells in rows.items():
-        print(f"| {name} | {' | '.join(cells[heading] for heading in headings)} |", flush=True)
+        print(f"| {name} | {' | '.join(cells.get(name, '') for name in headings)} |", flush=True)
 
 
 def processor() -> str:

@@ -1,8 +1,9 @@
-"""PyTorch's side of the reference workloads, each in its fastest eager form.
+"""PyTorch's twins of the models, each in its fastest eager form.
 
 A twin takes its data, batch size and learning rate from the `Workload` of the same name.
 """
 
+import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -11,33 +12,49 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from scripts.benchmarks import workloads
-from scripts.benchmarks.workloads import BYTES, CONTEXT, HEADS, WIDTH
+from scripts.benchmarks import models, workloads
+from scripts.benchmarks.models import BYTES, CONTEXT, HEADS, WIDTH
 
 
-def dense(sizes: tuple[int, ...]) -> nn.Module:
-    """Linear layers with in-place ReLUs between them."""
-    stack = nn.Sequential(nn.Linear(sizes[0], sizes[1]))
-    for depth in range(2, len(sizes)):
-        stack.extend([nn.ReLU(inplace=True), nn.Linear(sizes[depth - 1], sizes[depth])])
-    return stack
+class MLP(nn.Module):
+    """With in-place ReLUs."""
+
+    def __init__(self, sizes: tuple[int, ...]) -> None:
+        super().__init__()
+        self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(sizes[:-1]))
+        self.last = nn.Linear(*sizes[-2:])
+
+    def forward(self, x: torch.Tensor) -> Any:
+        for layer in self.hidden:
+            x = layer(x).relu_()
+        return self.last(x)
 
 
-def cnn(channels: int = 32) -> nn.Module:
-    """Channels-last, which is oneDNN's fast layout. Pooling first saves work, as in ours."""
-    stack = nn.Sequential()
-    for inputs, outputs in (1, channels), (channels, 2 * channels):
-        convolution = nn.Conv2d(inputs, outputs, 3, padding=1)
-        stack.extend([convolution, nn.MaxPool2d(2), nn.ReLU(inplace=True)])
-    stack.extend([nn.Flatten(), dense((2 * channels * 7 * 7, 4 * channels, 10))])
-    return stack.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+class CNN(nn.Module):
+    """Pooling before the ReLU gives the same result for less work."""
+
+    def __init__(self, channels: int = 32) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(1, channels, 3, padding=1)
+        self.conv2 = nn.Conv2d(channels, 2 * channels, 3, padding=1)
+        self.head = MLP((2 * channels * 7 * 7, 4 * channels, 10))
+
+    def forward(self, x: torch.Tensor) -> Any:
+        x = functional.max_pool2d(self.conv1(x), 2).relu_()
+        x = functional.max_pool2d(self.conv2(x), 2).relu_()
+        return self.head(x.flatten(1))
 
 
-def embed(table_rows: int = workloads.TABLE_ROWS) -> nn.Module:
+class Recommender(nn.Module):
     """With sparse gradients."""
-    width = workloads.TABLE_WIDTH
-    head = dense((workloads.IDS_A_ROW * width, 64, 2))
-    return nn.Sequential(nn.Embedding(table_rows, width, sparse=True), nn.Flatten(), head)
+
+    def __init__(self, table_rows: int = models.TABLE_ROWS) -> None:
+        super().__init__()
+        self.table = nn.Embedding(table_rows, models.TABLE_WIDTH, sparse=True)
+        self.head = MLP((models.IDS_A_ROW * models.TABLE_WIDTH, 64, 2))
+
+    def forward(self, ids: torch.Tensor) -> Any:
+        return self.head(self.table(ids).flatten(1))
 
 
 class Block(nn.TransformerEncoderLayer):
@@ -62,7 +79,7 @@ class GPT(nn.Module):
     def __init__(self, width: int = WIDTH) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(BYTES, width), nn.Embedding(CONTEXT, width)
-        self.blocks = nn.Sequential(*(Block(width) for _ in range(workloads.BLOCKS)))
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(models.BLOCKS)))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, BYTES)
 
     def forward(self, text: torch.Tensor) -> Any:
@@ -70,17 +87,138 @@ class GPT(nn.Module):
         return self.head(self.norm(self.blocks(self.tokens(text) + positions)))
 
 
+class ConvNorm(nn.Module):
+    def __init__(self, inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1):
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
+        self.norm = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.norm(self.conv(x))
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.first = ConvNorm(inputs, outputs, 3, stride)
+        self.second = ConvNorm(outputs, outputs, 3)
+        self.shortcut = ConvNorm(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.second(self.first(x).relu_()).add_(self.shortcut(x)).relu_()
+
+
+class ResNet(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        pairs = itertools.pairwise([(64, 1), *models.RESNET_BLOCKS])
+        self.stem = ConvNorm(3, 64, 7, 2)
+        self.blocks = nn.Sequential(*(Residual(inputs, *block) for (inputs, _), block in pairs))
+        self.head = nn.Linear(512, 1000)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        x = self.blocks(functional.max_pool2d(self.stem(x), 3, 2, 1).relu_())
+        return self.head(functional.adaptive_avg_pool2d(x, 1).flatten(1))
+
+
+class AdaptedBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.packed, self.mix = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.expand, self.contract = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.requires_grad_(False)
+        self.down = nn.Linear(width, models.LORA_RANK, bias=False)
+        self.up = nn.Linear(models.LORA_RANK, 3 * width, bias=False)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        normal = self.norm1(x)
+        packed = self.packed(normal) + self.up(self.down(normal) * models.LORA_SCALE)
+        heads = packed.view(*x.shape[:2], 3, -1, models.GPT2_HEAD_WIDTH).unbind(2)
+        query, key, value = (part.transpose(1, 2) for part in heads)
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.mix(mixed.transpose(1, 2).flatten(2))
+        return x + self.contract(functional.gelu(self.expand(self.norm2(x)), approximate="tanh"))
+
+
+class AdaptedGPT2(nn.Module):
+    def __init__(self, tokens: int = models.GPT2_TOKENS, width: int = models.GPT2_WIDTH) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(tokens, width), nn.Embedding(1024, width)
+        self.norm = nn.LayerNorm(width)
+        self.requires_grad_(False)
+        self.blocks = nn.Sequential(*(AdaptedBlock(width) for _ in range(models.GPT2_BLOCKS)))
+
+    def forward(self, text: torch.Tensor) -> Any:
+        x = self.blocks(self.tokens(text) + self.positions.weight[: text.shape[1]])
+        return functional.linear(self.norm(x), self.tokens.weight)
+
+
+class LSTMClassifier(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words = nn.Embedding(models.WORDS, 64)
+        self.lstm = nn.LSTM(64, 128, batch_first=True)
+        self.head = nn.Linear(128, 10)
+
+    def forward(self, sentences: torch.Tensor) -> Any:
+        outputs, _ = self.lstm(self.words(sentences))
+        return self.head(outputs[:, -1])
+
+
+class MobileNet(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList([ConvNorm(3, 32, 3, 2)])
+        for (inputs, _), (outputs, stride) in itertools.pairwise([(32, 2), *models.MOBILE_BLOCKS]):
+            self.layers.append(ConvNorm(inputs, inputs, 3, stride, groups=inputs))
+            self.layers.append(ConvNorm(inputs, outputs, 1))
+        self.head = nn.Linear(256, 10)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        for layer in self.layers:
+            x = layer(x).relu_()
+        return self.head(functional.adaptive_avg_pool2d(x, 1).flatten(1))
+
+
+class Encoder(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words, self.positions = nn.Embedding(models.WORDS, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, batch_first=True) for _ in range(3)
+        )
+        self.head = nn.Linear(WIDTH, 10)
+
+    def forward(self, sentences: torch.Tensor) -> Any:
+        is_padding = sentences == models.PADDING
+        x = self.words(sentences) + self.positions.weight[: sentences.shape[1]]
+        for layer in self.layers:
+            x = layer(x, src_key_padding_mask=is_padding)
+        return self.head(x[:, 0])
+
+
 MODELS: dict[str, Callable[..., nn.Module]] = {
-    "mlp": partial(dense, workloads.MLP_SIZES),
-    "wide": partial(dense, workloads.WIDE_SIZES),
-    "cnn": cnn,
-    "embed": embed,
+    "mlp": partial(MLP, workloads.MLP_SIZES),
+    "wide": partial(MLP, workloads.WIDE_SIZES),
+    "cnn": CNN,
+    "embed": Recommender,
     "gpt": GPT,
-    "tiny-wide": partial(dense, workloads.TINY_SIZES),
-    "tiny-cnn": partial(cnn, workloads.TINY_CHANNELS),
-    "tiny-embed": partial(embed, workloads.TINY_ROWS),
-    "tiny-gpt": partial(GPT, workloads.TINY_WIDTH),
+    "resnet": ResNet,
+    "lora": AdaptedGPT2,
+    "lstm": LSTMClassifier,
+    "mobile": MobileNet,
+    "encoder": Encoder,
+    "tiny-cnn": partial(CNN, workloads.TINY_CHANNELS),
 }
+
+
+def twin(name: str, state: Mapping[str, Any]) -> nn.Module:
+    """It takes over a `state_dict` of ours. Channels-last is oneDNN's and cuDNN's fast layout."""
+    with torch.device("meta"):
+        model = MODELS[name]()
+    model.load_state_dict(tensors(state), assign=True)
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
 
 def tensors(arrays: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -97,6 +235,6 @@ def optimizers(model: nn.Module, workload: workloads.Workload) -> list[torch.opt
     """A fused optimizer for the dense weights and, as those refuse sparse gradients, one more."""
     kind = getattr(torch.optim, workload.optimizer)
     tables = [part.weight for part in model.modules() if getattr(part, "sparse", False)]
-    rest = [weight for weight in model.parameters() if all(weight is not t for t in tables)]
+    rest = [w for w in model.parameters() if w.requires_grad and all(w is not t for t in tables)]
     groups = (rest, True), (tables, False)
     return [kind(weights, workload.lr, fused=fused) for weights, fused in groups if weights]

@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from parameter_server import LocalSGD, compression
-from scripts.benchmarks import steps, timing
+from scripts.benchmarks import timing
 from scripts.benchmarks.timing import TURNS, Timing, Turn, alternate, positive, ratio
 from scripts.benchmarks.workloads import BY_NAME
 from scripts.cluster.hosts import INTERFACE
@@ -88,14 +88,12 @@ def drive(variant: str, *fields: Any) -> None:
     turn = Turn(*fields)
     job = replace(BY_NAME[turn.workload].job(turn.steps, turn.batches), **VARIANTS[variant])
     history = train(job, workers=2, address="auto", progress=False).history
-    milliseconds = Timing.mean_step(turn, [row["seconds"] for row in history])
-    losses = [row["loss"] for row in history]
-    print(json.dumps(asdict(Timing(milliseconds, losses))))
+    print(json.dumps(asdict(Timing.of_history(turn, history))))
 
 
 def fast_link(pair: Pair, turn: Turn, rounds: int) -> dict[str, str]:
     results = alternate(["Sync()", "DDP"], partial(pair.play, turn=turn), rounds)
-    if not steps.agree(results):
+    if not timing.agree(each for timings in results.values() for each in timings):
         sys.exit(f"The losses differ on {turn.workload}, so the times compare unlike work.")
     ours, theirs = ([each.milliseconds for each in timings] for timings in results.values())
     return {

@@ -1,6 +1,5 @@
-"""The five reference workloads. `torch_workloads` holds their twins, with the same weight names."""
+"""The seven reference workloads, and three others that stand for what users bring."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from parameter_server import optim
+from scripts.benchmarks import models
 from tapes import nn
 from workers import Job
 
@@ -18,8 +18,6 @@ Batch = Mapping[str, NDArray[Any]]
 MLP_SIZES = (784, 256, 128, 100, 10)
 WIDE_SIZES = (784, 2048, 2048, 10)
 TINY_SIZES, TINY_CHANNELS, TINY_WIDTH, TINY_ROWS = (784, 48, 16, 10), 8, 32, 1000
-TABLE_ROWS, TABLE_WIDTH, IDS_A_ROW = 1_000_000, 32, 8
-BYTES, CONTEXT, WIDTH, HEADS, BLOCKS = 256, 64, 128, 4, 2
 
 
 def classification_loss(model: nn.Module, batch: Batch) -> Any:
@@ -40,6 +38,8 @@ class Workload:
     optimizer: str = "Adam"  # the class's name, both here and in PyTorch
     lr: float = 1e-3
     loss: Callable[[nn.Module, Batch], Any] = classification_loss
+    has_batch_norm: bool = False  # so its losses depend on how a batch is shared out
+    has_dropout: bool = False  # so its losses depend on the library's random numbers
 
     def job(self, steps: int, batches: int) -> Job:
         """It goes round `batches` batches in order, so that a peer can take the same rows."""
@@ -54,53 +54,6 @@ class Workload:
         )
 
 
-def dense(sizes: tuple[int, ...]) -> nn.Module:
-    """Linear layers with ReLUs between them."""
-    layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
-    return nn.Sequential(*layers[:-1])
-
-
-def cnn(channels: int = 32) -> nn.Module:
-    """Two convolutions, each pooled, under a dense head."""
-    return nn.Sequential(
-        *(nn.Conv2d(1, channels, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(channels, 2 * channels, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        nn.Flatten(),
-        dense((2 * channels * 7 * 7, 4 * channels, 10)),
-    )
-
-
-def recommender(table_rows: int) -> nn.Module:
-    """Rows of a sparse table, concatenated, under a dense head."""
-    table = nn.Embedding(table_rows, TABLE_WIDTH, sparse=True)
-    return nn.Sequential(table, nn.Flatten(), dense((IDS_A_ROW * TABLE_WIDTH, 64, 2)))
-
-
-class GPT(nn.Module):
-    """A byte-level transformer: pre-norm blocks, GELU and learned positions."""
-
-    def __init__(self, width: int = WIDTH) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(BYTES, width)
-        self.positions = nn.Embedding(CONTEXT, width)
-        self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(
-                width, HEADS, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True
-            )
-            for _ in range(BLOCKS)
-        )
-        self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, BYTES)
-
-    def forward(self, text: Any) -> Any:
-        x = self.tokens(text) + self.positions.weight[: text.shape[1]]
-        for block in self.blocks:
-            x = block(x, is_causal=True)
-        return self.head(self.norm(x))
-
-
 def pictures(shape: tuple[int, ...], rows: int, seed: int) -> Batch:
     """Noise around one pattern for each of ten classes, so that the loss has room to fall."""
     rng = np.random.default_rng(seed)
@@ -112,37 +65,54 @@ def pictures(shape: tuple[int, ...], rows: int, seed: int) -> Batch:
 
 def clicks(table_rows: int, rows: int, seed: int) -> Batch:
     """Uniform ids, which repeat least and so cost most; the label is the first id's parity."""
-    ids = np.random.default_rng(seed).integers(table_rows, size=(rows, IDS_A_ROW))
+    ids = np.random.default_rng(seed).integers(table_rows, size=(rows, models.IDS_A_ROW))
     return {"x": ids, "y": ids[:, 0] % 2}
 
 
-def texts(rows: int, seed: int) -> Batch:
-    """Random walks over the bytes, each labelled with the byte that follows."""
+def texts(tokens: int, length: int, rows: int, seed: int) -> Batch:
+    """Random walks over the tokens, each labelled with the token that follows."""
     rng = np.random.default_rng(seed)
-    starts = rng.integers(BYTES, size=(rows, 1))
-    walks = (starts + rng.integers(1, 5, size=(rows, CONTEXT + 1)).cumsum(axis=1)) % BYTES
+    starts = rng.integers(tokens, size=(rows, 1))
+    walks = (starts + rng.integers(1, 5, size=(rows, length + 1)).cumsum(axis=1)) % tokens
     return {"x": walks[:, :-1].copy(), "y": walks[:, 1:].copy()}
 
 
-def embed(table_rows: int = TABLE_ROWS) -> Workload:
+def sentences(shortest: int, longest: int, rows: int, seed: int) -> Batch:
+    """Padded rows of words, drawn from a tenth of the vocabulary that the label picks."""
+    rng = np.random.default_rng(seed)
+    labels, lengths = rng.integers(10, size=rows), rng.integers(shortest, longest + 1, (rows, 1))
+    words = 10 * rng.integers(1, models.WORDS // 10, (rows, longest)) + labels[:, None]
+    return {"x": np.where(np.arange(longest) < lengths, words, models.PADDING), "y": labels}
+
+
+def embed(table_rows: int = models.TABLE_ROWS) -> Workload:
     """The embed workload, with a table of any height."""
-    model, data = partial(recommender, table_rows), partial(clicks, table_rows)
+    model, data = partial(models.Recommender, table_rows), partial(clicks, table_rows)
     return Workload(model, data, 1024, optimizer="Adagrad", lr=1e-2)
 
 
 WORKLOADS = {
-    "mlp": Workload(partial(dense, MLP_SIZES), partial(pictures, (784,)), 256),
-    "wide": Workload(partial(dense, WIDE_SIZES), partial(pictures, (784,)), 256),
-    "cnn": Workload(cnn, partial(pictures, (1, 28, 28)), 128),
+    "mlp": Workload(partial(models.MLP, MLP_SIZES), partial(pictures, (784,)), 256),
+    "wide": Workload(partial(models.MLP, WIDE_SIZES), partial(pictures, (784,)), 256),
+    "cnn": Workload(models.CNN, partial(pictures, (1, 28, 28)), 128),
     "embed": embed(),
-    "gpt": Workload(GPT, texts, 32),
+    "gpt": Workload(models.GPT, partial(texts, models.BYTES, models.CONTEXT), 32),
+    "resnet": Workload(
+        models.ResNet, partial(pictures, (3, 224, 224)), 16, "AdamW", has_batch_norm=True
+    ),
+    "lora": Workload(models.AdaptedGPT2, partial(texts, models.GPT2_TOKENS, 128), 4),
+}
+OTHERS = {
+    "lstm": Workload(models.LSTMClassifier, partial(sentences, 50, 50), 64),
+    "mobile": Workload(models.MobileNet, partial(pictures, (3, 32, 32)), 64, has_batch_norm=True),
+    "encoder": Workload(models.Encoder, partial(sentences, 24, 48), 32, has_dropout=True),
 }
 
 # What memory is measured against: too small to weigh anything, but large enough to load Numba.
 TINY = {
-    "tiny-wide": replace(WORKLOADS["wide"], model=partial(dense, TINY_SIZES), batch_size=64),
-    "tiny-cnn": replace(WORKLOADS["cnn"], model=partial(cnn, TINY_CHANNELS), batch_size=8),
+    "tiny-wide": replace(WORKLOADS["wide"], model=partial(models.MLP, TINY_SIZES), batch_size=64),
+    "tiny-cnn": replace(WORKLOADS["cnn"], model=partial(models.CNN, TINY_CHANNELS), batch_size=8),
     "tiny-embed": replace(embed(TINY_ROWS), batch_size=8),
-    "tiny-gpt": replace(WORKLOADS["gpt"], model=partial(GPT, TINY_WIDTH), batch_size=8),
+    "tiny-gpt": replace(WORKLOADS["gpt"], model=partial(models.GPT, TINY_WIDTH), batch_size=8),
 }
-BY_NAME = WORKLOADS | TINY | {"embed-x10": embed(10 * TABLE_ROWS)}
+BY_NAME = WORKLOADS | OTHERS | TINY | {"embed-x10": embed(10 * models.TABLE_ROWS)}
