@@ -35,7 +35,8 @@ from tapes.devices.threads import (
 )
 
 _SYMBOL = "tapefleet_thread_slots"  # cached code finds the slots by name, as their address varies
-_SPINS, _SPINS_A_YIELD = 1 << 19, 1 << 10
+_HAS_PAUSE = binding.get_process_triple().startswith("x86_64")  # which takes some 30 ns
+_SPINS, _SPINS_A_YIELD = (1 << 15, 1 << 7) if _HAS_PAUSE else (1 << 19, 1 << 11)
 
 _WORD = ir.IntType(64)
 _TASK = ir.FunctionType(_WORD, [_WORD] * 3)  # (arguments, first, last) to Numba's status
@@ -93,6 +94,19 @@ def _run(_: Any, task: Any, arguments: Any, first: Any, last: Any) -> Any:
     return types.int64(*[types.int64] * 4), generate
 
 
+@intrinsic
+def _pause(_: Any) -> Any:
+    """In a spinning loop, leave the core to the other hardware thread that may share it."""
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> None:
+        if _HAS_PAUSE:
+            kind = ir.FunctionType(ir.VoidType(), [])
+            pause = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause")
+            builder.call(pause, [])
+
+    return types.void(), generate
+
+
 @kernel(signature="void(int64)")
 def _serve(slot: int) -> None:
     """A helper's life."""
@@ -111,9 +125,11 @@ def _serve(slot: int) -> None:
             spins = 0
         elif spins % _SPINS_A_YIELD == 0:
             _yield()
+        else:
+            _pause()
 
 
-@kernel(signature="int64(int64, int64, int64, int64)")
+@kernel(signature="int64(int64, int64, int64, int64)", no_cpython_wrapper=True)
 def _spread(task: int, arguments: int, count: int, grain: int) -> int:
     """Run a task over `range(count)`. Returns nonzero if any part of it raised."""
     parts = min(_load(_word(0, THREADS)), count // max(grain, 1))
@@ -136,6 +152,7 @@ def _spread(task: int, arguments: int, count: int, grain: int) -> int:
         spins = 0
         while _load(_word(slot, STATE)) == TAKEN:
             spins += 1
+            _pause()
             if spins % _SPINS_A_YIELD == 0:
                 _yield()
         failed |= _load(_word(slot, FAILED))
@@ -169,7 +186,9 @@ def parallel_for(typing: Any, body: Any, count: Any, grain: Any, arguments: Any)
         task = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
         task.linkage = "internal"
         inside = ir.IRBuilder(task.append_basic_block())
-        given = cgutils.unpack_tuple(inside, inside.load(inside.inttoptr(task.args[0], packed.type)))
+        given = cgutils.unpack_tuple(
+            inside, inside.load(inside.inttoptr(task.args[0], packed.type))
+        )
         casts = zip(given, arguments, inner.args[2:], strict=True)
         values = [*task.args[1:], *(context.cast(inside, *cast) for cast in casts)]
         status, _ = context.call_internal_no_propagate(inside, compiled.fndesc, inner, values)

@@ -7,9 +7,12 @@ import atexit
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
+
+from tapes.devices.jit import Kernel
 
 MOST_THREADS = 256
 SLOT_WORDS = 16  # two cache lines, as a processor may fetch them in pairs
@@ -35,7 +38,7 @@ class Pool:
     State:
         slots: the words that kernels and helpers share, a row for each thread.
         wanted: the number of threads asked for, the caller's included.
-        serve: the kernel that a helper runs. No helper starts until a kernel supplies it.
+        serve: the kernel that a helper runs. No helper starts until `parallel` supplies it.
     """
 
     def __init__(self) -> None:
@@ -43,32 +46,42 @@ class Pool:
         start = -memory.ctypes.data // memory.itemsize % SLOT_WORDS
         self.slots = memory[start:][: MOST_THREADS * SLOT_WORDS].reshape(MOST_THREADS, SLOT_WORDS)
         self.wanted = usable_cpus()
-        self.serve: Callable[[int], None] | None = None
+        self.serve: Kernel | None = None
         self._helpers: list[threading.Thread] = []
         self._lock = threading.Lock()
 
     def resize(self, count: int) -> None:
         """Use `count` threads from now on. Helpers that are no longer needed go to sleep."""
+        self.wanted, count = count, min(count, MOST_THREADS)
+        # Compiled here, as a helper could be caught in the compiler by an exit or a fork.
+        serve = self.serve.compiled if self.serve and count > 1 else None
         with self._lock:
-            self.wanted, count = count, min(count, MOST_THREADS)
-            if self.serve is None:
-                return
-            for number in range(len(self._helpers) + 1, count):
-                self.slots[number, [READ_END, WRITE_END]] = os.pipe()
-                helper = threading.Thread(target=self.serve, args=(number,), daemon=True)
-                self._helpers.append(helper)
-                helper.start()
-            self.slots[0, THREADS] = count
+            with contextlib.suppress(OSError, RuntimeError):  # out of files or of threads
+                while serve and len(self._helpers) + 1 < count:
+                    self._start_helper(serve)
+            self.slots[0, THREADS] = min(count, len(self._helpers) + 1)
+
+    def _start_helper(self, serve: Callable[[int], None]) -> None:
+        number = len(self._helpers) + 1
+        if not self.slots[number, WRITE_END]:  # a thread that could not start has left its pipe
+            self.slots[number, [READ_END, WRITE_END]] = os.pipe()
+        helper = threading.Thread(target=serve, args=(number,), name="kernels", daemon=True)
+        helper.start()
+        self._helpers.append(helper)
 
     def stop(self) -> None:
         """End the helpers, which must not be running compiled code while Python unloads it."""
         self.slots[0, THREADS], self.slots[1:, MUST_STOP] = 1, 1
-        for number, helper in enumerate(self._helpers, 1):
+        for number in range(1, len(self._helpers) + 1):
             os.write(int(self.slots[number, WRITE_END]), b"\0")
-            helper.join(1.0)
+        deadline = time.monotonic() + 1
+        for helper in self._helpers:
+            helper.join(deadline - time.monotonic())
 
     def forget(self) -> None:
         """A forked child has no helpers. It keeps to one thread until it asks for more."""
+        for end in self.slots[1 : len(self._helpers) + 1, [READ_END, WRITE_END]].flat:
+            os.close(end)
         self.slots[...], self.wanted = 0, 1
         self._helpers, self._lock = [], threading.Lock()
 

@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +10,7 @@ import pytest
 
 from tapes.devices.jit import kernel
 from tapes.devices.parallel import parallel_for
-from tapes.devices.threads import usable_cpus, using_threads
+from tapes.devices.threads import pool, usable_cpus, using_threads
 
 
 @kernel
@@ -36,6 +39,28 @@ def test_every_index_is_visited_once_in_ranges_of_at_least_the_grain(threads, co
     lengths = np.unique(starts, return_counts=True)[1]
     assert len(lengths) == min(threads, count // max(grain, 1))
     assert (lengths >= grain).all()
+
+
+def test_kernels_make_do_with_the_threads_that_the_system_gives(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    with using_threads(7), monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        pool.resize(200)
+        visits, starts = _visit(1000, 1, 1)
+    assert (visits == 1).all() and 7 <= len(set(starts)) < 200
+
+
+@pytest.mark.slow
+def test_far_more_threads_than_cpus_still_finish_and_exit():
+    program = f"""
+import runpy
+found = runpy.run_path({__file__!r})
+with found["using_threads"](64):
+    assert all((found["_visit"](640, 1, 1)[0] == 1).all() for _ in range(300))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_helpers_sleep_when_idle_and_wake_again():
