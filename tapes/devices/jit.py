@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
-from types import FunctionType
 from typing import Any, overload
 
-_INLINED_OPTIONS = "forceinline", "no_cpython_wrapper", "no_cfunc_wrapper"
+from tapes.devices.sources import digest
+
+# No kernel is called through a C pointer, and the wrapper for that takes time to compile.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INLINED_OPTIONS = "forceinline", "no_cpython_wrapper"
 
 
 class Kernel:
@@ -21,24 +22,14 @@ class Kernel:
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, function)
         self.function = function
-        self._options = {"nogil": True, "error_model": "numpy", **options}
+        self._options = _OPTIONS | options
 
     @functools.cached_property
     def compiled(self) -> Any:
-        import numba
+        from tapes.devices.dispatchers import dispatcher_for
 
-        options = dict(self._options)
-        compile_with = functools.partial(numba.njit, options.pop("signature", None), **options)
-        # Numba's cache notices changes only to the function's own file. Its key has the function's
-        # name, so a hash of the callees' files goes there. A file that supplies only a constant
-        # is not seen, so pass such a constant as an argument.
-        others = _source_files(self.function) - {self.function.__code__.co_filename}
-        if texts := sorted(Path(file).read_bytes() for file in others if Path(file).is_file()):
-            self.function.__qualname__ += "_" + hashlib.sha256(b"".join(texts)).hexdigest()[:12]
-        try:
-            return compile_with(cache=True)(self.function)
-        except RuntimeError:  # Numba found nowhere to write its cache.
-            return compile_with(cache=False)(self.function)
+        source = digest(self.function.__code__.co_filename, self.function.__module__)
+        return dispatcher_for(self.function, source, **self._options)
 
     @property
     def _numba_type_(self) -> Any:
@@ -50,14 +41,6 @@ class Kernel:
 
     def __reduce__(self) -> str:
         return self.function.__name__
-
-
-def _source_files(function: Any) -> set[str]:
-    """The files of a kernel, and of the kernels and instructions that it calls."""
-    named = (function.__globals__.get(name) for name in function.__code__.co_names)
-    callees = (vars(each).get("__wrapped__") for each in named if hasattr(each, "__dict__"))
-    files = (_source_files(each) for each in callees if isinstance(each, FunctionType))
-    return {function.__code__.co_filename}.union(*files)
 
 
 @overload

@@ -16,6 +16,7 @@ from typing import Any
 
 from workers.driver import determinism, preflight
 from workers.driver.backend import Backend
+from workers.driver.first_use import announcing_compilation
 from workers.driver.progress import showing_progress
 from workers.driver.reporter import Reporter
 from workers.driver.result_writer import ResultWriter
@@ -77,6 +78,7 @@ def _run_job(
 ) -> Result:
     with ExitStack() as stack:
         stack.enter_context(forgiving_streams(only_closed=True))
+        stack.enter_context(announcing_compilation(enabled=controls.progress))
         stack.enter_context(arithmetic.one_thread())
         stack.enter_context(keeping_spare_normal())
         with seeded_globals():
