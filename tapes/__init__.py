@@ -8,6 +8,7 @@ from tapes.autodiff.gradcheck import gradcheck
 from tapes.autodiff.gradients import grad, train_step, value_and_grad
 from tapes.autodiff.jacobians import jacobian, vjp
 from tapes.autodiff.recomputation import checkpoint
+from tapes.compiler.compiled import compile
 from tapes.core.array_tape import (
     ArrayTape,
     BinaryTape,
@@ -59,6 +60,7 @@ __all__ = [
     "UnaryTape",
     "Weight",
     "checkpoint",
+    "compile",
     "cumulative",
     "grad",
     "gradcheck",

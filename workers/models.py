@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 import numpy as np
 
 from tapes import Collect, Mean, Weight, nn
-from tapes.autodiff.passes import differentiate, evaluate
+from tapes.autodiff.arguments import enclosing_rng
+from tapes.autodiff.passes import Pass, differentiate, evaluate
+from tapes.compiler.compiled import Compiled
 from tapes.core.dispatch import value_of
-from tapes.core.scope import MakeRng
+from tapes.core.scope import MakeRng, Scope, inside
 from tapes.core.tables import Table
 from tapes.devices import Array, ArrayModule, fetch, on_host, start_fetch, to_device, to_host
 from tapes.nn.buffers import fold_statistics, name_statistics
@@ -63,11 +65,19 @@ class Model(Protocol):
         """
 
 
-class EagerModel(Model):
-    """A `tapes.nn.Module`, run op by op. State: the module, which holds the bound arrays."""
+class TapeModel(Model):
+    """A `tapes.nn.Module`, run op by op or, with `compile`, replayed.
 
-    def __init__(self, job: Job, module: nn.Module) -> None:
+    State: the module, which holds the bound arrays, and the compiled functions' traces.
+    """
+
+    def __init__(
+        self, job: Job, module: nn.Module, compile: bool, on_eager: Callable[[str], None] | None
+    ) -> None:
         self._loss, self._metrics, self._module = job.loss, job.metrics, module
+        self._compile, self._on_eager = compile, on_eager
+        self._differentiate: Callable[..., Pass] = _differentiate
+        self._measure: Callable[..., tuple[str | None, dict[str, Any]]] = _measure
         self._weights = module.named_weights()
         self._names = {weight: name for name, weight in self._weights.items()}
         self._device: ArrayModule | None = None  # set once it is prepared for training
@@ -81,6 +91,9 @@ class EagerModel(Model):
     def prepare(self, device: ArrayModule, read_rows: ReadRows, idle: Callable[[], None]) -> None:
         self._device, self._idle = device, idle
         self._module.train()
+        if self._compile and device is np:
+            self._differentiate = Compiled(_differentiate, "The loss", self._on_eager, out="into")
+            self._measure = Compiled(_measure, "Validation", self._on_eager)
         for name, weight in self._weights.items():
             if not weight.is_trainable:
                 weight.data = to_device(weight.data, device)
@@ -101,14 +114,15 @@ class EagerModel(Model):
             # It waits for the forward pass alone, so the host works on during the backward pass.
             downloads.append(start_fetch([loss.count, loss.total, *statistics.values()]))
 
-        found = differentiate(
-            partial(self._loss, self._module, batch),
-            rng=rng,
-            rows=rows,
-            into={self._weights[name]: array for name, array in (into or {}).items()},
-            backward=into is not None,
-            after_forward=None if self._device is np else download,
-        )
+        with inside(Scope(rng, is_recording=False)):
+            found = self._differentiate(
+                self._loss,
+                self._module,
+                batch,
+                rows,
+                into=into and {self._weights[name]: array for name, array in into.items()},
+                after_forward=None if self._device is np else download,
+            )
         loss, sums = found.value, found.statistics
         if downloads:
             self._idle()
@@ -127,23 +141,13 @@ class EagerModel(Model):
         return Gradients(loss, found.is_trainable, deltas, statistics)
 
     def evaluate(self, batch: Batch, rows: int, rng: MakeRng, on_missing: OnMissing) -> SlotMetrics:
-        module, batch = self._module, _Batch(batch)
+        module = self._module
 
         def run() -> SlotMetrics:
-            try:
-                loss = {"loss": self._loss(module, batch)}
-            except _MissingColumnError as error:
-                if not self._metrics:
-                    raise
-                on_missing(error.args[0])
-                loss = {}
-            metrics = self._metrics(module, batch) if self._metrics else {}
-            if not isinstance(metrics, Mapping):
-                raise TypeError(
-                    "metrics must return named values, as in {'accuracy': ...}, "
-                    f"not {type(metrics).__name__}."
-                )
-            return _fetch_metrics({**loss, **metrics}, rows)
+            missing, values = self._measure(self._loss, self._metrics, module, batch)
+            if missing is not None:
+                on_missing(missing)
+            return _fetch_metrics(values, rows)
 
         module.eval()
         try:
@@ -156,8 +160,44 @@ class EagerModel(Model):
 def model_for(
     job: Job, module: Any, *, compile: bool = False, on_eager: Callable[[str], None] | None = None
 ) -> Model:
-    """The right kind of `Model` for `module`, which is the job's model or a copy of it."""
-    return EagerModel(job, module)
+    """The right kind of `Model` for `module`, which is the job's model or a copy of it.
+
+    `on_eager` is told why a function that was to be compiled runs eagerly.
+    """
+    return TapeModel(job, module, compile, on_eager)
+
+
+def _differentiate(
+    loss: Any, module: nn.Module, batch: Batch, rows: int, *, into: Any, after_forward: Any
+) -> Pass:
+    return differentiate(
+        partial(loss, module, batch),
+        rng=enclosing_rng(),
+        rows=rows,
+        into=into,
+        backward=into is not None,
+        after_forward=after_forward,
+    )
+
+
+def _measure(
+    loss: Any, metrics: Any, module: nn.Module, batch: Batch
+) -> tuple[str | None, dict[str, Any]]:
+    """The column that the loss needs and the batch lacks, if any; and the loss and the metrics."""
+    batch, missing, values = _Batch(batch), None, {}
+    try:
+        values["loss"] = loss(module, batch)
+    except _MissingColumnError as error:
+        if not metrics:
+            raise
+        missing = error.args[0]
+    named = metrics(module, batch) if metrics else {}
+    if not isinstance(named, Mapping):
+        raise TypeError(
+            "metrics must return named values, as in {'accuracy': ...}, "
+            f"not {type(named).__name__}."
+        )
+    return missing, {**values, **named}
 
 
 class _MissingColumnError(KeyError):

@@ -15,7 +15,7 @@ from tapes.core.scope import MakeRng, Scope, active, local_rng
 from tapes.core.semigroups import Mean, SparseRows
 from tapes.core.untaped import plain, untaped, wraps_untaped
 from tapes.core.weight import Weight
-from tapes.devices import array_module, as_array, read_only
+from tapes.devices import Array, array_module, as_array, read_only
 
 
 def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -44,6 +44,10 @@ class _Argument(Weight):
         require_floating(array.dtype, "An argument to differentiate by")
         self._declare(array.shape, array.dtype)
         self._data, self._given = read_only(array), given
+
+    @property
+    def value(self) -> Array:
+        return self._data  # it belongs to one call, so a trace does not load it
 
     def _outer_node(self, outer: Scope) -> Node | None:
         return node_for(self._given, outer)

@@ -12,6 +12,7 @@ from tapes.core.dispatch import value_of
 from tapes.core.scope import active, emit_statistics
 from tapes.core.semigroups import Mean
 from tapes.core.weight import Weight
+from tapes.devices.recording import store
 
 
 def value_and_grad(
@@ -65,7 +66,7 @@ def train_step(function: Callable[[], Any]) -> Any:
 
     done = _local_pass(forward, None)
     for weight, delta in done.deltas.items():
-        weight.backward(delta)
+        store(weight, weight.backward, delta)
     return values[0] if values else done.value
 
 

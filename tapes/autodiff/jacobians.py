@@ -83,7 +83,7 @@ class _Graph:
                 close(scope, flush=False)
                 raise
         self._scope, self._handles = scope, stop_recording(scope)
-        self.outputs = [array_module(x).asarray(x) for x in map(value_of, leaves_of(value))]
+        self.outputs = [to_device(x, array_module(x)) for x in map(value_of, leaves_of(value))]
         self.value = map_tree(_own_copy, value)
         if scope.outer is None:
             for emitter, sums in (scope.statistics or {}).items():

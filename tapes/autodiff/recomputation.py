@@ -7,8 +7,6 @@ random draws are the same, and statistics are emitted once.
 
 from __future__ import annotations
 
-import functools
-import types
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -19,7 +17,9 @@ from tapes.core.array_tape import ArrayTape
 from tapes.core.nodes import Node
 from tapes.core.primitive import Application, Primitive
 from tapes.core.scope import Scope, active
+from tapes.core.transformed import Transformed
 from tapes.devices import Array
+from tapes.devices.recording import recorder
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -32,16 +32,7 @@ def checkpoint(function: Callable[Parameters, Result]) -> Callable[Parameters, R
     return Checkpointed(function)
 
 
-class Checkpointed:
-    """An object and not a closure, so that a model can find, and copy, a module inside it."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        functools.update_wrapper(self, function, updated=())
-
-    def __get__(self, instance: object, owner: object = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
+class Checkpointed(Transformed):
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
         scope = active.get()
         if scope is None or not scope.is_recording or scope.segment is not None:
@@ -121,7 +112,10 @@ class Segment:
                     "afterwards, so that op cannot be recomputed. Make a new array instead."
                 )
             values = [results[sources[i]] if i in sources else x for i, x in enumerate(constants)]
-            outputs = primitive.forward(*values, **parameters)
+            if (trace := recorder.get()) is None:
+                outputs = primitive.forward(*values, **parameters)
+            else:
+                outputs = trace.apply(primitive, primitive.forward, *values, **parameters)
             for node in nodes:
                 if node.segment is not None:  # or else it is closed already
                     node.segment = None

@@ -14,6 +14,7 @@ from tapes.core.scope import Scope, active
 from tapes.core.tape import Duplicate, ReferenceCount, SemigroupTape, Tape
 from tapes.core.untaped import plain, untaped
 from tapes.devices import Array, array_module, read_only, to_device
+from tapes.devices.recording import refuse
 
 Rule: TypeAlias = Callable[[Array], Any]
 """From the delta of an op's result to that of an upstream. It must not write to its argument."""
@@ -45,10 +46,11 @@ class ArrayTape(ArrayMethods, SemigroupTape[Array, Array]):
     _handle: ReferenceCount[Any, Any] | None
 
     def __init__(self, value: Array, *, is_trainable: bool = False) -> None:
-        self.value = array_module(value).asarray(value)
+        self.value = to_device(value, array_module(value))
         self._node = self._handle = None
         if is_trainable:
             require_floating(self.dtype, "A trainable tape")
+            refuse("makes a trainable tape by hand")
             self._node = self._handle = Leaf(
                 self.shape, self.dtype, active.get(), self.raw_backward
             )
@@ -167,6 +169,7 @@ class _OpTape(ArrayTape):
         return value if is_plain else untaped(value)
 
     def _link(self, value: Array, upstreams: Sequence[Any], rules: Rule | list[Rule]) -> None:
+        refuse(f"makes an op with {type(self).__name__}, which tapes.primitive would make traceable")
         self.value, self._node, self._handle = plain_result(value), None, None
         scope = active.get()
         if scope is None or scope.is_recording:

@@ -12,7 +12,8 @@ from tapes.core.nodes import Leaf, Node
 from tapes.core.porting import NUMPYS_NAMES
 from tapes.core.scope import Scope, active
 from tapes.core.tape import Tape, closing_intermediates
-from tapes.devices import Array, array_module, from_tensor, read_only, to_host
+from tapes.devices import Array, array_module, from_tensor, read_only, to_device, to_host
+from tapes.devices.recording import refuse
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -117,7 +118,7 @@ def arrays_of(*operands: Any) -> list[Array]:
         return values  # the usual case, kept quick
     values = values_of(*operands)
     module = array_module(*values)
-    return [value if value is None else module.asarray(value) for value in values]
+    return [value if value is None else to_device(value, module) for value in values]
 
 
 def needs_delta(operand: Any) -> bool:
@@ -136,6 +137,7 @@ def node_for(operand: Any, scope: Scope | None) -> Node | None:
         return None
     if scope is not None and scope.outer is not None:
         raise first_order_only(f"The tape {type(operand).__name__}")
+    refuse(f"uses a {type(operand).__name__}, a tape whose backward pass is plain Python")
     # A tape of the user's own class joins through a leaf, whose only handle will be the op's.
     handle = operand.duplicate()
     value = array_module(handle.value).asarray(handle.value)

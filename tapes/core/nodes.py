@@ -10,7 +10,7 @@ import numpy as np
 from tapes.core.scope import Scope
 from tapes.core.semigroups import SparseRows, SparseRowsMonoid
 from tapes.core.tape import NOTHING, SemigroupTape, Tape, work_list
-from tapes.devices import Array, array_module
+from tapes.devices import Array, array_module, to_host
 
 _HOST_VALUES = np.generic, np.ndarray
 _PLAIN = {np.ndarray, np.float32, np.float64}
@@ -33,11 +33,17 @@ class Patch(NamedTuple):
     delta: Array
     may_repeat: bool = False
 
-    def add_to(self, total: Array) -> None:
+    def add_to(self, total: Array) -> Array:
         if self.may_repeat:
             array_module(total).add.at(total, self.key, self.delta)
         else:
             total[self.key] += self.delta
+        return total
+
+    def added_to_copy(self, held: Array, shape: Any, dtype: Any, out: Array | None) -> Array:
+        total = array_module(self.delta).empty(shape, dtype) if out is None else out
+        total[...] = held
+        return self.add_to(total)
 
 
 def unbroadcast(delta: Array, shape: tuple[int, ...]) -> Array:
@@ -75,7 +81,7 @@ class Node(SemigroupTape[None, Array]):
         self._is_owner = False
 
     def force_backward(self, delta: Any) -> None:
-        held, kind = self._accumulated, type(delta)
+        held, kind = self._accumulated, delta.__class__  # not `type`, for a trace's proxies
         if kind in _PLAIN:
             pass
         elif kind is Patch:
@@ -102,17 +108,15 @@ class Node(SemigroupTape[None, Array]):
             self._accumulated, self._is_owner = self.semigroup.combine(held, delta), True
 
     def _add_patch(self, patch: Patch) -> None:
-        module, total = array_module(patch.delta), self._accumulated
+        total = self._accumulated
         if isinstance(total, Tape):
             self.force_backward(self._dense(patch))
-            return
-        # NumPy's 0-d sums are immutable scalars.
-        if total is NOTHING or not self._is_owner or not self.shape:
+        elif total is NOTHING or not self._is_owner or not self.shape:  # a 0-d sum is immutable
             held = 0 if total is NOTHING else total
-            total = module.empty(self.shape, self.dtype) if self._buffer is None else self._buffer
-            total[...] = held
-            self._accumulated, self._is_owner = total, True
-        patch.add_to(total)
+            self._accumulated = patch.added_to_copy(held, self.shape, self.dtype, self._buffer)
+            self._is_owner = True
+        else:
+            self._accumulated = patch.add_to(total)
 
     def _dense(self, delta: Any) -> Array:
         """Any one delta as an array of this node's shape and dtype."""
@@ -139,7 +143,7 @@ class Leaf(Node):
 
     def raw_backward(self, delta: Array) -> None:
         if type(delta) is not np.ndarray and isinstance(delta, _HOST_VALUES):
-            delta = np.asarray(delta)
+            delta = to_host(delta)
         self._sink(delta)
 
     def close_upstreams(self) -> None:

@@ -27,7 +27,8 @@ from tapes.core.dispatch import Operand, needs_delta, node_for, values_of
 from tapes.core.nodes import Node, Operation
 from tapes.core.scope import Scope, active, running_primitive
 from tapes.core.tape import NOTHING, closing_intermediates, work_list
-from tapes.devices import Array
+from tapes.devices import Array, to_host
+from tapes.devices.recording import recorder
 
 Function = Callable[..., Any]
 
@@ -66,7 +67,7 @@ class Primitive:
         self.is_joint = False
         self.decomposition: Function | None = None
         self.constant_inputs: tuple[int, ...] = ()
-        self.saves_shapes = False
+        self.saves_shapes, self.is_built_in = False, True
         arity = 0 if self.is_variadic else len(self.inputs)
         self._tape: Any = {1: UnaryTape, 2: BinaryTape}.get(arity, NaryTape)
 
@@ -123,7 +124,10 @@ class Primitive:
                         x._graph_node(scope) if isinstance(x, Operand) else node_for(x, scope)
                     )
 
-        outputs = self.forward(*values, **parameters) if parameters else self.forward(*values)
+        if (trace := recorder.get()) is not None:
+            outputs = trace.apply(self, self.forward, *values, **parameters)
+        else:
+            outputs = self.forward(*values, **parameters) if parameters else self.forward(*values)
         result = outputs[0] if self.residuals else outputs
         if not any(nodes):
             return self._tape._constant(result, operands, scope)
@@ -236,7 +240,7 @@ class Application(Operation):
                 if node is not None:
                     known[place] = tape_on(known[place], node)
                 elif isinstance(known[place], np.generic):
-                    known[place] = np.asarray(known[place])  # see `raw_backward`
+                    known[place] = to_host(known[place])  # see `raw_backward`
         if primitive.is_variadic:
             known[: len(values)] = [known[: len(values)]]
         if primitive.defaults:
@@ -258,13 +262,15 @@ class Application(Operation):
         if self.segment is not None:
             self.segment.recompute()
         if self.outer_inputs and isinstance(delta, np.generic):
-            delta = np.asarray(delta)  # A scalar that meets a tape would take the tape's dtype.
+            delta = to_host(delta)  # A scalar that meets a tape would take the tape's dtype.
+        trace = recorder.get()
+        run: Function = functools.partial(trace.apply, self.primitive) if trace else operator.call
         try:
             if self.primitive.is_joint:
-                self._distribute(self.primitive.rules[0].function(delta, *self.saved))
+                self._distribute(run(self.primitive.rules[0].function, delta, *self.saved))
                 return
             for node, rule, arguments in self.saved:
-                input_delta = rule(delta, *arguments)
+                input_delta = run(rule, delta, *arguments)
                 if input_delta is None or type(input_delta) is tuple:
                     raise TypeError(
                         f"A rule must return its input's delta, not {input_delta!r:.40}."
@@ -302,7 +308,7 @@ def primitive(forward: Function) -> Primitive:
     """Make a function of plain arrays a differentiable op; then give it its `backward` rules."""
     name = getattr(forward, "__name__", type(forward).__name__)
     made = Primitive(forward, name, run=functools.partial(_checked, forward, name))
-    made.__doc__ = forward.__doc__
+    made.__doc__, made.is_built_in = forward.__doc__, False
     return made
 
 

@@ -11,12 +11,16 @@ from typing import Any, Protocol
 import numpy as np
 
 from tapes.devices import Array
+from tapes.devices.recording import recorder, store
 
 MakeRng = Callable[[], np.random.Generator]
 
 
 class Emitter(Protocol):
     """A layer that gathers statistics in its forward pass."""
+
+    @property
+    def module(self) -> Any: ...
 
     def absorb_statistics(self, sums: Array) -> None:
         """Fold the sums of one local pass into the layer's buffers."""
@@ -120,15 +124,16 @@ def rng() -> np.random.Generator:
             f"The primitive {name} draws random numbers, but it may be computed again and must "
             "then give the same result. Draw outside it, and pass the numbers in."
         )
-    scope = active.get()
-    return local_rng() if scope is None else scope.rng
+    scope, trace = active.get(), recorder.get()
+    generator = local_rng() if scope is None else scope.rng
+    return generator if trace is None else trace.generator(generator)
 
 
 def emit_statistics(emitter: Emitter, sums: Array) -> None:
     """Add to the pass's statistics; outside a gradient scope they are absorbed at once."""
     scope = active.get()
     if scope is None or scope.statistics is None:
-        emitter.absorb_statistics(sums)
+        store(emitter.module, emitter.absorb_statistics, sums)
     elif emitter in scope.statistics:
         scope.statistics[emitter] = scope.statistics[emitter] + sums
     else:

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from tapes.devices import Array, array_module, to_device, to_host
+from tapes.devices.recording import conversion, recorded
 
 T = TypeVar("T")
 
@@ -48,6 +49,12 @@ def _spread(rows: Array, places: Array, length: int) -> Array:
     return padded[to_device(sources, module)]
 
 
+@conversion
+def as_number(scalar: Any) -> Any:
+    """A host scalar as Python's. A NumPy int64 would turn float32 into float64; an int does not."""
+    return scalar.item() if isinstance(scalar, np.generic | np.ndarray) else scalar
+
+
 class Mean:
     """`total / count`, kept apart so that parts of unequal size combine exactly."""
 
@@ -60,10 +67,8 @@ class Mean:
                 raise ValueError(f"A Mean's {name} must be a scalar, not of shape {part.shape}.")
         if getattr(count, "is_trainable", False):
             raise ValueError("A Mean's count gets no gradient: pass tapes.stop_gradient(count).")
-        count = getattr(count, "value", count)
         self.total = total
-        # A NumPy int64 would turn a float32 total into float64; a Python number does not.
-        self.count: Any = count.item() if isinstance(count, np.generic | np.ndarray) else count
+        self.count: Any = as_number(getattr(count, "value", count))
 
     def __float__(self) -> float:
         count = float(self.count)
@@ -137,6 +142,7 @@ class SparseRowsMonoid(Monoid[SparseRows]):
     def empty(self) -> SparseRows:
         return SparseRows(np.empty(0, np.int64), np.empty(0, np.float32))
 
+    @recorded
     def combine(self, left: SparseRows, right: SparseRows) -> SparseRows:
         if not len(right.ids):
             return left

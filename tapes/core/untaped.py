@@ -18,6 +18,7 @@ from tapes.core.porting import explain
 from tapes.core.semigroups import Mean
 from tapes.core.tape import Tape
 from tapes.devices import from_tensor
+from tapes.devices.recording import recorded
 
 T = TypeVar("T")
 
@@ -42,8 +43,11 @@ def call_with_untaped(function: Callable[..., T], /, *arguments: Any, **options:
 
 def untaped(value: Any) -> Any:
     """A host array or scalar of floats with a tape's methods, where tapes are imitated."""
-    if not wraps_untaped.get():
-        return value
+    return imitate_tape(value) if wraps_untaped.get() else value
+
+
+@recorded
+def imitate_tape(value: Any) -> Any:
     kind = type(value)
     if kind is np.ndarray:
         return value.view(Untaped) if value.dtype.kind == "f" else value

@@ -17,6 +17,7 @@ from tapes.core.scope import Scope, active
 from tapes.core.semigroups import ARRAYS
 from tapes.core.tape import Duplicate
 from tapes.devices import Array, as_array, to_host
+from tapes.devices.recording import recorder, refuse
 
 Initialiser: TypeAlias = Callable[[np.random.Generator, tuple[int, ...], np.dtype[Any]], Array]
 """`(rng, shape, dtype)` to a new array of that shape and dtype."""
@@ -91,6 +92,8 @@ class Weight(ArrayMethods):
 
     @property
     def data(self) -> Array:
+        if (trace := recorder.get()) is not None:
+            return trace.load(self, getattr, self, "data")
         if self._data is None:
             name = self._local_name
             rng = np.random.default_rng(seed_for(0, name))
@@ -103,6 +106,9 @@ class Weight(ArrayMethods):
 
     @data.setter
     def data(self, array: Array) -> None:
+        if recorder.get() is not None:
+            refuse("assigns to a weight")
+            array = np.asarray(array)
         if type(array) is not np.ndarray or array.dtype != self._dtype:
             array = as_array(array)
         if array.shape != self._shape:
@@ -115,6 +121,8 @@ class Weight(ArrayMethods):
 
     @property
     def value(self) -> Array:
+        if (trace := recorder.get()) is not None:
+            return trace.load(self, getattr, self, "value")
         if self._data is not None and type(self) is Weight:
             return self._data
         before = self._handed_out, self._was_handed_out_here
@@ -186,6 +194,7 @@ class Weight(ArrayMethods):
         if scope is not None:
             node = self._graph_node(scope)
             return ArrayTape(self.value) if node is None else tape_on(self.value, node)
+        refuse("opens a tape by hand")
         if self._open_leaf is not None:
             return ArrayTape._on(self.value, Duplicate(self._open_leaf))
         leaf = self._open_leaf = self._new_leaf(None, self.backward, None)

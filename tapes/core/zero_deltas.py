@@ -12,6 +12,7 @@ import numpy as np
 
 from tapes.core.dispatch import value_of
 from tapes.devices import Array, on_host
+from tapes.devices.recording import assume
 
 _SCALARS = {np.float32, np.float64}
 
@@ -26,11 +27,17 @@ def keep_zeros(input_delta: Array, delta: Array, axis: int | None = None) -> Arr
     if kind in _SCALARS and input_delta == input_delta:
         return input_delta
     value = input_delta if kind is np.ndarray else value_of(input_delta)
-    if kind is np.ndarray or on_host(value):  # A device would have to be waited for.
-        flat = value.ravel("K")
-        if not flat.size or not math.isnan(flat.item(flat.argmax())):  # a NaN is the maximum
-            return input_delta
+    if kind is np.ndarray and not _has_nan(value):
+        return input_delta
+    # A device would have to be waited for.
+    if kind is not np.ndarray and on_host(value) and not assume(_has_nan, value):
+        return input_delta
     kept = value_of(delta) != 0
     if axis is not None:
         kept = kept.any(axis, keepdims=True)
     return np.where(kept if value is input_delta else kept | (value == value), input_delta, 0)
+
+
+def _has_nan(array: Array) -> bool:
+    flat = array.ravel("K")
+    return bool(flat.size) and math.isnan(flat.item(flat.argmax()))  # a NaN is the maximum

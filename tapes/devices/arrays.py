@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tapes.devices.recording import conversion, recorded
+
 Array: TypeAlias = Any
 """A NumPy or CuPy array. The two share no type that a checker could see."""
 
@@ -47,6 +49,7 @@ def from_tensor(value: Any) -> Any:
     return np.asarray(value.float() if "bfloat16" in str(value.dtype) else value)
 
 
+@conversion
 def as_array(values: Any) -> Array:
     """`values` as an array on their own device. bfloat16, which NumPy lacks, is widened."""
     array = array_module(values).asarray(from_tensor(values))
@@ -60,17 +63,22 @@ def as_array(values: Any) -> Array:
     return array.astype(np.float32) if "float" in array.dtype.name else array
 
 
+@conversion
 def to_host(array: Array) -> np.ndarray[Any, Any]:
     """The array as a NumPy array. From a device, this copies and synchronises."""
     module = array_module(array)
     return np.asarray(from_tensor(array) if module is np else module.asnumpy(array))
 
 
-def to_device(array: Array, module: ArrayModule) -> Array:
+@conversion
+def to_device(array: Array, module: ArrayModule, dtype: Any = None) -> Array:
     """The array on `module`'s device; no copy if it is there already."""
-    return to_host(array) if module is np else module.asarray(from_tensor(array))
+    if module is not np:
+        return module.asarray(from_tensor(array), dtype)
+    return np.asarray(from_tensor(array) if on_host(array) else to_host(array), dtype)
 
 
+@recorded
 def read_only(array: Array) -> Array:
     """A view that refuses writes, if the device supports that."""
     if isinstance(array, np.ndarray) and array.flags.writeable:

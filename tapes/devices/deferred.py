@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tapes.devices.arrays import Array, array_module, on_host
+from tapes.devices.recording import recorded
 
 _Check: TypeAlias = tuple[Array, Callable[[], Exception]]
 _deferred: ContextVar[list[_Check] | None] = ContextVar("deferred_checks", default=None)
@@ -25,6 +26,7 @@ def fail_if(condition: Array, error: Callable[[], Exception]) -> None:
         raise error()
 
 
+@recorded
 def check_range(indices: Array, low: int, high: int, what: str) -> None:
     """Raise an IndexError unless `low <= indices < high`; CuPy would wrap them silently."""
     if not indices.size:

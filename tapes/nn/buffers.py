@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from tapes.core.dispatch import value_of
 from tapes.core.scope import active
-from tapes.devices import Array, array_module, on_host, read_only, to_device
+from tapes.devices import Array, array_module, on_host, read_only, to_device, to_host
+from tapes.devices.recording import recorded, recorder, store
 
 Module: TypeAlias = Any  # `nn.Module`, which is built on this file
 
@@ -61,14 +60,15 @@ def fold_statistics(
 
 def read(module: Module, name: str) -> Array:
     """A buffer as `forward` sees it: with this pass's assignment, and safe from its writes."""
-    array, emitted = module._buffers[name], _emitted()
+    trace, emitted = recorder.get(), _emitted()
+    array = module._buffers[name] if trace is None else trace.load(module, _stored, module, name)
     if emitted is None:
         return array
     if (sums := emitted.get(Statistic(module, name))) is not None:
         array = average(sums, array)
     if not on_host(array):
         return array.copy()  # a device's array cannot be made read-only
-    return read_only(np.asarray(array))
+    return read_only(to_host(array))
 
 
 def assign(module: Module, name: str, value: Any) -> None:
@@ -76,9 +76,9 @@ def assign(module: Module, name: str, value: Any) -> None:
     current, emitted = module._buffers[name], _emitted()
     value = value_of(value)
     xp = array_module(value, current)
-    array = xp.asarray(value)
+    array = to_device(value, xp)
     if emitted is None:
-        module._buffers = {**module._buffers, name: array.astype(current.dtype, order="C")}
+        store(module, _replace, module, name, array.astype(current.dtype, order="C"))
     elif array.shape != current.shape:
         raise ValueError(
             f"The buffer {type(module).__name__}.{name} has shape {current.shape}, and cannot take "
@@ -88,6 +88,15 @@ def assign(module: Module, name: str, value: Any) -> None:
         emitted[Statistic(module, name)] = xp.concatenate([xp.ones(1), array.ravel()])
 
 
+def _stored(module: Module, name: str) -> Array:
+    return module._buffers[name]
+
+
+def _replace(module: Module, name: str, array: Array) -> None:
+    module._buffers = {**module._buffers, name: array}
+
+
+@recorded
 def average(sums: Array, like: Array) -> Array:
     """The mean of the assigned values, from their count followed by their sum."""
     xp = array_module(like)

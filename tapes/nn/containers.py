@@ -4,10 +4,7 @@ import itertools
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
-from tapes.nn.activations import ReLU
-from tapes.nn.dense import Linear, dense_layer
 from tapes.nn.module import Module
-from tapes.nn.pooling import MaxPool1d, MaxPool2d
 
 
 class _Container(Module):
@@ -89,24 +86,9 @@ class Sequential(ModuleList):
         return super().__getitem__(index)
 
     def forward(self, x: Any) -> Any:
-        """Linear and ReLU are fused, and a max pool goes before its ReLU. Results are the same."""
-        ahead = list(self)[::-1]
-        while ahead:
-            module = ahead.pop()
-            kind, following = _kind(module), _kind(ahead[-1]) if ahead else None
-            if kind is Linear and following is ReLU:
-                ahead.pop()
-                x = dense_layer(x, module.weight, module.bias, with_relu=True)
-            elif kind is ReLU and following in (MaxPool1d, MaxPool2d):
-                x = module(ahead.pop()(x))
-            else:
-                x = module(x)
+        for module in self:
+            x = module(x)
         return x
-
-
-def _kind(module: Module) -> type | None:
-    """Its class, unless it has been given a `forward` of its own."""
-    return None if "forward" in vars(module) else type(module)
 
 
 class ModuleDict(_Container):

@@ -17,11 +17,12 @@ from tapes.devices import (
     to_device,
     to_host,
 )
+from tapes.devices.recording import recorded
 from tapes.kernels.rows import distinct
 from tapes.nn.module import Module
 from tapes.nn.naming import warn
 from tapes.nn.parameters import require_sizes
-from tapes.ops.rows import sum_by_id, table_rows, take_rows
+from tapes.ops.rows import look_up, sum_by_id, take_rows
 
 
 class Embedding(Module):
@@ -75,15 +76,16 @@ class Embedding(Module):
     def forward(self, input: Any) -> Any:
         ids = array_of(input)
         if isinstance(self.weight, Table):
-            return self._look_up_sparse(self.weight, ids)
+            return look_up(self.weight, ids, fetch=self._fetch, frozen_row=self.padding_idx)
         return take_rows(self.weight, self._checked(ids), frozen_row=self.padding_idx)
 
-    def _look_up_sparse(self, table: Table, ids: Array) -> Any:
+    def _fetch(self, ids: Array) -> tuple[Array, Array, Array]:
+        """From a sparse table: the distinct ids, their rows, and each id's place among those."""
+        table = cast(Table, self.weight)
         unique, inverse = self._distinct(self._integers(ids).ravel())
         rows = table.rows(unique) if len(unique) else np.empty((0, table.shape[1]), table.dtype)
         xp = array_module(ids, rows)
-        tracked = table_rows(table, to_device(rows, xp), ids=unique, frozen_row=self.padding_idx)
-        return take_rows(tracked, to_device(inverse, xp).reshape(ids.shape))
+        return unique, to_device(rows, xp), to_device(inverse, xp).reshape(ids.shape)
 
     def _distinct(self, ids: Array) -> tuple[Array, Array]:
         """The checked ids in order and once each, on the host; and each id's place among those."""
@@ -92,6 +94,7 @@ class Embedding(Module):
         unique, inverse = array_module(ids).unique(ids, return_inverse=True)
         return self._checked(to_host(unique)), inverse
 
+    @recorded
     def _checked(self, ids: Array) -> Array:
         """The ids as a private int64 array."""
         check_range(self._integers(ids), 0, len(self.weight), f"{self._title}: id")
@@ -154,19 +157,20 @@ class EmbeddingBag(Embedding):
         if offsets is None:
             count, bags = len(ids), xp.arange(len(ids)).repeat(ids.shape[1])
         else:
-            count, bags = self._cut(len(ids), to_host(array_of(offsets)))
-            bags = to_device(bags, xp)
+            offsets = to_host(array_of(offsets))
+            bags = to_device(self._cut(len(ids), offsets), xp)
+            count = max(len(offsets) - self.include_last_offset, 0)
         if self.padding_idx is not None:  # padding goes to one more bag, which is dropped
             bags = xp.where(to_device(ids, xp).ravel() == self.padding_idx, count, bags)
         return _reduce_bags(rows, bags, count + 1, self.mode)[:count]
 
-    def _cut(self, length: int, offsets: Array) -> tuple[int, Array]:
-        """The number of bags, and the bag of each id."""
+    @recorded
+    def _cut(self, length: int, offsets: Array) -> Array:
+        """The bag of each id."""
         if offsets.ndim == 1 and offsets.dtype.kind in "iu":
             edges = np.append(offsets.astype(np.int64), length)
             if edges[0] == 0 and (sizes := np.diff(edges)).min(initial=0) == 0:
-                count = max(len(offsets) - self.include_last_offset, 0)
-                return count, np.arange(len(offsets)).repeat(sizes)
+                return np.arange(len(offsets)).repeat(sizes)
         raise ValueError(
             f"EmbeddingBag: offsets must be integers that rise from 0 to at most the number of "
             f"ids, {length}; not {offsets}."
@@ -186,12 +190,18 @@ def _reduce_bags(rows: Any, bags: Array, count: int, mode: str) -> Any:
 
 def _bag_maxima(rows: Any, bags: Array, count: int) -> Any:
     x = array_of(rows)
+    xp, width = array_module(x), x.shape[1]
+    padded = np.concatenate([rows, xp.zeros((1, width), x.dtype)])
+    return padded[_winners(x, bags, count), xp.arange(width)]
+
+
+@recorded
+def _winners(x: Array, bags: Array, count: int) -> Array:
+    """The first row that reaches its bag's maximum, or is NaN. An empty bag gets `len(x)`."""
     xp, (length, width) = array_module(x), x.shape
     maxima = xp.full((count, width), -np.inf, x.dtype)
     xp.maximum.at(maxima, bags, x)
-    # The first row that reaches the maximum, or is NaN, wins; an empty bag picks a row of zeros.
     positions = xp.arange(length, dtype=np.int32)[:, None]
     winners = xp.full((count, width), length, np.int32)
     xp.minimum.at(winners, bags, xp.where((x == maxima[bags]) | (x != x), positions, length))
-    padded = np.concatenate([rows, xp.zeros((1, width), x.dtype)])
-    return padded[winners, xp.arange(width)]
+    return winners

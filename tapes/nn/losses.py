@@ -1,5 +1,6 @@
 """Losses and accuracy. Where elements count unequally, the mean is a `Mean(total, count)`."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,13 @@ from tapes.core.primitive import defines
 from tapes.core.semigroups import Mean
 from tapes.core.zero_deltas import keep_zeros
 from tapes.devices import Array, array_module, fail_if, to_device
+from tapes.devices.recording import recorded
 from tapes.kernels import exponentials
 from tapes.nn.activations import log_softmax, softplus
 from tapes.nn.parameters import require_probability
 from tapes.ops.elementwise import keeping_zeros
+
+_look_up = recorded(operator.getitem)  # an array cannot be indexed by a trace's proxy
 
 
 def cross_entropy(
@@ -50,9 +54,9 @@ def cross_entropy(
     labels, kept = _labels("cross_entropy", logits, labels, ignore_index)
     is_plain = reduction == "mean" and weights is kept is None and not smoothing
     if is_plain and labels.size and logits.dtype.itemsize > 2:  # a float16 sum would overflow
-        return _nll(input, labels.copy(), axis=axis, averaged=True)
-    losses = _nll(input, labels.copy(), axis=axis, averaged=False)
-    counts = None if weights is None else weights[labels]
+        return _nll(input, labels, axis=axis, averaged=True)
+    losses = _nll(input, labels, axis=axis, averaged=False)
+    counts = None if weights is None else _look_up(weights, labels)
     if counts is not None:
         losses = losses * counts
     if smoothing:
@@ -123,8 +127,9 @@ def _class_axis(function: str, logits: Array) -> int:
     return min(1, int(logits.ndim) - 1)
 
 
+@recorded
 def _labels(function: str, logits: Array, labels: Array, ignored: int | None) -> tuple[Array, Any]:
-    """Checked labels, with 0 for the ignored ones; and which are kept, if any can be ignored."""
+    """A checked copy, with 0 for ignored labels; and which are kept, if any can be ignored."""
     axis = _class_axis(function, logits)
     classes, wanted = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
     if labels.shape != wanted:
@@ -137,7 +142,7 @@ def _labels(function: str, logits: Array, labels: Array, ignored: int | None) ->
         raise TypeError(
             f"{function}: labels must be integers, not {labels.dtype}. Use .astype(np.int64)."
         )
-    labels, kept = labels.astype(np.int64, copy=False), None
+    labels, kept = labels.astype(np.int64), None
     if ignored is not None:
         kept = labels != ignored
         labels = labels * kept

@@ -8,12 +8,13 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from tapes.autodiff.recomputation import Checkpointed
 from tapes.core.dispatch import Operand
 from tapes.core.tables import Table
+from tapes.core.transformed import Transformed
 from tapes.core.untaped import call_with_untaped, wraps_untaped
 from tapes.core.weight import Weight
 from tapes.devices import Array, array_module, from_tensor, to_host
+from tapes.devices.recording import refuse
 from tapes.nn import buffers, loading, naming
 
 Part = TypeVar("Part")
@@ -79,6 +80,7 @@ class Module:
 
     def named_buffers(self) -> dict[str, Array]:
         """Each buffer once, under its first name."""
+        refuse("lists a module's buffers")
         return {
             buffers.join(path, name): array
             for path, module in self.named_modules().items()
@@ -94,6 +96,7 @@ class Module:
 
     def state_dict(self) -> dict[str, np.ndarray[Any, Any]]:
         """Host copies of the weights and buffers, under all their names."""
+        refuse("copies a module's state")
         self._name_weights()
         state = {name: loading.values(weight) for name, weight in self._parts(Weight)}
         for name, (module, buffer) in self._buffer_places().items():
@@ -103,6 +106,7 @@ class Module:
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> loading.LoadReport:
         """Copy values in, all or none. Unless `strict`, names may be missing or unexpected."""
+        refuse("loads a module's state")
         return loading.load(dict(self._parts(Weight)), self._buffer_places(), state, strict)
 
     def train(self, mode: bool = True) -> Self:
@@ -189,7 +193,7 @@ class _FirstNames(UserDict[int, str]):
 
 _ARRAYS = (np.ndarray, Operand)
 _SEQUENCES = (list, tuple)
-_HOLDERS = (Weight, Module, list, tuple, dict, Checkpointed)
+_HOLDERS = (Weight, Module, list, tuple, dict, Transformed)
 _PLAIN = frozenset({bool, int, float, str, type(None), _FirstNames})  # quicker than isinstance
 
 
@@ -202,7 +206,7 @@ def _walk(path: str, part: object) -> list[tuple[str, object]]:
 
 def _visit(path: str, part: object, above: tuple[int, ...], found: list[Any]) -> None:
     members: Iterable[tuple[Any, object]]
-    while type(part) is Checkpointed:
+    while isinstance(part, Transformed):
         part = part.function
     if isinstance(part, Weight):
         found.append((path, part))

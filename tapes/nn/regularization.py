@@ -6,14 +6,14 @@ from tapes.core.dispatch import array_of, arrays_of
 from tapes.core.primitive import defines
 from tapes.core.scope import rng
 from tapes.devices import Array
-from tapes.kernels.masks import Key, drop
+from tapes.kernels.masks import drop
 from tapes.nn.module import Module
 from tapes.nn.parameters import require_probability
 
 
 @defines(arrays_of)
-def _dropout(x: Array, *, p: float, key: Key) -> Array:
-    return drop(x, p, key)
+def _dropout(x: Array, *, p: float, key: Array) -> Array:
+    return drop(x, p, tuple(key.tolist()))
 
 
 # The mask is made again from its key, so none is kept.
@@ -28,7 +28,7 @@ def dropout(input: Any, p: float = 0.5, training: bool = True) -> Any:
     x = array_of(input)
     if x.dtype.kind != "f":
         raise TypeError(f"Dropout needs floats, not {x.dtype}: use .astype(np.float32).")
-    return _dropout(input, p=p, key=tuple(rng().integers(1 << 32, size=2).tolist()))
+    return _dropout(input, p=p, key=rng().integers(1 << 32, size=2))
 
 
 class Dropout(Module):

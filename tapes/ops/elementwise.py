@@ -20,8 +20,10 @@ from tapes.core.dispatch import (
     values_of,
 )
 from tapes.core.primitive import Primitive, defines
+from tapes.core.semigroups import as_number
 from tapes.core.zero_deltas import keep_zeros
-from tapes.devices import Array, array_module, on_host
+from tapes.devices import Array, array_module, on_host, to_device
+from tapes.devices.recording import assume
 
 LOG_2, LOG_10 = math.log(2), math.log(10)
 _HOST = {np.ndarray, np.float32, np.float64}
@@ -46,7 +48,7 @@ def promote(*operands: Any) -> list[Array]:
     floats, integers = None, []
     for position, value in enumerate(values):
         if isinstance(value, np.generic) and not isinstance(operands[position], UNWRAPPED):
-            values[position] = value.item()
+            values[position] = as_number(value)
         elif (dtype := getattr(value, "dtype", None)) is not None:
             if dtype.kind == "f":
                 floats = dtype
@@ -170,11 +172,15 @@ _ufunc(
 )
 
 
+def _has_any(mask: Array) -> bool:
+    return bool(np.any(mask))
+
+
 def _extremum(ufunc: Any, beats: Any) -> None:
     def input_delta(delta: Array, own: Array, other: Array) -> Array:
         # Ties are rare, so on the host it pays to look for them first.
         won, tied = masked(beats(own, other), delta), own == other
-        if on_host(tied) and not np.any(tied):
+        if on_host(tied) and not assume(_has_any, tied):
             return won
         return np.where(tied, 0.5 * delta, won)
 
@@ -207,7 +213,7 @@ _log_sum(np.logaddexp2, np.exp2)
 
 def _mask_and_choices(mask: Any, a: Any, b: Any) -> list[Array]:
     mask, a, b = values_of(mask, *promote(a, b))
-    return [array_module(mask, a, b).asarray(mask), a, b]
+    return [to_device(mask, array_module(mask, a, b)), a, b]
 
 
 @defines(_mask_and_choices)

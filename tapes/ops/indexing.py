@@ -13,6 +13,7 @@ from tapes.core.nodes import Patch
 from tapes.core.primitive import defines
 from tapes.core.tape import Tape
 from tapes.devices import Array, array_module, check_range, to_device, to_host
+from tapes.devices.recording import recorded
 from tapes.ops.shapes import moveaxis, ravel
 
 _BASIC = (int, slice, type(None), type(Ellipsis), np.integer)
@@ -49,7 +50,7 @@ def getitem(a: Any, key: Any) -> Any:
     parts = key if isinstance(key, tuple) else (key,)
     may_repeat = False
     if not _BASIC_TYPES.issuperset(map(type, parts)):
-        parts = tuple(part if isinstance(part, _BASIC) else _index_array(part) for part in parts)
+        parts = tuple(x if isinstance(x, _BASIC) else _index_array(value_of(x)) for x in parts)
         may_repeat = any(getattr(part, "ndim", 0) and part.dtype.kind != "b" for part in parts)
         x = array_of(a)
         if (module := array_module(x, *parts)) is not np:
@@ -57,9 +58,9 @@ def getitem(a: Any, key: Any) -> Any:
     return _getitem(a, key=parts, may_repeat=may_repeat)
 
 
-def _index_array(part: Any) -> Array:
+@recorded
+def _index_array(value: Any) -> Array:
     """A private copy, as the caller may reuse its index array before the backward pass."""
-    value = value_of(part)
     array = array_module(value).array(value)
     if not array.size and isinstance(value, list | tuple):
         return array.astype(np.intp)

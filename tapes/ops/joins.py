@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tapes.core.dispatch import arrays_of, implements, needs_delta, value_of, without_rule
 from tapes.core.primitive import defines
-from tapes.devices import Array, array_module, to_host
+from tapes.devices import Array, array_module, to_device, to_host
 from tapes.ops.elementwise import cast, promote
 from tapes.ops.indexing import along
 from tapes.ops.shapes import ravel, reshape
@@ -21,9 +21,9 @@ def _arrays(*operands: Any) -> list[Array]:
     values = promote(*operands)
     module = array_module(*values)
     if all(hasattr(value, "dtype") for value in values):
-        return [module.asarray(value) for value in values]
+        return [to_device(value, module) for value in values]
     dtype = np.result_type(*[getattr(value, "dtype", value) for value in values])
-    return [module.asarray(value, dtype) for value in values]
+    return [to_device(value, module, dtype) for value in values]
 
 
 @defines(_arrays)

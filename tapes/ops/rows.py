@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,12 @@ from tapes.core.primitive import defines
 from tapes.core.semigroups import Monoid, SparseRows, SparseRowsMonoid
 from tapes.core.tape import Tape
 from tapes.devices import Array, array_module, to_device
+from tapes.devices.recording import refuse
 from tapes.kernels import rows as kernels
 from tapes.ops.products import as_matrix
+
+Fetch = Callable[[Array], tuple[Array, Array, Array]]
+"""From ids to the sorted distinct ones, their rows, and each id's place among those."""
 
 
 @defines(arrays_of)
@@ -59,6 +64,28 @@ def _table_rows_rule(delta: Array, ids: Array, frozen_row: int | None) -> Sparse
 
 
 table_rows.backward(_table_rows_rule, None)
+
+
+@defines(lambda table, ids: [None, ids], residuals=["distinct", "places"])
+def look_up(table: None, ids: Array, *, fetch: Fetch, frozen_row: int | None) -> tuple[Array, ...]:
+    """`table[ids]` of a sparse table. One op, so that no tape's shape follows the ids' values."""
+    distinct, rows, places = fetch(ids)
+    return kernels.take_rows(rows, places), distinct, places
+
+
+def _look_up_rule(delta: Array, distinct: Array, places: Array, frozen_row: int | None) -> Any:
+    rows = kernels.sum_by_id(as_matrix(delta), places.ravel(), len(distinct))
+    return _table_rows_rule(rows, distinct, frozen_row)
+
+
+look_up.backward(_look_up_rule, None)
+
+
+@look_up.decomposed
+def _look_up_decomposed(table: Any, ids: Array, *, fetch: Fetch, frozen_row: int | None) -> Any:
+    refuse("looks up a sparse table under a nested gradient")
+    distinct, rows, places = fetch(array_module(ids).asarray(ids))
+    return take_rows(table_rows(table, rows, ids=distinct, frozen_row=frozen_row), places)
 
 
 class _MergedRows(SparseRowsMonoid):

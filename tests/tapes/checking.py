@@ -10,6 +10,7 @@ def test_case(case, check):
 
 import copy
 import functools
+import warnings
 
 import numpy as np
 import pytest
@@ -29,12 +30,14 @@ class Case:
     and the others are constants. `function` on plain arrays is the expected value, unless there is
     a `reference`. `torch(torch, *tensors)` is the same function in PyTorch. `smooth=False` marks
     a kink, where finite differences say nothing. `downloads` bounds a device's synchronisations:
-    the one allowed by default is the range checks at the scope's end.
+    the one allowed by default is the range checks at the scope's end. `traceable=False` marks a
+    shape that follows the values.
     """
 
     def __init__(
-        self, name, function, *inputs, torch=None, reference=None, smooth=True, downloads=1
+        self, name, function, *inputs, torch=None, reference=None, smooth=True, downloads=1, traceable=True
     ):
+        self.traceable = traceable
         self.name, self.function, self.torch = name, function, torch
         self.reference, self.smooth, self.downloads = reference or function, smooth, downloads
         rng = np.random.default_rng(0)
@@ -221,6 +224,30 @@ def check_recomputed(case):
         np.testing.assert_equal(second_derivative(again, arrays), second_derivative(case, arrays))
 
 
+def check_compiled(case):
+    """A replay has the eager bits: of values, of gradients, of evaluation and of second derivatives."""
+    function, floats = curved(case, arrays := case.arrays(np.float32))
+    weights = [tapes.Weight(x) if is_float(x) else x for x in arrays]
+    calls = [(lambda *x: tapes.value_and_grad(curved(case, x)[0])(curved(case, x)[1]), arrays)]
+    calls += [(lambda *x: joined(case.function(*x)), weights)]
+    if case.smooth:
+        calls += [(tapes.grad(slope_along(function, directions_for(floats, 2))), [floats])]
+    for eager, arguments in calls:
+        runs = []
+
+        def counted(*arguments, eager=eager, runs=runs):
+            runs.append(None)
+            return eager(*arguments)
+
+        compiled, expected = tapes.compile(counted), seeded(eager, *arguments)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(3):
+                np.testing.assert_equal(seeded(compiled, *arguments), expected)
+        messages = [str(each.message) for each in caught if "compiled" in str(each.message)]
+        assert (len(runs), len(messages)) == (2, 0) or (messages and not case.traceable), messages
+
+
 def check_against_torch(case):
     torch = pytest.importorskip("torch")
     if case.torch is None:
@@ -297,6 +324,7 @@ CHECKS = [
     pytest.param(check_on_host, id="host"),
     pytest.param(check_higher_derivatives, id="higher"),
     pytest.param(check_recomputed, id="recomputed"),
+    pytest.param(check_compiled, id="compiled"),
     pytest.param(check_against_torch, id="torch"),
     pytest.param(check_on_strict_device, id="strict"),
     pytest.param(check_on_gpu, id="gpu", marks=pytest.mark.gpu),

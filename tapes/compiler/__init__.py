@@ -1,0 +1,1 @@
+"""`tapes.compile`: trace a function once, fuse its steps, and replay them without tapes."""

@@ -1,0 +1,224 @@
+"""The Python state that a function can reach, of which a trace holds what it saw as constants.
+
+That is its closures' variables, the globals that it names, and the attributes of modules and of
+the user's own objects. A trace is used only while they are as they were, so none goes stale.
+"""
+
+import argparse
+import dis
+import operator
+import pickle
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapes.compiler.lines import is_users, users_line
+from tapes.core.transformed import Transformed
+from tapes.core.weight import Weight
+
+_MOST_ITEMS = 256  # of a longer list or dict, only the length is watched
+_MOST_BYTES = 1 << 16  # of a larger array, only the identity
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_NAMESPACES = (SimpleNamespace, argparse.Namespace, Transformed)
+_ABSENT = object()
+
+
+class _Watch(NamedTuple):
+    name: str
+    read: Callable[[], Any]
+    value: Any
+    is_measure: bool  # a length or an array's bytes, which is compared by value
+
+    def holds(self) -> bool:
+        now = self.read()
+        return bool(now == self.value) if self.is_measure else now is self.value
+
+
+class Snapshot:
+    """State: a watch on each place that was reached, the generators, and the user's code."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self._watches: dict[tuple[int, Any], _Watch] = {}
+        self._seen: dict[int, Any] = {}
+        self._codes: list[CodeType] = []
+        self._generators: list[tuple[str, Any, bytes]] = []
+        self._pending = deque(("argument", root) for root in roots)
+        self._pending += [("random", np.random.mtrand._rand), ("random", vars(random)["_inst"])]
+        while self._pending:
+            name, value = self._pending.popleft()
+            if id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._visit(name, value)
+
+    def guard(self, before: "Snapshot") -> "Guard":
+        """A guard on all but what the call since `before` changed: those are its side effects."""
+        changed = {place for place, watch in before._watches.items() if not watch.holds()}
+        grown = {holder for holder, key in changed if key is len}
+        return Guard(
+            watch
+            for (holder, key), watch in self._watches.items()
+            if (holder, key) not in changed and holder not in grown
+            if (holder, key) in before._watches or holder not in before._seen
+        )
+
+    def drawn(self) -> tuple[str, str] | None:
+        """The line and the name of a generator that has been drawn from since the snapshot."""
+        for name, generator, state in self._generators:
+            if _state(generator) != state:
+                uses = ((code, n) for code in self._codes for n in _lines_naming(code, name))
+                return users_line(uses), name
+        return None
+
+    def first_line(self) -> str:
+        """Where the first of the user's functions that were reached is defined."""
+        return users_line((code, code.co_firstlineno) for code in self._codes)
+
+    def rewind(self) -> None:
+        """Put the generators back as they were."""
+        for _, generator, state in self._generators:
+            _set_state(generator, state)
+
+    def _watch(self, name: str, holder: Any, key: Any, read: Any, is_measure: bool = False) -> None:
+        watch = self._watches[id(holder), key] = _Watch(name, read, read(), is_measure)
+        if not is_measure:
+            self._pending.append((name, watch.value))
+
+    def _visit(self, name: str, value: Any) -> None:
+        kind = type(value)
+        if issubclass(kind, np.ndarray):
+            if value.nbytes <= _MOST_BYTES:
+                self._watch(name, value, bytes, value.tobytes, is_measure=True)
+        elif issubclass(kind, dict | list | tuple | set):
+            self._visit_container(name, value)
+        elif issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
+            self._generators.append((name, value, _state(value)))
+        elif kind is FunctionType:
+            self._visit_function(value)
+        elif kind is partial:
+            self._pending += [(name, part) for part in (value.func, value.args, value.keywords)]
+        elif kind is MethodType:
+            self._pending += [(name, value.__func__), (name, value.__self__)]
+        elif kind in (staticmethod, classmethod, property):
+            self._pending.append((name, value.fget if kind is property else value.__func__))
+        elif issubclass(kind, Weight):
+            for key in "is_trainable", "_dtype":
+                self._watch(f"{name}.{key}", value, key, partial(getattr, value, key))
+        elif issubclass(kind, type):
+            for base in filter(_is_users_class, value.__mro__):
+                self._visit_attributes(base, vars(base), vars(base))
+        elif hasattr(kind, "named_weights") or issubclass(kind, _NAMESPACES) or _is_users_class(kind):
+            self._visit_object(value)
+
+    def _visit_container(self, name: str, container: Any) -> None:
+        self._watch(name, container, len, partial(len, container), is_measure=True)
+        if len(container) > _MOST_ITEMS:
+            return
+        if isinstance(container, dict):
+            for key in container:
+                self._watch(name, container, key, partial(dict.get, container, key, _ABSENT))
+        elif isinstance(container, list):
+            for index in range(len(container)):
+                self._watch(name, container, index, partial(_item, container, index))
+        else:
+            self._pending += [(name, part) for part in container]
+
+    def _visit_object(self, instance: Any) -> None:
+        self._pending.append((type(instance).__name__, type(instance)))
+        for key in getattr(type(instance), "__slots__", ()):
+            self._watch(key, instance, key, partial(getattr, instance, key, _ABSENT))
+        if (attributes := getattr(instance, "__dict__", None)) is not None:
+            # A module's buffers are loaded at each replay, and its mode may be its class's.
+            names = attributes.keys() - {"_buffers"} | {"training", "_is_frozen", "forward"}
+            inherited = (key for base in type(instance).__mro__[:-1] for key in vars(base))
+            settings = (key for key in inherited if not key.startswith("_"))
+            is_users = _is_users_class(type(instance))
+            self._visit_attributes(instance, attributes, names.union(settings if is_users else ()))
+
+    def _visit_attributes(self, holder: Any, attributes: Any, names: Iterable[str]) -> None:
+        for key in names:
+            if key == "__call__" or not key.startswith("__"):
+                self._watch(key, holder, key, partial(attributes.get, key, _ABSENT))
+
+    def _visit_function(self, function: FunctionType) -> None:
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self._watch(name, cell, None, partial(_contents, cell))
+        if not is_users(code.co_filename):
+            return
+        self._pending += [("default", function.__defaults__), ("default", function.__kwdefaults__)]
+        codes = list(_nested(code))
+        self._codes += codes
+        names, scope = {name for each in codes for name in each.co_names}, function.__globals__
+        self._visit_attributes(scope, scope, names & scope.keys())
+        cells = map(_contents, function.__closure__ or ())
+        for module in [*cells, *map(scope.get, names)]:  # as in `config.temperature`
+            if isinstance(module, ModuleType) and is_users(vars(module).get("__file__", "<frozen")):
+                self._visit_attributes(module, vars(module), names & vars(module).keys())
+
+
+class Guard:
+    """Whether the watched places still hold what they held. It is asked at every call."""
+
+    def __init__(self, watches: Iterable[_Watch]) -> None:
+        self._watches = sorted(watches, key=lambda watch: watch.is_measure)
+        self._reads = [watch.read for watch in self._watches]
+        self._objects = [watch.value for watch in self._watches if not watch.is_measure]
+        self._measures = [watch.value for watch in self._watches if watch.is_measure]
+
+    def holds(self) -> bool:
+        now = map(operator.call, self._reads)
+        return all(map(operator.is_, self._objects, now)) and list(now) == self._measures
+
+    def changed(self) -> str:
+        return next((watch.name for watch in self._watches if not watch.holds()), "")
+
+
+def _is_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    return kind.__module__ == "__main__" or is_users(getattr(module, "__file__", "<frozen"))
+
+
+def _item(items: list[Any], index: int) -> Any:
+    return items[index] if index < len(items) else _ABSENT
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return _ABSENT
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _lines_naming(code: CodeType, name: str) -> Iterator[int]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opcode not in dis.hasconst and instruction.argval == name:
+            yield getattr(instruction.positions, "lineno", code.co_firstlineno)
+
+
+def _state(generator: Any) -> bytes:
+    if isinstance(generator, np.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    is_pythons = isinstance(generator, random.Random)
+    return pickle.dumps(generator.getstate() if is_pythons else generator.get_state(legacy=False))
+
+
+def _set_state(generator: Any, state: bytes) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = pickle.loads(state)
+    elif isinstance(generator, random.Random):
+        generator.setstate(pickle.loads(state))
+    else:
+        generator.set_state(pickle.loads(state))

@@ -1,0 +1,80 @@
+"""A trace as data: the steps that one call ran, forward and backward, and the variables between."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tapes.compiler.trees import leaves
+from tapes.core.primitive import Primitive
+
+
+class Variable:
+    """An input of a trace, or a result of a step.
+
+    State: `is_checked`, set once Python has looked at the shape or dtype, which must then repeat.
+    """
+
+    __slots__ = ("dtype", "is_checked", "kind", "shape", "strides")
+
+    def __init__(self, value: Any = None) -> None:
+        self.kind, self.is_checked = type(value), False
+        self.shape, self.dtype, self.strides = (
+            getattr(value, name, None) for name in ("shape", "dtype", "strides")
+        )
+
+
+class Method(NamedTuple):
+    """A step's function: this method of the step's first argument."""
+
+    name: str
+
+    def __call__(self, owner: Any, /, *arguments: Any, **options: Any) -> Any:
+        return getattr(owner, self.name)(*arguments, **options)
+
+
+@dataclass(eq=False)
+class Step:
+    """`outputs = function(*arguments, **options)`.
+
+    Arguments and options are trees of variables and constants. `outputs` is a variable, a list of
+    outputs, or a constant that the function must return again.
+    """
+
+    function: Callable[..., Any]
+    arguments: list[Any]
+    options: dict[str, Any] = field(default_factory=dict)
+    outputs: Any = field(default_factory=Variable)
+    line: str = ""  # where in the user's code it ran
+    primitive: Primitive | None = None  # whose forward function or rule this is
+    is_assumption: bool = False
+
+    @property
+    def reads(self) -> Iterator[Variable]:
+        return variables_in((self.arguments, self.options))
+
+    def is_forward_of(self, name: str) -> bool:
+        return self._belongs_to(name) and self.function is getattr(self.primitive, "forward", None)
+
+    def is_rule_of(self, name: str) -> bool:
+        return self._belongs_to(name) and not self.is_forward_of(name)
+
+    def _belongs_to(self, name: str) -> bool:
+        return bool(self.primitive and self.primitive.is_built_in and self.primitive.name == name)
+
+
+@dataclass
+class Trace:
+    inputs: list[Variable]
+    steps: list[Step]
+    stores: list[Step]  # changes to weights and buffers, made after all the steps have run
+    result: Any  # a tree of variables and constants
+    draws: bool  # whether it uses the random stream
+
+    @property
+    def kept(self) -> set[Variable]:
+        """The variables that outlive the steps."""
+        return {*variables_in(self.result), *(v for step in self.stores for v in step.reads)}
+
+
+def variables_in(tree: Any) -> Iterator[Variable]:
+    return (leaf for leaf in leaves(tree) if type(leaf) is Variable)

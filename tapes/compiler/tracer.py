@@ -1,0 +1,234 @@
+"""Recording one call. The tapes run as usual, on proxies, and every step is noted in order.
+
+A primitive's forward function and each of its rules are one step, and so is each NumPy call on a
+plain array. The tapes' own work, from counting handles to undoing broadcasts, leaves only the
+array operations that it decided on. So a replay calls the same functions on the same arrays in the
+same order, which is why it gives the same bits.
+"""
+
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapes.compiler.lines import running_line
+from tapes.compiler.proxy import FunctionProxy, Proxy, is_proxy, is_tape, real
+from tapes.compiler.trace import Method, Step, Trace, Variable, variables_in
+from tapes.compiler.trees import leaves, map_leaves
+from tapes.core.primitive import Primitive
+from tapes.core.scope import rng
+from tapes.core.untaped import imitate_tape
+from tapes.devices import on_host
+from tapes.devices.recording import Function, Recorder, recorder
+
+ARRAYS = (np.ndarray, np.generic)
+
+# Their results' shapes follow the values. A replay checks all other shapes that Python looked at.
+_COUNTING = {np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, Method("nonzero")}
+
+
+class Tracer(Recorder):
+    """State, for one call:
+
+    refusal: the line and the reason, once something has happened that cannot be replayed. The
+        call then goes on to its end all the same, so that Python runs once for each call.
+    owners: the weights and modules whose state was loaded.
+    the steps and stores so far, the loaded proxies, and the memory that no step may write to.
+    """
+
+    def __init__(self) -> None:
+        self.refusal: tuple[str, str] | None = None
+        self.owners: list[Any] = []
+        self._steps: list[Step] = []
+        self._stores: list[Step] = []
+        self._loaded: dict[Any, Any] = {}
+        self._stored: set[int] = set()
+        self._foreign: dict[int, Any] = {}
+        self._counted: set[Variable] = set()
+        self._generator, self._errors = rng(), np.geterr()
+        self._frame: Any = None
+
+    def run(
+        self, function: Callable[..., Any], inputs: Sequence[Any], writable: Sequence[Any]
+    ) -> tuple[Any, Trace]:
+        """Call `function` on a proxy for each of `inputs`. It may write to the `writable` ones."""
+        proxies = [Proxy(value, self) for value in inputs]
+        allowed = set(map(id, writable))
+        self._protect([value for value in inputs if id(value) not in allowed])
+        self._frame, token = sys._getframe(), recorder.set(self)
+        try:
+            result = function(*proxies)
+            variables, draws = [each._variable for each in proxies], (rng,) in self._loaded
+            trace = Trace(variables, self._steps, self._stores, self._template(result), draws)
+            return real(result), trace
+        finally:
+            recorder.reset(token)
+            self._frame, self._loaded, self._foreign = None, {}, {}  # a proxy may be kept for long
+
+    # What the layers below report
+
+    def call(self, function: Function, arguments: Any, options: Any, *, converts: bool) -> Any:
+        given = list(leaves((arguments, options)))
+        if not any(map(is_proxy, given)) or any(map(is_tape, given)):
+            return function(*arguments, **options)
+        result = self._evaluate(function, arguments, options)
+        if converts and result is real(arguments[0]):
+            return arguments[0]
+        proxy = self._record(Step(function, arguments, options), result)
+        if function is imitate_tape.__wrapped__:  # type: ignore[attr-defined]
+            proxy._plain = arguments[0]
+        return proxy
+
+    def apply(
+        self, primitive: Primitive, function: Function, /, *arguments: Any, **options: Any
+    ) -> Any:
+        if any(map(is_tape, leaves(arguments))):  # a rule that an outer gradient is recording
+            return function(*arguments, **options)
+        step = Step(function, list(arguments), options, primitive=primitive)
+        result = self._record(step, self._evaluate(function, arguments, options))
+        if step.is_forward_of("getitem"):
+            self._note_masks(options["key"], step)
+        return result
+
+    def assume(self, predicate: Function, arguments: Any) -> Any:
+        answer = self._evaluate(predicate, arguments, {})
+        return self._record(Step(predicate, arguments, is_assumption=True), answer)
+
+    def load(self, owner: Any, function: Function, *arguments: Any) -> Any:
+        if id(owner) in self._stored:
+            self.refuse("reads a weight or a buffer that the same call has updated")
+            return self._evaluate(function, arguments, {})
+        key = function, *map(id, arguments)
+        if key not in self._loaded:
+            value = self._evaluate(function, arguments, {})
+            if not on_host(value):
+                self.refuse("computes on a GPU")
+                return value
+            self.owners.append(owner)
+            self._protect(value)
+            self._loaded[key] = self._record(Step(function, list(arguments)), value)
+        return self._loaded[key]
+
+    def store(self, owner: Any, function: Function, arguments: Any) -> None:
+        self._evaluate(function, arguments, {})
+        self._stored.add(id(owner))
+        self._stores.append(Step(function, self._template(list(arguments))))
+
+    def generator(self, stream: Any) -> Any:
+        if stream is not self._generator:
+            self.refuse("draws from another random stream than that of its caller")
+            return stream
+        if (rng,) not in self._loaded:
+            self._loaded[rng,] = self._record(Step(rng, []), stream)
+        return self._loaded[rng,]
+
+    def refuse(self, reason: str) -> None:
+        if self.refusal is None and self._frame is not None:
+            self.refusal = running_line(self._frame), reason
+
+    # What proxies report
+
+    def compute(self, function: Any, arguments: Any, options: Any, target: Any = None) -> Any:
+        """A NumPy function, a method or an operator, which writes to `target` if there is one."""
+        if recorder.get() is not self:
+            self.refuse("uses a traced value in a primitive or a thread that it was not passed to")
+            return function(*real(arguments), **real(options))
+        if any(map(is_tape, leaves((arguments, options)))):
+            self.refuse("passes a tape or a weight to a plain array's method")
+            return function(*real(arguments), **real(options))
+        result = self._evaluate(function, arguments, options)
+        if not all(isinstance(x, ARRAYS) or _is_number(x) or x is None for x in leaves(result)):
+            self.refuse(f"makes a {type(result).__name__} of a traced value")
+            return result
+        step = Step(function, arguments, options)
+        proxies = self._record(step, result)
+        # A function that returns nothing, or one of its constant arguments, has written to one.
+        written = arguments if result is None and target is None else target
+        returned = [x for x in leaves(arguments) if x is result and isinstance(x, np.ndarray)]
+        if any(map(self._is_foreign, [*_first_array(written), *returned])):
+            self.refuse("writes into an argument, a weight or a constant array")
+        if function in _COUNTING or (function is np.where and len(arguments) == 1):
+            self._counted.update(variables_in(step.outputs))
+        elif function is operator.getitem:
+            self._note_masks(arguments[1], step)
+        return proxies
+
+    def describe(self, variable: Variable) -> None:
+        variable.is_checked = True
+        if variable in self._counted:
+            self.refuse("needs the size of what a mask selects; np.where keeps the shape")
+
+    # Steps
+
+    def _evaluate(self, function: Function, arguments: Any, options: Any) -> Any:
+        token = recorder.set(None)
+        try:
+            return function(*real(arguments), **real(options))
+        finally:
+            recorder.reset(token)
+
+    def _record(self, step: Step, result: Any) -> Any:
+        """Add a step whose arguments are still proxies, and return proxies for its result."""
+        if (errors := np.geterr()) != self._errors:
+            self._errors = errors
+            self._steps.append(Step(np.seterr, [], dict(errors)))
+        step.arguments, step.options = self._template([list(step.arguments), dict(step.options)])
+        step.line = running_line(self._frame)
+        proxies, step.outputs = self._outputs(result)
+        self._steps.append(step)
+        return proxies
+
+    def _outputs(self, result: Any) -> tuple[Any, Any]:
+        if result is None or type(result) is bool:
+            return result, result
+        if type(result) in (tuple, list):
+            pairs = [self._outputs(part) for part in result]
+            return type(result)(proxy for proxy, _ in pairs), [variable for _, variable in pairs]
+        if is_proxy(result) or is_tape(result):
+            self.refuse("makes a weight or a tape of its own from a traced value")
+            return result, None
+        proxy = (FunctionProxy if callable(result) else Proxy)(result, self)
+        return proxy, proxy._variable
+
+    def _template(self, tree: Any) -> Any:
+        """The tree with variables for this trace's proxies. All else in it is a constant."""
+
+        def variable_or_constant(leaf: Any) -> Any:
+            if is_proxy(leaf) and leaf._tracer is self:
+                return leaf._variable
+            self._protect(real(leaf))
+            return real(leaf)
+
+        return map_leaves(variable_or_constant, tree)
+
+    def _note_masks(self, key: Any, step: Step) -> None:
+        if any(is_proxy(part) and part._variable.dtype == np.bool_ for part in leaves(key)):
+            self._counted.update(variables_in(step.outputs))
+
+    # Memory that outlives the call. A replay could not write to it just once, nor start it afresh.
+
+    def _protect(self, tree: Any) -> None:
+        for leaf in leaves(tree):
+            if isinstance(leaf, np.ndarray):
+                base = _base(leaf)
+                self._foreign[id(base)] = base
+
+    def _is_foreign(self, array: Any) -> bool:
+        return id(_base(real(array))) in self._foreign
+
+
+def _is_number(value: Any) -> bool:
+    """Not a bool, which Python can test with `is`."""
+    return type(value) in (int, float)
+
+
+def _first_array(tree: Any) -> list[Any]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, np.ndarray)][:1]
+
+
+def _base(array: Any) -> Any:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
