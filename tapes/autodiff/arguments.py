@@ -16,6 +16,7 @@ from tapes.core.semigroups import Mean, SparseRows
 from tapes.core.untaped import plain, untaped, wraps_untaped
 from tapes.core.weight import Weight
 from tapes.devices import Array, array_module, as_array, read_only
+from tapes.devices.recording import recorded
 
 
 def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -102,6 +103,17 @@ class Call:
         return map_tree(lambda leaf: _gradient_of(deltas, leaf, dense), self._wanted)
 
 
+def require_function(name: str, function: Any, argnums: Any) -> None:
+    """Catch PyTorch's way of calling, `grad(value, x)`, where it is written."""
+    positions = argnums if isinstance(argnums, tuple | list | range) else [argnums]
+    is_integer = all(isinstance(each, int | np.integer) for each in positions)
+    if not callable(function) or not is_integer:
+        raise TypeError(
+            f"{name} takes a function and the positions of its arguments, and returns a function. "
+            f"Write {name}(f)(x), or {name}(f, argnums=1)(w, x)."
+        )
+
+
 def enclosing_rng() -> MakeRng:
     """The random stream of the code around a new scope."""
     scope = active.get()
@@ -110,8 +122,12 @@ def enclosing_rng() -> MakeRng:
 
 def mean_to_scalar(result: Any) -> Any:
     """A Mean as a number, with 0 for one of no rows; anything else as it is."""
-    is_mean = isinstance(result, Mean)
-    return result.total / (result.count + (result.count == 0)) if is_mean else result
+    return result.total / _one_for_zero(result.count) if isinstance(result, Mean) else result
+
+
+@recorded
+def _one_for_zero(count: Any) -> Any:
+    return count + (count == 0)
 
 
 def with_tape_methods(value: Any) -> Any:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tapes.autodiff.arguments import Call, enclosing_rng, mean_to_scalar
+from tapes.autodiff.arguments import Call, enclosing_rng, mean_to_scalar, require_function
 from tapes.autodiff.passes import Pass, differentiate
 from tapes.core.dispatch import value_of
 from tapes.core.scope import active, emit_statistics
@@ -25,6 +25,7 @@ def value_and_grad(
     `has_aux`, `function` returns `(value, anything)`, and so does the first result. Inside another
     gradient, or a job's loss, all the results are differentiable in turn.
     """
+    require_function("grad", function, argnums)
 
     @functools.wraps(function)
     def differentiated(*arguments: Any, **options: Any) -> tuple[Any, Any]:

@@ -15,6 +15,7 @@ from tapes.autodiff.arguments import (
     leaves_of,
     map_tree,
     mean_to_scalar,
+    require_function,
     with_tape_methods,
 )
 from tapes.autodiff.passes import close, node_on_level, stop_recording, to_outer_level
@@ -49,6 +50,7 @@ def jacobian(
     It costs one forward pass, and a backward pass for each element of the result. With `has_aux`
     it returns `(jacobian, anything)`.
     """
+    require_function("jacobian", function, argnums)
 
     @functools.wraps(function)
     def differentiated(*arguments: Any, **options: Any) -> Any:

@@ -103,6 +103,11 @@ def _start_backward(result: Any, rows: int | None, scope: Scope) -> tuple[Any, b
     value = to_outer_level(total, scope)
     if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
         found = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
+        if scope.outer is not None:
+            raise ValueError(
+                f"The function of an inner grad must return a scalar, but it returned {found}. "
+                "For the slope of each row's output, return their .sum()."
+            )
         raise ValueError(
             f"The loss must be a scalar or a tapes.Mean, but it returned {found}. "
             "Return one number, such as the .mean() over the rows."

@@ -112,7 +112,7 @@ class Snapshot:
         elif issubclass(kind, type):
             for base in filter(_is_users_class, value.__mro__):
                 self._visit_attributes(base, vars(base), vars(base))
-        elif hasattr(kind, "named_weights") or issubclass(kind, _NAMESPACES) or _is_users_class(kind):
+        elif _has_settings(kind):
             self._visit_object(value)
 
     def _visit_container(self, name: str, container: Any) -> None:
@@ -177,6 +177,11 @@ class Guard:
 
     def changed(self) -> str:
         return next((watch.name for watch in self._watches if not watch.holds()), "")
+
+
+def _has_settings(kind: type) -> bool:
+    """A library's other objects, such as loggers, lead to state that changes all the time."""
+    return hasattr(kind, "named_weights") or issubclass(kind, _NAMESPACES) or _is_users_class(kind)
 
 
 def _is_users_class(kind: type) -> bool:

@@ -21,6 +21,7 @@ from tapes.compiler.replay import DivergenceError, Replay, UnexpectedOutputError
 from tapes.compiler.tracer import ARRAYS, Tracer
 from tapes.compiler.trees import leaves, map_leaves, split
 from tapes.core.scope import active, rng
+from tapes.core.semigroups import Collect
 from tapes.core.transformed import Transformed
 from tapes.core.untaped import wraps_untaped
 from tapes.core.weight import Weight
@@ -213,10 +214,11 @@ def _warn(message: str) -> None:
 
 def _require_plain(result: Any) -> None:
     """Any other object could hold a traced value that a replay cannot reach."""
-    for leaf in leaves(result):
-        is_plain = type(leaf) in _BY_VALUE or isinstance(leaf, (*ARRAYS, float, np.dtype, Weight))
-        if not is_plain and not callable(leaf):
-            raise _UnknownResultError(type(leaf).__name__)
+    if (found := split(result)) is not None:
+        for part in result.arrays if type(result) is Collect else found[1]:
+            _require_plain(part)
+    elif type(result) not in _BY_VALUE and not isinstance(result, (*ARRAYS, float, Weight)):
+        raise _UnknownResultError(type(result).__name__)
 
 
 class _UnknownResultError(Exception):

@@ -132,10 +132,10 @@ def _reusable(step: Step, dying: list[Variable]) -> Variable | None:
     if not isinstance(ufunc, np.ufunc) or ufunc.signature or step.options or ufunc.nout > 1:
         return None
     operands = list(step.reads)
-    if not result.is_checked or any(each.kind is not np.ndarray for each in [result, *operands]):
+    if any(each.kind is not np.ndarray for each in [result, *operands]):
         return None
     layout = result.shape, result.dtype, result.strides
-    fitting = (x for x in operands if x.is_checked and (x.shape, x.dtype, x.strides) == layout)
+    fitting = (x for x in operands if (x.shape, x.dtype, x.strides) == layout)
     is_large = np.prod(result.shape) >= _LEAST_REUSED
     return next((x for x in fitting if x in dying), None) if is_large else None
 

@@ -27,7 +27,7 @@ from tapes.core.dispatch import Operand, needs_delta, node_for, values_of
 from tapes.core.nodes import Node, Operation
 from tapes.core.scope import Scope, active, running_primitive
 from tapes.core.tape import NOTHING, closing_intermediates, work_list
-from tapes.devices import Array, to_host
+from tapes.devices import Array, read_only, to_host
 from tapes.devices.recording import recorder
 
 Function = Callable[..., Any]
@@ -159,13 +159,15 @@ class Primitive:
         names = list(signature.parameters)[1:]
         kinds = [each.kind for each in signature.parameters.values()]
         is_positional = kinds and max(kinds) <= inspect.Parameter.POSITIONAL_OR_KEYWORD
-        if not is_positional or not set(names) <= set(known):
+        lacks_delta = next(iter(signature.parameters), "delta") in set(basic) - {"delta"}
+        if not is_positional or lacks_delta or not set(names) <= set(known):
             raise TypeError(
                 f"A rule of {self.name} takes the delta and then, with no star, any of "
                 f"{', '.join(known)}. This one takes {signature}."
             )
         self.saves_shapes |= any(name not in basic for name in names)
         places = [known.index(name) for name in names]
+        rule = rule if self.is_built_in else functools.partial(_on_read_only, rule)
         if len(places) > 1:
             return BackwardRule(rule, operator.itemgetter(*places))
         start = places[0] if places else 0
@@ -310,6 +312,11 @@ def primitive(forward: Function) -> Primitive:
     made = Primitive(forward, name, run=functools.partial(_checked, forward, name))
     made.__doc__, made.is_built_in = forward.__doc__, False
     return made
+
+
+def _on_read_only(rule: Function, *arguments: Any) -> Any:
+    """A delta or a saved array may be shared with other nodes, whose gradients a write would ruin."""
+    return rule(*(list(map(read_only, x)) if type(x) is list else read_only(x) for x in arguments))
 
 
 def _checked(forward: Function, name: str, /, *arrays: Array, **parameters: Any) -> Array:

@@ -16,5 +16,10 @@ class Transformed:
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "function":
+            raise AttributeError(name)
+        return getattr(self.function, name)  # a module's weights and methods
+
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
         raise NotImplementedError

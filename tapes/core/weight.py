@@ -163,7 +163,7 @@ class Weight(ArrayMethods):
         return stream == (seed, name) or np.array_equal(self._draw(*stream), self._draw(seed, name))
 
     def _first_value(self) -> float:
-        data = self.value
+        data = self.value if self._data is None else self._data
         return float(data.item(0)) if data.size else 0.0
 
     def _redraw(self, name: str | None) -> None:

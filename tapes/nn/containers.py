@@ -4,6 +4,7 @@ import itertools
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
+from tapes.core.transformed import Transformed
 from tapes.nn.module import Module
 
 
@@ -19,7 +20,7 @@ class _Container(Module):
 
     def _hold(self, modules: Mapping[str, Module]) -> None:
         for name, module in modules.items():
-            if not isinstance(module, Module):
+            if not isinstance(module, Module | Transformed):
                 raise TypeError(
                     f"{type(self).__name__} holds modules, but entry {name} is {module!r}. Pass "
                     "instances one by one, such as nn.ReLU(); wrap a function in a Module subclass."

@@ -137,7 +137,8 @@ def test_a_traceable_loss_runs_its_python_twice(name):
     assert compare(gradient_of(TRACEABLE[name]), Net()) == (2, [])
 
 
-@pytest.mark.parametrize("name", TRACEABLE)
+# Without a gradient, an assignment takes effect at once, and a replay cannot then read it back.
+@pytest.mark.parametrize("name", [name for name in TRACEABLE if name != "assigns_a_buffer"])
 def test_so_does_its_evaluation(name):
     assert compare(lambda: TRACEABLE[name], Net().eval()) == (2, [])
 

@@ -157,3 +157,27 @@ def test_the_checkers_cases_differentiate_every_built_in_primitive_twice(monkeyp
     assert [each.name for each in built_in - once if each.decomposition and each.rules] == [
         "attention"
     ]
+
+
+def test_a_rule_cannot_write_to_a_delta_that_other_nodes_share():
+    doubled = tapes.primitive(lambda x: 2 * x)
+    doubled.backward(lambda delta: np.multiply(delta, 2, out=delta))
+    with pytest.raises(ValueError, match="read-only"):
+        tapes.grad(lambda t: ((doubled(t) + t) * np.ones(3)).sum())(np.ones(3))
+
+
+def test_a_rule_that_leaves_out_the_delta_is_refused():
+    with pytest.raises(TypeError, match="takes the delta and then"):
+        tapes.primitive(lambda x: x**3).backward(lambda x: 3 * x * x)
+
+
+@pytest.mark.parametrize("transform", [tapes.grad, tapes.jacobian])
+def test_pytorchs_way_of_calling_is_explained(transform):
+    with pytest.raises(TypeError, match=r"\(f\)\(x\)"):
+        transform(np.sin, np.ones(2))
+
+
+def test_a_checkpointed_module_is_a_layer_like_any_other():
+    model = tapes.nn.Sequential(tapes.checkpoint(tapes.nn.Linear(2, 1)))
+    assert model[0].weight is model.named_weights()["0.weight"]
+    assert tapes.grad(lambda m: m(np.ones(2)).sum())(model)["0.bias"] == 1
