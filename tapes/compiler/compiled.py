@@ -4,9 +4,9 @@ The first call with some shapes is traced. The second is replayed and also run e
 two must agree bit for bit. Later ones are only replayed.
 """
 
-import hashlib
 import traceback
 import warnings
+import zlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
@@ -54,7 +54,7 @@ class _Program:
 
 
 class _Call:
-    """One call's arguments: the distinct `arrays`, the other `objects`, and a `key` for the rest."""
+    """One call's arguments: the distinct `arrays`, the other `objects`, and a `key` for all."""
 
     def __init__(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         self.arguments, self.options = arguments, options
@@ -63,7 +63,7 @@ class _Call:
         self._places: dict[int, int] = {}
         self.key = self._key_of(arguments), self._key_of(options), wraps_untaped.get()
 
-    def _key_of(self, node: Any) -> Hashable:
+    def _key_of(self, node: Any) -> Any:
         kind = type(node)
         if kind is np.ndarray or issubclass(kind, ARRAYS):
             place = self._places.setdefault(id(node), len(self.arrays))
@@ -239,6 +239,7 @@ def _digest(tree: Any) -> Any:
         return found[0], *map(_digest, found[1])
     if isinstance(tree, (*ARRAYS, float)):
         array = np.asarray(tree)
-        content = array.tolist() if array.dtype.hasobject else hashlib.sha1(array.ravel()).digest()
+        flat: Any = array.ravel()
+        content = flat.tolist() if flat.dtype.hasobject else zlib.crc32(flat.view(np.uint8))
         return type(tree), array.shape, array.dtype, content
     return id(tree) if isinstance(tree, Weight) else getattr(tree, "__code__", tree)

@@ -1,5 +1,6 @@
 """Peephole rewrites of a trace. Each keeps every bit, and works on any model's `forward`."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import replace
 
@@ -13,7 +14,8 @@ def fuse(trace: Trace) -> None:
     readers = _readers(trace)
     trace.steps = [step for step in trace.steps if not _is_unused_imitation(step, readers)]
     for rewrite in _linear_then_relu, _relu_then_pool:
-        readers, replacements = _readers(trace), {}
+        readers = _readers(trace)
+        replacements: dict[Step, list[Step]] = {}
         for index in range(len(trace.steps)):
             replacements |= rewrite(trace.steps[index : index + 3], readers)
         trace.steps = [new for step in trace.steps for new in replacements.get(step, [step])]
@@ -35,7 +37,7 @@ def _is_chain(steps: list[Step], *names: str) -> bool:
     """Whether these primitives run in turn, each on the result of the one before."""
     if len(steps) < len(names) or not all(map(Step.is_forward_of, steps, names)):
         return False
-    pairs = zip(steps, steps[1 : len(names)], strict=False)
+    pairs = itertools.pairwise(steps[: len(names)])
     return all(later.arguments[0] is _result(earlier) for earlier, later in pairs)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -166,18 +166,20 @@ def _reading(function: Callable[..., Any], how: str) -> Any:
     return method
 
 
-for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
+for _name in (*_ARITHMETIC, "and", "or", "xor", "lshift", "rshift"):
     _function = getattr(operator, f"__{_name}__")
     setattr(Proxy, f"__{_name}__", _operator(_function))
     setattr(Proxy, f"__r{_name}__", _operator(_function, is_reflected=True))
     setattr(Proxy, f"__i{_name}__", _in_place(getattr(operator, f"__i{_name}__")))
-for _name in "lt le gt ge eq ne neg pos abs invert".split():
+for _name in ["lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"]:
     setattr(Proxy, f"__{_name}__", _operator(getattr(operator, _name)))
-for _function, _how in {
-    bool: "branches on a traced value",
-    operator.contains: "searches a traced value",
-    operator.index: "uses a traced value as a size or as an index into a constant",
-    **dict.fromkeys([int, float, complex, round, hash], "turns a traced value into a number"),
-    **dict.fromkeys([repr, str, format], "prints a traced value"),
-}.items():
-    setattr(Proxy, f"__{_function.__name__}__", _reading(_function, _how))
+for _functions, _how in (
+    ([bool], "branches on a traced value"),
+    ([operator.contains], "searches a traced value"),
+    ([operator.index], "uses a traced value as a size, or as an index into a constant"),
+    ([int, float, complex, round, hash], "turns a traced value into a number"),
+    ([repr, str, format], "prints a traced value"),
+):
+    for _function in cast(list[Any], _functions):
+        setattr(Proxy, f"__{_function.__name__}__", _reading(_function, _how))

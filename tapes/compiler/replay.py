@@ -26,7 +26,7 @@ _LEAST_REUSED = 1 << 13  # elements; a smaller array is quicker to allocate than
 
 
 class DivergenceError(Exception):
-    """A replay has left the path of its trace. It has changed nothing, but for the random stream."""
+    """A replay has left the path of its trace. It has changed only the random stream."""
 
     def __init__(self, step: Step, cause: Exception) -> None:
         super().__init__(step, cause)
@@ -38,7 +38,7 @@ class UnexpectedOutputError(Exception):
 
 
 class Replay:
-    """State: `source`, with a line for each step of the trace, and the function compiled from it."""
+    """State: `source`, with a line for each step, and the function compiled from it."""
 
     def __init__(self, trace: Trace) -> None:
         self.draws, self._steps = trace.draws, trace.steps

@@ -169,7 +169,7 @@ class _OpTape(ArrayTape):
         return value if is_plain else untaped(value)
 
     def _link(self, value: Array, upstreams: Sequence[Any], rules: Rule | list[Rule]) -> None:
-        refuse(f"makes an op with {type(self).__name__}, which tapes.primitive would make traceable")
+        refuse(f"makes an opaque op, a {type(self).__name__}, and not a tapes.primitive")
         self.value, self._node, self._handle = plain_result(value), None, None
         scope = active.get()
         if scope is None or scope.is_recording:

@@ -315,7 +315,7 @@ def primitive(forward: Function) -> Primitive:
 
 
 def _on_read_only(rule: Function, *arguments: Any) -> Any:
-    """A delta or a saved array may be shared with other nodes, whose gradients a write would ruin."""
+    """A delta or a saved array may be shared, so a write would ruin other nodes' gradients."""
     return rule(*(list(map(read_only, x)) if type(x) is list else read_only(x) for x in arguments))
 
 

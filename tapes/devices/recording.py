@@ -67,7 +67,7 @@ def assume(predicate: Callable[..., bool], *arguments: Any) -> bool:
 
 
 def store(owner: Any, function: Function, *arguments: Any) -> None:
-    """Change `owner`'s state with `function(*arguments)`. A replay does so once it has succeeded."""
+    """Change `owner`'s state with `function(*arguments)`. A replay does so at its end."""
     if (trace := recorder.get()) is None:
         function(*arguments)
     else:

@@ -1,6 +1,7 @@
 """Losses and accuracy. Where elements count unequally, the mean is a `Mean(total, count)`."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from tapes.nn.activations import log_softmax, softplus
 from tapes.nn.parameters import require_probability
 from tapes.ops.elementwise import keeping_zeros
 
-_look_up = recorded(operator.getitem)  # an array cannot be indexed by a trace's proxy
+# A constant array cannot be indexed by a trace's proxy.
+_look_up: Callable[[Array, Array], Array] = recorded(operator.getitem)
 
 
 def cross_entropy(

@@ -35,7 +35,15 @@ class Case:
     """
 
     def __init__(
-        self, name, function, *inputs, torch=None, reference=None, smooth=True, downloads=1, traceable=True
+        self,
+        name,
+        function,
+        *inputs,
+        torch=None,
+        reference=None,
+        smooth=True,
+        downloads=1,
+        traceable=True,
     ):
         self.traceable = traceable
         self.name, self.function, self.torch = name, function, torch
@@ -225,7 +233,7 @@ def check_recomputed(case):
 
 
 def check_compiled(case):
-    """A replay has the eager bits: of values, of gradients, of evaluation and of second derivatives."""
+    """A replay has the eager bits, in evaluation and in first and second derivatives."""
     function, floats = curved(case, arrays := case.arrays(np.float32))
     weights = [tapes.Weight(x) if is_float(x) else x for x in arrays]
     calls = [(lambda *x: tapes.value_and_grad(curved(case, x)[0])(curved(case, x)[1]), arrays)]

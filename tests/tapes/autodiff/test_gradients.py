@@ -135,7 +135,7 @@ def test_the_random_stream_is_made_once_and_on_demand():
 def test_statistics_are_summed_in_a_slot_and_absorbed_locally():
     class Layer(list):
         __hash__ = object.__hash__
-        absorb_statistics = list.append
+        absorb_statistics, module = list.append, None
 
     def forward(x=1.0):
         emit_statistics(layer, 2)

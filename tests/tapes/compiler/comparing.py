@@ -34,7 +34,7 @@ def bits(tree):
 
 
 def compare(make, model, batches=None, between=lambda model, step: None):
-    """`make()` gives a function of a model and a batch. Each side gets its own, and its own model."""
+    """`make()` gives a function of a model and a batch. Each side gets its own of both."""
     batches = [batch(seed) for seed in range(6)] if batches is None else batches
     results, runs = [], []
     with warnings.catch_warnings(record=True) as caught:

@@ -152,11 +152,11 @@ def test_the_checkers_cases_differentiate_every_built_in_primitive_twice(monkeyp
         run(case, case.arrays(np.float64))
         is_second = True
         second_derivative(case, case.arrays(np.float64))
-    # Cases are float64 and have no tables: test_fused.py and test_nesting.py cover these two.
-    assert sorted(each.name for each in built_in - twice) == ["attention", "table_rows"]
-    assert [each.name for each in built_in - once if each.decomposition and each.rules] == [
-        "attention"
-    ]
+    # Cases are float64 and have no tables: test_fused.py and test_nesting.py cover these.
+    elsewhere = {"attention", "look_up", "table_rows"}
+    differentiable = {each for each in built_in if each.rules and each.name not in elsewhere}
+    assert not differentiable - twice
+    assert not [each for each in differentiable - once if each.decomposition]
 
 
 def test_a_rule_cannot_write_to_a_delta_that_other_nodes_share():

@@ -246,7 +246,14 @@ def indexing():
     yield twin("sort", lambda x: np.sort(x, -2), lambda _, x: x.sort(-2)[0], CUBE)
     yield twin("sort-flat", lambda x: np.sort(x, None), lambda _, x: x.ravel().sort()[0], (2, 3))
     yield twin("repeat", lambda x: x.repeat(2, -2), lambda _, x: x.repeat_interleave(2, 1), CUBE)
-    yield twin("repeat-each", np.repeat, lambda _, x, n: x.repeat_interleave(n), (3,), [2, 0, 1], traceable=False)
+    yield twin(
+        "repeat-each",
+        np.repeat,
+        lambda _, x, n: x.repeat_interleave(n),
+        (3,),
+        [2, 0, 1],
+        traceable=False,
+    )
     yield same("diagonal", lambda x: x.diagonal(-1, 2, 1), CUBE)
     yield named("trace", "", (3, 3))
     yield shared("diag", lambda m, x: m.diag(m.diag(x, 1), -1), (3, 3))
