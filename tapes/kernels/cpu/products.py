@@ -1,7 +1,6 @@
 """Matrix products of float32 arrays, whose bits follow neither the processor nor the threads."""
 
 import functools
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -13,26 +12,35 @@ from tapes.kernels.routine import FLOAT32
 
 
 def product(left: Array, right: Array, out: Array | None = None) -> Array:
-    if (shape := _result_shape(left, right)) is None:
-        return np.matmul(left, right, out=out)
-    return _multiply(left, right, None, -math.inf, out, shape)
+    return affine(left, right, None, out)
 
 
 def affine(
     left: Array, right: Array, row: Array | None, out: Array | None = None, rectified: bool = False
 ) -> Array:
     if (shape := _result_shape(left, right)) is None:
+        if row is None and not rectified:
+            return np.matmul(left, right, out=out)
         return products.affine.plain(left, right, row, out, rectified)
     if row is not None and (row.shape != shape[-1:] or not _has_dense_rows(row)):
         row = np.broadcast_to(row, shape[-1]).astype(FLOAT32, order="C")
-    return _multiply(left, right, row, 0.0 if rectified else -math.inf, out, shape)
+    if out is None:
+        out = np.empty(shape, FLOAT32)
+    elif not _can_hold(out, shape):
+        np.copyto(out, affine(left, right, row, None, rectified))
+        return out
+    _load_multiply()(left, right, row, rectified, out)
+    return out
 
 
 def add_product(left: Array, right: Array, total: Array) -> Array:
     if (shape := _result_shape(left, right)) != total.shape or total.dtype != FLOAT32:
         return products.add_product.plain(left, right, total)
-    addend = total if _has_dense_rows(total) else total.copy()
-    return _multiply(left, right, addend, -math.inf, total, shape)
+    if not _can_hold(total, shape):
+        np.copyto(total, add_product(left, right, total.copy()))
+        return total
+    _load_multiply()(left, right, total, False, total)
+    return total
 
 
 def batched_product(left: Array, right: Array) -> Array:
@@ -59,24 +67,11 @@ def _shape_of_product(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[in
 
 
 def _has_dense_rows(array: Array) -> bool:
-    return bool(array.dtype == FLOAT32 and array.strides[-1] == array.itemsize)
+    return array.dtype == FLOAT32 and (array.strides[-1] == 4 or array.shape[-1] == 1)
 
 
-def _multiply(
-    left: Array,
-    right: Array,
-    addend: Array | None,
-    floor: float,
-    out: Array | None,
-    shape: tuple[int, ...],
-) -> Array:
-    fits = out is not None and out.shape == shape and _has_dense_rows(out) and out.flags.writeable
-    result = out if fits else np.empty(shape, FLOAT32)
-    _load_multiply()(left, right, addend, floor, result)
-    if out is None or fits:
-        return result
-    np.copyto(out, result)
-    return out
+def _can_hold(out: Array, shape: tuple[int, ...]) -> bool:
+    return out.shape == shape and _has_dense_rows(out) and out.flags.writeable
 
 
 @functools.cache

@@ -14,27 +14,34 @@ from tapes.devices.emitter import (
     Int,
     Integer,
     Variable,
-    Vector,
     divide_up,
     loop,
-    maximum,
     minimum,
     round_up,
     select,
     when,
 )
-from tapes.kernels.cpu.matmul.layout import FLOAT, LINE, ROWS, WIDE, Matrix, Shape, Target
-from tapes.kernels.cpu.matmul.packing import panels_at
+from tapes.kernels.cpu.matmul.layout import (
+    BLOCK_DEPTH,
+    FLOAT,
+    LINE,
+    ROWS,
+    WIDE,
+    Matrix,
+    Shape,
+    Target,
+)
+from tapes.kernels.cpu.matmul.packing import STRIP_BYTES, STRIP_LANES, pack_strips, panels_at
 from tapes.kernels.cpu.matmul.tiles import CHUNK, Ahead
-
-BLOCK_DEPTH = 256  # The only size here that decides the bits.
 
 _NEAR_BYTES = 32 << 10  # an operand that spans no more is not worth packing
 _FEW_ROWS = 2 * ROWS  # nor is one that so few rows meet
-_BAND = CHUNK  # strips of a transposed left operand that are packed at a time
-_STRIP_LANES = 8
-_STRIP_BYTES = BLOCK_DEPTH * _STRIP_LANES * FLOAT + LINE  # odd in lines, to spread over the sets
-SCRATCH_BYTES = WIDE.block_bytes + _BAND * _STRIP_BYTES
+_FEW_COLUMNS = 16
+_BAND_ROWS = CHUNK * ROWS  # of the left operand, packed at a time
+SCRATCH_BYTES = WIDE.block_bytes + CHUNK * STRIP_BYTES
+
+Run = tuple[Integer, Int, Int]
+"""Where some equal tiles start and stop, and the size of one."""
 
 
 def gemm(
@@ -106,82 +113,74 @@ def multiply_block(
     upcoming: Matrix,
     *,
     target: Target,
-    strips: Sequence[Function],
+    tiles: Sequence[Function],
 ) -> None:
-    """One block, strip by strip. It prefetches `upcoming`, the right operand's next block."""
+    """One block, band by band. It prefetches `upcoming`, the right operand's next block."""
     rows, depth, columns = shape
-    count, rounds = divide_up(rows, ROWS), divide_up(depth, CHUNK)
     is_transposed = Int.of(a.down) == FLOAT
-    packs_left = is_transposed & (depth * a.across > _NEAR_BYTES)
-    strides = select(packs_left, (FLOAT, _STRIP_LANES * FLOAT), (a.down, a.across))
-    pace = select(is_transposed, (LINE, a.across), (a.down, LINE))
-    # The last tile may have fewer vectors than the others.
-    vectors = divide_up(columns, target.lanes)
-    full, rest = (
-        minimum(vectors // target.vectors * target.columns, columns),
-        vectors % target.vectors,
-    )
-    next_b, leap, jump = _spread_over_strips(upcoming, shape, target)
-    for strip in loop(0, count):
-        top, place = _top_of(strip, rows), strip % _BAND
-        height = _top_of(strip + 1, rows) - top
-        left = Variable(a.at(top, 0))
-        next_a = Variable(left.value + height * a.down)
-        with when(is_transposed):
-            next_a.value = a.at((strip - place + _BAND) * ROWS, place * rounds) + (LINE - FLOAT)
+    packs_left = is_transposed & (depth * a.across > _NEAR_BYTES) & (columns > _FEW_COLUMNS)
+    next_b = _ahead_of_block(upcoming, shape, target)
+    for top in loop(0, rows, _BAND_ROWS):
+        height, band = minimum(rows - top, _BAND_ROWS), a.starting_at(top, 0)
         with when(packs_left):
-            with when(place == 0):
-                _pack_band(a, strip, minimum(strip + _BAND, count), shape, scratch)
-            left.value = scratch + place * _STRIP_BYTES
-        share = next_b.address + minimum(strip, CHUNK - 1) * jump
-        for start, stop, across in (0, full, target.vectors), (full, columns, rest):
-            with when(stop > start):
-                Function.pick(strips, (height - 1) // 2 * target.vectors + across - 1)(
-                    Matrix(left.value, *strides),
-                    b.starting_at(0, start),
-                    addend.starting_at(top, start),
-                    floor,
-                    out.starting_at(top, start),
-                    Shape(height, depth, stop - start),
-                    Ahead(next_a.value, *pace),
-                    next_b._replace(address=share + start // target.columns * leap),
-                    leap,
-                )
+            pack_strips(band, height, depth, scratch)
+        left = select(packs_left, Matrix(scratch, FLOAT, STRIP_LANES * FLOAT), band)
+        next_a = select(
+            is_transposed,
+            _ahead_of_band(band, depth),
+            Ahead(band.at(ROWS, 0), a.down, LINE, 0, ROWS * a.down),
+        )
+        for first, last, tile_rows in _runs_of_rows(height, may_split=~packs_left):
+            for start, stop, vectors in _runs_of_columns(columns, target):
+                with when((last > first) & (stop > start)):
+                    Function.pick(tiles, (tile_rows // 2 - 1) * target.vectors + vectors - 1)(
+                        left._replace(
+                            address=select(
+                                packs_left, scratch + first // ROWS * STRIP_BYTES, band.at(first, 0)
+                            )
+                        ),
+                        select(packs_left, STRIP_BYTES, tile_rows * a.down),
+                        b.starting_at(0, start),
+                        addend.starting_at(top + first, start),
+                        floor,
+                        out.starting_at(top + first, start),
+                        Shape(last - first, depth, stop - start),
+                        next_a.at(first // ROWS, 0),
+                        select(
+                            top == 0,
+                            next_b.at(first // ROWS, start // target.columns),
+                            Ahead(scratch, 0, 0, 0, 0),
+                        ),
+                    )
 
 
-def _top_of(strip: Int, rows: Int) -> Int:
-    """A strip's first row. The last strips share what is left, as a low tile is slow."""
-    later = divide_up(rows, ROWS) - strip
-    return maximum(minimum(strip * ROWS, rows - later * (ROWS - 2)), 0)
+def _runs_of_rows(rows: Int, may_split: Int) -> list[Run]:
+    """Whole strips, and the rest. As a low tile is slow, 6 + 2 rows become 4 + 4."""
+    rest = rows % ROWS
+    splits = may_split & (rows > ROWS) & (rest > 0) & (rest <= 2)
+    middle = rows - rest - select(splits, ROWS, 0)
+    return [(0, middle, Int.of(ROWS)), (middle, rows, select(splits, 4, round_up(rest, 2)))]
 
 
-def _spread_over_strips(block: Matrix, shape: Shape, target: Target) -> tuple[Ahead, Int, Int]:
-    """How sixteen strips prefetch a block, and how far that moves at each tile and each strip."""
-    lines, rows, columns = (
-        target.columns * FLOAT // LINE,
-        divide_up(shape.depth, CHUNK),
-        divide_up(shape.columns, CHUNK),
+def _runs_of_columns(columns: Int, target: Target) -> list[Run]:
+    """Whole tiles, and one with fewer vectors."""
+    vectors = divide_up(columns, target.lanes)
+    middle = minimum(vectors // target.vectors * target.columns, columns)
+    return [(0, middle, Int.of(target.vectors)), (middle, columns, vectors % target.vectors)]
+
+
+def _ahead_of_band(band: Matrix, depth: Int) -> Ahead:
+    """How the strips of a transposed matrix's band prefetch the next band, column by column."""
+    start = band.at(_BAND_ROWS, 0) + (LINE - FLOAT)
+    return Ahead(start, LINE, band.across, 0, divide_up(depth, CHUNK) * band.across)
+
+
+def _ahead_of_block(block: Matrix, shape: Shape, target: Target) -> Ahead:
+    """How a band's strips prefetch a block, in the order of its memory."""
+    address, down, across = block
+    rows, columns = divide_up(shape.depth, CHUNK), divide_up(shape.columns, CHUNK)
+    return select(  # type: ignore[no-any-return]
+        Int.of(down) == FLOAT,
+        Ahead(address, across, LINE, target.columns * FLOAT // LINE * across, columns * across),
+        Ahead(address, LINE, down, target.columns * across, rows * down),
     )
-    gap, step, leap, jump = select(
-        Int.of(block.down) == FLOAT,
-        (block.across, LINE, lines * block.across, columns * block.across),
-        (LINE, block.down, target.columns * block.across, rows * block.down),
-    )
-    return Ahead(block.address, gap, step), leap, jump
-
-
-def _pack_band(a: Matrix, first: Int, last: Int, shape: Shape, scratch: Int) -> None:
-    """Copy strips of a transposed matrix, so that each one's columns follow one another."""
-    rows, depth, _ = shape
-    # Up to here strips have all their rows, and more rows follow to fill the vector.
-    regular = minimum(maximum(divide_up(rows, ROWS) - 2, first), last)
-    for k in loop(0, depth):
-        column, copy = a.at(0, k), scratch + k * (_STRIP_LANES * FLOAT) - first * _STRIP_BYTES
-        for strip in loop(first, regular):
-            vector = Vector.load(column + strip * (ROWS * FLOAT), _STRIP_LANES)
-            vector.store(copy + strip * _STRIP_BYTES)
-    for strip in loop(regular, last):
-        top, copy = _top_of(strip, rows), scratch + (strip - first) * _STRIP_BYTES
-        for k in loop(0, depth):
-            vector = Vector.load(a.at(top, k), _STRIP_LANES, rows - top)
-            vector.store(copy + k * (_STRIP_LANES * FLOAT))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from tapes.devices.emitter import Int, Integer
 
 FLOAT, LINE = 4, 64  # in bytes
+BLOCK_DEPTH = 256  # The only size here that decides the bits.
 ROWS = 6  # of a tile
 HEIGHTS = 2, 4, ROWS  # of the tiles that are compiled. An odd last row is computed twice.
 

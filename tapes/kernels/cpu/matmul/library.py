@@ -20,18 +20,19 @@ from tapes.kernels.cpu.matmul.layout import HEIGHTS, LINE, NARROW, ROWS, WIDE, T
 
 _LEAST_SHARE = 1 << 20  # multiplications that are worth a thread: some ten microseconds
 _NO_ADDEND = np.zeros(WIDE.columns, np.float32)[:1]  # each tile reads a whole row from here
-_WHOLE = ctypes.CFUNCTYPE(None, *[ctypes.py_object] * 4, ctypes.c_float, ctypes.c_void_p)
+_FLOORS = np.array(-np.inf, np.float32), np.array(0, np.float32)
 
 
 class _Scratch(threading.local):
     """Space for packing. A Python thread keeps its own, which so stays in the cache."""
 
     def __init__(self) -> None:
-        self.reserve(1)
+        self.memory = np.empty(SCRATCH_BYTES + LINE, np.uint8)
 
-    def reserve(self, threads: int) -> None:
-        self.threads, self._memory = threads, np.empty(threads * SCRATCH_BYTES + LINE, np.uint8)
-        self.address = -(-self._memory.ctypes.data // LINE) * LINE
+    def for_threads(self, count: int) -> Array:
+        if len(self.memory) < count * SCRATCH_BYTES:
+            self.memory = np.empty(count * SCRATCH_BYTES + LINE, np.uint8)
+        return self.memory
 
 
 class Multiplier:
@@ -40,34 +41,27 @@ class Multiplier:
     def __init__(self, target: Target) -> None:
         sources = [Path(emitter.__file__), *Path(__file__).parent.glob("*.py")]
         self.library = Library(f"matmul{target.lanes}", lambda: _emit(target), sources)
-        self._whole = _WHOLE(self.library.address("multiply_whole"))
-        self._parts = self.library.address("multiply_parts")
-        self._target, self._scratch = target, _Scratch()
+        self._whole = ctypes.CFUNCTYPE(None, ctypes.py_object)(
+            self.library.address("multiply_whole")
+        )
+        self._shares = self.library.address("multiply_shares")
+        self._lanes, self._scratch = target.lanes, _Scratch()
 
     def multiply(
-        self, left: Array, right: Array, addend: Array | None, floor: float, out: Array
+        self, left: Array, right: Array, addend: Array | None, rectified: bool, out: Array
     ) -> None:
-        """`out = max(left @ right + addend, floor)`, of float32 arrays that are not empty.
+        """`out = left @ right + addend`, or its ReLU, of float32 arrays that are not empty.
 
         Nothing is checked. `out` and `addend` have dense rows of the same length, and may be one
         array. Any other axis broadcasts to `out`'s.
         """
-        addend, scratch = _NO_ADDEND if addend is None else addend, self._scratch
-        threads = pool.wanted
-        if threads == 1 or (shares := out.size * left.shape[-1] // _LEAST_SHARE) < 2:
-            self._whole(left, right, addend, out, floor, scratch.address)
-            return
-        if (threads := min(threads, shares)) > scratch.threads:
-            scratch.reserve(threads)
-        _load_spread()(
-            self._parts,
-            *map(id, (left, right, addend, out)),
-            floor,
-            scratch.address,
-            SCRATCH_BYTES,
-            *_cut(out.shape, threads, self._target.lanes),
-            threads,
-        )
+        addend, floor = _NO_ADDEND if addend is None else addend, _FLOORS[rectified]
+        if pool.wanted > 1 and (cut := _cut(out.shape, left.shape[-1], pool.wanted, self._lanes)):
+            shares, sizes = cut
+            job = left, right, addend, out, floor, self._scratch.for_threads(shares), sizes
+            _load_spread()(self._shares, id(job), shares)
+        else:
+            self._whole((left, right, addend, out, floor, self._scratch.memory))
 
 
 @functools.cache
@@ -83,9 +77,13 @@ def _load_spread() -> Any:
 
 
 @functools.lru_cache(1024)
-def _cut(shape: tuple[int, ...], threads: int, lanes: int) -> tuple[int, int, int]:
-    """The rows and the columns of a part, and the number of parts, that finish soonest."""
+def _cut(shape: tuple[int, ...], depth: int, threads: int, lanes: int) -> tuple[int, Array] | None:
+    """The number of shares, and `stacks.multiply_shares`' cut; or None if one thread will do."""
     *stack, rows, columns = shape
+    # A thin product takes as long as if it had some more of whatever it is short of.
+    work = math.prod(stack) * (rows + ROWS) * (depth + ROWS) * (columns + ROWS)
+    if (threads := min(threads, work // _LEAST_SHARE)) < 2:
+        return None
 
     def cut(down: int, across: int) -> tuple[int, int, int]:
         height, width = -(-rows // down), -(-columns // (across * lanes)) * lanes
@@ -96,9 +94,8 @@ def _cut(shape: tuple[int, ...], threads: int, lanes: int) -> tuple[int, int, in
         return -(-count // threads) * (height + 2 * ROWS) * (width + lanes // 2)
 
     counts = range(1, threads + 1)
-    return min(
-        (cut(down, across) for down in counts for across in counts[: threads // down]), key=cost
-    )
+    options = [cut(down, across) for down in counts for across in counts[: threads // down]]
+    return threads, np.array([*min(options, key=cost), threads], np.int64)
 
 
 def _emit(target: Target) -> Any:
@@ -107,8 +104,8 @@ def _emit(target: Target) -> Any:
     def define(body: Any, suffix: str = "", **constants: Any) -> Function:
         return Function.define(module, body.__name__ + suffix, body, **constants)
 
-    strips = [
-        define(tiles.multiply_strip, f"_{m}x{n}", lanes=target.lanes, height=m, vectors=n)
+    by_size = [
+        define(tiles.multiply_strips, f"_{m}x{n}", lanes=target.lanes, height=m, vectors=n)
         for m in HEIGHTS
         for n in range(1, target.vectors + 1)
     ]
@@ -116,8 +113,9 @@ def _emit(target: Target) -> Any:
         blocks.gemm,
         target=target,
         pack_panels=define(packing.pack_panels, target=target),
-        multiply_block=define(blocks.multiply_block, target=target, strips=strips),
+        multiply_block=define(blocks.multiply_block, target=target, tiles=by_size),
     )
     parts = define(stacks.multiply_parts, gemm=gemm, gemv=define(vectors.gemv))
     define(stacks.multiply_whole, multiply_parts=parts)
+    define(stacks.multiply_shares, multiply_parts=parts)
     return module

@@ -1,9 +1,38 @@
 """Copying a block of an operand into the order in which the tiles read it."""
 
-from tapes.devices.emitter import Float, Int, Vector, loop, minimum, prefetch, round_up, when
-from tapes.kernels.cpu.matmul.layout import FLOAT, LINE, Matrix, Target
+from tapes.devices.emitter import (
+    Float,
+    Int,
+    Vector,
+    divide_up,
+    loop,
+    maximum,
+    minimum,
+    prefetch,
+    round_up,
+    when,
+)
+from tapes.kernels.cpu.matmul.layout import BLOCK_DEPTH, FLOAT, LINE, ROWS, Matrix, Target
+
+STRIP_LANES = 8
+STRIP_BYTES = BLOCK_DEPTH * STRIP_LANES * FLOAT + LINE  # odd in lines, to spread over the sets
 
 _ROWS_AHEAD = 8
+_PF = 1
+
+
+def pack_strips(a: Matrix, rows: Int, depth: Int, address: Int) -> None:
+    """Copy a transposed left operand to strips of six rows, each column padded to eight."""
+    whole = maximum(rows - (STRIP_LANES - ROWS), 0) // ROWS  # after which more rows may be read
+    for k in loop(0, depth):
+        column, copy = a.at(0, k), address + k * (STRIP_LANES * FLOAT)
+        for strip in loop(0, whole):
+            vector = Vector.load(column + strip * (ROWS * FLOAT), STRIP_LANES)
+            vector.store(copy + strip * STRIP_BYTES)
+    for strip in loop(whole, divide_up(rows, ROWS)):
+        for k in loop(0, depth):
+            vector = Vector.load(a.at(strip * ROWS, k), STRIP_LANES, rows - strip * ROWS)
+            vector.store(address + strip * STRIP_BYTES + k * (STRIP_LANES * FLOAT))
 
 
 def panels_at(address: Int, depth: Int, columns: Int, target: Target) -> Matrix:
@@ -64,7 +93,7 @@ def _transpose(source: Matrix, rows: Int, length: Int, copy: Matrix, lanes: int)
         # The next rows, a share of them at a time.
         share = half * lanes * FLOAT // LINE
         first = source.at(lanes + (k * FLOAT & (LINE - 1)) * lanes // LINE, k)
-        for n in range(share):
+        for n in range(share * _PF):
             prefetch(first + n * source.down, level=2)
         move(k)
     with when(whole < length):

@@ -1,5 +1,6 @@
-"""The micro-kernel: a tile of sums in registers, moved along a strip of up to six rows."""
+"""The micro-kernel: a tile of sums in registers, moved along strips of up to six rows."""
 
+import itertools
 from typing import NamedTuple
 
 from tapes.devices.emitter import (
@@ -8,6 +9,7 @@ from tapes.devices.emitter import (
     Integer,
     Variable,
     Vector,
+    divide_up,
     loop,
     minimum,
     prefetch,
@@ -26,10 +28,16 @@ class Ahead(NamedTuple):
     address: Int
     gap: Integer  # between the lines of a round
     step: Integer  # from round to round
+    leap: Integer  # from tile to tile
+    jump: Integer  # from strip to strip
+
+    def at(self, strip: Integer, tile: Integer) -> "Ahead":
+        return self._replace(address=self.address + strip * self.jump + tile * self.leap)
 
 
-def multiply_strip(
+def multiply_strips(
     a: Matrix,
+    strip_stride: Int,
     b: Matrix,
     addend: Matrix,
     floor: Float,
@@ -37,7 +45,6 @@ def multiply_strip(
     shape: Shape,
     next_a: Ahead,
     next_b: Ahead,
-    leap: Int,
     *,
     lanes: int,
     height: int,
@@ -45,30 +52,35 @@ def multiply_strip(
 ) -> None:
     """`out = max(a @ b + addend, floor)`, in tiles of `height` rows by `vectors` vectors.
 
-    There may be one row fewer. Only the last vector may reach beyond the columns, and `b` must be
+    The last strip may lack one row. The last vector may reach beyond the columns, and `b` must be
     readable there. Within a tile all but `a` have dense rows, so their `across` only says where
-    tiles start. From tile to tile, `next_b` moves by `leap`.
+    tiles start.
     """
     rows, depth, columns = shape
     width, lines = lanes * vectors, -(-lanes * vectors * FLOAT // LINE)
-    numbers = [*range(height - 1), rows - 1]
-    lefts = [a.at(i, 0) for i in numbers]
-    for j in loop(0, columns, width):
-        targets = [out.at(i, 0) + j * FLOAT for i in numbers]
-        for target in targets:
-            for line in range(lines):
-                prefetch(target + (min((line + 1) * LINE, width * FLOAT) - FLOAT))
-        sums = [[Variable(Vector.zeros(lanes)) for _ in range(vectors)] for _ in range(height)]
-        offset, right = Variable(Int.of(0)), Variable(b.at(0, j))
-        upcoming = next_b._replace(address=next_b.address + j // width * leap)
-        for first in loop(0, depth, CHUNK):
-            _prefetch_round(next_a, first // CHUNK, ROWS)
-            _prefetch_round(upcoming, first // CHUNK, lines)
-            for _ in loop(first, minimum(first + CHUNK, depth)):
-                _add_term(sums, [left + offset.value for left in lefts], right.value, lanes)
-                offset.value += a.across
-                right.value += b.down
-        _finish(sums, [addend.at(i, j) for i in numbers], floor, targets, columns - j)
+    for strip in loop(0, divide_up(rows, height)):
+        top = strip * height
+        numbers = [*range(height - 1), minimum(rows - top, height) - 1]
+        lefts = [a.at(i, 0) + strip * strip_stride for i in numbers]
+        for j in loop(0, columns, width):
+            corner = out.at(top, 0) + j * FLOAT
+            targets = [corner + i * out.down for i in numbers]
+            with when(depth > CHUNK):  # or the lines would come no sooner
+                for target, line in itertools.product(targets, range(1, lines + 1)):
+                    prefetch(target + (min(line * LINE, width * FLOAT) - FLOAT))
+            sums = [[Variable(Vector.zeros(lanes)) for _ in range(vectors)] for _ in range(height)]
+            offset, right = Variable(Int.of(0)), Variable(b.at(0, j))
+            upcoming = (next_a.at(strip, j // width), ROWS), (next_b.at(strip, j // width), lines)
+            for first in loop(0, depth, CHUNK):
+                with when(depth > CHUNK):
+                    for ahead, count in upcoming:
+                        _prefetch_round(ahead, first // CHUNK, count)
+                for _ in loop(first, minimum(first + CHUNK, depth)):
+                    _add_term(sums, [left + offset.value for left in lefts], right.value, lanes)
+                    offset.value += a.across
+                    right.value += b.down
+            corner = addend.at(top, j)
+            _finish(sums, [corner + i * addend.down for i in numbers], floor, targets, columns - j)
 
 
 def _prefetch_round(ahead: Ahead, number: Int, lines: int) -> None:

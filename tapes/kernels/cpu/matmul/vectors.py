@@ -17,35 +17,44 @@ from tapes.devices.emitter import (
 )
 from tapes.kernels.cpu.matmul.layout import FLOAT, LINE, Matrix, Shape
 
-LEAST_DEPTH = _LANES = 16  # on every processor
+_LANES = 16  # on every processor
 _BLOCK_DEPTH = 256 * _LANES
 _BLOCK_ROWS = 1024
 _TOGETHER = 4  # rows or columns that are read side by side
 
 
+def suits_gemv(shape: Shape) -> Int:
+    rows, depth, columns = shape
+    return ((rows == 1) & (depth >= _LANES)) | ((columns <= 3) & (depth >= columns * _LANES))
+
+
 def gemv(
     a: Matrix, b: Matrix, addend: Matrix, floor: Float, out: Matrix, shape: Shape, scratch: Int
 ) -> None:
-    """As `gemm`, where there is one row or one column."""
-    is_column = shape.columns == 1
-    a, b = select(is_column, a, b.transposed()), select(is_column, b, a.transposed())
-    addend, out = (select(is_column, each, each.transposed()) for each in (addend, out))
-    rows, depth = shape.rows * shape.columns, shape.depth
-    totals, spare = scratch, scratch + (_BLOCK_ROWS + _BLOCK_DEPTH) * FLOAT
+    """As `gemm`, a column at a time, or all at once if there is one row."""
+    rows, depth, columns = shape
+    a, b, addend, out, rows, columns = select(
+        rows == 1,
+        (b.transposed(), a.transposed(), addend.transposed(), out.transposed(), columns, rows),
+        (a, b, addend, out, rows, columns),
+    )
+    totals, copy = scratch, scratch + _BLOCK_ROWS * FLOAT
+    spare = copy + _BLOCK_DEPTH * FLOAT
+    by_columns = (Int.of(a.down) == FLOAT) & (Int.of(a.across) != FLOAT)
     for top in loop(0, rows, _BLOCK_ROWS):
         height = minimum(rows - top, _BLOCK_ROWS)
-        _clear(totals, height)
-        for k in loop(0, depth, _BLOCK_DEPTH):
-            length, block = minimum(depth - k, _BLOCK_DEPTH), a.starting_at(top, k)
-            vector = _dense(b.transposed().starting_at(0, k), length, totals + _BLOCK_ROWS * FLOAT)
-            by_columns = (a.down == FLOAT) & (a.across != FLOAT)
-            with when(by_columns):
-                _add_columns(block, vector, totals, height, length, spare)
-            with when(~by_columns):
-                _add_dots(block, vector, totals, height, length, spare)
-        for i in loop(0, height):
-            total = Vector.load(totals + i * FLOAT, 1) + Vector.load(addend.at(top + i, 0), 1)
-            total.at_least(floor.splat(1)).store(out.at(top + i, 0))
+        for j in loop(0, columns):
+            _clear(totals, height)
+            for k in loop(0, depth, _BLOCK_DEPTH):
+                length, block = minimum(depth - k, _BLOCK_DEPTH), a.starting_at(top, k)
+                vector = _dense(b.transposed().starting_at(j, k), length, copy)
+                with when(by_columns):
+                    _add_columns(block, vector, totals, height, length, spare)
+                with when(~by_columns):
+                    _add_dots(block, vector, totals, height, length, spare)
+            for i in loop(0, height):
+                total = Vector.load(totals + i * FLOAT, 1) + Vector.load(addend.at(top + i, j), 1)
+                total.at_least(floor.splat(1)).store(out.at(top + i, j))
 
 
 def _clear(address: Int, count: Int) -> None:
@@ -79,17 +88,26 @@ def _add_dots(a: Matrix, vector: Int, totals: Int, rows: Int, length: Int, spare
             add_terms(k)
         with when(whole < length):
             add_terms(whole, length - whole)
-        for n, partial in enumerate(sums):
-            total, place = partial.value, totals + (first + n) * FLOAT
-            while (half := len(total) // 2) > 0:
-                total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
-            (Vector.load(place, 1) + total).store(place)
+        place = totals + first * FLOAT
+        (Vector.load(place, len(sums)) + _fold([total.value for total in sums])).store(place)
 
     grouped = select(Int.of(a.across) == FLOAT, rows // _TOGETHER * _TOGETHER, 0)
     for i in loop(0, grouped, _TOGETHER):
         add_rows(i, [a.at(i + n, 0) for n in range(_TOGETHER)])
     for i in loop(grouped, rows):
         add_rows(i, [_dense(a.starting_at(i, 0), length, spare)])
+
+
+def _fold(vectors: list[Vector]) -> Vector:
+    """A lane for each vector, with the sum of that vector's lanes."""
+    width = _LANES
+    while half := width // 2:
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=False)) or [(vectors[0], vectors[0])]
+        lanes = len(vectors[0]) * min(len(vectors), 2)
+        lows = [lane for lane in range(lanes) if lane % width < half]
+        highs = [lane + half for lane in lows]
+        vectors, width = [x.shuffle(lows, y) + x.shuffle(highs, y) for x, y in pairs], half
+    return vectors[0]
 
 
 def _add_columns(a: Matrix, vector: Int, totals: Int, rows: Int, length: Int, spare: Int) -> None:

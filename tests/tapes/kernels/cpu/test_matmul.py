@@ -55,7 +55,7 @@ def test_any_shape_gives_the_same_bits_for_any_tile_layout_and_threads(shape):
             framed = np.full((rows + 2, columns + 2), 7, np.float32)
             out, a, b = framed[1:-1, 1:-1], laid_out(left, rng), laid_out(right, rng)
             with using_threads(threads):
-                multiplier(target).multiply(a, b, addend, floor, out)
+                multiplier(target).multiply(a, b, addend, bool(floor == 0), out)
             outcomes.add(out.tobytes())
             framed[1:-1, 1:-1] = 7
             assert (framed == 7).all()
@@ -81,7 +81,7 @@ def test_nothing_beyond_an_array_is_touched(target, orders):
         left, right, row = normal(rows, depth), normal(depth, columns), normal(1, columns)
         given = left, right, row, np.empty((rows, columns), np.float32)
         a, b, addend, out = map(before_a_forbidden_page, given, orders + "CC")
-        multiplier(target).multiply(a, b, addend, -math.inf, out)
+        multiplier(target).multiply(a, b, addend, False, out)
         np.testing.assert_allclose(out, left.astype(float) @ right + row, atol=1e-4)
 
 
