@@ -12,15 +12,20 @@ from typing import Any
 import psutil
 
 from scripts.benchmarks import contenders
-from scripts.benchmarks.timing import Turn
+from scripts.benchmarks.timing import TURNS, Turn
 from scripts.benchmarks.workloads import BY_NAME
 from workers import train
 from workers.runs import RunDirectory
 
-WARM_UP, STEPS, BATCHES = 10, 40, 4
+WARM_UP, STEPS, BATCHES = 10, 30, 4  # at most; heavy workloads take as few as when they are timed
 SETTLE_SECONDS, SAMPLE_SECONDS = 2.0, 0.01
 
 Reading = dict[str, float]  # megabytes, by what was measured
+
+
+def turn_of(workload: str) -> Turn:
+    usual = TURNS.get(workload, Turn(workload, WARM_UP, STEPS, BATCHES))
+    return Turn(workload, min(usual.warm_up, WARM_UP), min(usual.timed, STEPS), BATCHES)
 
 
 @contextmanager
@@ -47,18 +52,18 @@ class Watch:
     "checkpoint": one written while training goes on, then the last one and the result.
     """
 
-    def __init__(self, run: RunDirectory) -> None:
+    def __init__(self, run: RunDirectory, turn: Turn) -> None:
         self.peaks: dict[str, Reading] = defaultdict(dict)
-        self._run, self._phase = run, "start"
+        self._run, self._turn, self._phase = run, turn, "start"
         self._status: dict[str, Any] = {"workers": [], "servers": []}
 
     def on_step(self, row: dict[str, Any]) -> bool:
-        if row["step"] == WARM_UP:
+        if row["step"] == self._turn.warm_up:
             self._status = self._run.status()
             time.sleep(SETTLE_SECONDS)  # Ray's spare processes come and go at first
             self.peaks["rest"] = self._read()
             self._phase = "training"
-        if row["step"] == STEPS:
+        if row["step"] == self._turn.steps:
             self.sample()
             self._phase = "checkpoint"
         return not self._run.checkpoints.steps()
@@ -96,23 +101,25 @@ def of_ours(workload: str, servers: int | None = None) -> dict[str, Reading]:
         return contenders.in_one_process(stack).run(partial(_watch_a_run, workload, servers))
 
 
-def of_ddp(workload: str) -> tuple[float, float]:
-    """A rank's PSS after it has trained the tiny model, and its peak on the real one."""
+def of_ddp(workload: str) -> Reading:
+    """The peaks of one rank ("worker") and of "all", in the steps after the warm-up.
+
+    Earlier on, each rank holds a model of ours too, from which it takes its weights.
+    """
 
     def sample() -> None:
-        sizes.append(max(rank.memory_full_info().pss for rank in side.processes) / 1e6)
+        sizes[time.monotonic()] = [rank.memory_full_info().pss / 1e6 for rank in side.processes]
 
-    def take_turn(name: str) -> None:
-        side.run(partial(contenders.pytorch, "take_turn", Turn(name, WARM_UP, STEPS, BATCHES)))
-        sample()
-
-    sizes: list[float] = []
+    sizes: dict[float, list[float]] = {}
+    turn = turn_of(workload)
     with ExitStack() as stack:
         side = contenders.ddp(stack)
-        take_turn(tiny(workload))
         with sampling(sample):
-            take_turn(workload)
-    return sizes[0], max(sizes)
+            timing = side.run(partial(contenders.pytorch, "take_turn", turn))
+        warm_at = time.monotonic() - turn.timed * timing.milliseconds / 1e3
+        sample()
+    training = [ranks for moment, ranks in sizes.items() if moment >= warm_at]
+    return {"worker": max(map(max, training)), "all": max(map(sum, training))}
 
 
 def tiny(workload: str) -> str:
@@ -120,16 +127,18 @@ def tiny(workload: str) -> str:
 
 
 def _watch_a_run(workload: str, servers: int | None) -> dict[str, Reading]:
+    turn = turn_of(workload)
     with tempfile.TemporaryDirectory() as folder:
-        watch = Watch(RunDirectory(folder))
+        watch = Watch(RunDirectory(folder), turn)
         with sampling(watch.sample):
             train(
-                BY_NAME[workload].job(100 * STEPS, BATCHES),
+                BY_NAME[workload].job(100 * turn.steps, turn.batches),
                 workers=contenders.WORKERS,
                 servers=servers,
                 run_dir=folder,
-                checkpoint_every=STEPS,
+                checkpoint_every=turn.steps,
                 on_step=watch.on_step,
                 progress=False,
+                compile=True,
             )
     return dict(watch.peaks)

@@ -1,22 +1,23 @@
-"""Peak memory above idle: of a whole run, and of one worker beside one DDP process.
+"""Peak memory beside DDP's: of one worker beside one rank, and of all of a run's processes.
 
     TAPEFLEET_EXTRAS=peers scripts/python scripts/benchmarks/memory.py
 
-Idle is the same processes at rest, having trained a tiny model of the same kind on tiny batches.
-It holds the interpreter, the libraries and Ray, but no weights, activations or data to speak of.
+Idle is the same processes having trained a tiny model on tiny batches. It holds the interpreter,
+the libraries and Ray, but no weights, activations or data to speak of.
 """
 
 import argparse
 import math
 
 from scripts.benchmarks import footprints
+from scripts.benchmarks.footprints import Reading
 from scripts.benchmarks.timing import print_machine, print_table
-from scripts.benchmarks.workloads import BY_NAME, TINY
+from scripts.benchmarks.workloads import BY_NAME, OTHERS, TINY, WORKLOADS
 
-MEASURABLE = [name for name in BY_NAME if footprints.tiny(name) in TINY]
+IDLE = "tiny-cnn"
 
 
-def whole_run(workload: str) -> None:
+def by_phase(workload: str) -> None:
     weights = BY_NAME[workload].model().named_weights().values()
     size = sum(math.prod(weight.shape) * weight.dtype.itemsize for weight in weights) / 1e6
     peaks = footprints.of_ours(workload)
@@ -34,33 +35,41 @@ def whole_run(workload: str) -> None:
     print_table(f"{workload}, {size:.1f} MB of weights. Peak PSS over all processes:", rows)
 
 
-def beside_ddp(workload: str) -> dict[str, str]:
-    idle = footprints.of_ours(footprints.tiny(workload))["rest"]["worker"]
-    peak = footprints.of_ours(workload)["training"]["worker"]
-    peer_idle, peer_peak = footprints.of_ddp(workload)
-    sizes = {
-        "worker, idle": idle,
-        "worker, peak": peak,
-        "worker, above idle": peak - idle,
-        "DDP, idle": peer_idle,
-        "DDP, peak": peer_peak,
-        "DDP, above idle": peer_peak - peer_idle,
+def beside_ddp(peaks: list[Reading], idle: list[Reading], who: str) -> dict[str, str]:
+    """Each list has our reading and then DDP's."""
+    ours, theirs = (reading[who] for reading in peaks)
+    above = [peak[who] - rest[who] for peak, rest in zip(peaks, idle, strict=True)]
+    return {
+        "ours": f"{ours:.0f}",
+        "DDP": f"{theirs:.0f}",
+        "ours / DDP": f"{ours / theirs:.2f}",
+        "ours, above idle": f"{above[0]:.0f}",
+        "DDP, above idle": f"{above[1]:.0f}",
     }
-    over = (peak - idle) / (peer_peak - peer_idle) if peer_peak > peer_idle else math.nan
-    return {name: f"{size:.1f}" for name, size in sizes.items()} | {"ours / DDP": f"{over:.2f}"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--whole", nargs="*", choices=MEASURABLE, default=["wide"])
-    parser.add_argument("--worker", nargs="*", choices=MEASURABLE, default=["cnn", "gpt"])
+    parser.add_argument(
+        "--workloads", nargs="*", choices=WORKLOADS | OTHERS, default=list(WORKLOADS)
+    )
+    with_tiny = [name for name in WORKLOADS if footprints.tiny(name) in TINY]
+    parser.add_argument(
+        "--phases", nargs="+", choices=with_tiny, default=[], help="of our run alone"
+    )
     flags = parser.parse_args()
-    print_machine("ray", *(["torch"] if flags.worker else []))
-    print("Idle: the same processes at rest, having trained a tiny model of the same kind.")
-    for workload in flags.whole:
-        whole_run(workload)
-    if flags.worker:
-        print_table("PSS of one process, MB:", {name: beside_ddp(name) for name in flags.worker})
+    print_machine("ray", *(["torch"] if flags.workloads else []))
+    for workload in flags.phases:
+        by_phase(workload)
+    if not flags.workloads:
+        return
+    peaks = {
+        name: [footprints.of_ours(name)["training"], footprints.of_ddp(name)]
+        for name in (IDLE, *flags.workloads)
+    }
+    for who, title in ("worker", "one worker or rank"), ("all", "all processes, Ray's included"):
+        rows = {name: beside_ddp(peaks[name], peaks[IDLE], who) for name in peaks}
+        print_table(f"Peak PSS while training, MB, of {title}. {IDLE} stands for idle:", rows)
 
 
 if __name__ == "__main__":

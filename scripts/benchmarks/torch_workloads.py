@@ -54,7 +54,12 @@ class Recommender(nn.Module):
         self.head = MLP((models.IDS_A_ROW * models.TABLE_WIDTH, 64, 2))
 
     def forward(self, ids: torch.Tensor) -> Any:
-        return self.head(self.table(ids).flatten(1))
+        return self.head(self.look_up(ids).flatten(1))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def look_up(self, ids: torch.Tensor) -> Any:
+        """Left out of `torch.compile`, which would make the gradient dense."""
+        return self.table(ids)
 
 
 class Block(nn.TransformerEncoderLayer):

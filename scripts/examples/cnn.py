@@ -1,7 +1,7 @@
 """Two convolutions on Fashion-MNIST, with augmentation. The rest of the job is the dense one's.
 
 scripts/python scripts/examples/cnn.py [FOLDER]
-scripts/tapefleet train scripts/examples/cnn.py --set folder=FOLDER
+scripts/tapefleet train scripts/examples/cnn.py --compile --set folder=FOLDER
 """
 
 import sys
@@ -36,4 +36,4 @@ def job(folder: str = FOLDER, lr: float = 2e-3, epochs: int = 10, batch_size: in
 
 
 if __name__ == "__main__":
-    print(train(job(sys.argv[1] if sys.argv[1:] else FOLDER), workers=2))
+    print(train(job(sys.argv[1] if sys.argv[1:] else FOLDER), workers=2, compile=True))

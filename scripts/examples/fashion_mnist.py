@@ -1,7 +1,7 @@
 """A dense network on Fashion-MNIST, Zalando Research's 70,000 pictures of clothes.
 
     scripts/python scripts/examples/fashion_mnist.py [FOLDER]
-    scripts/tapefleet train scripts/examples/fashion_mnist.py --set folder=FOLDER
+    scripts/tapefleet train scripts/examples/fashion_mnist.py --compile --set folder=FOLDER
 
 The folder holds the four IDX files. `apt install dataset-fashion-mnist` fills the default one.
 """
@@ -70,4 +70,4 @@ def job(folder: str = FOLDER, lr: float = 2e-3, epochs: int = 15, batch_size: in
 
 
 if __name__ == "__main__":
-    print(train(job(sys.argv[1] if sys.argv[1:] else FOLDER), workers=2))
+    print(train(job(sys.argv[1] if sys.argv[1:] else FOLDER), workers=2, compile=True))
