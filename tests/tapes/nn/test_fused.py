@@ -73,7 +73,7 @@ def test_a_layer_on_maps_matches_float64(name, settings, shape, is_channels_last
         layer = getattr(nn, name)(*settings, dtype=dtype)
         layer.load_state_dict(state)
         out = layer(x.astype(dtype))
-        pull = normal(*out.shape)
+        pull = normal(1, *out.shape)[0]
         deltas, x_delta = grad(lambda f, x: (f(x) * pull).sum(), (0, 1))(layer, x.astype(dtype))
         return out, x_delta, *deltas.values(), *layer.state_dict().values()
 
