@@ -9,7 +9,8 @@ from types import CodeType, FrameType
 
 import numpy as np
 
-_ENGINE = tuple(str(Path(file).parent) + "/" for file in (Path(__file__).parent, np.__file__))
+_OURS = (Path(__file__).parents[2] / name for name in ("tapes", "parameter_server", "workers"))
+_ENGINE = tuple(f"{folder}/" for folder in (*_OURS, Path(np.__file__).parent))
 _LIBRARIES = (*_ENGINE, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 Place = tuple[CodeType, int]  # with a line number
