@@ -222,7 +222,6 @@ def vectorized(formula: Formula, results: int = 1) -> Formula:
 def one_of(formulas: Sequence[Formula], results: int) -> Formula:
     """For kernels, `(number, *operands)`: the formula with that number, which gives a tuple."""
 
-    @functools.wraps(formulas[0])  # a kernel's cache then notices a change to their file
     def choose(number: Lanes, *operands: Lanes) -> list[Lanes]:
         builder = number.builder
         slots = [cgutils.alloca_once(builder, _FLOATS) for _ in range(results)]

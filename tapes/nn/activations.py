@@ -35,17 +35,17 @@ def relu(input: Any) -> Any:
     return _relu(input)
 
 
-def is_compiled(routine: Routine[..., Any], *arrays: Any) -> bool:
-    """Whether a backward routine takes its Numba version, which keeps zero deltas zero itself."""
+def is_compiled(least_size: int, *arrays: Any) -> bool:
+    """Whether Numba kernels take these arrays, of which the first has the size that counts."""
     for array in arrays:
-        if not isinstance(array, np.ndarray) or array.dtype != FLOAT32:
+        if array is not None and not (isinstance(array, np.ndarray) and array.dtype == FLOAT32):
             return False
-    return arrays[0].size >= routine.least_size and may_compile.get()
+    return arrays[0].size >= least_size and may_compile.get()
 
 
 def _chain(routine: Routine[..., Any], delta: Any, saved: Any, *settings: float) -> Any:
     """An activation's rule. Under a higher derivative, the routine's plain version gets tapes."""
-    if is_compiled(routine, delta, saved):
+    if is_compiled(routine.least_size, delta, saved):  # that version keeps the zeros itself
         return routine.cpu(delta, saved, *settings)
     return keep_zeros(routine.plain(delta, saved, *settings), delta)
 
@@ -170,7 +170,7 @@ def scaled_softmax(scores: Array, *, scale: float = 1.0, causal: bool = False) -
 
 def _chain_rows(routine: Routine[..., Any], delta: Any, result: Any, *settings: float) -> Any:
     """The same for an op that mixes the elements along the last axis."""
-    if is_compiled(routine, delta, result):
+    if is_compiled(routine.least_size, delta, result):
         return routine.cpu(result, delta, *settings)
     has_tapes = value_of(delta) is not delta or value_of(result) is not result
     version = routine.plain if has_tapes else routine

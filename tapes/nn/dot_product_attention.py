@@ -6,13 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapes.core.dispatch import array_of, arrays_of, value_of
+from tapes.core.dispatch import array_of, arrays_of, needs_delta, value_of
 from tapes.core.primitive import defines
+from tapes.core.scope import rng
 from tapes.devices import Array, array_module, to_device
-from tapes.kernels.products import batched_product, gemm_beats_blas
-from tapes.kernels.routine import Routine, may_compile
-from tapes.nn.activations import scaled_softmax
-from tapes.nn.regularization import dropout
+from tapes.kernels.cpu.late import LateModule
+from tapes.kernels.products import batched_product
+from tapes.nn.activations import is_compiled, scaled_softmax
+from tapes.nn.parameters import require_probability
+from tapes.nn.regularization import _dropout
+
+_kernels = LateModule("attention")
+_LEAST_SIZE = 1 << 11  # of the keys, for Numba to pay
+_SHOWN, _HIDDEN = np.float32(0), np.float32(-math.inf)
 
 
 class Heads(NamedTuple):
@@ -50,26 +56,42 @@ def attend(
     """The mixed values and, if they are needed, the attention weights."""
     q, k, v = _split(arrays_of(*sources), heads)
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
-    if not (masks or dropout_p or needs_weights) and scale > 0 and _can_fuse(q, k, v):
-        return _attention(*sources, heads=heads, scale=scale, is_causal=is_causal), None
-    return _attend_decomposed(sources, heads, masks, dropout_p, is_causal, scale)
+    p = require_probability("Dropout's p", dropout_p)
+    seed = rng().integers(1 << 32, size=2) if p else None
+    settings = {"heads": heads, "scale": scale, "is_causal": is_causal, "p": p, "seed": seed}
+    if needs_weights or any(map(needs_delta, masks)) or not _can_fuse(q, k, v):
+        return _attend_decomposed(sources, masks, **settings)
+    bias = None
+    for mask in masks:
+        mask = _checked(value_of(mask), q, (*q.shape[:-1], k.shape[-2]))
+        term = np.where(mask, _SHOWN, _HIDDEN) if mask.dtype.kind == "b" else mask.astype(q.dtype)
+        bias = term if bias is None else bias + term
+    query, key, value = (*sources, None, None)[:3]
+    return _attention(query, key, value, bias, **settings), None
 
 
 def _attend_decomposed(
     sources: Sequence[Any],
-    heads: Heads | None,
     masks: list[Any],
-    dropout_p: float,
-    is_causal: bool,
+    *,
+    heads: Heads | None,
     scale: float,
+    is_causal: bool,
+    p: float,
+    seed: Array | None,
 ) -> tuple[Any, Any]:
     query, key, value = _split(sources, heads)
     scores = _batched_matmul(query, np.swapaxes(key, -1, -2))
     if masks:
         scores, scale = scores * scale, 1.0
     for mask in masks:
-        scores = _masked(scores, mask)
-    weights = dropout(scaled_softmax(scores, scale=scale, causal=is_causal), dropout_p)
+        mask = _checked(mask, array_of(scores), scores.shape)
+        if mask.dtype.kind == "b":
+            scores = np.where(mask, scores, -math.inf)
+        else:
+            scores = scores + mask.astype(scores.dtype)
+    weights = scaled_softmax(scores, scale=scale, causal=is_causal)
+    weights = _dropout(weights, p=p, key=seed) if p else weights
     return _batched_matmul(weights, value), weights
 
 
@@ -88,60 +110,84 @@ def _right_rule(delta: Array, a: Array, is_transposed: bool) -> Array:
 _batched_matmul.backward(lambda delta, b: _batched_matmul(delta, b.swapaxes(-1, -2)), _right_rule)
 
 
-def _masked(scores: Any, mask: Any) -> Any:
-    shape = scores.shape
+def _checked(mask: Any, like: Array, shape: tuple[int, ...]) -> Any:
+    """A mask for scores of `shape`, on the device of `like`."""
     if value_of(mask) is mask:
-        mask = to_device(mask, array_module(array_of(scores), mask))
+        mask = to_device(mask, array_module(like, mask))
     pairs = zip(mask.shape[::-1], shape[::-1], strict=False)
     if mask.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
         raise ValueError(f"Attention: a mask of shape {mask.shape} does not fit scores of {shape}.")
-    if mask.dtype.kind == "b":
-        return np.where(mask, scores, -math.inf)
-    if mask.dtype.kind != "f":
+    if mask.dtype.kind not in "bf":
         raise TypeError(
             f"Attention: a mask must be boolean or float, not {mask.dtype}. Use .astype(bool)."
         )
-    return scores + mask.astype(scores.dtype)
+    return mask
 
 
 def _can_fuse(q: Array, k: Array, v: Array) -> bool:
     return (
-        all(type(x) is np.ndarray and (x.dtype, x.ndim) == (np.float32, 4) for x in (q, k, v))
-        and may_compile.get()
-        and q.shape[:2] == k.shape[:2] == v.shape[:2]
-        and min(q.size, k.size, v.size) >= Routine.least_size
-        and gemm_beats_blas(q.shape[2], q.shape[3], k.shape[2])
+        is_compiled(_LEAST_SIZE, k, q, v)
+        and q.ndim <= 4
+        and q.shape[:-2] == k.shape[:-2] == v.shape[:-2]
+        and min(q.size, v.size) > 0
     )
 
 
-@defines(arrays_of, residuals=["panels"])
-def _attention(
-    *sources: Array, heads: Heads | None, scale: float, is_causal: bool
-) -> tuple[Array, Array]:
-    """One op from the sources, which writes their deltas whole instead of slice by slice."""
-    from tapes.kernels.cpu import attention
+def _stacks(sources: Sequence[Array | None], heads: Heads | None) -> list[Array]:
+    """The queries, keys and values, each with four axes."""
+    parts = _split([x for x in sources if x is not None], heads)
+    return [x[(None,) * (4 - x.ndim)] for x in parts]
 
-    q, k, v = _split(sources, heads)
-    (batch, count, length, _), panels = q.shape, attention.empty_panels(q, k)
-    # The next layer wants the heads side by side.
-    mixed = np.empty((batch, length, count, v.shape[3]), np.float32).swapaxes(1, 2)
-    attention.attend(q, k, v, scale, is_causal, panels, mixed)
-    return mixed, panels
+
+def _empty_like(x: Array, width: int) -> Array:
+    """With dense rows, and else laid out as `x` is: heads cut from one row join without a copy."""
+    out = np.empty_like(x, subok=False, shape=(*x.shape[:-1], width))
+    return out if out.strides[-1] == out.itemsize else np.empty(out.shape, out.dtype)
+
+
+@defines(arrays_of, residuals=["by_key", "weights"])
+def _attention(
+    query: Array,
+    key: Array | None,
+    value: Array | None,
+    bias: Array | None,
+    *,
+    heads: Heads | None,
+    scale: float,
+    is_causal: bool,
+    p: float,
+    seed: Array | None,
+) -> tuple[Array, ...]:
+    """One op from the sources, which writes their deltas whole instead of slice by slice."""
+    q, k, v = _stacks((query, key, value), heads)
+    mixed = _empty_like(q, v.shape[3])
+    by_key, weights = _kernels.attend((q, k, v), bias, (scale, is_causal, p, seed), mixed)
+    return mixed if heads else mixed[(0,) * (4 - query.ndim)], by_key, weights
 
 
 @_attention.joint_backward
 def _attention_backward(
-    delta: Array, sources: list[Array], panels: Array, heads: Any, scale: float, is_causal: bool
-) -> list[Array]:
-    from tapes.kernels.cpu import attention
-
-    q, k, v = _split(sources, heads)
-    blank = np.zeros if is_causal and k.shape[2] > q.shape[2] else np.empty
-    deltas = [blank(source.shape, np.float32) for source in sources]
-    attention.attend_deltas(q, k, v, delta, scale, is_causal, panels, *_split(deltas, heads))
-    return deltas
+    delta: Array,
+    query: Array,
+    key: Array | None,
+    value: Array | None,
+    by_key: Array,
+    weights: Array,
+    heads: Heads | None,
+    scale: float,
+    is_causal: bool,
+    p: float,
+    seed: Array | None,
+) -> list[Array | None]:
+    sources = query, key, value
+    deltas = [None if x is None else _empty_like(x, x.shape[-1]) for x in sources]
+    arrays = *_stacks([delta], None), *_stacks(deltas, heads)
+    settings = scale, is_causal, p, seed
+    _kernels.attend_deltas(_stacks(sources, heads), by_key, weights, settings, arrays)
+    return [*deltas, None]
 
 
 @_attention.decomposed
-def _attention_decomposed(*sources: Any, heads: Heads | None, scale: float, is_causal: bool) -> Any:
-    return _attend_decomposed(sources, heads, [], 0.0, is_causal, scale)[0]
+def _attention_decomposed(query: Any, key: Any, value: Any, bias: Any, **settings: Any) -> Any:
+    sources = [x for x in (query, key, value) if x is not None]
+    return _attend_decomposed(sources, [] if bias is None else [bias], **settings)[0]

@@ -1,6 +1,5 @@
 """One loop for all the activations' formulas. This module imports Numba, so import it late."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -23,7 +22,6 @@ def _on_common_operands(formula: Formula) -> Formula:
     """A formula of `([delta,] x[, setting])`, as one that takes all three and gives a tuple."""
     names = list(inspect.signature(formula).parameters)
 
-    @functools.wraps(formula)
     def adapted(delta: Any, x: Any, setting: Any) -> tuple[Any, ...]:
         if names[0] == "delta":
             return (keep_zeros(formula(*(delta, x, setting)[: len(names)]), delta),)

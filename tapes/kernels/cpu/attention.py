@@ -1,136 +1,217 @@
-"""Attention without masks or dropout, head by head, so that the scores stay in cache.
+"""Attention, head by head, so that the scores stay in cache. This imports Numba, so import it late.
 
-Sixteen queries are taken at a time. Their scores form a panel with one SIMD vector for each key, so
-the softmax needs no sum within a vector. This module imports Numba, so import it late.
+Arrays are `(batch, heads, length, width)`. Queries are taken in blocks, whose scores form a panel.
+A short sequence's weights are kept for the backward pass, and a long one's are computed again.
 """
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import float32, int64
 
 from tapes.devices import Array
-from tapes.devices.jit import kernel
-from tapes.devices.simd import (
-    WIDTH,
-    fma,
-    load,
-    splat,
-    store,
-    vadd,
-    vdiv,
-    vmax,
-    vmul,
-    vsub,
-)
+from tapes.devices.jit import inlined, kernel
+from tapes.devices.parallel import parallel_for
+from tapes.devices.simd import WIDTH, splat
+from tapes.kernels.cpu import attention_panels, layout
+from tapes.kernels.cpu.attention_panels import Block
 from tapes.kernels.cpu.gemm import (
-    FLOAT,
-    LINE,
     NO_FLOOR,
     STACK,
+    Matrix,
     gemm,
     matrix_of,
     submatrix,
     transposed,
     workspace,
 )
-from tapes.kernels.cpu.vectors import exp
+from tapes.kernels.cpu.vectors import FLOAT, LINE, MINUS_INFINITY, address_of, store_up_to
+from tapes.kernels.masks import threshold_and_gain
 
-_PANELS = "float32[:, :, :, ::1]"
-_LOWEST, _TINY = np.finfo(float32).min, np.finfo(float32).tiny
+_GRAIN = 1 << 18  # scores times width
+_NONE = np.empty((0, 0, 0, 0), float32)
+_DROPOUT = "Tuple((UniTuple(int64, 2), int64, float32))"
+_PROBLEM = f"Tuple(({f'{STACK}, ' * 5}float32, boolean, {_DROPOUT}, int64))"
 
-
-def empty_panels(queries: Array, keys: Array) -> Array:
-    """Memory for the attention weights: for each head and each 16 queries, a flat panel."""
-    batch, heads, length, _ = queries.shape
-    return np.empty((batch, heads, -(-length // WIDTH), keys.shape[2] * WIDTH), float32)
-
-
-@kernel(fastmath={"contract"})
-def _softmax(panel: Array, keys: int, scale: float32) -> None:
-    """In place, over the keys of each query. `scale` is positive."""
-    start = int64(panel.ctypes.data)
-    lines = range(start, start + keys * LINE, LINE)
-    top = splat(_LOWEST)
-    for line in lines:
-        top = vmax(top, load(line))
-    for line in lines:
-        store(line, exp(vmul(vsub(load(line), top), splat(scale))))
-    total = splat(_TINY)  # so that a query which sees nothing gives zeros
-    for line in lines:
-        total = vadd(total, load(line))
-    reciprocal = vdiv(splat(1), total)
-    for line in lines:
-        store(line, vmul(load(line), reciprocal))
+Settings = tuple[float, bool, float, Any]
+"""The scale; whether it is causal; and the `p` and `key` of `masks.drop` on the weights."""
 
 
-@kernel
-def _softmax_delta(weights: int, deltas: int, keys: int, scale: float32) -> None:
-    """From the deltas of a panel's weights to those of its scores, in place."""
-    expected = splat(0)
-    for at in range(0, keys * LINE, LINE):
-        expected = fma(load(weights + at), load(deltas + at), expected)
-    for at in range(0, keys * LINE, LINE):
-        centered = vsub(load(deltas + at), expected)
-        store(deltas + at, vmul(vmul(centered, load(weights + at)), splat(scale)))
+class Problem(NamedTuple):
+    """What both passes read. `bias` and `weights` may be empty."""
+
+    q: Array
+    k: Array
+    v: Array
+    bias: Array  # (batch, heads, keys, queries)
+    weights: Array  # (batch, heads, blocks, a panel)
+    scale: float
+    is_causal: bool
+    dropout: tuple[tuple[int, int], int, float]  # the key; the threshold, or 0; the gain
+    block_size: int
 
 
-@kernel(signature=f"void({STACK}, {STACK}, {STACK}, float32, boolean, {_PANELS}, {STACK})")
-def attend(
-    q: Array, k: Array, v: Array, scale: float32, is_causal: bool, panels: Array, out: Array
+def attend(qkv: Any, bias: Array | None, settings: Settings, out: Array) -> tuple[Array, Array]:
+    """Write `out`, whose rows are dense. Returns `Problem.bias` and `Problem.weights`."""
+    (batch, heads, queries, width), keys = qkv[0].shape, qkv[1].shape[2]
+    by_key = weights = _NONE
+    if keys <= 4 * width:  # they then take no more memory than the inputs and the result
+        size = _block_size(queries, settings[1])
+        weights = layout.aligned_empty(batch, heads, -(-queries // size), keys * size)
+    if bias is not None:
+        *stack, rows, columns = (1,) * (4 - bias.ndim) + bias.shape
+        by_key = bias.reshape(-1, rows, columns)
+        by_key = layout.transposed(by_key) if rows > 1 else by_key
+        by_key = by_key.reshape(*stack, columns, rows)
+    _attend(out, _fields(qkv, by_key, weights, settings))
+    return by_key, weights
+
+
+def attend_deltas(qkv: Any, by_key: Array, weights: Array, settings: Settings, arrays: Any) -> None:
+    """`arrays` are the delta of `out`, and then the three to write, whose rows are dense."""
+    _attend_deltas(*arrays, _fields(qkv, by_key, weights, settings))
+
+
+def _block_size(queries: int, is_causal: bool) -> int:
+    """Smaller blocks skip more of what is above the diagonal, but multiply more slowly."""
+    return min(-(-queries // WIDTH), 2 if is_causal and queries <= 256 else 4) * WIDTH
+
+
+def _fields(qkv: Any, bias: Array, weights: Array, settings: Settings) -> tuple[Any, ...]:
+    """A `Problem`'s, in a plain tuple, which a signature can name."""
+    (q, k, _), (scale, is_causal, p, seed) = qkv, settings
+    if bias.size:
+        bias = np.broadcast_to(bias, (*k.shape[:3], q.shape[2]))
+    threshold, gain = threshold_and_gain(p)
+    dropout = (int(seed[0]), int(seed[1])) if p else (0, 0), int(threshold), gain
+    return *qkv, bias, weights, scale, bool(is_causal), dropout, _block_size(q.shape[2], is_causal)
+
+
+@inlined
+def _block(problem: Problem, n: int, h: int, first: int) -> Block:
+    (_, heads, queries, _), keys = problem.q.shape, problem.k.shape[2]
+    count = min(problem.block_size, queries - first)
+    seen = min(first + count, keys) if problem.is_causal else keys
+    bias = int64(0), int64(0), int64(0)
+    if problem.bias.size:
+        bias = submatrix(matrix_of(problem.bias, n, h), 0, first)
+        # Padding, and a causal mask, hide the last keys.
+        while seen > 1 and _is_hidden(problem.bias, n, h, seen - 1, first, count if bias[2] else 1):
+            seen -= 1
+    return Block(first, count, seen, bias, ((n * heads + h) * queries + first) * keys, keys)
+
+
+@inlined
+def _is_hidden(bias: Array, n: int, h: int, key: int, first: int, count: int) -> bool:
+    shown = 0
+    for query in range(first, first + count):
+        shown += bias[n, h, key, query] != MINUS_INFINITY
+    return shown == 0
+
+
+@inlined
+def _spare_panels(problem: Problem) -> tuple[Array, Matrix, Matrix, Matrix]:
+    """An array to keep alive, and three panels in it."""
+    down = problem.block_size * FLOAT
+    size, across = problem.k.shape[2] * down, int64(FLOAT)
+    memory = np.zeros(3 * size + LINE, np.uint8)
+    at = (address_of(memory) + LINE - 1) // LINE * LINE
+    return memory, (at, down, across), (at + size, down, across), (at + 2 * size, down, across)
+
+
+@inlined
+def _panel_of(problem: Problem, n: int, h: int, block: Block, spare: Matrix) -> Matrix:
+    """Where a block's weights are."""
+    if not problem.weights.size:
+        return spare
+    at = submatrix(matrix_of(problem.weights, n, h), block.first // problem.block_size, 0)[0]
+    return at, spare[1], spare[2]
+
+
+@kernel(no_cpython_wrapper=True)
+def _weigh(
+    problem: Problem, n: int, h: int, block: Block, panel: Matrix, zeros: Matrix, scratch: int
 ) -> None:
+    queries = transposed(submatrix(matrix_of(problem.q, n, h), block.first, 0))
+    shape = block.seen, problem.q.shape[3], block.count
+    gemm(matrix_of(problem.k, n, h), queries, zeros, NO_FLOOR, panel, shape, scratch)
+    attention_panels.softmax(panel, block, problem.scale, problem.is_causal)
+
+
+@inlined
+def _grain(problem: Problem) -> Any:
+    return _GRAIN // (problem.q.shape[2] * problem.q.shape[3] * problem.k.shape[2]) + 1
+
+
+@inlined
+def _attend_heads(first: int, last: int, problem: Problem, out: Array) -> None:
     memory, scratch, zeros = workspace()
-    batch, heads, length, width = q.shape
-    for n, h, block in np.ndindex(batch, heads, panels.shape[2]):
-        first, panel = block * WIDTH, panels[n, h, block]
-        count = min(WIDTH, length - first)
-        seen = min(first + count, k.shape[2]) if is_causal else k.shape[2]
-        queries, scores = (
-            submatrix(matrix_of(q, n, h), first, 0),
-            (int64(panel.ctypes.data), LINE, FLOAT),
-        )
-        shape = seen, width, count
-        gemm(matrix_of(k, n, h), transposed(queries), zeros, NO_FLOOR, scores, shape, scratch)
-        for key in range(first + 1 if is_causal else seen, seen):
-            for query in range(key - first):
-                panel[key * WIDTH + query] = -np.inf
-        _softmax(panel, seen, scale)
-        output, shape = submatrix(matrix_of(out, n, h), first, 0), (count, seen, v.shape[3])
-        gemm(transposed(scores), matrix_of(v, n, h), zeros, NO_FLOOR, output, shape, scratch)
-    memory[0] = 0  # Numba would free it after its last use
+    panels, spare, dropped, _ = _spare_panels(problem)
+    for head in range(first, last):
+        n, h = divmod(head, out.shape[1])
+        for query in range(0, out.shape[2], problem.block_size):
+            block = _block(problem, n, h, query)
+            weights = _panel_of(problem, n, h, block, spare)
+            _weigh(problem, n, h, block, weights, zeros, scratch)
+            if problem.dropout[1]:
+                attention_panels.drop(weights, dropped, 0, block, problem.dropout)
+                weights = dropped
+            values, target = matrix_of(problem.v, n, h), submatrix(matrix_of(out, n, h), query, 0)
+            shape = block.count, block.seen, out.shape[3]
+            gemm(transposed(weights), values, zeros, NO_FLOOR, target, shape, scratch)
+    memory[0] = panels[0] = 0  # Numba would free them after their last use
 
 
-@kernel(signature=f"void({f'{STACK}, ' * 4}float32, boolean, {_PANELS}{f', {STACK}' * 3})")
-def attend_deltas(
-    q: Array,
-    k: Array,
-    v: Array,
-    delta: Array,
-    scale: float32,
-    is_causal: bool,
-    panels: Array,
-    q_delta: Array,
-    k_delta: Array,
-    v_delta: Array,
+@kernel(signature=f"void({STACK}, {_PROBLEM})")
+def _attend(out: Array, fields: Any) -> None:
+    problem = Problem(*fields)
+    parallel_for(_attend_heads, out.shape[0] * out.shape[1], _grain(problem), (problem, out))
+
+
+@inlined
+def _cleared(stack: Array, n: int, h: int) -> Matrix:
+    matrix, (_, _, rows, width) = matrix_of(stack, n, h), stack.shape
+    for i in range(rows):
+        for j in range(0, width, WIDTH):
+            store_up_to(matrix[0] + i * matrix[1] + j * FLOAT, splat(0), width - j)
+    return matrix
+
+
+@inlined
+def _head_deltas(first: int, last: int, problem: Problem, arrays: Any) -> None:
+    delta, q_delta, k_delta, v_delta = arrays
+    memory, scratch, zeros = workspace()
+    panels, spare, dropped, deltas = _spare_panels(problem)
+    (_, heads, queries, width), value_width = q_delta.shape, delta.shape[3]
+    for head in range(first, last):
+        n, h = divmod(head, heads)
+        q, k, v = matrix_of(problem.q, n, h), matrix_of(problem.k, n, h), matrix_of(problem.v, n, h)
+        k_total, v_total = _cleared(k_delta, n, h), _cleared(v_delta, n, h)
+        for query in range(0, queries, problem.block_size):
+            block = _block(problem, n, h, query)
+            count, seen, given = (
+                block.count,
+                block.seen,
+                submatrix(matrix_of(delta, n, h), query, 0),
+            )
+            weights = used = _panel_of(problem, n, h, block, spare)
+            if not problem.weights.size:
+                _weigh(problem, n, h, block, weights, zeros, scratch)
+            gemm(v, transposed(given), zeros, NO_FLOOR, deltas, (seen, value_width, count), scratch)
+            if problem.dropout[1]:
+                attention_panels.drop(weights, dropped, deltas[0], block, problem.dropout)
+                used = dropped
+            gemm(used, given, v_total, NO_FLOOR, v_total, (seen, count, value_width), scratch)
+            attention_panels.softmax_delta(weights, deltas, block, problem.scale)
+            own, target = submatrix(q, query, 0), submatrix(matrix_of(q_delta, n, h), query, 0)
+            gemm(deltas, own, k_total, NO_FLOOR, k_total, (seen, count, width), scratch)
+            gemm(transposed(deltas), k, zeros, NO_FLOOR, target, (count, seen, width), scratch)
+    memory[0] = panels[0] = 0
+
+
+@kernel(signature=f"void({f'{STACK}, ' * 4}{_PROBLEM})")
+def _attend_deltas(
+    delta: Array, q_delta: Array, k_delta: Array, v_delta: Array, fields: Any
 ) -> None:
-    """With `is_causal`, the deltas of keys beyond the last query are not written."""
-    memory, scratch, zeros = workspace()
-    spare = np.zeros(panels.shape[3], float32)
-    scores_delta = int64(spare.ctypes.data), LINE, FLOAT
-    batch, heads, length, width = q.shape
-    for n, h, done in np.ndindex(batch, heads, panels.shape[2]):
-        block = panels.shape[2] - 1 - done  # the last sees the most keys, and starts their sums
-        first, weights = block * WIDTH, (int64(panels[n, h, block].ctypes.data), LINE, FLOAT)
-        count = min(WIDTH, length - first)
-        seen = min(first + count, k.shape[2]) if is_causal else k.shape[2]
-        given = submatrix(matrix_of(delta, n, h), first, 0)
-
-        shape = seen, v.shape[3], count
-        gemm(matrix_of(v, n, h), transposed(given), zeros, NO_FLOOR, scores_delta, shape, scratch)
-        _softmax_delta(weights[0], scores_delta[0], seen, scale)
-        total, shape = matrix_of(v_delta, n, h), (seen, count, v.shape[3])
-        gemm(weights, given, total if done else zeros, NO_FLOOR, total, shape, scratch)
-        queries, total = submatrix(matrix_of(q, n, h), first, 0), matrix_of(k_delta, n, h)
-        shape = seen, count, width
-        gemm(scores_delta, queries, total if done else zeros, NO_FLOOR, total, shape, scratch)
-        target, shape = submatrix(matrix_of(q_delta, n, h), first, 0), (count, seen, width)
-        gemm(transposed(scores_delta), matrix_of(k, n, h), zeros, NO_FLOOR, target, shape, scratch)
-    memory[0] = spare[0] = 0  # Numba would free them after their last use
+    problem, arrays = Problem(*fields), (delta, q_delta, k_delta, v_delta)
+    parallel_for(_head_deltas, delta.shape[0] * delta.shape[1], _grain(problem), (problem, arrays))

@@ -23,7 +23,6 @@ _gains = vectorized(
         masks.hashed(counters.view(np.uint32), low, high) >= threshold, gain, 0
     )
 )
-_gains.__wrapped__ = masks.hashed  # type: ignore[attr-defined]  # for the cache to notice its file
 
 
 @inlined
