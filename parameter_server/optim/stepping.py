@@ -27,6 +27,9 @@ class DeltaStats(NamedTuple):
 
 Stepping: TypeAlias = Generator[DeltaStats, float, None]
 
+_NO_SQUARES = np.empty(0)
+_FINITE = DeltaStats(True, _NO_SQUARES)
+
 
 def step_together(updates: Sequence[OptimizerUpdate], rounds: Sequence[Place | None]) -> Stepping:
     """In each round, yield statistics and receive the global norm. Then commit."""
@@ -62,16 +65,18 @@ def _stats(clipped: list[OptimizerUpdate], checked: list[OptimizerUpdate]) -> De
     if updates and not on_host(updates[0].data):
         sums = _device_squares(updates)
         return DeltaStats(bool(np.isfinite(sums).all()), sums[: len(clipped)])
-    finite = all(cpu.is_finite(_for_numba(update), update.count) for update in checked)
+    for update in checked:
+        if not cpu.is_finite(_for_numba(update), update.count):
+            return DeltaStats(False, _NO_SQUARES)
     if not clipped:
-        return DeltaStats(finite, np.empty(0))
+        return _FINITE
     blocks: list[Array] = []
     for update in clipped:
         parts = _for_numba(update)
         size = BLOCK if update.ids is None else max(1, math.prod(update.data.shape[1:]))
         blocks += [cpu.squares([x[at] for x in parts], update.count, size) for at in update.spans]
     sums = np.concatenate(blocks)
-    return DeltaStats(finite and bool(np.isfinite(sums).all()), sums)
+    return DeltaStats(bool(np.isfinite(sums).all()), sums)
 
 
 def _for_numba(update: OptimizerUpdate) -> list[Array]:

@@ -147,17 +147,15 @@ class OptimizerUpdate:
             self._fused = self._trace(traces)
 
     def _trace(self, traces: dict[Any, Trace]) -> Trace:
-        counters = [stage.read_numbers() for stage, _ in self._remaining]
-        places = [stage.link.place for stage, _ in self._remaining]
-        key = (self.count, self.ids is None, *places, *[tuple(c.values()) for c in counters])
-        if key not in traces:
-            links = zip(self._remaining, counters, strict=True)
-            traces[key] = trace(
-                [(optimizer, [*stage.arrays], own) for (stage, optimizer), own in links],
-                self.count,
-                self.step,
-            )
-        return traces[key]
+        links = []
+        parts: list[object] = [self.count, self.ids is None]
+        for stage, optimizer in self._remaining:
+            counters = stage.read_numbers()
+            links.append((optimizer, stage.arrays, counters))
+            parts += stage.link.place, *counters.values()
+        if (found := traces.get(key := tuple(parts))) is None:
+            found = traces[key] = trace(links, self.count, self.step)
+        return found
 
     def commit(self) -> None:
         """Write the new weight and state."""

@@ -39,6 +39,7 @@ class Leader:
 
     def __init__(self, config: ServerConfig, start: Start, outbox: Outbox) -> None:
         self.wake_at = 0.0
+        self.has_news = False  # whether anything has happened since `act`
         self._config, self._outbox = config, outbox
         self._shards, self._rounds = config.layout.shards, len(clip_rounds(config.optimizer))
         self._scheduler = scheduler_for(config.mode, config.slots, start.step)
@@ -63,7 +64,7 @@ class Leader:
         self._paused = 0  # the last task whose end was reported unasked
 
     def handle(self, sender: str, message: Any, now: float) -> None:
-        self._now = now
+        self._now, self.has_news = now, True
         match message:
             case messages.Done():
                 self._on_done(sender, message)
@@ -80,7 +81,7 @@ class Leader:
 
     def tick(self, now: float) -> None:
         """Offer slow and lost slots again, and resend unacknowledged commands."""
-        self._now = now
+        self._now, self.has_news = now, True
         self.wake_at = now + min(max(self._workers.slot_seconds / 4, STRAGGLER_SECONDS / 2), 1.0)
         for _, lease in self._workers.leases():
             update, expected = lease.update, self._workers.expected(lease)
@@ -101,14 +102,17 @@ class Leader:
 
     def act(self) -> None:
         """Commit, lease and report, as far as the messages so far allow."""
-        while not self._is_stopped and (work := self._scheduler.choose(self._ready)):
+        self.has_news = False
+        while (
+            self._ready and not self._is_stopped and (work := self._scheduler.choose(self._ready))
+        ):
             self._commit(self._ready.pop(work))
         if not self._is_stopped:
             self._lease()
-        if self._is_over:
+        if is_over := self._is_over:
             self._log.confirm(self._now)
         task, window = self._control.task, self._control.window
-        has_paused = self._paused < task.number and self._log.is_acked and self._is_over
+        has_paused = is_over and self._paused < task.number and self._log.is_acked
         if has_paused or (window and self._steps.step - self._reported >= window / 2):
             self._report()
 
@@ -138,11 +142,11 @@ class Leader:
         if done.warnings:
             self._warnings |= dict.fromkeys(done.warnings)
         update = self._updates.get(done.update)
-        first = update.missing(list(done.results)) if update else []
+        first = update.missing(done.results) if update else []
         if update and first:
-            update.results.update((slot, done.results[slot]) for slot in first)
-            update.finishers.update(dict.fromkeys(first, sender))
-            update.unleased.difference_update(first)
+            for slot in first:
+                update.results[slot], update.finishers[slot] = done.results[slot], sender
+                update.unleased.discard(slot)
             update.seconds.append(done.seconds)
             update.progress_at = self._now
         member = self._workers.members.get(sender)
@@ -182,7 +186,7 @@ class Leader:
         if member.lease:
             update = member.lease.update
             slots = update.missing(member.lease.slots)
-            update.deaths.update(slots)
+            update.deaths |= {slot: update.deaths.get(slot, 0) + 1 for slot in slots}
             self._offer(update, slots)
             if fatal := [slot for slot in slots if update.deaths[slot] >= FATAL_DEATHS]:
                 self._error = errors.pack(
@@ -212,7 +216,8 @@ class Leader:
 
     def _end_lease(self, member: Member) -> None:
         assert member.lease
-        self._offer(member.lease.update, member.lease.update.missing(member.lease.slots))
+        if missing := member.lease.update.missing(member.lease.slots):
+            self._offer(member.lease.update, missing)
         self._workers.release(member)
 
     def _next_to_lease(self) -> Update | None:

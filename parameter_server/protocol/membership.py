@@ -64,14 +64,15 @@ class Membership:
             return [(self.free[owner], some) for owner, some in owned.items() if owner in self.free]
         # After a death slots go out one by one, to find the slot that kills, if there is one.
         parts = len(slots) if update.deaths else min(len(slots), len(self.free))
-        ends = [-(-len(slots) * part // parts) for part in range(parts + 1)]
-        runs = (slots[ends[part] : ends[part + 1]] for part in range(parts))
-        return list(zip(self.free.values(), runs, strict=False))
+        return [
+            (member, slots[-(-len(slots) * part // parts) : -(-len(slots) * (part + 1) // parts)])
+            for part, member in zip(range(parts), self.free.values(), strict=False)
+        ]
 
     def grant(self, member: Member, update: Update, slots: list[int], now: float) -> ActiveLease:
         self._last_lease_id += 1
         member.lease = ActiveLease(self._last_lease_id, update, slots, now)
-        member.pushed_to = [*(each for each in member.pushed_to if not each.is_closed), update]
+        member.pushed_to = [each for each in member.pushed_to if not each.is_closed] + [update]
         del self.free[member.address]
         return member.lease
 

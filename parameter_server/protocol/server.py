@@ -50,21 +50,25 @@ class Server:
                 for message in frame.messages:
                     self._handle(frame.sender, message, now)
         if self._leader:
-            if now >= self._leader.wake_at:
-                self._leader.tick(now)
             self._run_leader(self._leader, now)
         sent = self._outbox.copy()
         self._outbox.clear()
         return sent
 
     def _run_leader(self, leader: Leader, now: float) -> None:
-        leader.act()
-        while own := self._outbox.pop(self.address, None):
-            if self._send_ahead and (due := self._outbox.keys() & self._followers):
-                self._send_ahead({address: self._outbox.pop(address) for address in due})
-            for message in own:
-                self._handle(self.address, message, now)
-            leader.act()
+        """Let the leader and its own shard talk until neither has anything to add."""
+        if now >= leader.wake_at:
+            leader.tick(now)
+        while True:
+            if own := self._outbox.pop(self.address, None):
+                if self._send_ahead and (due := self._outbox.keys() & self._followers):
+                    self._send_ahead({address: self._outbox.pop(address) for address in due})
+                for message in own:
+                    self._handle(self.address, message, now)
+            elif leader.has_news:
+                leader.act()
+            else:
+                return
 
     def _handle(self, sender: str, message: object, now: float) -> None:
         if not isinstance(message, ForShard):

@@ -108,10 +108,14 @@ class Shard:
             self._vote(push.update, next(pending.stepping))
 
     def _deltas_in(self, push: messages.Push, pieces: list[Piece]) -> Deltas:
-        deltas: Deltas = {name: self.tables[name].delta(*x) for name, x in push.sparse.items()}
+        deltas: Deltas = {}
+        for name, (places, rows) in push.sparse.items():
+            deltas[name] = self.tables[name].delta(places, rows)
         if push.dense is not None:
             dense, untouched = read_only(push.dense), set(push.untouched)
-            deltas |= {each.name: each.of(dense) for each in pieces if each.name not in untouched}
+            for name, _, offset, spec in pieces:
+                if name not in untouched:
+                    deltas[name] = spec.at(dense, offset)
         for name, payload in push.compressed.items():
             mean = self._config.compression.decode(payload, *self._config.layout.dense[name])
             dtype = self.weights[name].data.dtype
@@ -119,16 +123,20 @@ class Shard:
         return deltas
 
     def _stepping(self, cover: Cover[messages.Push], step: int) -> Stepping:
-        pushes = cover.nodes.values()
-        apart = {name for push in pushes for name in (*push.untouched, *push.compressed)}
+        apart: set[str] = set()
+        for push in cover.nodes.values():
+            apart.update(push.untouched, push.compressed)
         pieces = self.weights.pieces(apart)
         parts = cover.parts(lambda push: (self._deltas_in(push, pieces), push.count), _combine)
         deltas: dict[str, Any] = {}
-        for name in parts[0][0] | parts[-1][0]:
-            found = [part[name] for part, _ in parts if name in part]
-            is_table = isinstance(found[0], SparseRows)
-            deltas[name] = reduce(SPARSE_ROWS.combine, found) if is_table else found
-        return self.weights.stepping(deltas, sum(count for _, count in parts) or 1.0, step)
+        total = 0.0
+        for part, count in parts:
+            total += count
+            for name, delta in part.items():
+                deltas.setdefault(name, []).append(delta)
+        for name in self.tables.keys() & deltas:
+            deltas[name] = reduce(SPARSE_ROWS.combine, deltas[name])
+        return self.weights.stepping(deltas, total or 1.0, step)
 
     def _vote(self, update: int, stats: DeltaStats) -> None:
         pending = self._pending[update]

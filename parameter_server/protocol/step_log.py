@@ -1,14 +1,15 @@
 """What applied updates add up to: a history row per step, and the model's buffers."""
 
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 from parameter_server.protocol.config import ServerConfig, Start
 from parameter_server.protocol.messages import SlotResult
 from parameter_server.protocol.update import Update
 from tapes.core.semigroups import ARRAYS, Named
+from tapes.devices import Array
 
 _STATISTICS = Named(ARRAYS)
 
@@ -53,22 +54,25 @@ class StepLog:
         if self._config.mode.updates_per_slot:
             self._order.append([work.step + 1, work.first, staleness])
         compute = sum(update.seconds) / len(update.seconds)
-        share = len(work.slots) / self._config.slots / work.steps
+        slots = work.slots
+        share = len(slots) / self._config.slots / work.steps
         for offset in range(work.steps):
-            results: list[SlotResult] = [update.results[slot][offset] for slot in work.slots]
             totals = self._totals[work.step + offset]
-            totals.slots += len(results)
-            for result in results:
+            totals.slots += len(slots)
+            sums: Mapping[str, Array] = {}
+            for slot in slots:
+                result: SlotResult = update.results[slot][offset]
                 totals.rows += result.rows
                 totals.count += result.count
                 totals.loss += result.loss
+                if result.statistics:
+                    sums = _STATISTICS.combine(sums, result.statistics)
             totals.staleness = max(totals.staleness, staleness)
             totals.compute += share * compute
             totals.wait += share * (max(update.seconds) - compute)
             totals.skipped |= skipped
-            sums = reduce(_STATISTICS.combine, (result.statistics for result in results))
             if sums and not skipped:
-                self.buffers = self._config.fold_statistics(self.buffers, sums)
+                self.buffers = self._config.fold_statistics(self.buffers, dict(sums))
         while self._totals[self.step].slots == self._config.slots:
             self._close_step(seconds)
 

@@ -5,7 +5,8 @@ makes the result independent of the number of workers and of who finished first.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -17,14 +18,16 @@ def halves(node: range) -> tuple[range, range]:
     return node[:middle], node[middle:]
 
 
-def largest_nodes(root: range, slots: Sequence[int]) -> Iterator[range]:
+@lru_cache(16)  # a worker mostly gets the same slots at every step
+def largest_nodes(root: range, slots: tuple[int, ...]) -> tuple[range, ...]:
     """The fewest nodes under `root` that make up `slots`, which are sorted."""
     held = bisect_left(slots, root.stop) - bisect_left(slots, root.start)
     if held == len(root):
-        yield root
-    elif held:
-        for half in halves(root):
-            yield from largest_nodes(half, slots)
+        return (root,)
+    if not held:
+        return ()
+    left, right = halves(root)
+    return largest_nodes(left, slots) + largest_nodes(right, slots)
 
 
 class Cover(Generic[T]):

@@ -1,9 +1,8 @@
 """The leader's record of one attempt at some work."""
 
 import math
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
 from parameter_server.protocol.messages import Vote, Work
@@ -27,24 +26,26 @@ class Update:
     votes: dict[int, Vote] = field(default_factory=dict)
     round: int = 0
     retries: int = 0
-    deaths: Counter[int] = field(default_factory=Counter)
+    deaths: dict[int, int] = field(default_factory=dict)
     is_closed: bool = False
 
     @property
     def is_computed(self) -> bool:
-        return len(self.results) == len(self.work.slots)
+        return len(self.results) == self.work.last - self.work.first
 
     @property
     def backoff(self) -> int:
         """Each retry doubles the timeouts, so that a slow link is not taken for a lossy one."""
         return 1 << min(self.retries, 6)
 
-    def missing(self, slots: list[int]) -> list[int]:
+    def missing(self, slots: Iterable[int]) -> list[int]:
         return [] if self.is_closed else [slot for slot in slots if slot not in self.results]
 
     def norm(self) -> float:
         """`fsum` is exact, so the sum does not depend on how the blocks are spread over shards."""
-        squares = chain.from_iterable(vote.squares.tolist() for vote in self.votes.values())
+        squares: list[float] = []
+        for vote in self.votes.values():
+            squares += vote.squares.tolist()
         try:
             return math.sqrt(math.fsum(squares))
         except OverflowError:
@@ -53,9 +54,9 @@ class Update:
     def nonfinite(self) -> str | None:
         """What is not finite and where, if anything."""
         for offset in range(self.work.steps):
-            losses = ((slot, self.results[slot][offset].loss) for slot in self.work.slots)
-            if slots := [slot for slot, loss in losses if not math.isfinite(loss)]:
-                return f"the loss is not finite in {place(self.work.step + offset, slots)}"
+            results = self.results.items()
+            if slots := [slot for slot, each in results if not math.isfinite(each[offset].loss)]:
+                return f"the loss is not finite in {place(self.work.step + offset, sorted(slots))}"
         blamed = [vote.nonfinite for vote in self.votes.values() if vote.nonfinite is not None]
         if not blamed:
             return None

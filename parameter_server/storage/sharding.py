@@ -35,6 +35,8 @@ class WeightSpec(NamedTuple):
 
     def at(self, buffer: Array, offset: int = 0) -> Array:
         """Such an array, as a view of a buffer of bytes."""
+        if isinstance(buffer, np.ndarray):
+            return np.ndarray(self.shape, self.dtype, buffer, offset)
         return buffer[offset : offset + self.nbytes].view(self.dtype).reshape(self.shape)
 
 

@@ -10,6 +10,7 @@ from parameter_server.storage.checkpoints import Chunk
 from parameter_server.storage.sharding import Allocate, Layout
 from tapes.core.semigroups import SparseRows
 from tapes.devices import Array, array_module, to_device
+from tapes.kernels import take_rows
 
 _ROWS_AT_ONCE = 1 << 16
 
@@ -63,7 +64,7 @@ class FixedTable(RowStore):
             rows[start : start + len(ids)] = to_device(initial_rows(ids), array_module(rows))
 
     def look_up(self, places: np.ndarray) -> Array:
-        return self.rows.take(to_device(places, array_module(self.rows)), axis=0)
+        return take_rows(self.rows, to_device(places, array_module(self.rows)))
 
     def delta(self, places: np.ndarray, rows: Array) -> SparseRows:
         return SparseRows(places, to_device(rows, array_module(self.rows)))

@@ -149,7 +149,8 @@ class ShardWeights(INDArrayWeights):
 
     Most weights are small, so a step would otherwise spend its time going from one to the next.
     A bucket changes no bit: its rule is elementwise, and its norm is still summed weight by weight.
-    Further state: the buckets, which own their members' optimizer state.
+    Further state: the buckets, which own their members' optimizer state, and the names of those
+    that took the last step whole.
     """
 
     def __init__(
@@ -158,6 +159,7 @@ class ShardWeights(INDArrayWeights):
         super().__init__({each.name: each.of(memory) for each in pieces} | dict(tables), optimizer)
         self._unbucketed: list[Piece] = []
         self._buckets: dict[str, _Bucket] = {}
+        self._in_step: set[str] = set()
         for kind, group in itertools.groupby(pieces, self._kind):
             members = list(group)
             if kind and len(members) > 1:
@@ -169,9 +171,14 @@ class ShardWeights(INDArrayWeights):
     def pieces(self, apart: Set[str]) -> list[Piece]:
         """How to cut a step's dense deltas. A bucket with a weight in `apart` is split up."""
         pieces = self._unbucketed.copy()
-        for bucket in self._buckets.values():
+        for name, bucket in self._buckets.items():
             is_whole = not apart or apart.isdisjoint(each.name for each in bucket.members)
-            pieces += [bucket.whole] if is_whole and bucket.counters_agree() else bucket.members
+            if is_whole and (name in self._in_step or bucket.counters_agree()):
+                self._in_step.add(name)
+                pieces.append(bucket.whole)
+            else:
+                self._in_step.discard(name)
+                pieces += bucket.members
         return pieces
 
     def _begin(self, name: str, delta: Delta, count: float, step: int) -> OptimizerUpdate:

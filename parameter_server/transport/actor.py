@@ -10,24 +10,35 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from parameter_server.protocol import errors
 from parameter_server.protocol.config import ServerConfig, Start
-from parameter_server.protocol.messages import LEADER
+from parameter_server.protocol.messages import LEADER, server_address
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.server import Server
 from parameter_server.transport import segments
 from parameter_server.transport.channel import Endpoint, PeerAddress
 from parameter_server.transport.ray_calls import RayChannel
 from parameter_server.transport.shared_memory import SharedMemoryChannel
+from tapes.devices.threads import using_threads
 
 HEARTBEAT_SECONDS = 1.5
+_SPIN_SECONDS = 0.003
 _COMPILERS = "numba.", "llvmlite.", "cupy.cuda.compiler", "importlib."
 
 T = TypeVar("T")
+
+
+class CpuShare(NamedTuple):
+    """How an actor may use its node's CPUs."""
+
+    threads: int
+    may_spin: bool
+    """Whether to poll for a frame that is due. Waking takes longer than a small update does, and
+    Linux often wakes two workers on one core, where one of them then waits for a millisecond."""
 
 
 def open_endpoint(address: str, node: str, *, shares_memory: bool) -> Endpoint:
@@ -56,7 +67,8 @@ class StateMachine(Protocol):
 
 class EventLoop:
     """State: the generation's state machine, the callbacks to run before its next step, the
-    deliveries that arrived during its last step, and the error that ended the thread, if any.
+    deliveries that arrived during its last step, whether to spin for the next, and the error that
+    ended the thread, if any.
     """
 
     def __init__(self, address: str, node: str, shares_memory: bool) -> None:
@@ -66,6 +78,7 @@ class EventLoop:
         self._machine: StateMachine | None = None
         self._callbacks: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._settings = ExitStack()  # which last for a generation
+        self._may_spin = self._is_frame_due = False
         self._deferred: list[Delivery] = []
         self._crash: Future[bytes] = Future()
         self.thread = threading.Thread(target=self._serve, name=address, daemon=True)
@@ -87,6 +100,10 @@ class EventLoop:
         frames = traceback.walk_stack(frame) if frame else ()
         return any(str(f.f_globals.get("__name__")).startswith(_COMPILERS) for f, _ in frames)
 
+    def _use(self, cpus: CpuShare) -> None:
+        self._settings.enter_context(using_threads(cpus.threads))
+        self._may_spin = cpus.may_spin and self._shares_memory
+
     def _leave(self) -> None:
         """Free the last generation's memory, before the next one's is needed."""
         machine, self._machine = self._machine, None
@@ -105,13 +122,20 @@ class EventLoop:
 
     def _run_once(self) -> None:
         until = self._machine.wake_at if self._machine else float("inf")
-        arrived = self.endpoint.receive(0 if self._deferred or self._callbacks else until)
+        spin = _SPIN_SECONDS if self._may_spin and self._is_frame_due else 0.0
+        arrived = self.endpoint.receive(0 if self._deferred or self._callbacks else until, spin)
         deliveries, self._deferred = self._deferred + arrived, []
         while self._callbacks:
             callback, future = self._callbacks.popleft()
             future.set_result(callback())
         if self._machine:
-            self.endpoint.send(self._machine.step(deliveries, time.monotonic()))
+            outbox = self._machine.step(deliveries, time.monotonic())
+            self.endpoint.send(outbox)
+            self._is_frame_due = bool(deliveries) and self._after_step(outbox)
+
+    def _after_step(self, sent: Mapping[str, list[Any]]) -> bool:
+        """Returns whether the next frame should come soon."""
+        raise NotImplementedError
 
 
 class ServerLoop(EventLoop):
@@ -120,6 +144,7 @@ class ServerLoop(EventLoop):
     def __init__(self, address: str, node: str, shares_memory: bool, config: ServerConfig) -> None:
         super().__init__(address, node, shares_memory)
         self._config, self._index = config, int(address.rpartition("-")[2])
+        self._servers = set(map(server_address, range(config.layout.shards)))
 
     @between_steps
     def allocate(self) -> segments.Name | None:
@@ -134,10 +159,11 @@ class ServerLoop(EventLoop):
 
     @between_steps
     def begin(
-        self, start: Start, leader: PeerAddress, memory: segments.Name | None
+        self, start: Start, leader: PeerAddress, memory: segments.Name | None, cpus: CpuShare
     ) -> dict[str, segments.Name]:
         """Returns where workers on this node can read the shard's rows of each table."""
         self._leave()
+        self._use(cpus)
         weights, send = self._join(memory), self.endpoint.send
         server = Server(self._config, self._index, start, weights, self._allocate, send)
         self.endpoint.begin(start.generation, {LEADER: leader} if self._index else {})
@@ -149,6 +175,10 @@ class ServerLoop(EventLoop):
         """Runs on Ray's thread: either the shard is paused, or the method reads a snapshot."""
         assert isinstance(self._machine, Server)
         return getattr(self._machine.shard.state, method)(*arguments)
+
+    def _after_step(self, sent: Mapping[str, list[Any]]) -> bool:
+        """Once the workers have their weights, they need the CPUs."""
+        return sent.keys() <= self._servers
 
     def _join(self, memory: segments.Name | None) -> np.ndarray:
         if memory and self._shares_memory:

@@ -1,5 +1,6 @@
 """The channel interface, and the endpoint that picks a channel for each peer."""
 
+import os
 import selectors
 import socket
 import time
@@ -104,12 +105,19 @@ class Endpoint:
         if unrouted:
             self.fallback.hold(unrouted)
 
-    def receive(self, until: float) -> list[Delivery]:
-        """What has arrived, as soon as anything has; or nothing, at `until` or on a `wake`."""
+    def receive(self, until: float, spin_seconds: float = 0.0) -> list[Delivery]:
+        """What has arrived, as soon as anything has; or nothing, at `until` or on a `wake`.
+
+        It polls for `spin_seconds` before it sleeps, and meanwhile yields to any other thread.
+        """
         now = time.monotonic()
-        seconds = min(until, self.fallback.poll(now), now + 60) - now
+        until = min(until, self.fallback.poll(now), now + 60)
+        spin_until, ready = min(now + spin_seconds, until), []
+        while now < spin_until and not (ready := self.selector.select(0)):
+            os.sched_yield()
+            now = time.monotonic()
         deliveries: list[Delivery] = []
-        for key, events in self.selector.select(max(seconds, 0)):
+        for key, events in ready or self.selector.select(max(until - now, 0)):
             deliveries += key.data(events)
         return deliveries
 

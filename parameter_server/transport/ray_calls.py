@@ -122,7 +122,7 @@ def _pack(frame: Frame, shared: _Shared = None) -> EncodedFrame:
 
 
 def _unpack(packet: bytes, attached: list[Any]) -> Delivery:
-    return decode(packet, lambda reference: attached[reference[0]])
+    return decode(packet, lambda at, dtype, shape: attached[at[0]].view(dtype).reshape(shape))
 
 
 class _RpcClient:

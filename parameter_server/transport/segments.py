@@ -22,7 +22,7 @@ Name: TypeAlias = list[int]  # pid, file descriptor, inode
 _FOLDER = "/dev/shm"
 _HUGE = 2 << 20
 _MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
-_names: dict[int, Name] = {}  # by the id of a segment's array
+_segments: dict[int, tuple[Name, int]] = {}  # the name and the address, by the id of the array
 _attached: weakref.WeakValueDictionary[tuple[int, bool], np.ndarray] = weakref.WeakValueDictionary()
 
 
@@ -72,22 +72,25 @@ def attach(name: Name, *, writable: bool = False) -> np.ndarray:
     return segment
 
 
-def locate(array: np.ndarray) -> tuple[Name, int] | None:
-    """The segment that a view lies in, and its offset there."""
+def locate(array: np.ndarray) -> list[Any] | None:
+    """The name of the segment that a view lies in, and its offset there."""
     segment = array.base if isinstance(array.base, np.ndarray) else array
-    if (name := _names.get(id(segment))) is None or not array.flags.c_contiguous:
+    if (known := _segments.get(id(segment))) is None or not array.flags.c_contiguous:
         return None
-    return name, _address(array) - _address(segment)
+    name, start = known
+    return [name, 0 if array.nbytes in (0, segment.nbytes) else _address(array) - start]
 
 
 def _named(segment: np.ndarray, name: Name) -> np.ndarray:
-    _names[id(segment)] = name
-    weakref.finalize(segment, _names.pop, id(segment))
+    _segments[id(segment)] = name, _address(segment)
+    weakref.finalize(segment, _segments.pop, id(segment))
     return segment
 
 
 def _address(array: np.ndarray) -> int:
-    return int(array.__array_interface__["data"][0])
+    if array.flags.writeable:  # far quicker than NumPy's ways
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return array.ctypes.data
 
 
 def _create(descriptor: int, nbytes: int) -> np.ndarray:

@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 
 from parameter_server.protocol.messages import Frame
-from parameter_server.protocol.serialization import Delivery, decode, encode
+from parameter_server.protocol.serialization import Delivery, decode, encoder, packet_size
 from parameter_server.transport import segments
 from parameter_server.transport.channel import Channel, Endpoint, PeerAddress
 
-_LENGTH = struct.Struct("<Q")
+_HEAD = 512
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 _SOCKET_BUFFER = 4 << 20
 
@@ -65,20 +65,23 @@ class SharedMemoryChannel(Channel):
 
 
 class _Connection:
-    """Length-prefixed packets. State: unsent bytes, the packet coming in, the peer's segments."""
+    """Packets, each padded to `_HEAD` bytes, so that a step's packets take one read.
+
+    State: unsent bytes, the packet coming in, and the peer's segments.
+    """
 
     def __init__(self, peer: socket.socket, endpoint: Endpoint) -> None:
         self._socket, self._endpoint = peer, endpoint
-        self._unsent: deque[memoryview] = deque()
-        self._packet, self._filled, self._is_length = bytearray(_LENGTH.size), 0, True
+        self._encode = encoder(segments.locate)
+        self._unsent: deque[bytes | memoryview] = deque()
+        self._packet, self._filled = bytearray(_HEAD), 0
         self._segments: dict[int, np.ndarray] = {}  # the peer's stay mapped while it lasts
         peer.setblocking(False)
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
         endpoint.selector.register(peer, EVENT_READ, self._serve)
 
     def send(self, frame: Frame) -> None:
-        packet = encode(frame, self._refer)
-        self._unsent += memoryview(_LENGTH.pack(len(packet))), memoryview(packet)
+        self._unsent.append(self._encode(frame).ljust(_HEAD))
         self._flush()
         if self._unsent:
             self._endpoint.selector.modify(self._socket, EVENT_READ | EVENT_WRITE, self._serve)
@@ -111,11 +114,10 @@ class _Connection:
         unsent = self._unsent
         try:
             while unsent:
-                sent = self._socket.sendmsg([unsent[0], unsent[1]] if len(unsent) > 1 else unsent)
-                while unsent and sent >= len(unsent[0]):
-                    sent -= len(unsent.popleft())
-                if sent:
-                    unsent[0] = unsent[0][sent:]
+                if (sent := self._socket.send(unsent[0])) < len(unsent[0]):
+                    unsent[0] = memoryview(unsent[0])[sent:]
+                else:
+                    unsent.popleft()
         except BlockingIOError:
             pass
         except OSError:  # the peer is dead, which the driver detects
@@ -124,21 +126,17 @@ class _Connection:
     def _receive(self) -> Delivery:
         while count := self._socket.recv_into(memoryview(self._packet)[self._filled :]):
             self._filled += count
-            if self._filled == len(self._packet):
-                packet, self._is_length = self._packet, not self._is_length
-                size = _LENGTH.size if self._is_length else _LENGTH.unpack(packet)[0]
-                self._packet, self._filled = bytearray(size), 0
-                if self._is_length:
-                    return decode(packet, self._resolve)
+            if self._filled < len(packet := self._packet):
+                continue
+            if (size := packet_size(packet)) <= len(packet):
+                self._packet, self._filled = bytearray(_HEAD), 0
+                return decode(packet, self._resolve)
+            self._packet = bytearray(size)
+            self._packet[:_HEAD] = packet
         raise ConnectionResetError
 
-    @staticmethod
-    def _refer(array: np.ndarray) -> list[Any] | None:
-        place = segments.locate(array)
-        return place and [*place, array.nbytes]
-
-    def _resolve(self, reference: list[Any]) -> np.ndarray:
-        name, offset, nbytes = reference
+    def _resolve(self, place: list[Any], dtype: str, shape: list[int]) -> np.ndarray:
+        name, offset = place
         if (segment := self._segments.get(name[-1])) is None:
             segment = self._segments[name[-1]] = segments.attach(name)
-        return segment[offset : offset + nbytes]
+        return np.ndarray(shape, dtype, segment, offset)

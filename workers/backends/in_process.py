@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,12 @@ import numpy as np
 
 from parameter_server.protocol.config import Start
 from parameter_server.protocol.messages import DRIVER, LEADER, Control, Frame, PullRows, Report
-from parameter_server.protocol.serialization import Delivery, by_reference
+from parameter_server.protocol.serialization import ByReference, Delivery
 from parameter_server.protocol.server import Server
-from tapes.devices import Array, ArrayModule, explaining_errors
+from tapes.devices import Array, ArrayModule, aligned_zeros, explaining_errors
 from workers.driver.backend import Backend, Joined, Lost
 from workers.plan import Plan
+from workers.worker.seeding import borrowed_globals
 from workers.worker.slot_state import State
 from workers.worker.worker import Superseded, Worker, WorkerIO
 
@@ -31,6 +32,7 @@ class InProcessBackend(Backend):
         self._generation = 0
         self._queue: deque[tuple[str, Delivery]] = deque()
         self._events: list[Report | Joined | Lost] = []
+        self._by_reference: Callable[[Frame], Delivery] = ByReference()
 
     @property
     def workers(self) -> list[str]:
@@ -69,8 +71,9 @@ class InProcessBackend(Backend):
 
     def wait(self, seconds: float) -> list[Report | Joined | Lost]:
         deadline = self.now() + seconds
-        while self._queue and not self._events and self.now() < deadline:
-            self._deliver(*self._queue.popleft())
+        with borrowed_globals():
+            while self._queue and not self._events and self.now() < deadline:
+                self._deliver(*self._queue.popleft())
         events, self._events = self._events, []
         return events
 
@@ -82,10 +85,13 @@ class InProcessBackend(Backend):
         return {"workers": [here], "servers": [here] * len(self._servers)}
 
     def _allocate(self, nbytes: int) -> Array:
+        if self._device is np:
+            # Through a memoryview, so that it is the `base` of its slices, as a segment is.
+            return np.asarray(aligned_zeros(np.broadcast_to(np.uint8(0), nbytes)).data)
         return self._device.zeros(nbytes, np.uint8)
 
     def _transmit(self, address: str, frame: Frame) -> None:
-        self._queue.append((address, by_reference(frame)))
+        self._queue.append((address, self._by_reference(frame)))
 
     def _deliver(self, address: str, delivery: Delivery) -> None:
         if address != DRIVER:
@@ -102,8 +108,9 @@ class InProcessBackend(Backend):
         for server, request in requests.items():
             if server not in self._machines:  # it has died, in a simulation
                 raise Superseded
-            delivery = by_reference(Frame(worker, self._generation, [request]))
+            delivery = self._by_reference(Frame(worker, self._generation, [request]))
             outbox = self._machines[server].step([delivery], self.now())
-            answers[server] = by_reference(Frame(server, self._generation, [outbox[worker].pop(0)]))
+            answer = Frame(server, self._generation, [outbox[worker].pop(0)])
+            answers[server] = self._by_reference(answer)
             self._post(server, {to: messages for to, messages in outbox.items() if messages})
         return answers

@@ -104,8 +104,16 @@ def _resources(argument: str, given: Mapping[str, float] | None) -> dict[str, fl
 
 
 def available_cpus() -> int:
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(cpus, cgroups.cpu_limit())))
+    return max(1, int(min(_allowed_cpus(), cgroups.cpu_limit())))
+
+
+def has_cpu_quota() -> bool:
+    """Whether this process can use up its CPU time while some of its CPUs are idle."""
+    return cgroups.cpu_limit() < _allowed_cpus()
+
+
+def _allowed_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def available_memory() -> int:

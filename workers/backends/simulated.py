@@ -67,7 +67,7 @@ class SimulatedBackend(InProcessBackend):
         self, plan: Plan, workers: int, conditions: Conditions, most_crashes: float = math.inf
     ) -> None:
         super().__init__(plan, np, workers)
-        self._crashes_left = most_crashes
+        self._crashes_left, self._by_reference = most_crashes, by_reference
         self.server_seconds = 0.0  # real processor time
         self._conditions, self._random = conditions, random.Random(conditions.seed)
         self._clock = 0.0

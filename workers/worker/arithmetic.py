@@ -116,8 +116,8 @@ def signature(dtypes: Iterable[np.dtype[Any]]) -> str:
     is_float32 = all(dtype == np.float32 for dtype in dtypes if dtype.kind == "f")
     uses_blas = not is_float32 or platform.machine().lower() not in ("x86_64", "amd64")
     digest = hashlib.sha256()
-    for dtype in [np.float32] if is_float32 else [np.float32, np.float64]:
-        x = np.random.default_rng(0).standard_normal((67, 531), dtype)
+    for kind in "f" if is_float32 else "fd":
+        x = np.random.default_rng(0).standard_normal((67, 531)).astype(kind)
         products = [x @ x.T.copy(), x @ x[0]] if uses_blas else []
         for result in *products, np.exp(x), np.log(x * x), np.tanh(x), x.sum(1):
             digest.update(result.tobytes())

@@ -29,23 +29,24 @@ class DeltaBuffer:
         is_local = array_module(shared) is device
         self._local = shared if is_local else device.zeros(layout.nbytes, np.uint8)
         self.views = layout.views(self._local)
+        self._slices = [shared[where] for where in layout.slices]
 
     def hold(self, deltas: Mapping[str, Any]) -> dict[str, Any]:
         """The same deltas, with the dense ones all in this buffer."""
         held = dict(deltas)
         for name, delta in deltas.items():
-            if not isinstance(delta, SparseRows) and delta is not self.views[name]:
+            if delta is not self.views.get(name) and not isinstance(delta, SparseRows):
                 held[name] = self.views[name]
                 held[name][...] = delta
         return held
 
-    def outgoing(self) -> Array:
-        """The bytes where the servers can read them: from a device, in one transfer."""
+    def outgoing(self) -> list[Array]:
+        """Each shard's bytes, where the servers can read them: from a device, in one transfer."""
         if self._local is not self._shared:
             if not self._is_pinned:
                 self._pin(array_module(self._local).cuda.runtime)
             self._local.get(out=self._shared)
-        return self._shared
+        return self._slices
 
     def split_rows(self, table: str, rows: Array, spread: Spread) -> list[list[Array]]:
         """Each shard's places and rows, the rows where the servers can read them."""

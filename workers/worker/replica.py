@@ -15,7 +15,10 @@ _EMPTY = SlotResult(0, 0.0, 0.0, {})
 
 
 class Replica:
-    """State: the model, and the weights last bound to it. `DeviceReplica` serves a GPU."""
+    """State: the model, the weights last bound to it, and any batch that was loaded ahead.
+
+    `DeviceReplica` serves a GPU.
+    """
 
     def __init__(
         self,
@@ -31,6 +34,7 @@ class Replica:
         self._model = model_for(plan.job, plan.working_model(), compile=compile, on_eager=on_eager)
         self._model.prepare(device, read_rows, self._prefetch)
         self._bound: Mapping[str, Array] = {}
+        self._ahead: dict[tuple[int, int], tuple[np.ndarray, Batch | None]] = {}
 
     def bind_weights(self, weights: Mapping[str, Array]) -> None:
         if weights is not self._bound:
@@ -47,12 +51,18 @@ class Replica:
         with seeded_globals(self._seed, "batch", step, slot):
             return self._batches.load(rows, step, slot)
 
+    def load_ahead(self, step: int, slot: int) -> None:
+        """A guess may be wrong, so the user's code, which may be slow or fail, is left out."""
+        rows = self._batches.rows(step, slot)
+        is_plain = self._device is np and not self._runs_users_code
+        self._ahead = {(step, slot): (rows, self.load(rows, step, slot) if is_plain else None)}
+
     def train(self, step: int, slot: int, into: Arrays) -> tuple[dict[str, Any], SlotResult]:
         """The deltas of the slot's total loss, written to `into` where they can be."""
-        rows = self._batches.rows(step, slot)
+        rows, batch = self._ahead.pop((step, slot), None) or (self._batches.rows(step, slot), None)
         if not len(rows):
             return {}, _EMPTY
-        batch, rng = self.load(rows, step, slot), self._batches.rng(step, slot)
+        batch, rng = batch or self.load(rows, step, slot), self._batches.rng(step, slot)
         with seeded_globals(self._seed, "loss", step, slot):
             loss, _, deltas, statistics = self._model.gradients(batch, len(rows), rng, into)
         count = float(loss.count)

@@ -12,22 +12,40 @@ import numpy as np
 _lock = threading.RLock()  # runs in other threads of this process share the generators
 _slot_bits = np.random.MT19937(0)  # swapped in, as copying NumPy's state takes 0.2 ms
 _numpy: Any = np.random
+_borrowers: list[int] = []  # the thread that holds the lock, once for each `borrowed_globals`
 
 
 @contextmanager
-def seeded_globals(*key: object) -> Iterator[None]:
-    """Seed both from the text of `key`. The caller's states are put back afterwards."""
-    digest = hashlib.blake2s(" ".join(map(str, key)).encode()).digest()
+def borrowed_globals() -> Iterator[None]:
+    """Put the states of both back afterwards. Inside, seeding need not save them every time."""
     with _lock:
         callers_bits, callers_state = _numpy.get_bit_generator(), random.getstate()
+        _borrowers.append(threading.get_ident())
         try:
-            _numpy.set_bit_generator(_slot_bits)
-            np.random.seed(int.from_bytes(digest[:4]))
-            random.seed(int.from_bytes(digest[4:12]))
             yield
         finally:
+            _borrowers.pop()
             _numpy.set_bit_generator(callers_bits)
             random.setstate(callers_state)
+
+
+class seeded_globals:  # not a generator, which would cost more at every slot
+    """Seed both from the text of `key`. The caller's states are put back afterwards."""
+
+    def __init__(self, *key: object) -> None:
+        self._digest = hashlib.blake2s(" ".join(map(str, key)).encode()).digest()
+        self._borrowing = None if threading.get_ident() in _borrowers else borrowed_globals()
+
+    def __enter__(self) -> None:
+        if self._borrowing:
+            self._borrowing.__enter__()
+        _numpy.set_bit_generator(_slot_bits)
+        np.random.seed(int.from_bytes(self._digest[:4]))
+        random.seed(int.from_bytes(self._digest[4:12]))
+
+    def __exit__(self, *error: Any) -> None:
+        if self._borrowing:
+            self._borrowing.__exit__(*error)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -92,9 +92,14 @@ class Worker:
         self._states = SlotStates(slot_states)
         self._weights = WeightsBuffer(plan.layout, device)
         self._pool = DeltaPool(lambda: DeltaBuffer(plan.layout, io.allocate, device))
+        self._names = {  # of the dense weights that each server holds
+            server_address(shard): [piece.name for piece in pieces]
+            for shard, pieces in enumerate(plan.layout.pieces)
+        }
         self._slices: dict[int, Weights] = {}
         self._views: Mapping[str, Array] = {}
         self._lease: Lease | None = None
+        self._finished: Lease | None = None
         self._lease_id = self._bytes_pulled = self._slot = 0
         self._requests = itertools.count()
 
@@ -108,13 +113,19 @@ class Worker:
         outbox: Outbox = defaultdict(list)
         if (lease := self._lease) and self._has_weights(lease.version):
             outbox = self._run_lease(lease)
-            self._lease = None
+            self._lease, self._finished = None, lease
         elif now >= self.wake_at:
             outbox[LEADER].append(Idle())
         else:
             return outbox
         self.wake_at = now + IDLE_SECONDS
         return outbox
+
+    def prefetch(self) -> None:
+        """Use the wait for weights. A worker mostly gets the same slots at every step."""
+        lease, self._finished = self._finished, None
+        if lease and not lease.work.is_validation and not self._plan.job.mode.updates_per_slot:
+            self._replica.load_ahead(lease.work.step + lease.work.steps, lease.slots[0])
 
     def slot_states(self, applied: int) -> dict[int, dict[str, np.ndarray]]:
         """For a checkpoint. No copy is needed: a committed array is never written to."""
@@ -137,8 +148,8 @@ class Worker:
             self._warnings = [*self._warnings, message]
 
     def _has_weights(self, version: int) -> bool:
-        current = sum(each.version == version for each in self._slices.values())
-        return current == self._layout.shards
+        versions = [each.version for each in self._slices.values()]
+        return versions.count(version) == self._layout.shards
 
     def _run_lease(self, lease: Lease) -> Outbox:
         started = time.perf_counter()
@@ -175,14 +186,13 @@ class Worker:
         return outbox
 
     def _train(self, lease: Lease, results: dict[int, Any], outbox: Outbox) -> None:
-        nodes = list(largest_nodes(lease.work.slots, lease.slots))
+        nodes = largest_nodes(lease.work.slots, tuple(lease.slots))
         if self._plan.job.compression:  # each slot is compressed alone, and so pushed alone
-            nodes = [range(slot, slot + 1) for slot in lease.slots]
+            nodes = tuple(range(slot, slot + 1) for slot in lease.slots)
         for node in nodes:
             buffer = self._pool.take(lease.update)
             total = self._reduce(lease, node, buffer, results)
-            for shard, push in enumerate(self._pushes(lease, node, total, buffer)):
-                outbox[server_address(shard)].append(push)
+            self._push(lease, node, total, buffer, outbox)
             if self._plan.job.compression and not self._layout.tables:  # nothing sent lies in it
                 buffer.update = None
 
@@ -209,10 +219,10 @@ class Worker:
             deltas, results = take_local_steps(
                 self._replica, job.optimizer, self._views, work, slot, state, buffer
             )
+            count = sum(result.count for result in results)
         else:
             deltas, result = self._replica.train(work.step, slot, buffer.views)
-            results = [result]
-        count = sum(result.count for result in results)
+            results, count = [result], result.count
         compressed = {}
         if job.compression:
             means = {name: deltas.pop(name) / count for name in self._views if name in deltas}
@@ -221,34 +231,44 @@ class Worker:
             self._states.propose(slot, work.step, state)
         return _Sum(buffer.hold(deltas), count, compressed), results
 
-    def _pushes(
-        self, lease: Lease, node: range, total: _Sum, buffer: DeltaBuffer
-    ) -> Iterator[Push]:
+    def _push(
+        self, lease: Lease, node: range, total: _Sum, buffer: DeltaBuffer, outbox: Outbox
+    ) -> None:
         layout, deltas = self._layout, total.deltas
-        export: Callable[[Array], Array] = to_host if self._io.is_remote else lambda array: array
-        dense = None if deltas.keys().isdisjoint(layout.dense) else buffer.outgoing()
-        tables = {
-            name: buffer.split_rows(name, export(delta.rows), layout.spread(delta.ids))
-            for name in layout.tables
-            if (delta := deltas.get(name)) is not None
-        }
-        for shard, pieces in enumerate(layout.pieces):
-            names = [piece.name for piece in pieces]
-            yield Push(
+        untouched = layout.dense.keys() - deltas
+        slices = buffer.outgoing() if len(untouched) < len(layout.dense) else None
+        tables = {}
+        for name in layout.tables:
+            if (delta := deltas.get(name)) is not None:
+                tables[name] = self._split_rows(name, delta, buffer)
+        for shard, (server, names) in enumerate(self._names.items()):
+            dense = slices[shard] if slices else None
+            left_out = [name for name in names if name in untouched] if slices and untouched else []
+            push = Push(
                 lease.update,
                 lease.work,
                 node.start,
                 node.stop,
                 total.weight,
-                None if dense is None else dense[layout.slices[shard]],
-                [] if dense is None else [name for name in names if name not in deltas],
-                {
-                    name: {key: export(array) for key, array in total.compressed[name].items()}
-                    for name in names
-                    if name in total.compressed
-                },
-                {name: shares[shard] for name, shares in tables.items()},
+                dense,
+                left_out,
+                {},
+                {},
             )
+            for name in names if total.compressed else ():
+                if (payload := total.compressed.get(name)) is not None:
+                    push.compressed[name] = {key: self._export(x) for key, x in payload.items()}
+            for name, shares in tables.items():
+                push.sparse[name] = shares[shard]
+            outbox[server].append(push)
+
+    def _split_rows(self, table: str, delta: SparseRows, buffer: DeltaBuffer) -> list[list[Array]]:
+        if not self._io.is_remote and self._layout.shards == 1:  # it can read them where they are
+            return [[delta.ids, delta.rows]]
+        return buffer.split_rows(table, self._export(delta.rows), self._layout.spread(delta.ids))
+
+    def _export(self, array: Array) -> Array:
+        return to_host(array) if self._io.is_remote else array
 
     def _pull_rows(self, table: str, ids: np.ndarray) -> Array:
         assert self._lease

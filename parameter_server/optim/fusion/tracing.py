@@ -4,8 +4,9 @@ Every number that meets a symbol becomes an argument of the program and not part
 new learning rate or step count needs no new kernel.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextvars import ContextVar
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -48,45 +49,66 @@ class Trace(NamedTuple):
     counters: list[State]
 
 
-class _Recorder:
-    """State: the operations and the scalars that have been recorded so far."""
+_scalars: ContextVar[list[float]] = ContextVar("scalars")  # of the trace under way
 
-    def __init__(self) -> None:
-        self.operations: list[tuple[str, ...]] = []
-        self.scalars: list[float] = []
 
-    def record(self, operation: str, *operands: "_Symbol | float") -> "_Symbol":
-        names = [operation]
-        for operand in operands:
-            if isinstance(operand, _Symbol):
-                names.append(operand.name)
-            else:
-                names.append(f"s{len(self.scalars)}")
-                self.scalars.append(float(operand))
-        self.operations.append(tuple(names))
-        return _Symbol(self, f"t{len(self.operations) - 1}")
+def _operand(value: "_Symbol | float") -> "_Symbol | int":
+    """A number is recorded, and stands in an expression as its index among the scalars."""
+    if isinstance(value, _Symbol):
+        return value
+    (scalars := _scalars.get()).append(float(value))
+    return len(scalars) - 1
 
 
 def _operators(operation: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return (
-        lambda self, *others: self.recorder.record(operation, self, *others),
-        lambda self, other: self.recorder.record(operation, other, self),
+        lambda self, other: _symbol(operation, self, _operand(other)),
+        lambda self, other: _symbol(operation, _operand(other), self),
     )
 
 
-@dataclass(slots=True)
 class _Symbol:
-    recorder: _Recorder
-    name: str
+    """An operation on operands or, with none, the input of that name."""
+
+    def __init__(self, name: str, *operands: "_Symbol | int") -> None:
+        self.name, self.operands = name, operands
 
     __add__, __radd__ = _operators("add")
     __sub__, __rsub__ = _operators("subtract")
     __mul__, __rmul__ = _operators("multiply")
     __truediv__, __rtruediv__ = _operators("divide")
-    __neg__ = _operators("negative")[0]
+
+    def __neg__(self) -> "_Symbol":
+        return _symbol("negative", self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> "_Symbol":
-        return self.recorder.record(ufunc.__name__, *operands)
+        return _symbol(ufunc.__name__, *map(_operand, operands))
+
+
+# Equal expressions are one object. So after the first step, a trace only looks things up.
+_symbol = cache(_Symbol)
+
+
+@cache
+def _element(index: int) -> _Symbol:
+    return _symbol(f"x{index}")
+
+
+@cache
+def _program(scalar_count: int, *results: _Symbol) -> Program:
+    operations: list[tuple[str, ...]] = []
+
+    @cache
+    def name_of(value: _Symbol | int) -> str:
+        if isinstance(value, int):
+            return f"s{value}"
+        if not value.operands:
+            return value.name
+        operations.append((value.name, *map(name_of, value.operands)))
+        return f"t{len(operations) - 1}"
+
+    names = tuple(map(name_of, results))
+    return Program(tuple(operations), names, scalar_count)
 
 
 def is_traceable(link: object) -> bool:
@@ -96,23 +118,22 @@ def is_traceable(link: object) -> bool:
     return all(module.startswith("parameter_server.optim.") for module in modules)
 
 
-def trace(links: Sequence[tuple[Any, Sequence[str], State]], count: float, step: int) -> Trace:
+def trace(links: Sequence[tuple[Any, Collection[str], State]], count: float, step: int) -> Trace:
     """Trace the division by `count`, the links and the subtraction from the weight.
 
     A link is given as its optimizer, the keys of its state arrays, and its counters.
     """
-    recorder = _Recorder()
-    weight = _Symbol(recorder, "x0")
-    delta = _Symbol(recorder, "delta") / count
-    results: list[str] = []
+    scalars: list[float] = []
+    _scalars.set(scalars)
+    weight, delta = _element(0), _symbol("delta") / count
+    results: list[_Symbol] = []
     counters_after = []
     for optimizer, keys, counters in links:
-        first = len(results) + 1
-        state: State = {key: _Symbol(recorder, f"x{i}") for i, key in enumerate(keys, first)}
-        state.update(counters)
+        state = counters.copy()
+        for index, key in enumerate(keys, len(results) + 1):
+            state[key] = _element(index)
         delta = optimizer.update(delta, state, weight, step)
-        results += [state.pop(key).name for key in keys]
+        results += map(state.pop, keys)
         counters_after.append(state)
-    results.insert(0, (weight - delta).name)
-    program = Program(tuple(recorder.operations), tuple(results), len(recorder.scalars))
-    return Trace(program, tuple(recorder.scalars), counters_after)
+    stepped = weight - delta
+    return Trace(_program(len(scalars), stepped, *results), tuple(scalars), counters_after)

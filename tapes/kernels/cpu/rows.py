@@ -1,16 +1,27 @@
 """Gathering, summing and merging rows by id."""
 
+from functools import cache
+from typing import Any
+
 import numpy as np
 
 from tapes.devices import Array, on_host, read_only
 from tapes.devices.jit import kernel
 from tapes.kernels import rows
-from tapes.kernels.cpu.operands import operand
 from tapes.kernels.rows import ALL, Rows
 
 # These two take ids first.
 rows.distinct.dtype = rows.merge_rows.dtype = np.dtype(np.int64)
 rows.distinct.least_size, rows.merge_rows.least_size = 1 << 10, 0
+
+_IN_ORDER = np.zeros(0, np.int64)
+
+
+@cache
+def _kernels() -> Any:
+    from tapes.kernels.cpu import gather
+
+    return gather
 
 
 @rows.take_rows.register_cpu
@@ -24,20 +35,19 @@ def take_rows(table: Array, ids: Array) -> Array:
 def move_rows(source: Array, taken: Rows, target: Array, placed: Rows) -> Array:
     if source.ndim != 2 or not source.flags.c_contiguous:
         return rows.move_rows.plain(source, taken, target, placed)
-    from tapes.kernels.cpu.gather import copy_rows
-
-    taken, placed = (
-        None if isinstance(ids, slice) else np.ascontiguousarray(ids, np.int64)
-        for ids in (taken, placed)
-    )
-    copy_rows(source, taken, target, placed)
+    count = len(source if isinstance(taken, slice) else taken)
+    _kernels().copy_rows(source, _as_ids(taken), target, _as_ids(placed), count)
     return target
+
+
+def _as_ids(ids: Rows) -> Array:
+    return _IN_ORDER if isinstance(ids, slice) else np.ascontiguousarray(ids, np.int64)
 
 
 @rows.sum_by_id.register_cpu
 def sum_by_id(rows: Array, ids: Array, count: int) -> Array:
-    table = np.zeros((count, rows.shape[1]), np.float32)
-    _sum_by_id_loop(operand(rows), operand(ids, dtype=np.int64), table)
+    table = np.empty((count, rows.shape[1]), np.float32)
+    _kernels().sum_rows(np.ascontiguousarray(rows), _as_ids(ids), table)
     return table
 
 
@@ -62,16 +72,8 @@ def merge_rows(left_ids: Array, left: Array, right_ids: Array, right: Array) -> 
     given = (left_ids, ids), (left, merged), (right_ids, ids), (right, merged)
     # Always read-only, so that one compilation serves every transport.
     operands = (read_only(np.ascontiguousarray(array, like.dtype)) for array, like in given)
-    count = _merge_rows_loop(*operands, ids, merged)
+    count = _kernels().merge_rows(*operands, ids, merged)
     return ids[:count], merged[:count]
-
-
-@kernel
-def _sum_by_id_loop(rows: Array, ids: Array, table: Array) -> None:
-    for i in range(len(ids)):
-        target = ids[i]
-        for j in range(rows.shape[1]):
-            table[target, j] += rows[i, j]
 
 
 @kernel
@@ -82,27 +84,4 @@ def _distinct_loop(keys: Array, bits: int, inverse: Array) -> int:
         count += key >> bits != last
         keys[count - 1] = last = key >> bits
         inverse[key & ((1 << bits) - 1)] = count - 1
-    return count
-
-
-@kernel
-def _merge_rows_loop(
-    left_ids: Array, left: Array, right_ids: Array, right: Array, ids: Array, merged: Array
-) -> int:
-    """One pass over both sorted runs. Returns the number of rows written."""
-    i = j = count = 0
-    while i < len(left_ids) or j < len(right_ids):
-        from_left = j == len(right_ids) or (i < len(left_ids) and left_ids[i] <= right_ids[j])
-        from_right = i == len(left_ids) or (j < len(right_ids) and right_ids[j] <= left_ids[i])
-        ids[count] = left_ids[i] if from_left else right_ids[j]
-        if from_left and from_right:
-            for column in range(merged.shape[1]):
-                merged[count, column] = left[i, column] + right[j, column]
-        elif from_left:
-            for column in range(merged.shape[1]):
-                merged[count, column] = left[i, column]
-        else:
-            for column in range(merged.shape[1]):
-                merged[count, column] = right[j, column]
-        i, j, count = i + from_left, j + from_right, count + 1
     return count

@@ -41,7 +41,7 @@ def test_a_frame_survives_the_wire(inline):
 
     sent = busy_frame()
     frame, size = serialization.decode(
-        serialization.encode(sent, refer), lambda where: referenced[where[0]]
+        serialization.encode(sent, refer), lambda where, *_: referenced[where[0]]
     )
     assert frame[:2] == sent[:2]
     assert list(map(type, frame.messages)) == list(map(type, sent.messages))

@@ -27,7 +27,7 @@ def test_any_split_order_and_repeat_of_slots_adds_up_in_one_order(slots):
         while len(seen) < slots:
             assert not cover.is_complete
             held = sorted(rng.sample(root, rng.randint(1, slots)))
-            nodes = list(largest_nodes(root, held))
+            nodes = list(largest_nodes(root, tuple(held)))
             assert [slot for node in nodes for slot in node] == held
             for node in nodes:
                 cover.add(node, bracketed(node))
@@ -38,4 +38,4 @@ def test_any_split_order_and_repeat_of_slots_adds_up_in_one_order(slots):
 
 
 def test_a_run_of_slots_is_as_few_nodes_as_may_be():
-    assert list(largest_nodes(range(8), [0, 1, 2, 3, 4, 5])) == [range(4), range(4, 6)]
+    assert largest_nodes(range(8), (0, 1, 2, 3, 4, 5)) == (range(4), range(4, 6))

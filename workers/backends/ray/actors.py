@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -17,15 +18,15 @@ from parameter_server.protocol import errors
 from parameter_server.protocol.messages import Frame, PullRows, Rows
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.transport import segments
-from parameter_server.transport.actor import EventLoop, ServerLoop, between_steps
+from parameter_server.transport.actor import CpuShare, EventLoop, ServerLoop, between_steps
 from parameter_server.transport.channel import PeerAddress
 from parameter_server.transport.ray_calls import EncodedFrame, RayChannel
 from tapes.devices import ArrayModule, load_device
-from tapes.devices.threads import using_threads
 from tapes.kernels import take_rows
 from workers.backends.ray.pickling import Payload
 from workers.plan import Plan
 from workers.worker import arithmetic
+from workers.worker.seeding import borrowed_globals
 from workers.worker.slot_state import State
 from workers.worker.worker import Superseded, Worker, WorkerIO
 
@@ -129,11 +130,11 @@ class WorkerLoop(EventLoop):
         generation: int,
         servers: dict[str, PeerAddress],
         states: dict[int, State],
-        threads: int,
+        cpus: CpuShare,
     ) -> None:
         if generation > self.endpoint.generation:  # calls can overtake each other
             self._leave()
-            self._settings.enter_context(using_threads(threads))
+            self._use(cpus)
             self.endpoint.begin(generation, servers)
             for server, peer in servers.items():
                 if self._shares_memory and peer.node == self.endpoint.node:
@@ -182,7 +183,13 @@ class WorkerLoop(EventLoop):
         # Otherwise a woken worker takes the server's core before that has woken the others.
         with suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        super()._serve()
+        with borrowed_globals():
+            super()._serve()
+
+    def _after_step(self, sent: Mapping[str, list[Any]]) -> bool:
+        assert isinstance(self._machine, Worker)
+        self._machine.prefetch()
+        return True
 
     def _leave(self) -> None:
         self._tables = {}

@@ -3,7 +3,7 @@
 import logging
 import time
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -12,7 +12,7 @@ import ray
 
 from parameter_server.protocol.config import Start
 from parameter_server.protocol.messages import DRIVER, LEADER, Control, Report
-from parameter_server.transport.actor import open_endpoint
+from parameter_server.transport.actor import CpuShare, open_endpoint
 from parameter_server.transport.channel import PeerAddress
 from workers.backends.placement import Placement
 from workers.backends.ray import liveness
@@ -97,9 +97,9 @@ class RayBackend(Backend):
         memories = dict(zip(allocators, segments, strict=True))
 
         for group in servers[:1], servers[1:]:  # the leader first, as the others connect to it
-            peers = [self._peers[actor.address] for actor in group]
+            leader, peers = self._peers[LEADER], [self._peers[actor.address] for actor in group]
             tables = self._await(
-                _invoke(actor, "begin", start, self._peers[LEADER], memories[peer.node])
+                _invoke(actor, "begin", start, leader, memories[peer.node], self._cpu_share(actor))
                 for actor, peer in zip(group, peers, strict=True)
             )
             for actor, peer, own in zip(group, peers, tables, strict=True):
@@ -110,8 +110,8 @@ class RayBackend(Backend):
     def add_worker(self, worker: str, slot_states: dict[int, State]) -> None:
         if actor := self._pool.find(worker):
             self._warn_of_node(actor)
-            generation, threads = self._endpoint.generation, self._capacity.worker_threads
-            _invoke(actor, "begin", generation, self._peers, slot_states, threads)
+            generation, cpus = self._endpoint.generation, self._cpu_share(actor)
+            _invoke(actor, "begin", generation, self._peers, slot_states, cpus)
 
     def call(self, shard: int, method: str, *arguments: Any) -> Any:
         return self._await([_invoke(self._serving[shard], "call_shard", method, *arguments)])[0]
@@ -172,6 +172,19 @@ class RayBackend(Backend):
                 if ray.get(answer):
                     return True
         return False
+
+    def _cpu_share(self, actor: PooledActor) -> CpuShare:
+        """A node's servers work while its workers wait, so they divide those workers' CPUs."""
+        capacity, members = self._capacity, [each for each in self._pool.members() if each.identity]
+        # Ray's calls need the CPU and Python's lock, which spinning would take from them.
+        may_spin = capacity.has_whole_cpus and all(each.node == actor.node for each in members)
+        if not actor.is_server:
+            return CpuShare(capacity.worker_threads, may_spin)
+        if self._plan.job.mode.staleness_bound:  # nobody waits
+            return CpuShare(1, may_spin=False)
+        near = Counter(each.is_server for each in members if each.node == actor.node)
+        idle = capacity.threads_of(near[False])
+        return CpuShare(max(idle // max(near[True], 1), 1), may_spin)
 
     def _has(self, workers: int) -> bool:
         return len(self.workers) >= workers and all(m.identity for m in self._pool.servers())

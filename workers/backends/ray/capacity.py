@@ -8,7 +8,13 @@ from typing import Any, TypeAlias
 
 import ray
 
-from workers.backends.placement import Placement, available_memory, require_memory
+from workers.backends.placement import (
+    Placement,
+    available_cpus,
+    available_memory,
+    has_cpu_quota,
+    require_memory,
+)
 from workers.backends.ray import internals, liveness, private
 from workers.backends.ray.internals import Growth
 from workers.plan import Plan
@@ -41,10 +47,20 @@ class Capacity:
         self.worker_needs |= placement.worker_resources
         reserved = None if private.current else self.worker_needs["CPU"]
         self.worker_threads = placement.worker_threads(reserved)
+        self._worker_cpus = available_cpus() / placement.most if reserved is None else reserved
         if private.current:  # it has room for any number, as runs in other threads may share it
             self.server_needs["CPU"] = self.worker_needs["CPU"] = 0
         self._first_asked_at = time.monotonic()
         self._asked_at = self._wait_until = -math.inf
+
+    @property
+    def has_whole_cpus(self) -> bool:
+        """Whether each of a worker's threads has a CPU, whose idle time is of no use to others."""
+        return self._worker_cpus >= self.worker_threads and not has_cpu_quota()
+
+    def threads_of(self, workers: int) -> int:
+        """How many threads of that many workers can run at once."""
+        return int(workers * min(self.worker_threads, self._worker_cpus) + 1e-9)
 
     def workers_now(self, servers: int = 0) -> int:
         """How many fit on today's nodes beside that many servers, were no other run there."""

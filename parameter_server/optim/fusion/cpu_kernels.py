@@ -1,0 +1,129 @@
+"""The optimizer's Numba kernels. This module imports Numba, so import it late.
+
+There is no fastmath here, so each operation rounds as NumPy's does, in the vector loop and in
+its tail alike: an element's result does not depend on where its slice, or its thread's, begins.
+Unsigned indices spare Numba the test for negative ones, which would keep a loop from being
+vectorised. A delta is `first`, or `first + second` if it is `paired`.
+"""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from parameter_server.optim.fusion.tracing import Program
+from tapes.devices import Array
+from tapes.devices.jit import kernel
+from tapes.devices.parallel import parallel_for
+from tapes.devices.simd import prefetch
+
+_ACCUMULATORS = 64
+_SHARE = 1 << 15  # elements that are worth a thread
+_RUN = 1 << 12  # threads take whole runs, so that each checks the elements that it then updates
+
+# With no ids, the rows of the delta are those of the weight.
+_UPDATE_ROWS = """
+def {name}(start, stop, ids, width, first, second, paired, scalars, {arrays}):
+    {scalars}
+    for row in range(start, stop):
+        if row + 12 < ids.size:
+            ahead = ids[row + 12] * width * first.itemsize
+            for line in range(ahead, ahead + min(width * first.itemsize, 512), 64):
+                {prefetches}
+        source, target = np.uint64(row * width), np.uint64((ids[row] if ids.size else row) * width)
+        for column in range(np.uint64(min(width, first.size - row * width))):
+            i, j = source + column, target + column
+            delta = first[i] + second[i] if paired else first[i]
+            {loads}
+            {operations}
+            {stores}
+"""
+_UPDATE = """
+def {name}(ids, width, first, second, paired, scalars, {arrays}):
+    given = ids, width, first, second, paired, scalars, {arrays}
+    parallel_for(update_rows, -(-first.size // width), _SHARE // width, given)
+"""
+
+
+@cache
+def update_kernel(program: Program, dtype: np.dtype[Any]) -> Callable[..., None]:
+    arrays, scalars = range(len(program.results)), range(program.scalar_count)
+    code = {
+        "arrays": ", ".join(f"array{i}" for i in arrays),
+        "scalars": "; ".join(f"s{i} = np.{dtype.name}(scalars[{i}])" for i in scalars),
+        "prefetches": "; ".join(f"prefetch(np.int64(array{i}.ctypes.data) + line)" for i in arrays),
+        "loads": "; ".join(f"x{i} = array{i}[j]" for i in arrays),
+        "operations": "; ".join(program.assignments("python")),
+        "stores": "; ".join(f"array{i}[j] = {program.results[i]}" for i in arrays),
+    }
+    update_rows = kernel(no_cpython_wrapper=True)(
+        _define("update_rows", _UPDATE_ROWS, code, prefetch=prefetch)
+    )
+    names = {"update_rows": update_rows, "parallel_for": parallel_for, "_SHARE": _SHARE}
+    return kernel(_define("update", _UPDATE, code, **names))
+
+
+def _define(stem: str, template: str, code: dict[str, str], **names: Any) -> Any:
+    # Numba keys its cache by source file and function name. Claiming this file, with the code's
+    # hash in the name, gives each program an entry of its own that cannot go stale.
+    name = f"{stem}_{hashlib.sha256(repr(code).encode()).hexdigest()[:16]}"
+    names |= {"__name__": __name__, "np": np}
+    # Numba also parses this file from the function's line on, so that must be the start of a def.
+    padding = "\n" * (_define.__code__.co_firstlineno - 2)
+    exec(compile(padding + template.format(name=name, **code), __file__, "exec"), names)
+    return names[name]
+
+
+@kernel
+def is_within(first: Array, second: Array, paired: bool, largest: float) -> bool:
+    within = np.ones(1, np.bool_)
+    given = first, second, paired, first.dtype.type(largest), within
+    parallel_for(_check_runs, -(-first.size // _RUN), 2 * _SHARE // _RUN, given)
+    return bool(within[0])
+
+
+@kernel(no_cpython_wrapper=True)
+def _check_runs(
+    start: int, stop: int, first: Array, second: Array, paired: bool, largest: float, all_: Array
+) -> None:
+    within = True  # with no early exit, which could not be vectorised
+    for i in range(np.uint64(start * _RUN), np.uint64(min(stop * _RUN, first.size))):
+        within &= abs(first[i] + second[i] if paired else first[i]) <= largest
+    if not within:
+        all_[0] = False
+
+
+@kernel
+def squares(
+    first: Array, second: Array, paired: bool, count: float, block: int, sums: Array
+) -> None:
+    given = first, second, paired, count, block, sums
+    parallel_for(_square_blocks, sums.size, _SHARE // block, given)
+
+
+@kernel(no_cpython_wrapper=True)
+def _square_blocks(
+    start: int,
+    stop: int,
+    first: Array,
+    second: Array,
+    paired: bool,
+    count: float,
+    block: int,
+    sums: Array,
+) -> None:
+    # Separate running sums can be vectorised without letting the compiler choose the order.
+    partials = np.zeros(_ACCUMULATORS)
+    for index in range(start, stop):
+        end, total = min((index + 1) * block, first.size), 0.0
+        for offset in range(index * block, end, _ACCUMULATORS):
+            for k in range(np.uint64(min(_ACCUMULATORS, end - offset))):
+                i = np.uint64(offset) + np.uint64(k)
+                delta = np.float64((first[i] + second[i] if paired else first[i]) / count)
+                partials[k] += delta * delta
+        for lane in range(min(_ACCUMULATORS, block)):
+            total += partials[lane]
+            partials[lane] = 0.0
+        sums[index] = total
