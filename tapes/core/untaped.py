@@ -22,6 +22,8 @@ from tapes.devices.recording import recorded
 
 T = TypeVar("T")
 
+_PRODUCTS = {np.dot: 2, np.inner: 2, np.vdot: 2, np.einsum: 3}  # with the number of arguments
+
 wraps_untaped = ContextVar("imitating", default=False)
 """Whether ops on weights return `Untaped` arrays when no gradient is recorded."""
 
@@ -75,13 +77,24 @@ def _map(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def _call(function: Any, arguments: Any, options: Any, like: Any) -> Any:
     """Call `function` on plain values. The result is untaped if `like` gives tapes on tapes."""
-    result = function(*_map(plain, arguments), **_map(plain, options))
+    arguments, options = _map(plain, arguments), _map(plain, options)
+    if _PRODUCTS.get(function) == len(arguments) and not options and _are_float32_arrays(arguments):
+        return untaped(apply(function, *arguments))
+    result = function(*arguments, **options)
     return _map(untaped, result) if like in OPS and like not in CONSTANT_OPS else result
+
+
+def _are_float32_arrays(arguments: Any) -> bool:
+    """If so, a product goes to our op, whose bits do not follow the processor as BLAS's do."""
+    arrays = [x for x in arguments if not isinstance(x, str)]  # not einsum's subscripts
+    return all(type(x) is np.ndarray and x.dtype == np.float32 and x.ndim for x in arrays)
 
 
 def _ufunc(self: Any, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
     given = [x.value if isinstance(x, _TapeMethods) else from_tensor(x) for x in inputs]
     if method == "__call__" and not options and ufunc in OPS:  # the usual case, kept quick
+        if ufunc is np.matmul and _are_float32_arrays(given):
+            return untaped(apply(ufunc, *given))
         return ufunc(*given) if ufunc in CONSTANT_OPS else untaped(ufunc(*given))
     result = _call(getattr(ufunc, method), given, options, ufunc)
     return out[0] if len(out := options.get("out", ())) == 1 else result
@@ -146,6 +159,9 @@ class Untaped(np.ndarray[Any, Any], _TapeMethods, ArrayMethods):  # type: ignore
             return super().__array_function__(function, types, arguments, options)
         return _call(function, arguments, options, function)
 
+    def dot(self, *arguments: Any, **options: Any) -> Any:
+        return _call(np.dot, (self, *map(from_tensor, arguments)), options, np.dot)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.value.__reduce_ex__(protocol)
 
@@ -169,7 +185,7 @@ _SCALARS = {base: _scalar(base) for base in (np.float16, np.float32, np.float64)
 
 for _name in "sum", "mean", "prod", "max", "min":
     setattr(Untaped, _name, _reduction(_name))
-for _name in "var", "std", "dot", "trace", "astype", "round", "argmax", "argmin", "argsort":
+for _name in "var", "std", "trace", "astype", "round", "argmax", "argmin", "argsort":
     setattr(Untaped, _name, _method(_name, getattr(np, _name)))
 for _name, _operation in {
     "add": np.add,

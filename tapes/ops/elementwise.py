@@ -26,6 +26,7 @@ from tapes.devices import Array, array_module, on_host, to_device
 from tapes.devices.recording import assume
 
 LOG_2, LOG_10 = math.log(2), math.log(10)
+_SIMPLE_EXPONENTS = {-3, -2, -1.5, -1, -0.5, 0.5, 1.5, 2, 3, 4}
 _HOST = {np.ndarray, np.float32, np.float64}
 
 
@@ -133,9 +134,19 @@ def _scaled(input_delta: Array, delta: Array, factor: Array) -> Array:
     return input_delta if is_ordinary else keep_zeros(input_delta, delta)
 
 
+def _raised(a: Array, b: Array) -> Array:
+    """`a ** b`. NumPy's float32 power is slow and follows the processor, so avoid it if we can."""
+    is_simple = type(b) in (int, float) and b in _SIMPLE_EXPONENTS
+    if not is_simple or getattr(a, "dtype", None) != np.float32:
+        return a**b
+    factors = [a] * int(abs(b)) + ([np.sqrt(a)] if b % 1 else [])
+    result = functools.reduce(operator.mul, factors)
+    return 1 / result if b < 0 else result
+
+
 def _base_rule(delta: Array, a: Array, b: Array) -> Array:
-    if isinstance(b, int | float) and b >= 1:
-        return delta * (b * (a if b == 2 else a ** (b - 1)))
+    if isinstance(b, int | float) and b:
+        return delta * (b * (a if b == 2 else _raised(a, b - 1)))
     return delta * b * (a + ((a == 0) & (b == 0))) ** (b - 1)  # 0**0 has no pole
 
 
@@ -158,7 +169,7 @@ _ufunc(
     np.power,
     keeping_zeros(_base_rule),
     keeping_zeros(lambda delta, a, b: delta * a**b * np.log(zero_to_one(a))),
-    forward=operator.pow,
+    forward=_raised,
 )
 _ufunc(
     np.hypot,

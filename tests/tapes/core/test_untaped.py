@@ -145,3 +145,18 @@ def test_metrics_still_get_arrays_and_numbers():
         return json.dumps([copy.copy(scores.max(1, None).min()), round(scores[0].sum(), 1)])
 
     assert evaluate(metrics, rng=None) == "[1.0, 3.0]"
+
+
+@pytest.mark.parametrize(
+    "multiply",
+    [np.matmul, np.dot, lambda a, b: a.dot(b), lambda a, b: np.einsum("ij,jk->ik", a, b)],
+)
+def test_a_product_has_the_same_bits_with_and_without_a_gradient(multiply):
+    rng = np.random.default_rng(0)
+    weight, x = tapes.Weight(rng.random((40, 700), np.float32)), rng.random((700, 30), np.float32)
+
+    def product():
+        return multiply(weight * 2, x)
+
+    trained = tapes.train_step(product)
+    assert evaluate(product, rng=np.random.default_rng).tobytes() == trained.tobytes()

@@ -27,3 +27,11 @@ def test_the_table_reaches_every_differentiable_op(monkeypatch):
     for case in CASES:
         run(case, case.arrays(np.float64))
     assert [f.__name__ for f, op in OPS.items() if op in wanted - reached] == []
+
+
+@pytest.mark.parametrize("exponent", [-3, -2, -1.5, -1, -0.5, 0.5, 1.5, 2, 3, 4])
+def test_a_simple_float32_power_is_that_of_float64(exponent):
+    x = np.linspace(0.1, 9, 50)
+    value, pullback = tapes.vjp(lambda t: t**exponent, x.astype(np.float32))
+    np.testing.assert_allclose(value, x**exponent, 1e-6)
+    np.testing.assert_allclose(pullback(np.ones(50))[0], exponent * x ** (exponent - 1), 1e-6)
