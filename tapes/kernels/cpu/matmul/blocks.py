@@ -36,7 +36,7 @@ from tapes.kernels.cpu.matmul.tiles import CHUNK, Ahead
 
 _NEAR_BYTES = 32 << 10  # an operand that spans no more is not worth packing
 _FEW_ROWS = 2 * ROWS  # nor is one that so few rows meet
-_FEW_COLUMNS = 16
+_NEAR_STRIDE = 2 << 10  # columns further apart crowd a few sets of the cache, and the TLB
 _BAND_ROWS = CHUNK * ROWS  # of the left operand, packed at a time
 SCRATCH_BYTES = WIDE.block_bytes + CHUNK * STRIP_BYTES
 
@@ -118,7 +118,7 @@ def multiply_block(
     """One block, band by band. It prefetches `upcoming`, the right operand's next block."""
     rows, depth, columns = shape
     is_transposed = Int.of(a.down) == FLOAT
-    packs_left = is_transposed & (depth * a.across > _NEAR_BYTES) & (columns > _FEW_COLUMNS)
+    packs_left = is_transposed & (Int.of(a.across) > _NEAR_STRIDE) & (columns > target.columns)
     next_b = _ahead_of_block(upcoming, shape, target)
     for top in loop(0, rows, _BAND_ROWS):
         height, band = minimum(rows - top, _BAND_ROWS), a.starting_at(top, 0)

@@ -3,6 +3,7 @@
 from tapes.devices.emitter import (
     Float,
     Int,
+    Integer,
     Vector,
     divide_up,
     loop,
@@ -18,7 +19,6 @@ STRIP_LANES = 8
 STRIP_BYTES = BLOCK_DEPTH * STRIP_LANES * FLOAT + LINE  # odd in lines, to spread over the sets
 
 _ROWS_AHEAD = 8
-_PF = 1
 
 
 def pack_strips(a: Matrix, rows: Int, depth: Int, address: Int) -> None:
@@ -45,25 +45,28 @@ def pack_panels(b: Matrix, depth: Int, columns: Int, address: Int, *, target: Ta
     """Copy `b` to `panels_at(address, ...)`, padding each row to whole vectors."""
     lanes, panels = target.lanes, panels_at(address, depth, columns, target)
 
-    def place(k: Int, j: Int) -> Int:
-        within = j & (target.columns - 1)
+    def place(k: Integer, j: Int) -> Int:
+        within = j % target.columns
         return panels.at(k, j - within) + within * FLOAT
 
-    with when(b.across == FLOAT):
-        whole = columns // lanes * lanes
+    is_dense, is_transposed = Int.of(b.across) == FLOAT, Int.of(b.down) == FLOAT
+    with when(is_dense):
+        whole = columns // target.columns * target.columns
         for k in loop(0, depth):
-            for j in loop(0, whole, lanes):
-                prefetch(b.at(k + _ROWS_AHEAD, 0) + j * FLOAT)
-                Vector.load(b.at(k, 0) + j * FLOAT, lanes).store(place(k, j))
-            with when(whole < columns):
-                rest = Vector.load(b.at(k, whole), lanes, columns - whole)
-                rest.store(place(k, whole))
-    with when((b.across != FLOAT) & (b.down == FLOAT)):
+            row, copy = b.at(k, 0), panels.at(k, 0)
+            for j in loop(0, whole, target.columns):
+                for offset in range(0, target.columns * FLOAT, lanes * FLOAT):
+                    source = row + j * FLOAT + offset
+                    if offset % LINE == 0:
+                        prefetch(source + _ROWS_AHEAD * b.down)
+                    Vector.load(source, lanes).store(copy + j * panels.across + offset)
+            for j in loop(whole, columns, lanes):
+                Vector.load(row + j * FLOAT, lanes, columns - j).store(place(k, j))
+    with when(~is_dense & is_transposed):
         for j in loop(0, columns, lanes):
             source = Matrix(b.at(0, j), b.across, FLOAT)
-            copy = Matrix(place(Int.of(0), j), panels.down, FLOAT)
-            _transpose(source, columns - j, depth, copy, lanes)
-    with when((b.across != FLOAT) & (b.down != FLOAT)):
+            _transpose(source, columns - j, depth, Matrix(place(0, j), panels.down, FLOAT), lanes)
+    with when(~is_dense & ~is_transposed):
         for k in loop(0, depth):
             for j in loop(0, round_up(columns, lanes)):
                 Float.load(b.at(k, minimum(j, columns - 1))).store(place(k, j))
@@ -90,11 +93,6 @@ def _transpose(source: Matrix, rows: Int, length: Int, copy: Matrix, lanes: int)
 
     whole = length // half * half
     for k in loop(0, whole, half):
-        # The next rows, a share of them at a time.
-        share = half * lanes * FLOAT // LINE
-        first = source.at(lanes + (k * FLOAT & (LINE - 1)) * lanes // LINE, k)
-        for n in range(share * _PF):
-            prefetch(first + n * source.down, level=2)
         move(k)
     with when(whole < length):
         move(whole, length - whole)
