@@ -35,7 +35,7 @@ from tapes.kernels.cpu.matmul.packing import STRIP_BYTES, STRIP_LANES, pack_stri
 from tapes.kernels.cpu.matmul.tiles import CHUNK, Ahead
 
 _NEAR_BYTES = 32 << 10  # an operand that spans no more is not worth packing
-_FEW_ROWS = 2 * ROWS  # nor is one that so few rows meet
+_FEW_ROWS = 3 * ROWS  # nor is one that so few rows meet
 _NEAR_STRIDE = 2 << 10  # columns further apart crowd a few sets of the cache, and the TLB
 _BAND_ROWS = CHUNK * ROWS  # of the left operand, packed at a time
 SCRATCH_BYTES = WIDE.block_bytes + CHUNK * STRIP_BYTES

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 import threading
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,9 @@ from tapes.devices.native import Library, processor
 from tapes.devices.threads import pool
 from tapes.kernels.cpu.matmul import blocks, packing, stacks, tiles, vectors
 from tapes.kernels.cpu.matmul.blocks import SCRATCH_BYTES
-from tapes.kernels.cpu.matmul.layout import HEIGHTS, LINE, NARROW, ROWS, WIDE, Target
+from tapes.kernels.cpu.matmul.cutting import plan
+from tapes.kernels.cpu.matmul.layout import HEIGHTS, LINE, NARROW, WIDE, Target
 
-_LEAST_SHARE = 1 << 20  # multiplications that are worth a thread: some ten microseconds
 _NO_ADDEND = np.zeros(WIDE.columns, np.float32)[:1]  # each tile reads a whole row from here
 _FLOORS = np.array(-np.inf, np.float32), np.array(0, np.float32)
 
@@ -56,10 +55,10 @@ class Multiplier:
         array. Any other axis broadcasts to `out`'s.
         """
         addend, floor = _NO_ADDEND if addend is None else addend, _FLOORS[rectified]
-        if pool.wanted > 1 and (cut := _cut(out.shape, left.shape[-1], pool.wanted, self._lanes)):
-            shares, sizes = cut
-            job = left, right, addend, out, floor, self._scratch.for_threads(shares), sizes
-            _load_spread()(self._shares, id(job), shares)
+        if pool.wanted > 1 and (best := plan(out.shape, left.shape[-1], pool.wanted, self._lanes)):
+            threads, cut = best
+            job = left, right, addend, out, floor, self._scratch.for_threads(threads), cut
+            _load_spread()(self._shares, id(job), threads)
         else:
             self._whole((left, right, addend, out, floor, self._scratch.memory))
 
@@ -74,28 +73,6 @@ def _load_spread() -> Any:
     from tapes.kernels.cpu.matmul.spread import spread
 
     return spread
-
-
-@functools.lru_cache(1024)
-def _cut(shape: tuple[int, ...], depth: int, threads: int, lanes: int) -> tuple[int, Array] | None:
-    """The number of shares, and `stacks.multiply_shares`' cut; or None if one thread will do."""
-    *stack, rows, columns = shape
-    # A thin product takes as long as if it had some more of whatever it is short of.
-    work = math.prod(stack) * (rows + ROWS) * (depth + ROWS) * (columns + ROWS)
-    if (threads := min(threads, work // _LEAST_SHARE)) < 2:
-        return None
-
-    def cut(down: int, across: int) -> tuple[int, int, int]:
-        height, width = -(-rows // down), -(-columns // (across * lanes)) * lanes
-        return height, width, math.prod(stack) * -(-rows // height) * -(-columns // width)
-
-    def cost(option: tuple[int, int, int]) -> int:
-        height, width, count = option  # Each part reads, and may pack, its operands anew.
-        return -(-count // threads) * (height + 2 * ROWS) * (width + lanes // 2)
-
-    counts = range(1, threads + 1)
-    options = [cut(down, across) for down in counts for across in counts[: threads // down]]
-    return threads, np.array([*min(options, key=cost), threads], np.int64)
 
 
 def _emit(target: Target) -> Any:

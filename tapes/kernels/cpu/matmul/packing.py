@@ -18,7 +18,7 @@ from tapes.kernels.cpu.matmul.layout import BLOCK_DEPTH, FLOAT, LINE, ROWS, Matr
 STRIP_LANES = 8
 STRIP_BYTES = BLOCK_DEPTH * STRIP_LANES * FLOAT + LINE  # odd in lines, to spread over the sets
 
-_ROWS_AHEAD = 8
+_ROWS_AHEAD = 4
 
 
 def pack_strips(a: Matrix, rows: Int, depth: Int, address: Int) -> None:

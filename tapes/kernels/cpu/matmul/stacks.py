@@ -61,7 +61,7 @@ def multiply_whole(job: Int, *, multiply_parts: Function) -> None:
 
 
 def multiply_shares(job: Int, first: Int, last: Int, *, multiply_parts: Function) -> None:
-    """The entry for several. `cut` is the size of a part, and the numbers of parts and shares."""
+    """The entry for several threads, each with a share of the parts of a `cutting.Cut`."""
     cut = _unpack(job, 7)[-1].data()
     rows, columns, parts, shares = (Int.load(cut + n * _WORD) for n in range(4))
     multiply_parts(job, first, rows, columns, parts * first // shares, parts * last // shares)
