@@ -1,6 +1,6 @@
 """The float32 matrix product: ours, NumPy's (OpenBLAS) and PyTorch's (MKL), in GFLOP/s.
 
-    python -m scripts.benchmarks.products --groups layers large --threads 1
+    TAPEFLEET_EXTRAS=peers scripts/python scripts/benchmarks/products.py --groups large --threads 1
 
 A shape is rows x depth x columns, after the length of a stack. Its letters say whether the left
 and the right operand are transposed: a layer's forward pass is NT, its input's delta NN, and its
@@ -132,6 +132,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=positive, default=5)
     options = parser.parse_args()
     print_machine(*["torch"] * ("MKL" in options.peers))
+    for library in threadpoolctl.threadpool_info():  # OPENBLAS_CORETYPE can hold it back
+        if library["internal_api"] == "openblas":
+            print(f"OpenBLAS uses its kernels for {library['architecture']}")
     cases = [case for group in options.groups for case in GROUPS[group]]
     for threads in options.threads:
         table = compare(cases, ["ours", *options.peers], threads, options.rounds)

@@ -1,6 +1,7 @@
 """Where arrays live. Every op takes its array module, NumPy or CuPy, from its data.
 
-`jit` and `simd` support kernels written for Numba, and `cuda` those written for a GPU.
+`jit` and `simd` support kernels written for Numba, `emitter` and `native` those written for LLVM
+alone, and `cuda` those written for a GPU.
 """
 
 from tapes.devices.arrays import (

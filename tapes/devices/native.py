@@ -4,14 +4,14 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import llvmlite
 from llvmlite import binding
 
-_DIGEST_BYTES = hashlib.sha256().digest_size
+from tapes.devices import code_cache
+from tapes.devices.sources import digest
 
 
 @functools.cache
@@ -26,20 +26,20 @@ def processor() -> tuple[str, str]:
 
 
 class Library:
-    """Machine code in this process's memory, for as long as the object lives.
+    """The functions of `emit(*arguments)`, an `llvmlite.ir.Module`, for as long as this lives.
 
-    `emit` returns an `llvmlite.ir.Module`. It runs only if no cache has the code for this name,
-    processor and text of `sources`.
+    `emit` runs only if the cache lacks the code for its source, its arguments and the processor.
     """
 
-    def __init__(self, name: str, emit: Callable[[], Any], sources: Iterable[Path]) -> None:
-        texts = [path.read_bytes() for path in (Path(__file__), *sorted(sources))]
-        key = hashlib.sha256(repr((llvmlite.__version__, processor(), texts)).encode()).hexdigest()
-        places = [folder / f"{name}-{key[:16]}.o" for folder in _cache_folders()]
-        machine = _target_machine()
-        if (code := _read(places)) is None:
-            code = _compile(emit(), machine)
-            _write(places, code)
+    def __init__(self, name: str, emit: Callable[..., Any], *arguments: Any) -> None:
+        machine, source = _target_machine(), digest(emit.__code__.co_filename, emit.__module__)
+        key = repr((llvmlite.__version__, processor(), source, emit.__qualname__, arguments))
+        entry = f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+        with code_cache.claim(entry) as code:
+            if code is None:
+                code = _compile(emit(*arguments), machine)
+                if source:
+                    code_cache.write(entry, code)
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
@@ -58,29 +58,3 @@ def _target_machine() -> Any:
 def _compile(module: Any, machine: Any) -> bytes:
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     return bytes(machine.emit_object(binding.parse_assembly(str(module))))
-
-
-def _cache_folders() -> list[Path]:
-    """Where Numba would look, in the same order."""
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        return [Path(chosen)]
-    users = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return [Path(__file__).with_name("__pycache__"), Path(users, "numba")]
-
-
-def _read(places: list[Path]) -> bytes | None:
-    for place in places:
-        with contextlib.suppress(OSError):
-            stored = place.read_bytes()
-            # The checksum exposes a file that is damaged, or that another process is writing.
-            if hashlib.sha256(code := stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-                return code
-    return None
-
-
-def _write(places: list[Path], code: bytes) -> None:
-    for place in places:
-        with contextlib.suppress(OSError):
-            place.parent.mkdir(parents=True, exist_ok=True)
-            place.write_bytes(hashlib.sha256(code).digest() + code)
-            return

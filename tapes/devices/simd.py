@@ -48,9 +48,6 @@ def instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
     return declare
 
 
-_instruction = instruction
-
-
 def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
     kind = ir.FunctionType(result, [each.type for each in operands])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
@@ -113,25 +110,9 @@ def store_first(builder: Any, address: Any, value: Any, count: Any) -> None:
     _call(builder, f"llvm.masked.store.v{WIDTH}f32.p0", ir.VoidType(), *operands)
 
 
-@instruction(Count(Address))
-def load_word(builder: Any, address: Any) -> Any:
-    """32 bits, as an unsigned integer."""
-    return builder.zext(_load(builder, address, _WORD), address.type)
-
-
-@instruction(types.void(Address, Count))
-def store_word(builder: Any, address: Any, value: Any) -> None:
-    _store(builder, address, builder.trunc(value, _WORD))
-
-
 @instruction(types.void(Address, Address))
 def copy_one(builder: Any, source: Any, target: Any) -> None:
     _store(builder, target, _load(builder, source, _FLOAT))
-
-
-@instruction(types.void(Address, Address))
-def copy_eight(builder: Any, source: Any, target: Any) -> None:
-    _store(builder, target, _load(builder, source, ir.VectorType(_FLOAT, 8)))
 
 
 @instruction(types.void(Address, Count, Address, Count))

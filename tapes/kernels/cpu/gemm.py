@@ -13,17 +13,15 @@ from numpy import float32, int64
 from tapes.devices import Array
 from tapes.devices.jit import inlined, kernel
 from tapes.devices.simd import splat, store
+from tapes.kernels.cpu.matmul.blocks import SCRATCH_BYTES
+from tapes.kernels.cpu.matmul.layout import LINE
 from tapes.kernels.cpu.matmul.library import host_multiplier
 
 Matrix = tuple[Any, Any, Any]
 """An address, and the strides in bytes between rows and between columns."""
 
-FLOAT, LINE = 4, 64  # in bytes
 NO_FLOOR = float32(-np.inf)
 STACK = 'Array(float32, 4, "A", readonly=True, aligned=False)'
-
-# At least `blocks.SCRATCH_BYTES`. It is repeated because Numba's cache would miss a change there.
-SCRATCH_BYTES = 400 << 10
 
 _TRIPLE = "UniTuple(int64, 3)"  # or Numba would compile anew for each constant in a tuple
 _SYMBOL = "tapefleet_gemm"
@@ -33,7 +31,10 @@ _gemm = types.ExternalFunction(
 binding.add_symbol(_SYMBOL, host_multiplier().library.address("gemm"))
 
 
-@kernel(signature=f"void({_TRIPLE}, {_TRIPLE}, {_TRIPLE}, float32, {_TRIPLE}, {_TRIPLE}, int64)")
+@kernel(
+    signature=f"void({_TRIPLE}, {_TRIPLE}, {_TRIPLE}, float32, {_TRIPLE}, {_TRIPLE}, int64)",
+    no_cpython_wrapper=True,
+)
 def gemm(
     a: Matrix,
     b: Matrix,
@@ -50,7 +51,7 @@ def gemm(
     _gemm(*(a + b + addend + (floor,) + out + shape + (scratch,)))
 
 
-@kernel
+@kernel(no_cpython_wrapper=True)
 def workspace() -> tuple[Array, Any, Matrix]:
     """An array to keep alive, the address of its space for packing, and four lines of zeros."""
     memory = np.empty(5 * LINE + SCRATCH_BYTES, np.uint8)

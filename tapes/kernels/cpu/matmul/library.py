@@ -3,13 +3,12 @@
 import ctypes
 import functools
 import threading
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
-from tapes.devices import Array, emitter
+from tapes.devices import Array
 from tapes.devices.emitter import Function
 from tapes.devices.native import Library, processor
 from tapes.devices.threads import pool
@@ -38,8 +37,7 @@ class Multiplier:
     """The product with the tiles of one `Target`, which any processor can run."""
 
     def __init__(self, target: Target) -> None:
-        sources = [Path(emitter.__file__), *Path(__file__).parent.glob("*.py")]
-        self.library = Library(f"matmul{target.lanes}", lambda: _emit(target), sources)
+        self.library = Library("matmul", _emit, target)
         self._whole = ctypes.CFUNCTYPE(None, ctypes.py_object)(
             self.library.address("multiply_whole")
         )

@@ -64,8 +64,8 @@ def pack_panels(b: Matrix, depth: Int, columns: Int, address: Int, *, target: Ta
                 Vector.load(row + j * FLOAT, lanes, columns - j).store(place(k, j))
     with when(~is_dense & is_transposed):
         for j in loop(0, columns, lanes):
-            source = Matrix(b.at(0, j), b.across, FLOAT)
-            _transpose(source, columns - j, depth, Matrix(place(0, j), panels.down, FLOAT), lanes)
+            dense = Matrix(b.at(0, j), b.across, FLOAT)
+            _transpose(dense, columns - j, depth, Matrix(place(0, j), panels.down, FLOAT), lanes)
     with when(~is_dense & ~is_transposed):
         for k in loop(0, depth):
             for j in loop(0, round_up(columns, lanes)):

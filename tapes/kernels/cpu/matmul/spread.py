@@ -4,19 +4,16 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
 from tapes.devices.jit import inlined, kernel
 from tapes.devices.parallel import parallel_for
+from tapes.devices.simd import instruction
 
 
-@intrinsic
-def _call(_: Any, function: Any, job: Any, first: Any, last: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [each.type for each in operands[1:]])
-        builder.call(builder.inttoptr(operands[0], kind.as_pointer()), operands[1:])
-
-    return types.void(*[types.int64] * 4), generate
+@instruction(types.void(*[types.int64] * 4))
+def _call(builder: Any, function: Any, *operands: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [each.type for each in operands])
+    builder.call(builder.inttoptr(function, kind.as_pointer()), operands)
 
 
 @inlined

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import hashlib
 import math
 import mmap
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tapes.devices.jit import kernel
 from tapes.devices.threads import using_threads
 from tapes.kernels import masks, products
 from tapes.kernels.cpu import gemm
-from tapes.kernels.cpu.matmul import blocks
 from tapes.kernels.cpu.matmul.layout import NARROW, WIDE
 from tapes.kernels.cpu.matmul.library import Multiplier
 from tests.tapes.kernels.test_kernels import normal
@@ -42,6 +43,7 @@ def shapes():
         yield tuple(int(rng.integers(1, rng.choice([4, 20, 120, 800]))) for _ in range(3))
     yield from [(1, 16, 1), (1, 9000, 1), (1, 77, 50), (35, 130, 1)]  # with a vector
     yield from [(2100, 1030, 1), (1, 4200, 1100), (3, 4000, 300), (300, 4000, 17)]  # in threads
+    yield from [(601, 270, 70), (770, 30, 130), (20, 300, 1100)]  # with packed bands, and blocks
 
 
 @pytest.mark.parametrize("shape", list(shapes()), ids=str)
@@ -148,5 +150,28 @@ def test_python_threads_do_not_share_their_scratch_space():
         assert list(threads.map(lambda pair: products.product(*pair).tobytes(), pairs)) == expected
 
 
-def test_other_kernels_reserve_enough_scratch_space():
-    assert gemm.SCRATCH_BYTES >= blocks.SCRATCH_BYTES
+@kernel
+def multiply_in_a_kernel(left, right, out):
+    memory, scratch, zeros = gemm.workspace()
+    a, b = gemm.matrix_of(left, 0, 0), gemm.transposed(gemm.matrix_of(right, 0, 0))
+    shape = out.shape[2], left.shape[3], out.shape[3]
+    gemm.gemm(a, b, zeros, gemm.NO_FLOOR, gemm.matrix_of(out, 0, 0), shape, scratch)
+    memory[0] = 0
+
+
+def test_other_kernels_get_the_same_product():
+    left, right = normal(1, 1, 50, 600), normal(1, 1, 700, 600)
+    out = np.empty((1, 1, 50, 700), np.float32)
+    multiply_in_a_kernel(left, right, out)
+    assert out.tobytes() == products.product(left, right.mT).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("shape", "fingerprint"),
+    [((37, 700, 70), "6893fdd1f572"), ((37, 5000, 2), "259cf0e3a137")],
+)
+def test_every_processor_gives_these_bits(shape, fingerprint):
+    rows, depth, columns = shape
+    numbers = (np.arange((rows + columns) * depth) ** 2 % 1009 - 504).astype(np.float32) / 7
+    left, right = np.split(numbers.reshape(-1, depth), [rows])
+    assert hashlib.sha256(products.product(left, right.T)).hexdigest()[:12] == fingerprint
