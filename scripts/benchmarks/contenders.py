@@ -4,6 +4,7 @@ import importlib
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, ProcessPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
@@ -146,10 +147,12 @@ def arena() -> Iterator[Callable[[str, Turn], Timing]]:
 
     def play(contender: str, turn: Turn) -> Timing:
         *_, start, take_turn = CONTENDERS[contender]
+        began = time.monotonic()
         if start not in sides:
             sides[start] = start(stack)
         timing = sides[start].run(partial(take_turn, turn))
-        print(f"{turn.workload}, {contender}: {timing.milliseconds:.2f} ms", file=sys.stderr)
+        took = f"{timing.milliseconds:.2f} ms a step, {time.monotonic() - began:.1f} s in all"
+        print(f"{turn.workload}, {contender}: {took}", file=sys.stderr)
         return timing
 
     with ExitStack() as stack:
