@@ -95,7 +95,7 @@ def take_turn(turn: Turn) -> Timing:
         state, loss = step(
             turn.workload, state, frozen, *batches[(count - 1) % turn.batches], count
         )
-        if count in (1, turn.warm_up, turn.steps):
+        if count in (turn.warm_up, turn.steps):
             jax.block_until_ready(state)
         losses.append(loss)
         ends.append(time.perf_counter() - start)

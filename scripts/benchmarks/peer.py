@@ -48,7 +48,7 @@ def take_turn(turn: Turn, is_compiled: bool = False) -> Timing:
     loss_of = compiled_loss(turn.workload) if is_compiled else torch_workloads.loss
     if is_joined:
         model = DistributedDataParallel(
-            model, gradient_as_bucket_view=True, broadcast_buffers=False
+            model, gradient_as_bucket_view=True, forward_sync_buffers=False
         )
     gc.collect()
     arithmetic.return_free_memory()  # our model's, which must not count towards the peer's peak

@@ -71,9 +71,9 @@ def ratios(rounds: list[Round]) -> dict[str, str]:
     return {heading: cell for heading, cell in cells.items() if cell}
 
 
-def first_steps(rounds: list[Round]) -> dict[str, str]:
+def start_ups(rounds: list[Round]) -> dict[str, str]:
     return {
-        CONTENDERS[name].heading: f"{max(each.first_step for each in timings):.2f}"
+        CONTENDERS[name].heading: f"{max(each.start_up for each in timings):.2f}"
         for name, timings in by_contender(rounds).items()
     }
 
@@ -84,7 +84,7 @@ def print_summary(machine: str, results: Results) -> None:
     for title, cells in {
         "Milliseconds a step, median:": times,
         "The peer's time over ours, median (range). Above 1, we are faster:": ratios,
-        "Seconds of the slowest first step, which compiles or loads from a cache:": first_steps,
+        "Seconds that first steps spent compiling or loading code, in the slowest round:": start_ups,
     }.items():
         print_table(title, {name: cells(rounds) for name, rounds in results.items()})
 

@@ -51,15 +51,16 @@ EARLY_STEPS, EARLY_GAP, LATE_STEPS, LATE_GAP = 2, 1e-3, 5, 0.02
 @dataclass(frozen=True)
 class Timing:
     milliseconds: float  # the mean step after warm-up, so that a stall counts
-    first_step: float  # in seconds, with whatever it compiles
+    start_up: float  # the seconds that warm-up took beyond such steps, to compile or to load code
     losses: list[float]  # of every step
     bytes_a_step: float | None = None  # pushed and pulled
 
     @classmethod
     def of(cls, turn: Turn, ends: Sequence[float], losses: Iterable[float]) -> Self:
         """From the seconds after the start at which each step ended."""
-        milliseconds = 1e3 * (ends[-1] - ends[turn.warm_up - 1]) / turn.timed
-        return cls(milliseconds, ends[0], list(losses))
+        warm_at = ends[turn.warm_up - 1]
+        step = (ends[-1] - warm_at) / turn.timed
+        return cls(1e3 * step, max(warm_at - turn.warm_up * step, 0), list(losses))
 
     @classmethod
     def of_history(cls, turn: Turn, history: Sequence[Mapping[str, Any]]) -> Self:
