@@ -18,7 +18,7 @@ from workers import train
 from workers.runs import RunDirectory
 
 WARM_UP, STEPS, BATCHES = 10, 30, 4  # at most; heavy workloads take as few as when they are timed
-SETTLE_SECONDS, SAMPLE_SECONDS = 2.0, 0.01
+SETTLE_SECONDS, SAMPLE_SECONDS = 2.0, 0.05
 
 Reading = dict[str, float]  # megabytes, by what was measured
 

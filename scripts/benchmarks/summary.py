@@ -84,7 +84,7 @@ def print_summary(machine: str, results: Results) -> None:
     for title, cells in {
         "Milliseconds a step, median:": times,
         "The peer's time over ours, median (range). Above 1, we are faster:": ratios,
-        "Seconds that first steps spent compiling or loading code, in the slowest round:": start_ups,
+        "Seconds of compiling or loading code, in the slowest round:": start_ups,
     }.items():
         print_table(title, {name: cells(rounds) for name, rounds in results.items()})
 
