@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tapes
 from tapes.core.dispatch import OPS
 from tests.tapes.checking import CHECKS, run
 from tests.tapes.ops.op_table import CASES
