@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tapes.devices.jit import inlined, kernel
+from tapes.devices.simd import Address, Count, instruction
 from tapes.devices.threads import (
     ARGUMENTS,
     ASLEEP,
@@ -45,56 +46,37 @@ _write = types.ExternalFunction("write", types.intp(types.intc, types.intp, type
 _yield = types.ExternalFunction("sched_yield", types.intc())
 
 
-@intrinsic
-def _word(_: Any, slot: Any, field: Any) -> Any:
+@instruction(Address(Count, Count))
+def _word(builder: Any, slot: Any, field: Any) -> Any:
     """The address of a word of the pool."""
-
-    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        slots = builder.module.globals.get(_SYMBOL)
-        slots = slots or ir.GlobalVariable(builder.module, _WORD, _SYMBOL)
-        index = builder.add(builder.mul(operands[0], _WORD(SLOT_WORDS)), operands[1])
-        return builder.add(builder.ptrtoint(slots, _WORD), builder.mul(index, _WORD(8)))
-
-    return types.int64(types.int64, types.int64), generate
+    slots = builder.module.globals.get(_SYMBOL) or ir.GlobalVariable(builder.module, _WORD, _SYMBOL)
+    index = builder.add(builder.mul(slot, _WORD(SLOT_WORDS)), field)
+    return builder.add(builder.ptrtoint(slots, _WORD), builder.mul(index, _WORD(8)))
 
 
-@intrinsic
-def _load(_: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        return builder.load_atomic(builder.inttoptr(operands[0], _WORD.as_pointer()), "acquire", 8)
-
-    return types.int64(types.int64), generate
+@instruction(types.int64(Address))
+def _load(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(builder.inttoptr(address, _WORD.as_pointer()), "acquire", 8)
 
 
-@intrinsic
-def _store(_: Any, address: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> None:
-        pointer = builder.inttoptr(operands[0], _WORD.as_pointer())
-        builder.store_atomic(operands[1], pointer, "release", 8)
-
-    return types.void(types.int64, types.int64), generate
+@instruction(types.void(Address, types.int64))
+def _store(builder: Any, address: Any, value: Any) -> None:
+    builder.store_atomic(value, builder.inttoptr(address, _WORD.as_pointer()), "release", 8)
 
 
-@intrinsic
-def _swap_if(_: Any, address: Any, old: Any, new: Any) -> Any:
+@instruction(types.boolean(Address, types.int64, types.int64))
+def _swap_if(builder: Any, address: Any, old: Any, new: Any) -> Any:
     """Compare and swap. Returns whether the word held `old`."""
-
-    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        pointer = builder.inttoptr(operands[0], _WORD.as_pointer())
-        return builder.extract_value(builder.cmpxchg(pointer, *operands[1:], "seq_cst"), 1)
-
-    return types.boolean(types.int64, types.int64, types.int64), generate
+    pointer = builder.inttoptr(address, _WORD.as_pointer())
+    return builder.extract_value(builder.cmpxchg(pointer, old, new, "seq_cst"), 1)
 
 
-@intrinsic
-def _run(_: Any, task: Any, arguments: Any, first: Any, last: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        return builder.call(builder.inttoptr(operands[0], _TASK.as_pointer()), operands[1:])
-
-    return types.int64(*[types.int64] * 4), generate
+@instruction(types.int64(Address, Address, Count, Count))
+def _run(builder: Any, task: Any, *operands: Any) -> Any:
+    return builder.call(builder.inttoptr(task, _TASK.as_pointer()), operands)
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def _pause(_: Any) -> Any:
     """In a spinning loop, leave the core to the other hardware thread that may share it."""
 
@@ -144,7 +126,7 @@ def _spread(task: int, arguments: int, count: int, grain: int) -> int:
             if _swap_if(_word(slot, STATE), ASLEEP, POSTED):
                 _write(_load(_word(slot, WRITE_END)), _word(slot, FIRST), 1)  # any byte wakes it
                 break
-    failed = _run(task, arguments, 0, count // parts)
+    failed: int = _run(task, arguments, 0, count // parts)
     for slot in range(1, parts):
         if _swap_if(_word(slot, STATE), POSTED, IDLE):
             failed |= _run(task, arguments, _load(_word(slot, FIRST)), _load(_word(slot, LAST)))
@@ -166,7 +148,7 @@ def _spread_or_raise(task: int, arguments: int, count: int, grain: int) -> None:
         raise MemoryError("A kernel could not allocate its scratch space.")
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def parallel_for(typing: Any, body: Any, count: Any, grain: Any, arguments: Any) -> Any:
     """In a kernel, call `body(first, last, *arguments)` on ranges that tile `range(count)`.
 

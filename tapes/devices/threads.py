@@ -81,7 +81,7 @@ class Pool:
     def forget(self) -> None:
         """A forked child has no helpers. It keeps to one thread until it asks for more."""
         for end in self.slots[1 : len(self._helpers) + 1, [READ_END, WRITE_END]].flat:
-            os.close(end)
+            os.close(int(end))
         self.slots[...], self.wanted = 0, 1
         self._helpers, self._lock = [], threading.Lock()
 
