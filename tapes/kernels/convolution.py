@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from tapes.devices import Array, array_module, on_host
+from tapes.kernels.cpu.late import LateModule
 from tapes.kernels.moments import add_to_rows
 from tapes.kernels.products import add_product, product
 from tapes.kernels.routine import FLOAT32, may_compile
@@ -15,6 +16,10 @@ from tapes.kernels.windows import Pair, Window, fold, unfold
 _HOST_CHUNK, _DEVICE_CHUNK = 1 << 18, 1 << 27
 _LEAST_PIXELS = 512  # with fewer in a chunk, reading the filters would take most of the time
 _LEAST_WORK = 1 << 15  # fewer multiplications are not worth compiling for
+
+_depthwise, _direct, _winograd = (
+    LateModule(f"maps.{name}") for name in ("depthwise", "direct", "winograd")
+)
 
 
 class Method(Protocol):
@@ -37,14 +42,12 @@ def choose_method(images: Array, weight: Array, window: Window, groups: int) -> 
     if not (is_compiled and images.size and work >= _LEAST_WORK):
         return Im2col(window, groups)
 
-    from tapes.kernels.cpu import depthwise, direct, winograd
-
     filters, depth = weight.shape[:2]
     if depth == 1 and filters < 8 * groups and groups > 1:
-        return depthwise.Depthwise(window, groups)
-    if groups == 1 and winograd.pays(window, len(images), depth, filters):
-        return winograd.Winograd(window)
-    return direct.Direct(window, groups)
+        return _depthwise.Depthwise(window, groups)
+    if groups == 1 and _winograd.pays(window, len(images), depth, filters):
+        return _winograd.Winograd(window)
+    return _direct.Direct(window, groups)
 
 
 class Im2col:

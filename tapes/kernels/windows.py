@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapes.devices import Array, array_module
+from tapes.devices import Array, ArrayModule, array_module
 from tapes.kernels.routine import Routine
 
 Pair = tuple[int, int]
@@ -45,6 +45,11 @@ class Window(NamedTuple):
             (1, 1),
             image,
         )
+
+    def counts(self, xp: ArrayModule, axis: int, length: int, margin: int) -> Array:
+        """Along one axis, how many elements of each window are within `margin` of the image."""
+        starts = xp.arange(self.output[axis]) * self.stride[axis] - self.padding[axis]
+        return xp.minimum(starts + self.size[axis], length + margin) - xp.maximum(starts, -margin)
 
     def margins(self, image: Pair) -> tuple[int, int, int, int]:
         """How far the windows reach past the image's top, left, bottom and right."""
@@ -91,6 +96,19 @@ class Window(NamedTuple):
             count = max(0, min(output, -((offset - length) // stride)) - first)
             start = first * stride + offset
             yield slice(first, first + count), slice(start, start + count * stride, stride)
+
+
+class Bins(NamedTuple):
+    """An adaptive pool's windows, which differ in size, for an output of this height and width."""
+
+    output: Pair
+
+    def spans(self, image: Pair) -> list[list[Pair]]:
+        """For each axis, where each window starts and stops."""
+        return [
+            [(i * length // count, -(-(i + 1) * length // count)) for i in range(count)]
+            for count, length in zip(self.output, image, strict=True)
+        ]
 
 
 @Routine
@@ -142,8 +160,13 @@ def max_pool_delta(delta: Array, argmax: Array, window: Window, image: Pair) -> 
 
 
 @Routine
-def average_pool(images: Array, window: Window, margin: Pair) -> Array:
+def average_pool(images: Array, window: Window | Bins, margin: Pair) -> Array:
     """Each window's mean. The padding counts as zeros up to `margin` from the image."""
+    xp = array_module(images)
+    if isinstance(window, Bins):
+        rows, columns = window.spans(images.shape[1:3])
+        images = xp.stack([images[:, :, a:b].mean(axis=2) for a, b in columns], axis=2)
+        return xp.stack([images[:, a:b].mean(axis=1) for a, b in rows], axis=1)
     wide = np.result_type(images.dtype, np.float32)  # float16's sums would overflow
     sums = unfold(images, window).sum(axis=(3, 4), dtype=wide)
     means = sums / _window_sizes(sums, window, margin, images.shape[1:3])
@@ -151,21 +174,25 @@ def average_pool(images: Array, window: Window, margin: Pair) -> Array:
 
 
 @Routine
-def average_pool_delta(delta: Array, window: Window, margin: Pair, image: Pair) -> Array:
+def average_pool_delta(delta: Array, window: Window | Bins, margin: Pair, image: Pair) -> Array:
     """The delta of `average_pool`'s images, of size `image`, given that of its means."""
+    xp = array_module(delta)
+    if isinstance(window, Bins):
+        for spans, length in zip(window.spans(image), image, strict=True):  # each axis in turn
+            spread = xp.zeros((len(delta), length, *delta.shape[2:]), delta.dtype)
+            for i, (start, stop) in enumerate(spans):
+                spread[:, start:stop] += delta[:, i : i + 1] / (stop - start)
+            delta = spread.swapaxes(1, 2)
+        return delta
     wide = delta.astype(np.result_type(delta.dtype, np.float32), copy=False)
     shares = (wide / _window_sizes(wide, window, margin, image)).astype(delta.dtype, copy=False)
     shape = *delta.shape[:3], *window.size, delta.shape[3]
-    return fold(array_module(delta).broadcast_to(shares[:, :, :, None, None], shape), window, image)
+    return fold(xp.broadcast_to(shares[:, :, :, None, None], shape), window, image)
 
 
 def _window_sizes(like: Array, window: Window, margin: Pair, image: Pair) -> Array:
-    """How many elements of each window are within `margin` of the image: `(outH, outW, 1)`."""
-    xp, counts = array_module(like), []
-    for size, stride, padding, _, output, reach, length in zip(*window, margin, image, strict=True):
-        starts = xp.arange(output) * stride - padding
-        counts.append(xp.minimum(starts + size, length + reach) - xp.maximum(starts, -reach))
-    return (counts[0][:, None] * counts[1])[:, :, None].astype(like.dtype)
+    tall, wide = (window.counts(array_module(like), n, image[n], margin[n]) for n in (0, 1))
+    return (tall[:, None] * wide)[:, :, None].astype(like.dtype)
 
 
 def argmax_dtype(window: Window) -> Any:

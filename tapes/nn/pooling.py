@@ -9,6 +9,7 @@ from tapes.core.dispatch import array_of, arrays_of
 from tapes.core.primitive import defines
 from tapes.devices import Array
 from tapes.kernels.windows import (
+    Bins,
     Pair,
     Window,
     average_pool,
@@ -47,12 +48,12 @@ _max_unpool.backward(_max_unpool_rule, None)
 
 
 @defines(arrays_of)
-def _average_pool(images: Array, *, window: Window, margin: Pair) -> Array:
+def _average_pool(images: Array, *, window: Window | Bins, margin: Pair) -> Array:
     return average_pool(images, window, margin)
 
 
 @defines(arrays_of)
-def _average_unpool(means: Array, *, window: Window, margin: Pair, size: Pair) -> Array:
+def _average_unpool(means: Array, *, window: Window | Bins, margin: Pair, size: Pair) -> Array:
     """The transpose of `_average_pool`: images in which each mean is shared out over its window."""
     return average_pool_delta(means, window, margin, size)
 
@@ -147,17 +148,10 @@ class _AdaptivePool(_Pool):
             size = tuple(n // count for n, count in zip(lengths, counts, strict=True))
             window = place_window(type(self).__name__, x.shape, size, size, 0, 1)
             return channels_last(lambda images: self._pool(images, window), x, self._rank)
-        # Both reductions separate by axis; the width goes first so that ties break as in MaxPool2d.
-        for axis in range(-1, -self._rank - 1, -1):
-            length, count, after = lengths[axis], counts[axis], (slice(None),) * (-1 - axis)
-            spans = [
-                slice(i * length // count, math.ceil((i + 1) * length / count))
-                for i in range(count)
-            ]
-            x = np.concatenate([self._reduce(x[..., span, *after], axis) for span in spans], axis)
-        return x
+        bins = Bins((counts[0] if self._rank == 2 else 1, counts[-1]))
+        return channels_last(lambda images: self._pool_unevenly(images, bins), x, self._rank)
 
-    def _reduce(self, x: Any, axis: int) -> Any:
+    def _pool_unevenly(self, images: Any, bins: Bins) -> Any:
         raise NotImplementedError
 
 
@@ -165,16 +159,25 @@ class _AdaptiveAvgPool(_AdaptivePool):
     def _pool(self, images: Any, window: Window) -> Any:
         return _average_pool(images, window=window, margin=(0, 0))
 
-    def _reduce(self, x: Any, axis: int) -> Any:
-        return x.mean(axis=axis, keepdims=True)
+    def _pool_unevenly(self, images: Any, bins: Bins) -> Any:
+        return _average_pool(images, window=bins, margin=(0, 0))
 
 
 class _AdaptiveMaxPool(_AdaptivePool):
     def _pool(self, images: Any, window: Window) -> Any:
         return _max_pool(images, window=window)
 
-    def _reduce(self, x: Any, axis: int) -> Any:
-        return np.take_along_axis(x, array_of(x).argmax(axis=axis, keepdims=True), axis)
+    def _pool_unevenly(self, images: Any, bins: Bins) -> Any:
+        """Axis by axis. The width goes first, so that ties break as in `MaxPool2d`."""
+        spans = bins.spans(images.shape[1:3])
+        for axis in 2, 1:
+            parts = (images[(slice(None),) * axis + (slice(*span),)] for span in spans[axis - 1])
+            images = np.concatenate([_first_maximum(part, axis) for part in parts], axis)
+        return images
+
+
+def _first_maximum(x: Any, axis: int) -> Any:
+    return np.take_along_axis(x, array_of(x).argmax(axis=axis, keepdims=True), axis)
 
 
 class MaxPool1d(_MaxPool):

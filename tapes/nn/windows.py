@@ -76,8 +76,8 @@ def channels_last(operation: Callable[[Any], Any], input: Any, rank: int) -> Any
     """
     input = from_tensor(input)
     is_batched = np.ndim(input) == rank + 2
-    images = input if is_batched else input[None]
-    images = images if rank == 2 else images[:, :, None]
+    images = input if is_batched else np.expand_dims(input, 0)
+    images = images if rank == 2 else np.expand_dims(images, 2)
     result = operation(images.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
     result = result if rank == 2 else np.squeeze(result, 2)
     return result if is_batched else np.squeeze(result, 0)

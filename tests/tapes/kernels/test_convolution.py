@@ -5,9 +5,9 @@ import pytest
 
 from tapes.devices.threads import using_threads
 from tapes.kernels.convolution import Im2col, choose_method
-from tapes.kernels.cpu.depthwise import Depthwise
-from tapes.kernels.cpu.direct import Direct
-from tapes.kernels.cpu.winograd import Winograd
+from tapes.kernels.cpu.maps.depthwise import Depthwise
+from tapes.kernels.cpu.maps.direct import Direct
+from tapes.kernels.cpu.maps.winograd import Winograd
 from tapes.nn.windows import place_window
 
 

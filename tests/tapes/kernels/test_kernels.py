@@ -19,6 +19,7 @@ ROUTINES = [
     if isinstance(value, Routine)
 ]
 WINDOWS = [
+    Window((3, 2), (3, 2), (0, 0), (1, 1), (3, 4)),
     Window((3, 3), (1, 1), (1, 1), (1, 1), (9, 8)),
     Window((2, 2), (2, 2), (0, 0), (1, 1), (5, 4)),
     Window((3, 2), (2, 3), (2, 1), (2, 3), (5, 3)),
@@ -58,6 +59,9 @@ def cases():
     yield products.product, (left, right)
     yield products.affine, (left, right, normal(77), None, True)
     yield products.batched_product, (normal(3, 4, 61, 45) / 9, normal(3, 4, 45, 40))
+    for bins in windows.Bins((4, 3)), windows.Bins((11, 1)):
+        yield windows.average_pool, (normal(2, 9, 8, 19), bins, (0, 0))
+        yield windows.average_pool_delta, (normal(2, *bins.output, 19), bins, (0, 0), (9, 8))
     for window in WINDOWS:
         images = normal(2, 9, 8, 19).round()  # rounded, to make ties
         delta = normal(2, *window.output, 19)

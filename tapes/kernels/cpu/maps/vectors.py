@@ -1,0 +1,118 @@
+"""What these kernels need beyond `tapes.devices.emitter`: loops over channels, and arithmetic."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llvmlite import ir
+
+from tapes.devices.emitter import (
+    Float,
+    Function,
+    Int,
+    Integer,
+    Vector,
+    _builder,
+    _intrinsic,
+    _pointer,
+    _prefix_mask,
+    loop,
+    when,
+)
+
+LANES, FLOAT, WORD = 16, 4, 8
+LINE = LANES * FLOAT  # a vector, and a cache line
+
+Count = Int | None
+"""The lanes of a vector that are in use, or None for all."""
+
+_FLOATS, _DOUBLES = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.DoubleType(), LANES)
+_ALIGNMENT = ir.IntType(32)(1)
+
+
+def subroutine(body: Callable[..., None]) -> Callable[..., None]:
+    """A function whose code is emitted once, and not at each call. See `Function.define`."""
+
+    @functools.wraps(body)
+    def call(*arguments: Any, **constants: Any) -> None:
+        module, name = _builder.get().module, body.__name__
+        known = module.globals.get(name)
+        (Function(known) if known else Function.define(module, name, body, **constants))(*arguments)
+
+    return call
+
+
+def entry(table: Int, index: Integer) -> Int:
+    """Of a table of int64s."""
+    return Int.load(table + index * WORD)
+
+
+def vectors(floats: Int) -> Iterator[tuple[Int, Count]]:
+    """Loop over a run of floats: each vector's offset in bytes, and its count.
+
+    The loop's body is emitted twice, so that whole vectors need no mask.
+    """
+    whole = floats // LANES * LINE
+    for offset in loop(0, whole, LINE):
+        yield offset, None
+    with when(floats % LANES > 0):
+        yield whole, floats % LANES
+
+
+def load(address: Int, count: Count = None) -> Vector:
+    return Vector.load(address, LANES, count)
+
+
+def constant(value: float) -> Vector:
+    return Float.of(value).splat(LANES)
+
+
+def as_vector(number: Int) -> Vector:
+    return Float(_builder.get().sitofp(number.llvm, ir.FloatType())).splat(LANES)
+
+
+def _arithmetic(name: str) -> Callable[[Vector, Vector], Vector]:
+    return lambda a, b: Vector(getattr(_builder.get(), name)(a.llvm, b.llvm))
+
+
+minus, times, divided = map(_arithmetic, ("fsub", "fmul", "fdiv"))
+
+
+def equal(a: Vector, b: Vector) -> Int:
+    """A condition for each lane, for `select`."""
+    return Int(_builder.get().fcmp_ordered("==", a.llvm, b.llvm))
+
+
+def exceeds(value: Vector, best: Vector) -> Int:
+    """NaN exceeds any number, but not another NaN."""
+    return Int(_builder.get().fcmp_unordered(">", value.llvm, best.llvm)) & equal(best, best)
+
+
+def widened(values: Vector) -> Vector:
+    """As float64s."""
+    return Vector(_builder.get().fpext(values.llvm, _DOUBLES))
+
+
+def load_wide(address: Int) -> Vector:
+    return Vector(_builder.get().load(_pointer(address, _DOUBLES), align=1))
+
+
+def load_indices(address: Int, count: Count, size: int) -> Vector:
+    """Unsigned integers of `size` bytes, as floats."""
+    builder, kind = _builder.get(), ir.VectorType(ir.IntType(8 * size), LANES)
+    if count is None:
+        indices = builder.load(_pointer(address, kind), align=1)
+    else:
+        operands = _pointer(address, kind), _ALIGNMENT, _prefix_mask(LANES, count), kind(None)
+        indices = _intrinsic(f"llvm.masked.load.v{LANES}i{8 * size}.p0", kind, *operands)
+    return Vector(builder.uitofp(indices, _FLOATS))
+
+
+def store_indices(values: Vector, address: Int, count: Count, size: int) -> None:
+    builder, kind = _builder.get(), ir.VectorType(ir.IntType(8 * size), LANES)
+    indices, pointer = builder.fptoui(values.llvm, kind), _pointer(address, kind)
+    if count is None:
+        builder.store(indices, pointer, align=1)
+    else:
+        operands = indices, pointer, _ALIGNMENT, _prefix_mask(LANES, count)
+        _intrinsic(f"llvm.masked.store.v{LANES}i{8 * size}.p0", ir.VoidType(), *operands)
