@@ -17,12 +17,12 @@ from tapes.devices.sources import digest
 @functools.cache
 def processor() -> tuple[str, str]:
     """The name and the features to compile for. Numba's variables override the host's."""
-    name = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
-    features = os.environ.get("NUMBA_CPU_FEATURES", "" if name == "generic" else None)
+    chosen = os.environ.get("NUMBA_CPU_NAME")
+    features = os.environ.get("NUMBA_CPU_FEATURES", "" if chosen == "generic" else None)
     if features is None:
         with contextlib.suppress(RuntimeError):  # LLVM cannot tell on every system
             features = binding.get_host_cpu_features().flatten()
-    return name, features or ""
+    return chosen or binding.get_host_cpu_name(), features or ""
 
 
 class Library:

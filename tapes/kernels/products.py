@@ -1,6 +1,4 @@
-"""Matrix products, and the sizes at which our own GEMM is quicker than BLAS."""
-
-import functools
+"""Matrix products. On x86-64, those of float32 never use BLAS: see `tapes.kernels.cpu.matmul`."""
 
 from tapes.devices import Array, array_module
 from tapes.kernels.masks import rectify
@@ -9,13 +7,10 @@ from tapes.kernels.routine import Routine
 
 LONGEST_SIDE = 256  # a stack of matrices no larger than this is slow in BLAS, on any device
 
-# In multiplications. Fewer are not worth importing Numba for; with more, BLAS's packing pays off.
-LEAST_WORK, _MOST_WORK = 1 << 20, 1 << 30
-
 
 @Routine
 def product(left: Array, right: Array, out: Array | None = None) -> Array:
-    """`left @ right`, of two matrices or of two equally long stacks of them."""
+    """`left @ right`, of matrices or of stacks of them. On a GPU, stacks are equally long."""
     return array_module(left).matmul(left, right, out=out)
 
 
@@ -41,18 +36,3 @@ def add_product(left: Array, right: Array, total: Array) -> Array:
 def batched_product(left: Array, right: Array) -> Array:
     """`left @ right`, of attention's `(batch, heads, rows, columns)`."""
     return left @ right
-
-
-def gemm_beats_blas(rows: int, depth: int, columns: int) -> bool:
-    """Whether our GEMM is the quicker for matrices of these sizes, on this processor."""
-    if max(rows, depth, columns) <= LONGEST_SIDE and not has_avx2_alone():
-        return rows * depth * columns < LEAST_WORK
-    return has_avx2_alone() and rows * depth * columns <= _MOST_WORK
-
-
-@functools.cache
-def has_avx2_alone() -> bool:
-    """AVX2 and FMA without AVX-512. Our GEMM is tuned for that; with AVX-512, BLAS is quicker."""
-    from numpy._core._multiarray_umath import __cpu_features__ as has  # type: ignore
-
-    return bool(has.get("AVX2") and has.get("FMA3") and not has.get("AVX512F"))
