@@ -17,8 +17,8 @@ Factor = tuple[str, Array]
 def contract(terms: Sequence[str], output: str, arrays: Sequence[Array], optimize: Any) -> Array:
     """`np.einsum`, given each array's letters and the output's, with no ellipsis."""
     formula, factors = f"{','.join(terms)}->{output}", list(zip(terms, arrays, strict=True))
-    choice = tuple(optimize) if isinstance(optimize, list) else optimize
-    for positions in _path(formula, tuple(array.shape for array in arrays), choice):
+    find_path = _path.__wrapped__ if isinstance(optimize, list) else _path  # a list has no hash
+    for positions in find_path(formula, tuple(array.shape for array in arrays), optimize):
         taken = [factors.pop(position) for position in sorted(positions, reverse=True)][::-1]
         needed = output + "".join(letters for letters, _ in factors)
         factors.append(_pair(*taken, needed) if len(taken) == 2 else _directly(taken, needed))

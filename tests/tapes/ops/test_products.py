@@ -5,6 +5,7 @@ import pytest
 
 import tapes
 from tapes import nn
+from tapes.core.untaped import Untaped, call_with_untaped, untaped
 from tapes.kernels import products
 from tests.tapes.kernels.test_kernels import normal
 
@@ -81,3 +82,17 @@ def test_einsum_matches_float64(formula, shapes, optimize):
 def test_einsum_rejects_what_numpy_rejects(formula):
     with pytest.raises(ValueError, match="einsum"):
         np.einsum(formula, tapes.Literal(normal(2, 3)), normal(3, 4))
+
+
+def test_einsum_follows_a_given_path():
+    a, b, c = normal(2, 30), normal(30, 40), normal(40, 5)
+    path = ["einsum_path", (1, 2), (0, 1)]
+    result = np.einsum("ij,jk,kl", tapes.Literal(a), b, c, optimize=path)
+    np.testing.assert_array_equal(result.value, products.product(a, products.product(b, c)))
+
+
+@pytest.mark.parametrize("name", ["matmul", "dot", "inner", "einsum", "stacks", "method"])
+def test_untaped_arrays_use_our_product_too(name):
+    a, b, spelling = normal(70, 600), normal(600, 33), SPELLINGS.get(name, Untaped.dot)
+    result = call_with_untaped(lambda: spelling(untaped(a), b))
+    np.testing.assert_array_equal(result, products.product(a, b), strict=True)
