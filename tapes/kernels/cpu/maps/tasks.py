@@ -3,16 +3,17 @@
 import ctypes
 import functools
 import struct
+import uuid
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
-from tapes.devices import Array, emitter
+from tapes.devices import Array
 from tapes.devices.emitter import Function, Int, round_up
 from tapes.devices.native import Library
+from tapes.devices.sources import digest
 from tapes.devices.threads import pool
 from tapes.kernels.cpu.late import LateModule
 from tapes.kernels.cpu.maps.vectors import LINE, WORD, entry
@@ -93,12 +94,13 @@ class Task:
             share = Share(items * first // shares, items * last // shares, scratch)
             self._body(share, *tensors, *_nested(words, numbers), **constants)
 
-        def emit() -> Any:
+        def emit(*_: Any) -> Any:
             Function.define(module := ir.Module(), "run", run)
             return module
 
-        name = "-".join([self._body.__name__.lstrip("_"), *map(str, constants.values())])
-        library = Library(name, emit, [Path(emitter.__file__), *Path(__file__).parent.glob("*.py")])
+        # The cache must tell bodies apart, and never find one whose source is unknown.
+        source = digest(self._body.__code__.co_filename, self._body.__module__) or uuid.uuid4()
+        library = Library(self._body.__name__.lstrip("_"), emit, source, constants)
         return library, library.address("run"), _ENTRY(library.address("run"))
 
 
