@@ -6,12 +6,14 @@ It times `tapefleet train digits` from the command to its exit, and each workloa
 """
 
 import argparse
+import compileall
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 from scripts.benchmarks.timing import alternate, positive, print_machine, print_table, spread
@@ -83,6 +85,8 @@ def main() -> None:
         take_first_steps(flags.take)
         return
     print_machine("ray", "numba")
+    for package in "tapes", "parameter_server", "workers":  # as pip does when it installs them
+        compileall.compile_dir(Path(__file__).parents[2] / package, quiet=1)
     runs = alternate(flags.workers, digits, flags.rounds)
     rows = {f"--workers {workers}": digits_cells(rounds) for workers, rounds in runs.items()}
     print_table("tapefleet train digits, median (range):", rows)
