@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from parameter_server.checks import check_count, check_floats
 from tapes.devices import Array, array_module, to_device
+from tapes.kernels import product
 
 __all__ = ["Compressor", "Half", "LowRank", "TopK"]
 
@@ -147,9 +148,8 @@ class LowRank(Compressor):
         module = array_module(delta)
         corrected = (state["residual"] + delta).reshape(delta.shape[0], -1)
         with np.errstate(invalid="ignore"):  # a non-finite delta is for the servers to report
-            sketch = (corrected @ state["basis"]).astype(np.float64)
-            left = module.ascontiguousarray(module.linalg.qr(sketch)[0], dtype=delta.dtype)
-            right = corrected.T @ left
+            left = _orthonormal(product(corrected, state["basis"]))
+            right = product(corrected.T, left)
             payload = {"p": self._pack(left), "q": self._pack(right)}
             corrected -= self.decode(payload, corrected.shape, corrected.dtype)
             # A column of zeros would stay zero for ever, so it keeps its old direction.
@@ -168,5 +168,33 @@ class LowRank(Compressor):
         if self.half:
             left, right = (_BFLOAT16.decode({"v": x}, x.shape, dtype) for x in (left, right))
         with np.errstate(invalid="ignore"):
-            product = array_module(left).dot(left, right.T)
-        return product.astype(dtype, copy=False).reshape(shape)
+            return product(left, right.T).astype(dtype, copy=False).reshape(shape)
+
+
+def _orthonormal(sketch: Array) -> Array:
+    """The Q of a tall matrix's QR decomposition.
+
+    LAPACK's last bits follow the processor, so float32 gets Householder's reflections from here.
+    """
+    module = array_module(sketch)
+    if module is not np or sketch.dtype != np.float32:
+        found = module.linalg.qr(sketch.astype(np.float64))[0]
+        return module.ascontiguousarray(found, dtype=sketch.dtype)
+    columns, normals = sketch.T.astype(np.float64, order="C"), []
+    for k, column in enumerate(columns):
+        normal = column[k:]
+        normal[0] += math.copysign(_length(normal), normal[0])
+        normals.append(normal / (_length(normal) or 1.0))
+        _reflect(columns[k + 1 :, k:], normals[k])
+    basis = np.eye(*columns.shape)
+    for k in reversed(range(len(basis))):
+        _reflect(basis[k:, k:], normals[k])
+    return basis.T.astype(np.float32, order="C")
+
+
+def _length(vector: Array) -> float:
+    return math.sqrt(np.square(vector).sum())
+
+
+def _reflect(vectors: Array, normal: Array) -> None:
+    vectors -= 2 * (vectors * normal).sum(axis=1, keepdims=True) * normal

@@ -67,7 +67,7 @@ class Plan:
             slots=slots,
             compression=job.compression,
             skip_nonfinite=job.on_nonfinite == "skip",
-            fold_statistics=model.statistics_folder(),
+            fold_statistics=model_for(job, _without_weights(job.model)).statistics_folder(),
         )
 
     @cached_property
@@ -121,6 +121,13 @@ def snapshot(model: nn.Module) -> nn.Module:
     parts = [*model.named_modules().values(), *model.named_weights().values()]
     arrays = _arrays_in([vars(part) for part in parts], set())
     return _copy_sharing(model, (each for each in arrays if each.nbytes >= _SHARED_BYTES))
+
+
+def _without_weights(model: nn.Module) -> nn.Module:
+    """A copy for the servers, which have no use for frozen weights, however large."""
+    arrays = _arrays_in([vars(part) for part in model.named_modules().values()], set())
+    absent = dict.fromkeys(map(id, model.named_weights().values()))
+    return copy.deepcopy(model, {id(each): each for each in arrays} | absent)
 
 
 def _copy_sharing(model: nn.Module, arrays: Iterator[Any]) -> nn.Module:

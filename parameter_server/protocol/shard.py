@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, TypeAlias
 
+from parameter_server.optim.fusion.cpu import add
 from parameter_server.optim.stepping import DeltaStats, Stepping
 from parameter_server.protocol import messages
 from parameter_server.protocol.config import ServerConfig
@@ -14,7 +15,7 @@ from parameter_server.storage.resharding import ShardState
 from parameter_server.storage.sharding import Allocate, Piece
 from parameter_server.storage.tables import row_stores
 from parameter_server.storage.weights import ShardWeights
-from tapes import ARRAYS, SPARSE_ROWS, Named, Semigroup, SparseRows
+from tapes import SPARSE_ROWS, Named, Semigroup, SparseRows
 from tapes.core.tables import Table
 from tapes.devices import Array, array_module, read_only, to_device
 
@@ -24,7 +25,8 @@ Counted: TypeAlias = tuple[Deltas, float]
 
 class _DenseOrSparse(Semigroup[Any]):
     def combine(self, left: Any, right: Any) -> Any:
-        return (SPARSE_ROWS if isinstance(left, SparseRows) else ARRAYS).combine(left, right)
+        is_sparse = isinstance(left, SparseRows)
+        return SPARSE_ROWS.combine(left, right) if is_sparse else add(left, right)
 
 
 _DELTAS = Named(_DenseOrSparse())

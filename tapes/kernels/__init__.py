@@ -7,7 +7,8 @@ Other packages use only the names that this module exports.
 """
 
 from tapes.kernels import cpu, cuda  # noqa: F401
+from tapes.kernels.products import product
 from tapes.kernels.routine import plain_only
 from tapes.kernels.rows import ALL, move_rows, take_rows
 
-__all__ = ["ALL", "move_rows", "plain_only", "take_rows"]
+__all__ = ["ALL", "move_rows", "plain_only", "product", "take_rows"]

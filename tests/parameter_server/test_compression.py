@@ -60,6 +60,16 @@ def test_low_rank_is_exact_within_its_rank_even_after_a_zero_delta():
     np.testing.assert_allclose(round_trip(LowRank(2), delta, state), delta, atol=1e-12)
 
 
+@pytest.mark.parametrize("rank", [0, 1, 3, 5])
+def test_low_rank_in_float32_projects_on_an_orthonormal_basis(rank):
+    rng = np.random.default_rng(0)
+    delta = np.float32(rng.standard_normal((37, rank)) @ rng.standard_normal((rank, 29)))
+    compressor = LowRank(5)
+    left = compressor.encode(delta, compressor.init(delta))["p"]
+    np.testing.assert_allclose(left.T @ left, np.eye(5), atol=1e-6)
+    np.testing.assert_allclose(round_trip(compressor, delta), delta, atol=1e-4)
+
+
 def test_low_ranks_warm_start_finds_the_leading_singular_vectors():
     delta = np.random.default_rng(0).standard_normal((9, 14))
     state = LowRank(1).init(delta)

@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from tapes.devices.threads import pool
+from tapes.kernels import take_rows
 from workers.data.columns import Arrays, as_arrays, count_rows, from_frame, is_instance
 from workers.data.formats.files import read
 from workers.data.gaps import dtype_with_gaps, mark_gaps
 from workers.data.mapped import MappedArray, mapped_column
 from workers.data.rows import Names, check_stackable, collate, collate_ids, id_dtypes, name_fields
 
+_THREADED_BYTES = 1 << 18  # of a batch's column
 _ROW_BY_ROW = "If it gives one row at a time, wrap it in workers.readers.from_rows(data)."
 
 
@@ -167,6 +170,9 @@ def _adapt(data: Any) -> Dataset:
 
 def _gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     # take() is the quicker, but it first copies the whole of an array that is strided or unaligned.
-    if array.flags.c_contiguous and array.flags.aligned:
+    if not (array.flags.c_contiguous and array.flags.aligned):
+        return np.ascontiguousarray(array[indices])
+    if pool.wanted == 1 or len(indices) * array.strides[0] < _THREADED_BYTES:
         return array.take(indices, axis=0)
-    return np.ascontiguousarray(array[indices])
+    rows = take_rows(array.reshape(len(array), -1), indices)
+    return rows.reshape(len(indices), *array.shape[1:])

@@ -10,6 +10,7 @@ import cloudpickle
 import numpy as np
 
 from parameter_server.modes import LocalSGD
+from parameter_server.optim.fusion.cpu import add
 from parameter_server.protocol import errors
 from parameter_server.protocol.messages import (
     LEADER,
@@ -63,7 +64,7 @@ class _IntoLeft(Semigroup[Any]):
     def combine(self, left: Any, right: Any) -> Any:
         if isinstance(left, SparseRows):
             return SPARSE_ROWS.combine(left, right)
-        return array_module(left).add(left, right, out=left)
+        return add(left, right, out=left)
 
 
 _DELTAS = Named(_IntoLeft())

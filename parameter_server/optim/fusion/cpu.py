@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from parameter_server.optim.fusion.tracing import Trace
-from tapes.devices import Array
+from tapes.devices import Array, array_module, on_host
+from tapes.devices.threads import pool
 
 _LEAST_SIZE = 1 << 14
 _DENSE_WIDTH = 1 << 12  # a dense weight is cut into rows this long, the last one shorter
@@ -64,6 +65,16 @@ def _interpret(trace: Trace, parts: Sequence[Array], arrays: list[Array], touche
         values[f"t{i}"] = function(*[values[name] for name in operands])
     for array, result in zip(arrays, trace.program.results, strict=True):
         array[touched] = values[result]
+
+
+def add(left: Array, right: Array, out: Array | None = None) -> Array:
+    """Two deltas of one weight, on any device. `out` is C-contiguous, and may be `left`."""
+    is_small = left.size < _LEAST_SIZE or pool.wanted == 1
+    if is_small or not on_host(left) or left.dtype.char not in "fd" or left.dtype != right.dtype:
+        return array_module(left).add(left, right, out=out)
+    out = np.empty(left.shape, left.dtype) if out is None else out
+    _kernels().add(_flat(left), _flat(right), out.ravel(), out is left)
+    return out
 
 
 def is_finite(parts: Sequence[Array], count: float) -> bool:

@@ -77,6 +77,22 @@ def _define(stem: str, template: str, code: dict[str, str], **names: Any) -> Any
 
 
 @kernel
+def add(left: Array, right: Array, out: Array, in_place: bool) -> None:
+    parallel_for(_add_runs, -(-out.size // _RUN), _SHARE // _RUN, (left, right, out, in_place))
+
+
+@kernel(no_cpython_wrapper=True)
+def _add_runs(start: int, stop: int, left: Array, right: Array, out: Array, in_place: bool) -> None:
+    elements = range(np.uint64(start * _RUN), np.uint64(min(stop * _RUN, out.size)))
+    if in_place:  # the other loop is vectorised only for arrays that do not overlap
+        for i in elements:
+            out[i] += right[i]
+    else:
+        for i in elements:
+            out[i] = left[i] + right[i]
+
+
+@kernel
 def is_within(first: Array, second: Array, paired: bool, largest: float) -> bool:
     within = np.ones(1, np.bool_)
     given = first, second, paired, first.dtype.type(largest), within
