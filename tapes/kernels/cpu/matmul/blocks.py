@@ -1,8 +1,8 @@
 """GEMM: cutting a product into blocks that fit the caches.
 
 A block of the right operand is packed, and stays in L2 while strips of the left operand pass over
-it. The left operand is read in place, unless it is transposed. BLAS clears the result, and leaves
-the bias and the ReLU to further passes; here each tile is written complete.
+it. The left operand is read in place, unless it is transposed and wide. BLAS clears the result,
+and leaves the bias and the ReLU to further passes; here each tile is written complete.
 """
 
 import math
@@ -40,7 +40,7 @@ _NEAR_STRIDE = 2 << 10  # columns further apart crowd a few sets of the cache, a
 _BAND_ROWS = CHUNK * ROWS  # of the left operand, packed at a time
 SCRATCH_BYTES = WIDE.block_bytes + CHUNK * STRIP_BYTES
 
-Run = tuple[Integer, Int, Int]
+Run = tuple[Int, Int, Int]
 """Where some equal tiles start and stop, and the size of one."""
 
 
@@ -115,42 +115,41 @@ def multiply_block(
     target: Target,
     tiles: Sequence[Function],
 ) -> None:
-    """One block, band by band. It prefetches `upcoming`, the right operand's next block."""
+    """One block, band by band. It prefetches `upcoming`, the right operand's next block.
+
+    `tiles` has `multiply_strips` for each of `HEIGHTS`, and within that for each number of vectors.
+    """
     rows, depth, columns = shape
     is_transposed = Int.of(a.down) == FLOAT
     packs_left = is_transposed & (Int.of(a.across) > _NEAR_STRIDE) & (columns > target.columns)
-    next_b = _ahead_of_block(upcoming, shape, target)
+    strides = select(packs_left, (FLOAT, STRIP_LANES * FLOAT), (a.down, a.across))
+    next_block, nothing = _ahead_of_block(upcoming, shape, target), Ahead(scratch, 0, 0, 0, 0)
     for top in loop(0, rows, _BAND_ROWS):
         height, band = minimum(rows - top, _BAND_ROWS), a.starting_at(top, 0)
         with when(packs_left):
             pack_strips(band, height, depth, scratch)
-        left = select(packs_left, Matrix(scratch, FLOAT, STRIP_LANES * FLOAT), band)
-        next_a = select(
-            is_transposed,
-            _ahead_of_band(band, depth),
-            Ahead(band.at(ROWS, 0), a.down, LINE, 0, ROWS * a.down),
-        )
+        next_strip = Ahead(band.at(ROWS, 0), a.down, LINE, 0, ROWS * a.down)
+        next_a = select(is_transposed, _ahead_of_band(band, depth), next_strip)
+        next_b = select(top == 0, next_block, nothing)
         for first, last, tile_rows in _runs_of_rows(height, may_split=~packs_left):
+            strip = first // ROWS
+            left, strip_stride = select(
+                packs_left,
+                (scratch + strip * STRIP_BYTES, STRIP_BYTES),
+                (band.at(first, 0), tile_rows * a.down),
+            )
             for start, stop, vectors in _runs_of_columns(columns, target):
                 with when((last > first) & (stop > start)):
                     Function.pick(tiles, (tile_rows // 2 - 1) * target.vectors + vectors - 1)(
-                        left._replace(
-                            address=select(
-                                packs_left, scratch + first // ROWS * STRIP_BYTES, band.at(first, 0)
-                            )
-                        ),
-                        select(packs_left, STRIP_BYTES, tile_rows * a.down),
+                        Matrix(left, *strides),
+                        strip_stride,
                         b.starting_at(0, start),
                         addend.starting_at(top + first, start),
                         floor,
                         out.starting_at(top + first, start),
                         Shape(last - first, depth, stop - start),
-                        next_a.at(first // ROWS, 0),
-                        select(
-                            top == 0,
-                            next_b.at(first // ROWS, start // target.columns),
-                            Ahead(scratch, 0, 0, 0, 0),
-                        ),
+                        next_a.at(strip, 0),
+                        next_b.at(strip, start // target.columns),
                     )
 
 
@@ -159,14 +158,16 @@ def _runs_of_rows(rows: Int, may_split: Int) -> list[Run]:
     rest = rows % ROWS
     splits = may_split & (rows > ROWS) & (rest > 0) & (rest <= 2)
     middle = rows - rest - select(splits, ROWS, 0)
-    return [(0, middle, Int.of(ROWS)), (middle, rows, select(splits, 4, round_up(rest, 2)))]
+    whole = Int.of(0), middle, Int.of(ROWS)
+    return [whole, (middle, rows, select(splits, 4, round_up(rest, 2)))]
 
 
 def _runs_of_columns(columns: Int, target: Target) -> list[Run]:
     """Whole tiles, and one with fewer vectors."""
     vectors = divide_up(columns, target.lanes)
     middle = minimum(vectors // target.vectors * target.columns, columns)
-    return [(0, middle, Int.of(target.vectors)), (middle, columns, vectors % target.vectors)]
+    whole = Int.of(0), middle, Int.of(target.vectors)
+    return [whole, (middle, columns, vectors % target.vectors)]
 
 
 def _ahead_of_band(band: Matrix, depth: Int) -> Ahead:

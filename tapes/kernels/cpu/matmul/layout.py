@@ -15,7 +15,7 @@ class Target(NamedTuple):
 
     lanes: int  # of a vector
     vectors: int  # across a tile, whose sums fill three quarters of the registers
-    block_bytes: int  # of the right operand: a quarter of the smallest L2 cache that is usual
+    block_bytes: int  # of the right operand: about a third of such a processor's L2 cache
 
     @property
     def columns(self) -> int:
@@ -23,7 +23,8 @@ class Target(NamedTuple):
         return self.lanes * self.vectors
 
 
-NARROW, WIDE = Target(8, 2, 128 << 10), Target(16, 4, 256 << 10)
+NARROW = Target(8, 2, 128 << 10)  # AVX2
+WIDE = Target(16, 4, 384 << 10)  # AVX-512
 
 
 class Matrix(NamedTuple):

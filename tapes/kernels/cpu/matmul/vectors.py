@@ -24,6 +24,7 @@ _TOGETHER = 4  # rows or columns that are read side by side
 
 
 def suits_gemv(shape: Shape) -> Int:
+    """One row or very few columns, and enough terms to repay adding up the partial sums."""
     rows, depth, columns = shape
     return ((rows == 1) & (depth >= _LANES)) | ((columns <= 3) & (depth >= columns * _LANES))
 
