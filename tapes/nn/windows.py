@@ -1,5 +1,6 @@
 """What convolution and pooling share: their settings, and one layout for 1-D and 2-D inputs."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,10 @@ Sizes = int | Sequence[int]
 
 def sizes(layer: str, name: str, setting: Any, rank: int, least: int = 1) -> tuple[int, ...]:
     """A setting as one integer for each of `rank` spatial axes."""
+    if type(setting) is tuple and len(setting) == rank:  # as a layer passes them at every call
+        first, last = setting[0], setting[-1]
+        if type(first) is type(last) is int and first >= least and last >= least:
+            return setting
     given = tuple(setting) if isinstance(setting, tuple | list) else (setting,) * rank
     if len(given) != rank or not all(isinstance(n, int | np.integer) and n >= least for n in given):
         raise ValueError(
@@ -34,14 +39,26 @@ def place_window(
     """Where a window of `size` goes over the last axes of `shape`. A 1-D one gets height 1."""
     rank = len(size)
     strides, gaps = sizes(layer, "stride", stride, rank), sizes(layer, "dilation", dilation, rank)
+    if padding != "same":
+        padding = sizes(layer, "padding", 0 if padding == "valid" else padding, rank, least=0)
+    elif max(strides) > 1:
+        raise ValueError(f"{layer}: padding='same' needs stride 1, not {stride}.")
+    return _place(layer, shape, size, strides, padding, gaps, ceil_mode)
+
+
+@functools.lru_cache(1024)
+def _place(
+    layer: str,
+    shape: tuple[int, ...],
+    size: tuple[int, ...],
+    strides: tuple[int, ...],
+    padding: Any,
+    gaps: tuple[int, ...],
+    ceil_mode: bool,
+) -> Window:
+    rank = len(size)
     reaches = [gap * (n - 1) + 1 for gap, n in zip(gaps, size, strict=True)]
-    if padding == "same":
-        if max(strides) > 1:
-            raise ValueError(f"{layer}: padding='same' needs stride 1, not {stride}.")
-        margins = [reach - 1 for reach in reaches]
-    else:
-        each_side = sizes(layer, "padding", 0 if padding == "valid" else padding, rank, least=0)
-        margins = [2 * n for n in each_side]
+    margins = [n - 1 for n in reaches] if padding == "same" else [2 * n for n in padding]
     output = []
     for length, reach, step, margin in zip(shape[-rank:], reaches, strides, margins, strict=True):
         count = (length + margin - reach + (step - 1) * ceil_mode) // step + 1

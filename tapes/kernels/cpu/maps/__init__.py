@@ -14,7 +14,8 @@ from tapes.kernels.cpu.late import LateModule
 from tapes.kernels.routine import Routine
 
 
-def _register(file: str, routine: Routine[..., Any]) -> None:
+def _register(file: str, routine: Routine[..., Any], least_size: int = 1 << 10) -> None:
+    routine.least_size = least_size  # these kernels load and compile in milliseconds
     module, name = LateModule(f"maps.{file}"), routine.plain.__name__
     routine.register_cpu(lambda *arguments: getattr(module, name)(*arguments))
 
@@ -24,6 +25,6 @@ _register("columns", _columns.map_columns)
 _register("columns", _columns.mix_columns)
 _register("layout", _layout.transposed)
 _register("pooling", _windows.max_pool)
-_register("pooling", _windows.max_pool_delta)
+_register("pooling", _windows.max_pool_delta, least_size=1)  # a global pool's delta is small
 _register("pooling", _windows.average_pool)
-_register("pooling", _windows.average_pool_delta)
+_register("pooling", _windows.average_pool_delta, least_size=1)

@@ -57,7 +57,6 @@ from tapes.kernels.cpu.maps.winograd_transforms import (
 from tapes.kernels.windows import Pair, Window
 
 _LEAST_SQUARES = 192  # in a partial sum of the weight's delta
-_SQUARES = 48
 
 Place = tuple[Integer, Integer]
 
@@ -92,7 +91,7 @@ class Winograd:
         squares, panels = len(delta) * _squares_in(delta.shape[1:3]), -(-len(out) // PANEL)
         parts = count_parts(squares // _LEAST_SQUARES, panels)
         partial = aligned_empty(parts, images.shape[3], 9, len(out))
-        plan, offsets, scratch = _plan(images.shape[3], len(out), min(squares, _SQUARES))
+        plan, offsets, scratch = _plan(images.shape[3], len(out), squares)
         given, items = (
             ((images, delta, partial, offsets), (self.window.padding, plan)),
             parts * panels,
@@ -111,7 +110,7 @@ def _convolve(
     """With `(3, 3, C, F)` filters."""
     (_, _, depth, width), squares = filters.shape, len(images) * _squares_in(size)
     out = aligned_empty(len(images), *size, width)
-    plan, offsets, scratch = _plan(depth, width, min(squares, _SQUARES))
+    plan, offsets, scratch = _plan(depth, width, squares)
     items = -(-width // PANEL) * -(-squares // plan.chunk)
     arrays = images, filters, or_zeros(bias, width), out, offsets
     _convolve_blocks(arrays, (padding, plan), items=items, worth=items, scratch=scratch)
@@ -135,11 +134,13 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(256)
-def _plan(channels: int, filters: int, chunk: int) -> tuple[_Plan, Array, int]:
+def _plan(channels: int, filters: int, squares: int) -> tuple[_Plan, Array, int]:
     """Also the offsets of the inputs' squares and channels and of a panel's rows; and the size.
 
     Strides have a spare cache line, as those of a power of two would share a few of its sets.
     """
+    # Narrow layers' planes all fit in L2 with small chunks. Wide ones reread their filters less.
+    chunk = min(squares, 24 if channels + filters <= 96 else 48)
     wide, narrow, end = channels * FLOAT + LINE * (channels > PANEL), min(filters * FLOAT, PITCH), 0
     planes: list[Any] = []
     for rows, down in (chunk, wide), (channels, narrow), (chunk, narrow):
