@@ -139,12 +139,6 @@ def _stacks(sources: Sequence[Array | None], heads: Heads | None) -> list[Array]
     return [x[(None,) * (4 - x.ndim)] for x in parts]
 
 
-def _empty_like(x: Array, width: int) -> Array:
-    """With dense rows, and else laid out as `x` is: heads cut from one row join without a copy."""
-    out = np.empty_like(x, subok=False, shape=(*x.shape[:-1], width))
-    return out if out.strides[-1] == out.itemsize else np.empty(out.shape, out.dtype)
-
-
 @defines(arrays_of, residuals=["by_key", "weights"])
 def _attention(
     query: Array,
@@ -160,7 +154,7 @@ def _attention(
 ) -> tuple[Array, ...]:
     """One op from the sources, which writes their deltas whole instead of slice by slice."""
     q, k, v = _stacks((query, key, value), heads)
-    mixed = _empty_like(q, v.shape[3])
+    mixed = _kernels.empty_like(q, v.shape[3])
     by_key, weights = _kernels.attend((q, k, v), bias, (scale, is_causal, p, seed), mixed)
     return mixed if heads else mixed[(0,) * (4 - query.ndim)], by_key, weights
 
@@ -180,7 +174,7 @@ def _attention_backward(
     seed: Array | None,
 ) -> list[Array | None]:
     sources = query, key, value
-    deltas = [None if x is None else _empty_like(x, x.shape[-1]) for x in sources]
+    deltas = [None if x is None else _kernels.empty_like(x, x.shape[-1]) for x in sources]
     arrays = *_stacks([delta], None), *_stacks(deltas, heads)
     settings = scale, is_causal, p, seed
     _kernels.attend_deltas(_stacks(sources, heads), by_key, weights, settings, arrays)

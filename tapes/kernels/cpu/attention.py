@@ -13,7 +13,7 @@ from tapes.devices import Array
 from tapes.devices.jit import inlined, kernel
 from tapes.devices.parallel import parallel_for
 from tapes.devices.simd import WIDTH, splat
-from tapes.kernels.cpu import attention_panels, layout
+from tapes.kernels.cpu import attention_panels
 from tapes.kernels.cpu.attention_panels import Block
 from tapes.kernels.cpu.gemm import (
     NO_FLOOR,
@@ -25,13 +25,14 @@ from tapes.kernels.cpu.gemm import (
     transposed,
     workspace,
 )
+from tapes.kernels.cpu.maps import layout
+from tapes.kernels.cpu.masks import Dropout, dropout_settings
 from tapes.kernels.cpu.vectors import FLOAT, LINE, MINUS_INFINITY, address_of, store_up_to
-from tapes.kernels.masks import threshold_and_gain
+from tapes.kernels.cpu.zeroing import DROPOUT
 
 _GRAIN = 1 << 18  # scores times width
 _NONE = np.empty((0, 0, 0, 0), float32)
-_DROPOUT = "Tuple((UniTuple(int64, 2), int64, float32))"
-_PROBLEM = f"Tuple(({f'{STACK}, ' * 5}float32, boolean, {_DROPOUT}, int64))"
+_PROBLEM = f"Tuple(({f'{STACK}, ' * 5}float32, boolean, boolean, {DROPOUT}, int64))"
 
 Settings = tuple[float, bool, float, Any]
 """The scale; whether it is causal; and the `p` and `key` of `masks.drop` on the weights."""
@@ -47,7 +48,8 @@ class Problem(NamedTuple):
     weights: Array  # (batch, heads, blocks, a panel)
     scale: float
     is_causal: bool
-    dropout: tuple[tuple[int, int], int, float]  # the key; the threshold, or 0; the gain
+    drops: bool
+    dropout: Dropout
     block_size: int
 
 
@@ -72,6 +74,13 @@ def attend_deltas(qkv: Any, by_key: Array, weights: Array, settings: Settings, a
     _attend_deltas(*arrays, _fields(qkv, by_key, weights, settings))
 
 
+def empty_like(x: Array, width: int) -> Array:
+    """With dense rows, and else laid out as `x` is: heads cut from one row join without a copy."""
+    order = *sorted(range(x.ndim - 1), key=lambda axis: -abs(x.strides[axis])), x.ndim - 1
+    out = layout.aligned_empty(*(x.shape[axis] for axis in order[:-1]), width)
+    return out.transpose([order.index(axis) for axis in range(x.ndim)])
+
+
 def _block_size(queries: int, is_causal: bool) -> int:
     """Smaller blocks skip more of what is above the diagonal, but multiply more slowly."""
     return min(-(-queries // WIDTH), 2 if is_causal and queries <= 256 else 4) * WIDTH
@@ -82,9 +91,8 @@ def _fields(qkv: Any, bias: Array, weights: Array, settings: Settings) -> tuple[
     (q, k, _), (scale, is_causal, p, seed) = qkv, settings
     if bias.size:
         bias = np.broadcast_to(bias, (*k.shape[:3], q.shape[2]))
-    threshold, gain = threshold_and_gain(p)
-    dropout = (int(seed[0]), int(seed[1])) if p else (0, 0), int(threshold), gain
-    return *qkv, bias, weights, scale, bool(is_causal), dropout, _block_size(q.shape[2], is_causal)
+    dropout, size = dropout_settings(p, seed if p else (0, 0)), _block_size(q.shape[2], is_causal)
+    return *qkv, bias, weights, scale, bool(is_causal), p > 0, dropout, size
 
 
 @inlined
@@ -153,7 +161,7 @@ def _attend_heads(first: int, last: int, problem: Problem, out: Array) -> None:
             block = _block(problem, n, h, query)
             weights = _panel_of(problem, n, h, block, spare)
             _weigh(problem, n, h, block, weights, zeros, scratch)
-            if problem.dropout[1]:
+            if problem.drops:
                 attention_panels.drop(weights, dropped, 0, block, problem.dropout)
                 weights = dropped
             values, target = matrix_of(problem.v, n, h), submatrix(matrix_of(out, n, h), query, 0)
@@ -169,12 +177,10 @@ def _attend(out: Array, fields: Any) -> None:
 
 
 @inlined
-def _cleared(stack: Array, n: int, h: int) -> Matrix:
-    matrix, (_, _, rows, width) = matrix_of(stack, n, h), stack.shape
-    for i in range(rows):
+def _clear(matrix: Matrix, first: int, last: int, width: int) -> None:
+    for i in range(first, last):
         for j in range(0, width, WIDTH):
             store_up_to(matrix[0] + i * matrix[1] + j * FLOAT, splat(0), width - j)
-    return matrix
 
 
 @inlined
@@ -183,28 +189,29 @@ def _head_deltas(first: int, last: int, problem: Problem, arrays: Any) -> None:
     memory, scratch, zeros = workspace()
     panels, spare, dropped, deltas = _spare_panels(problem)
     (_, heads, queries, width), value_width = q_delta.shape, delta.shape[3]
+    latest = (queries - 1) // problem.block_size * problem.block_size
     for head in range(first, last):
         n, h = divmod(head, heads)
         q, k, v = matrix_of(problem.q, n, h), matrix_of(problem.k, n, h), matrix_of(problem.v, n, h)
-        k_total, v_total = _cleared(k_delta, n, h), _cleared(v_delta, n, h)
-        for query in range(0, queries, problem.block_size):
-            block = _block(problem, n, h, query)
-            count, seen, given = (
-                block.count,
-                block.seen,
-                submatrix(matrix_of(delta, n, h), query, 0),
-            )
+        k_total, v_total = matrix_of(k_delta, n, h), matrix_of(v_delta, n, h)
+        for query in range(latest, -1, -problem.block_size):
+            block, given = _block(problem, n, h, query), submatrix(matrix_of(delta, n, h), query, 0)
+            count, seen, k_start, v_start = block.count, block.seen, k_total, v_total
+            if query == latest:  # it tends to see the most keys, and starts their sums
+                k_start = v_start = zeros
+                _clear(k_total, seen, block.keys, width)
+                _clear(v_total, seen, block.keys, value_width)
             weights = used = _panel_of(problem, n, h, block, spare)
             if not problem.weights.size:
                 _weigh(problem, n, h, block, weights, zeros, scratch)
             gemm(v, transposed(given), zeros, NO_FLOOR, deltas, (seen, value_width, count), scratch)
-            if problem.dropout[1]:
+            if problem.drops:
                 attention_panels.drop(weights, dropped, deltas[0], block, problem.dropout)
                 used = dropped
-            gemm(used, given, v_total, NO_FLOOR, v_total, (seen, count, value_width), scratch)
+            gemm(used, given, v_start, NO_FLOOR, v_total, (seen, count, value_width), scratch)
             attention_panels.softmax_delta(weights, deltas, block, problem.scale)
             own, target = submatrix(q, query, 0), submatrix(matrix_of(q_delta, n, h), query, 0)
-            gemm(deltas, own, k_total, NO_FLOOR, k_total, (seen, count, width), scratch)
+            gemm(deltas, own, k_start, NO_FLOOR, k_total, (seen, count, width), scratch)
             gemm(transposed(deltas), k, zeros, NO_FLOOR, target, (count, seen, width), scratch)
     memory[0] = panels[0] = 0
 

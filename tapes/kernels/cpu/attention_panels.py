@@ -4,7 +4,7 @@ A panel has a row for each key, and in it a lane for each of up to 64 queries. S
 no sum within a vector. A panel is given by its address and the bytes between its rows.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy import float32
@@ -13,6 +13,7 @@ from tapes.devices.formulas import vectorized
 from tapes.devices.jit import inlined
 from tapes.devices.simd import WIDTH, fma, load, load_splat, splat, store, vmax
 from tapes.kernels.cpu.gemm import Matrix
+from tapes.kernels.cpu.masks import Dropout
 from tapes.kernels.cpu.vectors import FLOAT, MINUS_INFINITY, exp, first_or, load_up_to
 from tapes.kernels.cpu.zeroing import dropout_gains
 
@@ -78,14 +79,13 @@ def softmax_delta(weights: Matrix, deltas: Matrix, block: Block, scale: float32)
 
 
 @inlined
-def drop(source: Matrix, target: Matrix, other: int, block: Block, dropout: Any) -> None:
+def drop(source: Matrix, target: Matrix, other: int, block: Block, dropout: Dropout) -> None:
     """Dropout from `source` to `target` and, unless `other` is 0, in place at that address."""
-    seed, threshold, gain = dropout
     for lane in range(0, block.count, WIDTH):
         position = block.position + lane * block.keys
         for key in range(block.seen):
             at = key * source[1] + lane * FLOAT
-            gains = dropout_gains(position + key, block.keys, seed, threshold, gain)
+            gains = dropout_gains(position + key, block.keys, dropout)
             store(target[0] + at, load(source[0] + at) * gains)
             if other:
                 store(other + at, load(other + at) * gains)

@@ -7,7 +7,7 @@ from numpy import float32
 from tapes.devices import Array
 from tapes.devices.jit import inlined, kernel
 from tapes.devices.parallel import parallel_for
-from tapes.devices.simd import WIDTH, fma, load, splat, store, store_first
+from tapes.devices.simd import WIDTH, fma, load, splat, store
 from tapes.kernels.cpu.operands import any_c_array
 from tapes.kernels.cpu.vectors import (
     FLOAT,
@@ -17,6 +17,7 @@ from tapes.kernels.cpu.vectors import (
     head_and_tail,
     load_up_to,
     sqrt,
+    store_lane,
     store_up_to,
     sum_of_lanes,
 )
@@ -59,8 +60,8 @@ def _normalize_range(
             store(target + at, fma(normal, load(gains + at), load(offsets + at)))
         tail = fma(tail * scale, load_up_to(gains + head, rest), load_up_to(offsets + head, rest))
         store_up_to(target + head, tail, rest)
-        store_first(address_of(by_row) + i * FLOAT, mean, 1)
-        store_first(address_of(by_row) + (count + i) * FLOAT, scale, 1)
+        store_lane(address_of(by_row) + i * FLOAT, mean)
+        store_lane(address_of(by_row) + (count + i) * FLOAT, scale)
 
 
 @kernel(signature=f"void({_ROWS}, {_ROW}, {_ROW}, float32, boolean, {_OUT}, {_OUT})")

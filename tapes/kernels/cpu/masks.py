@@ -7,15 +7,30 @@ from tapes.kernels import masks
 from tapes.kernels.cpu.late import LateModule
 from tapes.kernels.masks import Key, threshold_and_gain
 
+Dropout = tuple[int, int, int, float]
+"""For a kernel: the two words of the key, the threshold and the gain."""
+
 _loops = LateModule("zeroing")
 
 masks.drop.least_size = masks.rectify.least_size = 1 << 12
 
 
+def dropout_settings(p: float, key: Key) -> Dropout:
+    threshold, gain = threshold_and_gain(p)
+    return int(key[0]), int(key[1]), int(threshold), gain
+
+
 @masks.drop.register_cpu
 def drop(x: Array, p: float, key: Key) -> Array:
-    out = np.empty(x.shape, np.float32)
-    _loops.drop(x.ravel(), (int(key[0]), int(key[1])), *threshold_and_gain(p), out.ravel())
+    order = 0, *range(2, x.ndim), 1
+    if x.ndim > 2 and not x.flags.c_contiguous and x.transpose(order).flags.c_contiguous:
+        out, stack = (
+            np.empty_like(x, subok=False),
+            x.transpose(order).reshape(len(x), -1, x.shape[1]),
+        )
+    else:
+        out, stack = np.empty(x.shape, np.float32), x.ravel().reshape(1, 1, -1)
+    _loops.drop(stack, dropout_settings(p, key), out.ravel("K"))
     return out
 
 

@@ -1,6 +1,6 @@
 """The loops of softmax and its kin. This module imports Numba, so import it late.
 
-A row's last vector stays in a register, so a row of a few classes is read and written once.
+A row's last vector stays in a register, so a row of a few classes is written once.
 """
 
 from typing import Any
@@ -9,10 +9,10 @@ import numpy as np
 from numpy import float32
 
 from tapes.devices import Array
-from tapes.devices.formulas import vectorized
+from tapes.devices.formulas import LANE, vectorized
 from tapes.devices.jit import inlined, kernel
 from tapes.devices.parallel import parallel_for
-from tapes.devices.simd import WIDTH, fma, load, splat, store, store_first, vmax
+from tapes.devices.simd import WIDTH, fma, load, load_splat, splat, store, vmax
 from tapes.kernels.cpu.operands import any_c_array
 from tapes.kernels.cpu.vectors import (
     FLOAT,
@@ -26,21 +26,33 @@ from tapes.kernels.cpu.vectors import (
     load_up_to,
     log,
     max_of_lanes,
+    store_lane,
     store_up_to,
     sum_of_lanes,
 )
 
 _ROWS, _OUT, _LABELS = any_c_array(2), "float32[:, ::1]", any_c_array(1, "int64")
-_GRAIN = 1 << 14  # elements
+_GRAIN, _GROUP = 1 << 14, 1 << 10  # elements
 
-_unless_hidden = vectorized(lambda top, x, other: np.where(top == -np.inf, other, x))
+_finite_or_zero = vectorized(lambda top: np.where(top == -np.inf, 0, top))
 _nonzero_or_one = vectorized(lambda total: np.where(total == 0, 1, total))
+_less_at = vectorized(lambda x, lane, term: x - np.where(lane == LANE, term, 0))
 _add_size = vectorized(lambda total, x: total + abs(x))
 
 
 @inlined
 def _grain(rows: Array) -> Any:
     return _GRAIN // (rows.shape[1] + 2 * WIDTH) + 1
+
+
+@inlined
+def _row(matrix: Array, i: int) -> Any:
+    return address_of(matrix) + i * matrix.shape[1] * FLOAT
+
+
+@inlined
+def _seen(i: int, causal_rows: int, width: int) -> int:
+    return min(i % causal_rows + 1, width) if causal_rows else width
 
 
 @inlined
@@ -54,36 +66,47 @@ def _softmax_range(
     out: Array,
     by_row: Array,
 ) -> None:
-    count, width = scores.shape
-    for i in range(first, last):
-        source, target = address_of(scores) + i * width * FLOAT, address_of(out) + i * width * FLOAT
-        seen = min(i % causal_rows + 1, width) if causal_rows else width
-        head, rest = head_and_tail(seen)
-        top = tail = first_or(load_up_to(source + head, rest) * scale, rest, MINUS_INFINITY)
-        for at in range(0, head, LINE):
-            top = vmax(top, load(source + at) * scale)
-        top = max_of_lanes(top)
-        shift = _unless_hidden(top, top, 0.0)
-        total = tail_exps = exp(tail - shift)
-        for at in range(0, head, LINE):
-            exps = exp(load(source + at) * scale - shift)
-            store(target + at, exps)
-            total = total + exps
-        total = _nonzero_or_one(sum_of_lanes(total))
-        log_total, reciprocal = log(total), 1.0 / total
-        if as_logs:
+    width, tops = scores.shape[1], address_of(by_row)
+    totals, group = tops + by_row.strides[0], max(_GROUP // width, 1)
+    # A row's steps wait for one another, so short rows take each step together.
+    for start in range(first, last, group):
+        stop = min(start + group, last)
+        for i in range(start, stop):
+            source, (head, rest) = _row(scores, i), head_and_tail(_seen(i, causal_rows, width))
+            top = first_or(load_up_to(source + head, rest) * scale, rest, MINUS_INFINITY)
             for at in range(0, head, LINE):
-                store(target + at, load(source + at) * scale - top - log_total)
-            store_up_to(target + head, tail - top - log_total, rest)
-        else:
+                top = vmax(top, load(source + at) * scale)
+            store_lane(tops + i * FLOAT, max_of_lanes(top))
+        for i in range(start, stop):
+            source, target, seen = _row(scores, i), _row(out, i), _seen(i, causal_rows, width)
+            (head, rest), top = head_and_tail(seen), load_splat(tops + i * FLOAT)
+            shift = _finite_or_zero(top)
+            tail = load_up_to(source + head, rest) * scale
+            total = tail_exps = first_or(exp(tail - shift), rest, 0.0)
+            for at in range(0, head, LINE):
+                exps = exp(load(source + at) * scale - shift)
+                store(target + at, exps)
+                total = total + exps
+            total = _nonzero_or_one(sum_of_lanes(total))
+            store_lane(totals + i * FLOAT, total)
+            if as_logs:
+                log_total = log(total)
+                for at in range(0, head, LINE):
+                    store(target + at, load(source + at) * scale - top - log_total)
+                store_up_to(target + head, tail - top - log_total, rest)
+                continue
+            reciprocal = 1.0 / total
             for at in range(0, head, LINE):
                 store(target + at, load(target + at) * reciprocal)
             store_up_to(target + head, tail_exps * reciprocal, rest)
             for j in range(seen, width, WIDTH):
                 store_up_to(target + j * FLOAT, reciprocal * 0.0, width - j)
+    for i in range(first, last, WIDTH):
+        at, count = i * FLOAT, last - i
+        total = load_up_to(totals + at, count)
         # The maximum may have missed a NaN, which the total has not.
-        store_first(address_of(by_row) + i * FLOAT, top + total * 0.0, 1)
-        store_first(address_of(by_row) + (count + i) * FLOAT, log_total, 1)
+        store_up_to(tops + at, load_up_to(tops + at, count) + total * 0.0, count)
+        store_up_to(totals + at, log(total), count)
 
 
 @kernel(signature=f"void({_ROWS}, float32, int64, boolean, optional({_LABELS}), {_OUT}, {_OUT})")
@@ -110,8 +133,7 @@ def _softmax_delta_range(
 ) -> None:
     width = delta.shape[1]
     for i in range(first, last):
-        row = i * width * FLOAT
-        found, given = address_of(results) + row, address_of(delta) + row
+        found, given = _row(results, i), _row(delta, i)
         expected = size = splat(0)
         for j in range(0, width, WIDTH):
             part = load_up_to(given + j * FLOAT, width - j)
@@ -122,7 +144,7 @@ def _softmax_delta_range(
             part = load_up_to(given + j * FLOAT, width - j)
             result = load_up_to(found + j * FLOAT, width - j)
             part = part - exp(result) * expected if as_logs else (part - expected) * result * scale
-            store_up_to(address_of(out) + row + j * FLOAT, keep_zeros(part, size), width - j)
+            store_up_to(_row(out, i) + j * FLOAT, keep_zeros(part, size), width - j)
 
 
 @kernel(signature=f"void({_ROWS}, {_ROWS}, float32, boolean, {_OUT})")
@@ -137,12 +159,12 @@ def _nll_delta_range(
 ) -> None:
     width = out.shape[1]
     for i in range(first, last):
-        given = delta[i]
-        for j in range(width):
-            out[i, j] = probabilities[i, j] * given if given else float32(0)
-        out[i, labels[i]] -= given
+        given, source, target = delta[i], _row(probabilities, i), _row(out, i)
+        for j in range(0, width, WIDTH):
+            part = _less_at(load_up_to(source + j * FLOAT, width - j) * given, labels[i] - j, given)
+            store_up_to(target + j * FLOAT, part if given else splat(0), width - j)
 
 
 @kernel(signature=f"void({_ROWS}, {_LABELS}, {any_c_array(1)}, {_OUT})")
 def nll_delta(probabilities: Array, labels: Array, delta: Array, out: Array) -> None:
-    parallel_for(_nll_delta_range, len(out), 4 * _grain(out), (probabilities, labels, delta, out))
+    parallel_for(_nll_delta_range, len(out), 2 * _grain(out), (probabilities, labels, delta, out))

@@ -6,12 +6,22 @@ A row is summed in 16 lanes, which are then added in a fixed tree, on any proces
 from typing import Any
 
 import numpy as np
+from numba import types
 from numpy import float32, int64
 
 from tapes.devices import Array
 from tapes.devices.formulas import LANE, vectorized
 from tapes.devices.jit import inlined
-from tapes.devices.simd import WIDTH, load, load_first, store, store_first
+from tapes.devices.simd import (
+    WIDTH,
+    Address,
+    Vector,
+    instruction,
+    load,
+    load_first,
+    store,
+    store_first,
+)
 
 FLOAT = 4
 LINE = WIDTH * FLOAT
@@ -68,6 +78,13 @@ def store_up_to(address: int, value: Any, count: int) -> None:
         store(address, value)
     else:
         store_first(address, value, count)
+
+
+@instruction(types.void(Address, Vector))
+def store_lane(builder: Any, address: Any, value: Any) -> None:
+    """Store the first lane alone."""
+    first = builder.extract_element(value, address.type(0))
+    builder.store(first, builder.inttoptr(address, first.type.as_pointer()), align=1)
 
 
 @inlined

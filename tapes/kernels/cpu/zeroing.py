@@ -11,11 +11,14 @@ from tapes.devices.jit import inlined, kernel
 from tapes.devices.parallel import parallel_for
 from tapes.devices.simd import WIDTH
 from tapes.kernels import masks
+from tapes.kernels.cpu.masks import Dropout
 from tapes.kernels.cpu.operands import any_c_array
 from tapes.kernels.cpu.vectors import FLOAT, address_of, load_up_to, store_up_to
 
 _IN, _OUT = any_c_array(1), "float32[::1]"
 _GRAIN = 1 << 15  # elements
+
+DROPOUT = "Tuple((int64, int64, int64, float32))"
 
 _counters = vectorized(lambda first, step: (first + step * LANE).view(np.float32))
 _gains = vectorized(
@@ -26,24 +29,32 @@ _gains = vectorized(
 
 
 @inlined
-def dropout_gains(first: int, step: int, key: tuple[int, int], threshold: int, gain: Any) -> Any:
+def dropout_gains(first: int, step: int, dropout: Dropout) -> Any:
     """0 or `gain`, for 16 elements whose positions go up by `step`."""
-    return _gains(_counters(first, step), key[0], key[1], threshold, gain)
+    return _gains(_counters(first, step), *dropout)
 
 
 @inlined
-def _drop_range(
-    first: int, last: int, x: Array, key: tuple[int, int], threshold: int, gain: float32, out: Array
-) -> None:
-    for i in range(first * WIDTH, last * WIDTH, WIDTH):
-        given = load_up_to(address_of(x) + i * FLOAT, len(x) - i)
-        gains = dropout_gains(i, 1, key, threshold, gain)
-        store_up_to(address_of(out) + i * FLOAT, given * gains, len(x) - i)
+def _drop_range(first: int, last: int, x: Array, dropout: Dropout, out: Array) -> None:
+    _, places, channels = x.shape
+    vectors = -(-channels // WIDTH)
+    for row in range(first // vectors, -(-last // vectors)):
+        position = row // places * places * channels + row % places
+        start, stop = max(first - row * vectors, 0), min(last - row * vectors, vectors)
+        for j in range(start * WIDTH, stop * WIDTH, WIDTH):
+            at, gains = (
+                (row * channels + j) * FLOAT,
+                dropout_gains(position + j * places, places, dropout),
+            )
+            given = load_up_to(address_of(x) + at, channels - j)
+            store_up_to(address_of(out) + at, given * gains, channels - j)
 
 
-@kernel(signature=f"void({_IN}, UniTuple(int64, 2), int64, float32, {_OUT})")
-def drop(x: Array, key: tuple[int, int], threshold: int, gain: float32, out: Array) -> None:
-    parallel_for(_drop_range, -(-len(x) // WIDTH), _GRAIN // WIDTH, (x, key, threshold, gain, out))
+@kernel(signature=f"void({any_c_array(3)}, {DROPOUT}, {_OUT})")
+def drop(x: Array, dropout: Dropout, out: Array) -> None:
+    """Positions are counted with the last two axes of `x` swapped, as in channels-last maps."""
+    vectors = x.shape[0] * x.shape[1] * -(-x.shape[2] // WIDTH)
+    parallel_for(_drop_range, vectors, _GRAIN // WIDTH, (x, dropout, out))
 
 
 @inlined

@@ -131,7 +131,7 @@ def fingerprint():
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_the_bits_are_the_same_everywhere(threads):
     with using_threads(threads):
-        assert fingerprint() == "08156fabffe7448d"
+        assert fingerprint() == "45ec0ce4352860af"
 
 
 def test_a_hidden_key_may_be_nan():

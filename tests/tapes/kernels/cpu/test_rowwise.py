@@ -137,6 +137,15 @@ def test_maps_stay_channels_last(layer):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("shape", [(3, 70, 90, 8), (5, 700, 21), (1, 3, 3, 9000)])
+def test_dropout_keeps_the_layout_of_maps_but_does_not_depend_on_it(shape):
+    maps = np.moveaxis(uniform(*shape), -1, 1)
+    with using_threads(3):
+        dropped = masks.drop(maps, 0.4, (1, 2))
+    assert np.moveaxis(dropped, 1, -1).flags.c_contiguous
+    np.testing.assert_array_equal(dropped, masks.drop.plain(maps.copy(), 0.4, (1, 2)))
+
+
 @pytest.mark.parametrize("function", [nn.silu, nn.softplus, nn.softmax, nn.log_softmax])
 def test_a_large_array_has_a_second_derivative(function):
     slopes = grad(lambda x: np.sin(function(x)).sum())
