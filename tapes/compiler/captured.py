@@ -1,7 +1,7 @@
 """The Python state that a function can reach, of which a trace holds what it saw as constants.
 
 That is its closures' variables, the globals that it names, and the attributes of modules and of
-the user's own objects. A trace is used only while they are as they were, so none goes stale.
+the user's own objects. A trace is used only while they are as they were.
 """
 
 import argparse
@@ -13,20 +13,21 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapes.compiler.lines import is_users, users_line
+from tapes.compiler.lines import is_ours, is_users, users_line
 from tapes.core.transformed import Transformed
 from tapes.core.weight import Weight
 
 _MOST_ITEMS = 256  # of a longer list or dict, only the length is watched
 _MOST_BYTES = 1 << 16  # of a larger array, only the identity
+_ITEMS_IN_ALL, _BYTES_IN_ALL = 10_000, 1 << 18  # as they are compared at every call
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _NAMESPACES = (SimpleNamespace, argparse.Namespace, Transformed)
-_ABSENT = object()
+_ABSENT, _ROOT = object(), "an argument"
 
 
 class _Watch(NamedTuple):
@@ -48,7 +49,9 @@ class Snapshot:
         self._seen: dict[int, Any] = {}
         self._codes: list[CodeType] = []
         self._generators: list[tuple[str, Any, bytes]] = []
-        self._pending = deque(("argument", root) for root in roots)
+        self._items_left, self._bytes_left = _ITEMS_IN_ALL, _BYTES_IN_ALL
+        self._packages: set[str] = set()  # the user's own, though they may be installed
+        self._pending = deque((_ROOT, root) for root in roots)
         self._pending += [("random", np.random.mtrand._rand), ("random", vars(random)["_inst"])]
         while self._pending:
             name, value = self._pending.popleft()
@@ -56,14 +59,19 @@ class Snapshot:
                 self._seen[id(value)] = value
                 self._visit(name, value)
 
+    @property
+    def reached(self) -> Iterable[Any]:
+        return self._seen.values()
+
     def guard(self, before: "Snapshot") -> "Guard":
         """A guard on all but what the call since `before` changed: those are its side effects."""
         changed = {place for place, watch in before._watches.items() if not watch.holds()}
-        grown = {holder for holder, key in changed if key is len}
+        grown = (holder for holder, key in changed if key is len)
+        logs = {holder for holder in grown if isinstance(before._seen[holder], list | deque)}
         return Guard(
             watch
             for (holder, key), watch in self._watches.items()
-            if (holder, key) not in changed and holder not in grown
+            if (holder, key) not in changed and holder not in logs
             if (holder, key) in before._watches or holder not in before._seen
         )
 
@@ -91,10 +99,13 @@ class Snapshot:
 
     def _visit(self, name: str, value: Any) -> None:
         kind = type(value)
+        if hasattr(kind, "named_weights") or (name == _ROOT and kind is FunctionType):
+            self._adopt(value.__module__)
         if issubclass(kind, np.ndarray):
-            if value.nbytes <= _MOST_BYTES:
+            if value.nbytes <= min(_MOST_BYTES, self._bytes_left):
+                self._bytes_left -= value.nbytes
                 self._watch(name, value, bytes, value.tobytes, is_measure=True)
-        elif issubclass(kind, dict | list | tuple | set):
+        elif issubclass(kind, dict | list | deque | tuple | set):
             self._visit_container(name, value)
         elif issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
             self._generators.append((name, value, _state(value)))
@@ -110,35 +121,46 @@ class Snapshot:
             for key in "is_trainable", "_dtype":
                 self._watch(f"{name}.{key}", value, key, partial(getattr, value, key))
         elif issubclass(kind, type):
-            for base in filter(_is_users_class, value.__mro__):
+            for base in (each for each in value.__mro__ if self._is_users(each.__module__)):
                 self._visit_attributes(base, vars(base), vars(base))
-        elif _has_settings(kind):
+        elif _has_settings(kind) or self._is_users(kind.__module__):
             self._visit_object(value)
+
+    def _adopt(self, module: str | None) -> None:
+        if not is_ours(getattr(sys.modules.get(module or ""), "__file__", None) or ""):
+            self._packages.add((module or "").partition(".")[0])
+
+    def _is_users(self, module: str | None) -> bool:
+        if module is None or module == "__main__" or module.partition(".")[0] in self._packages:
+            return True
+        return is_users(getattr(sys.modules.get(module), "__file__", "<frozen"))
 
     def _visit_container(self, name: str, container: Any) -> None:
         self._watch(name, container, len, partial(len, container), is_measure=True)
-        if len(container) > _MOST_ITEMS:
+        if len(container) > min(_MOST_ITEMS, self._items_left):
             return
+        self._items_left -= len(container)
         if isinstance(container, dict):
             for key in container:
                 self._watch(name, container, key, partial(dict.get, container, key, _ABSENT))
-        elif isinstance(container, list):
+        elif isinstance(container, list | deque):
             for index in range(len(container)):
                 self._watch(name, container, index, partial(_item, container, index))
+        elif isinstance(container, set):
+            self._watch(name, container, set, container.copy, is_measure=True)
         else:
             self._pending += [(name, part) for part in container]
 
     def _visit_object(self, instance: Any) -> None:
-        self._pending.append((type(instance).__name__, type(instance)))
-        for key in getattr(type(instance), "__slots__", ()):
+        kind = type(instance)
+        self._pending.append((kind.__name__, kind))
+        for key in () if issubclass(kind, Transformed) else _slots_of(kind):
             self._watch(key, instance, key, partial(getattr, instance, key, _ABSENT))
         if (attributes := getattr(instance, "__dict__", None)) is not None:
-            # A module's buffers are loaded at each replay, and its mode may be its class's.
-            names = attributes.keys() - {"_buffers"} | {"training", "_is_frozen", "forward"}
-            inherited = (key for base in type(instance).__mro__[:-1] for key in vars(base))
-            settings = (key for key in inherited if not key.startswith("_"))
-            is_users = _is_users_class(type(instance))
-            self._visit_attributes(instance, attributes, names.union(settings if is_users else ()))
+            self._watch(kind.__name__, instance, len, attributes.__len__, is_measure=True)
+            # A module's buffers are loaded at each replay, and its mode starts as its class's.
+            names = attributes.keys() - {"_buffers"} | {"training"}
+            self._visit_attributes(instance, attributes, names)
 
     def _visit_attributes(self, holder: Any, attributes: Any, names: Iterable[str]) -> None:
         for key in names:
@@ -149,16 +171,17 @@ class Snapshot:
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._watch(name, cell, None, partial(_contents, cell))
-        if not is_users(code.co_filename):
+        scope = function.__globals__
+        if not is_users(code.co_filename) and not self._is_users(scope.get("__name__")):
             return
         self._pending += [("default", function.__defaults__), ("default", function.__kwdefaults__)]
         codes = list(_nested(code))
         self._codes += codes
-        names, scope = {name for each in codes for name in each.co_names}, function.__globals__
+        names = {name for each in codes for name in each.co_names}
         self._visit_attributes(scope, scope, names & scope.keys())
         cells = map(_contents, function.__closure__ or ())
-        for module in [*cells, *map(scope.get, names)]:  # as in `config.temperature`
-            if isinstance(module, ModuleType) and is_users(vars(module).get("__file__", "<frozen")):
+        for module in [*cells, *map(scope.get, names), *map(sys.modules.get, names)]:
+            if type(module) is ModuleType and self._is_users(module.__name__):  # `config.rate`
                 self._visit_attributes(module, vars(module), names & vars(module).keys())
 
 
@@ -181,15 +204,15 @@ class Guard:
 
 def _has_settings(kind: type) -> bool:
     """A library's other objects, such as loggers, lead to state that changes all the time."""
-    return hasattr(kind, "named_weights") or issubclass(kind, _NAMESPACES) or _is_users_class(kind)
+    return hasattr(kind, "named_weights") or issubclass(kind, _NAMESPACES)
 
 
-def _is_users_class(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
-    return kind.__module__ == "__main__" or is_users(getattr(module, "__file__", "<frozen"))
+def _slots_of(kind: type) -> Iterator[str]:
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    return (name for name, member in members if type(member) is MemberDescriptorType and name[:2] != "__")
 
 
-def _item(items: list[Any], index: int) -> Any:
+def _item(items: Any, index: int) -> Any:
     return items[index] if index < len(items) else _ABSENT
 
 

@@ -16,21 +16,23 @@ import numpy as np
 from tapes.compiler.captured import Guard, Snapshot
 from tapes.compiler.fusion import fuse
 from tapes.compiler.lines import users_line
-from tapes.compiler.proxy import is_tape
+from tapes.compiler.proxy import is_proxy, is_tape
 from tapes.compiler.replay import DivergenceError, Replay, UnexpectedOutputError
 from tapes.compiler.tracer import ARRAYS, Tracer
-from tapes.compiler.trees import leaves, map_leaves, split
-from tapes.core.scope import active, rng
+from tapes.compiler.trees import Container, leaves, map_leaves, split
+from tapes.core.scope import active, rng, running_primitive
 from tapes.core.semigroups import Collect
 from tapes.core.transformed import Transformed
 from tapes.core.untaped import wraps_untaped
 from tapes.core.weight import Weight
-from tapes.devices.recording import recorder
+from tapes.devices.recording import on_store, recorder
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 MOST_TRACES = 32
+_MOST_MISSES = 3
+_REPAYING_REPLAYS = 30  # a trace takes about as long as that many calls
 _BY_VALUE = {type(None), bool, int, str, bytes, range, type(Ellipsis)}
 
 
@@ -47,10 +49,16 @@ def compile(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
 
 @dataclass
 class _Program:
+    """A trace, with how often it was replayed, and how often in a row it has not fitted a call."""
+
     replay: Replay
     guard: Guard
-    objects: list[Any]  # held, so that no other object gets an id that is in the key
-    is_verified: bool = False
+    roots: list[Any]  # of the guard; held, so that no other object gets an id that is in the key
+    replays: int = 0
+    misses: int = 0
+
+    def is_usable(self) -> bool:
+        return self.misses < _MOST_MISSES and self.guard.holds()
 
 
 class _Call:
@@ -90,10 +98,11 @@ class _Call:
 class Compiled(Transformed):
     """`report` gets the one message. The function may write to the arrays of its option `out`.
 
-    State: the programs for each key, and whether the function has been found to need eager runs.
+    State: the programs for each key, whether the function must run eagerly, and whether the
+    message has been given.
     """
 
-    __slots__ = ("_is_eager", "_is_full", "_out", "_programs", "_report", "_title")
+    __slots__ = ("_has_reported", "_is_eager", "_out", "_programs", "_report", "_title")
 
     def __init__(
         self,
@@ -106,29 +115,38 @@ class Compiled(Transformed):
         self._title = title or getattr(function, "__name__", type(function).__name__)
         self._report, self._out = report or _warn, out
         self._programs: dict[Hashable, list[_Program]] = {}
-        self._is_eager = self._is_full = False
+        self._is_eager = self._has_reported = False
 
     def __reduce__(self) -> Any:
         return Compiled, (self.function,)
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        scope = active.get()
-        is_inside = scope is not None and (scope.is_recording or scope.keeps_tapes)
-        if self._is_eager or is_inside or recorder.get() is not None:
+        if self._is_eager or _is_inside_another_pass():
             return self.function(*arguments, **options)
         call = _Call(arguments, options)
         for program in self._programs.get(call.key, ()):
-            if program.guard.holds():
+            if program.is_usable():
                 return self._replay(program, call)
         if any(is_tape(each) and not isinstance(each, Weight) for each in call.objects):
             return self.function(*arguments, **options)
-        if foreign := [x for x in call.objects if hasattr(x, "dtype") and not is_tape(x)]:
+        if foreign := [x for x in call.objects if hasattr(type(x), "__dlpack__")]:
             self._give_up("", f"is given a {type(foreign[0]).__name__}, and not a NumPy array")
-        elif sum(map(len, self._programs.values())) < MOST_TRACES:
+        elif self._make_room():
             return self._trace(call)
-        elif not self._is_full:
+        else:
             self._report_too_many(self._programs.get(call.key))
         return self.function(*arguments, **options)
+
+    def _make_room(self) -> bool:
+        """An outdated trace gives way if it has repaid its cost, so tracing is never all we do."""
+        if sum(map(len, self._programs.values())) < MOST_TRACES:
+            return True
+        for programs in self._programs.values():
+            for index, program in enumerate(programs):
+                if program.replays >= _REPAYING_REPLAYS and not program.is_usable():
+                    del programs[index]
+                    return True
+        return False
 
     def _trace(self, call: _Call) -> Any:
         roots, tracer = [self.function, *call.objects], Tracer()
@@ -138,82 +156,109 @@ class Compiled(Transformed):
             result, trace = tracer.run(lambda *x: call.on(self.function, *x), call.arrays, writable)
             _require_plain(result)
         except Exception as error:
-            failure = _describe(error)
+            failure = tracer.refusal or _describe(error)
         else:
+            tracer.apply_stores()
             if tracer.refusal:
                 self._give_up(*tracer.refusal)
             elif drawn := before.drawn():
                 self._give_up(drawn[0], f"draws from `{drawn[1]}`, and not from tapes.rng()")
             else:
                 fuse(trace)
-                guard = Snapshot([*roots, *tracer.owners]).guard(before)
-                program = _Program(Replay(trace), guard, call.objects)
+                roots += tracer.owners
+                program = _Program(Replay(trace), Snapshot(roots).guard(before), roots)
                 self._programs.setdefault(call.key, []).append(program)
             return result
         # Either the error is the function's own, and is raised again, or it needs real arrays.
         before.rewind()
         rng().bit_generator.state = stream
         result = self.function(*call.arguments, **call.options)
-        self._give_up(*(tracer.refusal or failure))
+        self._give_up(*failure)
         return result
 
     def _replay(self, program: _Program, call: _Call) -> Any:
         stream = rng().bit_generator.state if program.replay.draws else None
-        divergence = replayed = None
         try:
             result, stores = program.replay(call.arrays)
         except DivergenceError as error:
-            divergence = error
+            step, is_shape = error.step, isinstance(error.cause, UnexpectedOutputError)
         else:
-            if program.is_verified:
-                for store, arguments in stores:
-                    store(*arguments)
-                return result
-            replayed = _digest(result)
-            del result, stores
-        if stream is not None:
-            rng().bit_generator.state = stream
-        result = self.function(*call.arguments, **call.options)  # any error comes from here
+            if not program.replays:
+                expected = _digest([result, *(tuple(arguments) for _, arguments in stores)])
+                del result, stores
+                return self._verify(program, call, expected, stream)
+            program.replays, program.misses = program.replays + 1, 0
+            for store, arguments in stores:
+                store(*arguments)
+            return result
+        result = self._rerun(call, stream)  # an error of the function's own comes from here
+        program.misses += 1
+        if not step.is_assumption:
+            reason = "makes an array whose shape follows the values"
+            self._give_up(step.line, reason if is_shape else "failed when it was replayed")
+        return result
 
-        if divergence is None and replayed == _digest(result):
-            program.is_verified = True
-        elif divergence is None:
+    def _verify(self, program: _Program, call: _Call, replayed: Any, stream: Any) -> Any:
+        """Run the call eagerly too. What it changes in Python this time is a side effect."""
+        before, stores = Snapshot(program.roots), []
+        token = on_store.set(lambda arguments: stores.append(_digest(arguments)))
+        try:
+            result = self._rerun(call, stream)
+        finally:
+            on_store.reset(token)
+        if replayed != (Container(list), _digest(result), *stores):
             self._give_up(
-                Snapshot([self.function, *call.objects]).first_line(),
-                "gave another result when replayed, so it depends on something besides its "
+                before.first_line(),
+                "gave another result when it was replayed. It may depend on something besides its "
                 "arguments and weights, such as a counter or the time",
             )
-        elif not divergence.step.is_assumption:
-            is_shape = isinstance(divergence.cause, UnexpectedOutputError)
-            reason = "makes an array whose shape follows the values"
-            self._give_up(divergence.step.line, reason if is_shape else "failed when replayed")
+        program.guard, program.replays = Snapshot(program.roots).guard(before), 1
         return result
+
+    def _rerun(self, call: _Call, stream: Any) -> Any:
+        if stream is not None:
+            rng().bit_generator.state = stream
+        return self.function(*call.arguments, **call.options)
 
     def _give_up(self, line: str, reason: str) -> None:
         self._is_eager, self._programs = True, {}
-        if not self._is_full:
-            self._report(
-                f"{self._title} cannot be compiled, so it runs eagerly, with the same results: "
-                f"{line or 'it'} {reason}."
-            )
+        self._report_once(
+            f"{self._title} cannot be compiled, so it runs eagerly, with the same results: "
+            f"{line or 'it'} {reason}."
+        )
 
-    def _report_too_many(self, stale: list[_Program] | None) -> None:
-        self._is_full = True
+    def _report_too_many(self, outdated: list[_Program] | None) -> None:
         cause = "Its arguments' shapes, or the numbers and objects among them, keep changing"
-        cause = f"`{stale[-1].guard.changed()}` keeps changing" if stale else cause
-        self._report(
+        if outdated and (name := outdated[-1].guard.changed()):
+            cause = f"`{name}` keeps changing"
+        self._report_once(
             f"{self._title} has been traced {MOST_TRACES} times, so calls that fit none of its "
             f"traces run eagerly, with the same results. {cause}. Pad batches to a few shapes, "
             "and pass a number that changes as a NumPy array or scalar."
         )
 
+    def _report_once(self, message: str) -> None:
+        if not self._has_reported:
+            self._has_reported = True
+            self._report(message)
+
+
+def _is_inside_another_pass() -> bool:
+    """A gradient, a trace or a primitive must see the function's ops, and a GPU has no replay."""
+    scope = active.get()
+    if scope and (scope.is_recording or scope.statistics is not None or scope.keeps_tapes):
+        return True
+    return recorder.get() is not None or running_primitive.get() is not None
+
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=5)
+    warnings.warn(message, stacklevel=6)
 
 
 def _require_plain(result: Any) -> None:
     """Any other object could hold a traced value that a replay cannot reach."""
+    if type(result) is Collect and any(map(is_proxy, Snapshot([result.function]).reached)):
+        raise _UnknownResultError("Collect whose function holds a traced value")
     if (found := split(result)) is not None:
         for part in result.arrays if type(result) is Collect else found[1]:
             _require_plain(part)
@@ -241,5 +286,5 @@ def _digest(tree: Any) -> Any:
         array = np.asarray(tree)
         flat: Any = array.ravel()
         content = flat.tolist() if flat.dtype.hasobject else zlib.crc32(flat.view(np.uint8))
-        return type(tree), array.shape, array.dtype, content
+        return type(tree), array.shape, array.dtype, array.strides, content
     return id(tree) if isinstance(tree, Weight) else getattr(tree, "__code__", tree)

@@ -5,14 +5,13 @@ from collections import defaultdict
 from dataclasses import replace
 
 from tapes.compiler.trace import Step, Trace, Variable
-from tapes.core.untaped import imitate_tape
 
 Readers = dict[Variable, list[Step | None]]  # None stands for the trace's result
 
 
 def fuse(trace: Trace) -> None:
     readers = _readers(trace)
-    trace.steps = [step for step in trace.steps if not _is_unused_imitation(step, readers)]
+    trace.steps = [step for step in trace.steps if not step.imitates_tape or readers[step.outputs]]
     for rewrite in _linear_then_relu, _relu_then_pool:
         readers = _readers(trace)
         replacements: dict[Step, list[Step]] = {}
@@ -27,10 +26,6 @@ def _readers(trace: Trace) -> Readers:
         for variable in step.reads:
             readers[variable].append(step)
     return readers
-
-
-def _is_unused_imitation(step: Step, readers: Readers) -> bool:
-    return step.function is vars(imitate_tape)["__wrapped__"] and not readers[step.outputs]
 
 
 def _is_chain(steps: list[Step], *names: str) -> bool:
@@ -52,7 +47,7 @@ def _linear_then_relu(steps: list[Step], readers: Readers) -> dict[Step, list[St
         return {}
     linear, relu = steps[:2]
     residuals = [each or Variable() for each in linear.outputs[1:]]
-    fused = replace(linear, options={"with_relu": True}, outputs=[relu.outputs, *residuals])
+    fused = replace(linear, options={**linear.options, "with_relu": True}, outputs=[relu.outputs, *residuals])
     return {linear: [fused], relu: []}
 
 
@@ -91,4 +86,6 @@ def _rules_of_pooled_relu(steps: list[Step], readers: Readers) -> list[Step] | N
             return None
         rules.append(rule)
         following = readers[rule.outputs]
-    return rules if others == rules[-1:] else None
+    # A delta in another layout would change the order of later sums.
+    keeps_layout = rules[1].outputs.strides == rules[2].outputs.strides
+    return rules if keeps_layout and others == rules[-1:] else None

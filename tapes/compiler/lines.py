@@ -21,6 +21,10 @@ def is_users(file: str | None) -> bool:
     return file is None or not file.startswith(_LIBRARIES)
 
 
+def is_ours(file: str) -> bool:
+    return file.startswith(_ENGINE)
+
+
 def running_line(outermost: FrameType) -> str:
     """The user's line that is running, among the frames inside `outermost`."""
     places, frame = [], sys._getframe(1)
@@ -32,6 +36,6 @@ def running_line(outermost: FrameType) -> str:
 
 def users_line(places: Iterable[Place]) -> str:
     """The first of the user's places; or, if their code is installed too, the first not ours."""
-    others = [place for place in places if not place[0].co_filename.startswith(_ENGINE)]
+    others = [place for place in places if not is_ours(place[0].co_filename)]
     found = [place for place in others if is_users(place[0].co_filename)] or others
     return f"{found[0][0].co_filename}:{found[0][1]}" if found else ""

@@ -8,16 +8,19 @@ code follows the branches that it would follow eagerly. After its trace it is ju
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, cast
 
 import numpy as np
 
+from tapes.compiler.lines import is_ours
 from tapes.compiler.trace import Method, Variable
 from tapes.compiler.trees import leaves, map_leaves
 from tapes.core.dispatch import IN_PLACE, UNWRAPPED, needs_delta, value_of
 from tapes.core.untaped import Untaped
 
+_LEAST_ELIDED_BYTES = 256 << 10
 _DESCRIPTION = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes"}
 _DESCRIBING = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
 _READING = {"item", "tolist", "tobytes", "tofile", "dump", "dumps"}
@@ -31,6 +34,7 @@ class Listener(Protocol):
     def compute(self, function: Any, arguments: Any, options: Any, target: Any = None) -> Any: ...
     def describe(self, variable: Variable) -> None: ...
     def refuse(self, reason: str) -> None: ...
+    def abort(self, reason: str) -> None: ...
 
 
 class Proxy:
@@ -76,7 +80,7 @@ class Proxy:
     def _numpy(self, function: Any, arguments: Any, options: Any) -> Any:
         if any(map(is_tape, leaves((arguments, options)))):
             return NotImplemented  # the tape's turn, which comes back here with values
-        return self._tracer.compute(function, arguments, options, options.get("out"))
+        return self._tracer.compute(function, arguments, options)
 
     def __getitem__(self, key: Any) -> Any:
         return self._tracer.compute(operator.getitem, (self, key), {})
@@ -138,9 +142,24 @@ def _operator(function: Callable[..., Any], *, is_reflected: bool = False) -> An
         if any(is_tape(x) or getattr(type(x), "__array_ufunc__", 0) is None for x in others):
             return NotImplemented
         operands = (*others, self) if is_reflected else (self, *others)
-        return self._tracer.compute(function, operands, {})
+        result = self._tracer.compute(function, operands, {})
+        if not is_ours(sys._getframe(1).f_code.co_filename):
+            _require_same_layout(self._tracer, real(operands), real(result))
+        return result
 
     return method
+
+
+def _require_same_layout(tracer: Listener, operands: Any, result: Any) -> None:
+    """NumPy writes an operator's result over a large temporary, whose layout it then has.
+
+    It cannot do so to a proxy's value, and another layout would change the order of later sums.
+    """
+    for x in operands:
+        is_like = type(x) is type(result) is np.ndarray and x.nbytes >= _LEAST_ELIDED_BYTES
+        is_like = is_like and x.base is None and (x.shape, x.dtype) == (result.shape, result.dtype)
+        if is_like and x.strides != result.strides:
+            tracer.abort("combines large arrays in different memory layouts; .copy() the transposed")
 
 
 def _in_place(function: Callable[..., Any]) -> Any:

@@ -77,6 +77,8 @@ class Replay:
             callee = f"{arguments.pop(0)}.{function.name}"
         checks: list[str] = []
         call = f"{self._target(step.outputs, checks)} = {callee}({', '.join(arguments + options)})"
+        if step.is_assumption and type(step.outputs) is Variable:
+            checks.append(f"{self._name(step.outputs)}.strides == {step.outputs.strides}")
         tests = [f"{' and '.join(checks)} or unexpected()"] if checks else []
         if buffer is None:
             return [call, *tests]
@@ -131,7 +133,7 @@ def _reusable(step: Step, dying: list[Variable]) -> Variable | None:
     ufunc, result = _UFUNCS.get(step.function, step.function), step.outputs
     if not isinstance(ufunc, np.ufunc) or ufunc.signature or step.options or ufunc.nout > 1:
         return None
-    operands = list(step.reads)
+    operands = step.reads
     if any(each.kind is not np.ndarray for each in [result, *operands]):
         return None
     layout = result.shape, result.dtype, result.strides

@@ -1,11 +1,13 @@
 """A trace as data: the steps that one call ran, forward and backward, and the variables between."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tapes.compiler.trees import leaves
 from tapes.core.primitive import Primitive
+from tapes.core.untaped import imitate_tape
 
 
 class Variable:
@@ -46,11 +48,16 @@ class Step:
     outputs: Any = field(default_factory=Variable)
     line: str = ""  # where in the user's code it ran
     primitive: Primitive | None = None  # whose forward function or rule this is
-    is_assumption: bool = False
+    is_assumption: bool = False  # if so, another output only means that the trace does not fit
+
+    @functools.cached_property
+    def reads(self) -> list[Variable]:
+        return list(variables_in((self.arguments, self.options)))
 
     @property
-    def reads(self) -> Iterator[Variable]:
-        return variables_in((self.arguments, self.options))
+    def imitates_tape(self) -> bool:
+        """Whether it only gives its argument a tape's methods, as evaluation does to results."""
+        return self.function is getattr(imitate_tape, "__wrapped__", None)
 
     def is_forward_of(self, name: str) -> bool:
         return self._belongs_to(name) and self.function is getattr(self.primitive, "forward", None)

@@ -6,6 +6,7 @@ array operations that it decided on. So a replay calls the same functions on the
 same order, which is why it gives the same bits.
 """
 
+import functools
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -14,19 +15,24 @@ from typing import Any
 import numpy as np
 
 from tapes.compiler.lines import running_line
+from tapes.compiler.memory import OuterMemory
 from tapes.compiler.proxy import FunctionProxy, Proxy, is_proxy, is_tape, real
 from tapes.compiler.trace import Method, Step, Trace, Variable, variables_in
-from tapes.compiler.trees import leaves, map_leaves
+from tapes.compiler.trees import Container, leaves, map_leaves
 from tapes.core.primitive import Primitive
 from tapes.core.scope import rng
-from tapes.core.untaped import imitate_tape
 from tapes.devices import on_host
 from tapes.devices.recording import Function, Recorder, recorder
 
 ARRAYS = (np.ndarray, np.generic)
+_STALE = "reads a weight or a buffer that the same call has updated"
 
 # Their results' shapes follow the values. A replay checks all other shapes that Python looked at.
 _COUNTING = {np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, Method("nonzero")}
+
+
+class AbortedError(Exception):
+    """The traced call may not have the eager bits, so it must be made again."""
 
 
 class Tracer(Recorder):
@@ -35,7 +41,7 @@ class Tracer(Recorder):
     refusal: the line and the reason, once something has happened that cannot be replayed. The
         call then goes on to its end all the same, so that Python runs once for each call.
     owners: the weights and modules whose state was loaded.
-    the steps and stores so far, the loaded proxies, and the memory that no step may write to.
+    the steps so far, the stores and which of them are still due, and the loaded proxies.
     """
 
     def __init__(self) -> None:
@@ -43,29 +49,47 @@ class Tracer(Recorder):
         self.owners: list[Any] = []
         self._steps: list[Step] = []
         self._stores: list[Step] = []
+        self._due: list[Callable[[], Any]] = []
         self._loaded: dict[Any, Any] = {}
         self._stored: set[int] = set()
-        self._foreign: dict[int, Any] = {}
         self._counted: set[Variable] = set()
+        self._memory = OuterMemory()
         self._generator, self._errors = rng(), np.geterr()
         self._frame: Any = None
+        self._is_aborted = False
 
     def run(
         self, function: Callable[..., Any], inputs: Sequence[Any], writable: Sequence[Any]
     ) -> tuple[Any, Trace]:
-        """Call `function` on a proxy for each of `inputs`. It may write to the `writable` ones."""
+        """Call `function` on a proxy for each of `inputs`. It may write to the `writable` ones.
+
+        Unless there was a refusal, the call's stores wait for `apply_stores`.
+        """
         proxies = [Proxy(value, self) for value in inputs]
         allowed = set(map(id, writable))
-        self._protect([value for value in inputs if id(value) not in allowed])
+        self._memory.add([value for value in inputs if id(value) not in allowed])
         self._frame, token = sys._getframe(), recorder.set(self)
         try:
             result = function(*proxies)
+            if self._is_aborted:  # the function caught the error
+                raise AbortedError
             variables, draws = [each._variable for each in proxies], (rng,) in self._loaded
             trace = Trace(variables, self._steps, self._stores, self._template(result), draws)
+            if not self.refusal and (line := self._memory.overwritten()) is not None:
+                self.refusal = line, "uses a constant array that is overwritten afterwards"
             return real(result), trace
         finally:
             recorder.reset(token)
-            self._frame, self._loaded, self._foreign = None, {}, {}  # a proxy may be kept for long
+            self._frame, self._loaded, self._memory = None, {}, OuterMemory()  # proxies may be kept
+
+    def apply_stores(self) -> None:
+        due, self._due = self._due, []
+        token = recorder.set(None)
+        try:
+            for store in due:
+                store()
+        finally:
+            recorder.reset(token)
 
     # What the layers below report
 
@@ -76,8 +100,8 @@ class Tracer(Recorder):
         result = self._evaluate(function, arguments, options)
         if converts and result is real(arguments[0]):
             return arguments[0]
-        proxy = self._record(Step(function, arguments, options), result)
-        if function is imitate_tape.__wrapped__:  # type: ignore[attr-defined]
+        proxy = self._record(step := Step(function, arguments, options), result)
+        if step.imitates_tape:
             proxy._plain = arguments[0]
         return proxy
 
@@ -98,7 +122,7 @@ class Tracer(Recorder):
 
     def load(self, owner: Any, function: Function, *arguments: Any) -> Any:
         if id(owner) in self._stored:
-            self.refuse("reads a weight or a buffer that the same call has updated")
+            self.refuse(_STALE)
             return self._evaluate(function, arguments, {})
         key = function, *map(id, arguments)
         if key not in self._loaded:
@@ -107,14 +131,18 @@ class Tracer(Recorder):
                 self.refuse("computes on a GPU")
                 return value
             self.owners.append(owner)
-            self._protect(value)
-            self._loaded[key] = self._record(Step(function, list(arguments)), value)
+            self._memory.add(value, owner)
+            step = Step(function, list(arguments), is_assumption=True)
+            self._loaded[key] = self._record(step, value)
+            self.describe(step.outputs)
         return self._loaded[key]
 
     def store(self, owner: Any, function: Function, arguments: Any) -> None:
-        self._evaluate(function, arguments, {})
+        self._due.append(functools.partial(function, *real(arguments)))
         self._stored.add(id(owner))
         self._stores.append(Step(function, self._template(list(arguments))))
+        if self.refusal:
+            self.apply_stores()
 
     def generator(self, stream: Any) -> Any:
         if stream is not self._generator:
@@ -125,8 +153,16 @@ class Tracer(Recorder):
         return self._loaded[rng,]
 
     def refuse(self, reason: str) -> None:
-        if self.refusal is None and self._frame is not None:
-            self.refusal = running_line(self._frame), reason
+        if self._frame is not None:
+            self.refusal = self.refusal or (running_line(self._frame), reason)
+            self.apply_stores()
+
+    def abort(self, reason: str) -> None:
+        """Refuse, and have the call made again eagerly."""
+        if self._frame is not None:
+            self.refusal = self.refusal or (running_line(self._frame), reason)
+            self._is_aborted = True
+            raise AbortedError
 
     # What proxies report
 
@@ -145,9 +181,10 @@ class Tracer(Recorder):
         step = Step(function, arguments, options)
         proxies = self._record(step, result)
         # A function that returns nothing, or one of its constant arguments, has written to one.
-        written = arguments if result is None and target is None else target
-        returned = [x for x in leaves(arguments) if x is result and isinstance(x, np.ndarray)]
-        if any(map(self._is_foreign, [*_first_array(written), *returned])):
+        arrays = _arrays_in(arguments)
+        written = _arrays_in([target, options.get("out")]) + [x for x in arrays if x is result]
+        written += arrays[:1] if result is None else []
+        if any(map(self._memory.holds, real(written))):
             self.refuse("writes into an argument, a weight or a constant array")
         if function in _COUNTING or (function is np.where and len(arguments) == 1):
             self._counted.update(variables_in(step.outputs))
@@ -163,9 +200,17 @@ class Tracer(Recorder):
     # Steps
 
     def _evaluate(self, function: Function, arguments: Any, options: Any) -> Any:
+        arguments, options = real(arguments), real(options)
+        if self._stored and not self._stored.isdisjoint(self._memory.owners_of(arguments)):
+            self.refuse(_STALE)
         token = recorder.set(None)
         try:
-            return function(*real(arguments), **real(options))
+            return function(*arguments, **options)
+        except Exception as error:
+            # Without `refuse`, as the stores must wait: the error may end the call.
+            reason = f"raises a {type(error).__name__} that is then caught"
+            self.refusal = self.refusal or (running_line(self._frame), reason)
+            raise
         finally:
             recorder.reset(token)
 
@@ -174,8 +219,8 @@ class Tracer(Recorder):
         if (errors := np.geterr()) != self._errors:
             self._errors = errors
             self._steps.append(Step(np.seterr, [], dict(errors)))
-        step.arguments, step.options = self._template([list(step.arguments), dict(step.options)])
-        step.line = running_line(self._frame)
+        step.line, given = running_line(self._frame), [list(step.arguments), dict(step.options)]
+        step.arguments, step.options = self._template(given, step.line)
         proxies, step.outputs = self._outputs(result)
         self._steps.append(step)
         return proxies
@@ -183,23 +228,27 @@ class Tracer(Recorder):
     def _outputs(self, result: Any) -> tuple[Any, Any]:
         if result is None or type(result) is bool:
             return result, result
-        if type(result) in (tuple, list):
+        kind = type(result)  # a rule's `Into` or `Patch` stays whole
+        if kind in (tuple, list) or (issubclass(kind, tuple) and "numpy" in kind.__module__):
             pairs = [self._outputs(part) for part in result]
-            return type(result)(proxy for proxy, _ in pairs), [variable for _, variable in pairs]
+            proxies = Container(kind).build(*(proxy for proxy, _ in pairs))
+            return proxies, [variable for _, variable in pairs]
         if is_proxy(result) or is_tape(result):
             self.refuse("makes a weight or a tape of its own from a traced value")
             return result, None
         proxy = (FunctionProxy if callable(result) else Proxy)(result, self)
         return proxy, proxy._variable
 
-    def _template(self, tree: Any) -> Any:
+    def _template(self, tree: Any, line: str = "") -> Any:
         """The tree with variables for this trace's proxies. All else in it is a constant."""
 
         def variable_or_constant(leaf: Any) -> Any:
             if is_proxy(leaf) and leaf._tracer is self:
                 return leaf._variable
-            self._protect(real(leaf))
-            return real(leaf)
+            constant = leaf._value if is_proxy(leaf) else leaf
+            if isinstance(constant, np.ndarray):
+                self._memory.add_constant(constant, line)
+            return constant
 
         return map_leaves(variable_or_constant, tree)
 
@@ -207,28 +256,10 @@ class Tracer(Recorder):
         if any(is_proxy(part) and part._variable.dtype == np.bool_ for part in leaves(key)):
             self._counted.update(variables_in(step.outputs))
 
-    # Memory that outlives the call. A replay could not write to it just once, nor start it afresh.
-
-    def _protect(self, tree: Any) -> None:
-        for leaf in leaves(tree):
-            if isinstance(leaf, np.ndarray):
-                base = _base(leaf)
-                self._foreign[id(base)] = base
-
-    def _is_foreign(self, array: Any) -> bool:
-        return id(_base(real(array))) in self._foreign
-
-
 def _is_number(value: Any) -> bool:
     """Not a bool, which Python can test with `is`."""
     return type(value) in (int, float)
 
 
-def _first_array(tree: Any) -> list[Any]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, np.ndarray)][:1]
-
-
-def _base(array: Any) -> Any:
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array
+def _arrays_in(tree: Any) -> list[Any]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, np.ndarray)]

@@ -1,6 +1,7 @@
 """Arguments and results as trees: containers that can be taken apart and built again."""
 
 import dataclasses
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -32,17 +33,26 @@ class Container(NamedTuple):
 
 def split(node: Any) -> tuple[Container, Sequence[Any]] | None:
     """A container and its parts; None for a leaf."""
-    kind = type(node)
-    if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+    kind: type = type(node)
+    if _is_leaf(kind):
+        return None
+    if kind is list or issubclass(kind, tuple):
         return Container(kind), node
     if kind is dict or kind is OrderedDict:
         return Container(kind, tuple(node)), tuple(node.values())
     if kind is slice:
         return Container(kind), (node.start, node.stop, node.step)
-    names = _RECORDS.get(kind)
-    if dataclasses.is_dataclass(kind) and not callable(node):  # a callable one may be a module
-        names = tuple(getattr(node, "__dict__", ()) or (f.name for f in dataclasses.fields(kind)))
-    return None if names is None else (Container(kind, names), [getattr(node, n) for n in names])
+    fields = _RECORDS.get(kind) or getattr(node, "__dict__", None)
+    names = tuple(fields or (field.name for field in dataclasses.fields(kind)))
+    return Container(kind, names), [getattr(node, name) for name in names]
+
+
+@functools.lru_cache(256)
+def _is_leaf(kind: type) -> bool:
+    if dataclasses.is_dataclass(kind):
+        return "__call__" in dir(kind)  # it may be a module
+    is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_make")
+    return not is_named_tuple and kind not in (tuple, list, dict, OrderedDict, slice, *_RECORDS)
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -236,7 +236,7 @@ class OpaqueOperation(Operation):
 def _first_order_tape(input_delta: Array, upstreams: list[Any], rule: Rule) -> Any:
     """An opaque rule's result as a tape that raises if it gets a delta."""
 
-    def refuse(delta: Array) -> NoReturn:
+    def fail(delta: Array) -> NoReturn:
         name = getattr(rule, "__qualname__", repr(rule)).rsplit(".<locals>", 1)[0]
         code = getattr(rule, "__code__", None)
         place = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
@@ -245,7 +245,7 @@ def _first_order_tape(input_delta: Array, upstreams: list[Any], rule: Rule) -> A
     scope = active.get()
     if scope is None or not scope.is_recording:
         return input_delta
-    return NaryTape._on_node(input_delta, OpaqueOperation(input_delta, upstreams, scope, refuse))
+    return NaryTape._on_node(input_delta, OpaqueOperation(input_delta, upstreams, scope, fail))
 
 
 class UnaryTape(_OpTape):

@@ -38,6 +38,8 @@ class Recorder(Protocol):
 
 
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+on_store: ContextVar[Function | None] = ContextVar("on_store", default=None)
+"""Given the arguments of each `store` of an eager call that a replay is compared with."""
 
 
 def _recording(function: Function, converts: bool) -> Any:
@@ -68,10 +70,12 @@ def assume(predicate: Callable[..., bool], *arguments: Any) -> bool:
 
 def store(owner: Any, function: Function, *arguments: Any) -> None:
     """Change `owner`'s state with `function(*arguments)`. A replay does so at its end."""
-    if (trace := recorder.get()) is None:
-        function(*arguments)
-    else:
+    if (trace := recorder.get()) is not None:
         trace.store(owner, function, arguments)
+        return
+    if (listener := on_store.get()) is not None:
+        listener(arguments)
+    function(*arguments)
 
 
 def refuse(reason: str) -> None:

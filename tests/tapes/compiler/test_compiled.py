@@ -121,6 +121,7 @@ TRACEABLE = {
     "no_grad": lambda m, b: (m(b["x"]) - tapes.no_grad()(m)(b["x"] * 2) ** 2).sum(),
     "a checkpoint": lambda m, b: tapes.checkpoint(lambda x: m.dropout(m(x)))(b["x"]).sum(),
     "a primitive that branches": lambda m, b: (clipped(m(b["x"] * 4)) + 1).sum(),
+    "a named tuple": lambda m, b: m(b["x"] @ np.linalg.svd(b["x"]).Vh).sum(),
     "iteration": lambda m, b: sum(m(row).sum() * y for row, y in zip(b["x"], b["y"], strict=True)),
     **{
         function.__name__: function
@@ -253,7 +254,35 @@ def assigns_a_weight(m, b):
     return m(b["x"]).sum()
 
 
+def mixes_layouts(m, b):
+    x = np.tile(b["x"], (39, 52)) * np.linspace(1, 2, 312, dtype=np.float32)
+    return m((x.T * 2 + x).sum(axis=1).reshape(-1, 6)).sum()  # here
+
+
+def catches_an_error(m, b):
+    try:
+        root = np.linalg.cholesky(b["x"][:1, :1] - 9)  # here
+    except np.linalg.LinAlgError:
+        root = 1.0
+    return (m(b["x"]) * root).sum()
+
+
+def reduces_into_a_constant(m, b):
+    top = np.empty(6, np.float32)
+    b["x"].max(axis=0, out=top)  # here
+    return m(b["x"]).sum() * (1 + (top[0] > 1))
+
+
+def reuses_a_constant(m, b):
+    mask, total = np.zeros(6, np.float32), 0
+    for column in range(2):
+        mask[column] = 1
+        total += m(b["x"] * mask).sum()  # here
+    return total
+
+
 UNTRACEABLE = [
+    *(mixes_layouts, catches_an_error, reduces_into_a_constant, reuses_a_constant),
     *(branches, reads_an_item, counts_a_mask, uses_the_length_of_unique, repeats_by_value),
     *(calls_scipy, converts, uses_math, indexes_a_constant, slices_by_value, fills_a_constant),
     *(copies_to_a_constant, writes_into_the_batch, has_an_opaque_op, draws_from_numpy),
@@ -315,6 +344,7 @@ def test_the_number_of_traces_is_bounded():
 CHANGES = {
     "mode": lambda m: m.eval(),
     "attribute": lambda m: setattr(m, "scale", 2.0),
+    "new attribute": lambda m: setattr(m, "gain", 2.0),
     "rate": lambda m: setattr(m.dropout, "p", 0.1),
     "frozen": lambda m: m.hidden.freeze(),
     "trainable": lambda m: setattr(m.frozen.weight, "is_trainable", True),
@@ -326,7 +356,7 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_to_the_model_is_traced_anew(name):
     def loss(m, b):
-        return entropy(m(m.dropout(m.frozen(b["x"]))), b)
+        return entropy(m(m.dropout(m.frozen(b["x"]))), b) * getattr(m, "gain", 1.0)
 
     def between(model, step):
         return step == 3 and CHANGES[name](model)
@@ -497,3 +527,82 @@ def test_a_trace_holds_no_activation_and_a_replay_needs_no_more_memory():
 def test_compile_takes_a_function():
     with pytest.raises(TypeError, match="takes a function, not ndarray"):
         tapes.compile(np.ones(2))
+
+
+def test_a_call_that_is_made_again_updates_its_weights_once():
+    weight = INDArrayWeight(np.ones(1), optim.SGD(0.25))
+    step = tapes.compile(lambda x: types.SimpleNamespace(loss=tapes.train_step(lambda: weight * x)))
+    with pytest.warns(UserWarning, match="eagerly"):
+        step(np.ones(1))
+    assert weight.data == 0.75
+
+
+def test_updates_are_compared_with_the_eager_ones_too():
+    weight, counter = INDArrayWeight(np.zeros(1), optim.SGD(1.0)), itertools.count(1)
+
+    @tapes.compile
+    def step(x):
+        tapes.train_step(lambda: weight * x * next(counter))
+
+    with pytest.warns(UserWarning, match="another result"):
+        [step(np.ones(1)) for _ in range(4)]
+    assert weight.data == -10
+
+
+def test_a_compiled_teacher_under_no_grad_goes_on_updating_its_buffers():
+    def run(wrap):
+        norm = nn.BatchNorm1d(6)
+        teacher = tapes.no_grad()(wrap(norm))
+        for seed in range(5):
+            tapes.grad(lambda x: (x * teacher(x)).sum())(batch(seed)["x"])
+        return norm.running_mean.tolist()
+
+    assert run(tapes.compile) == run(lambda function: function)
+
+
+def test_what_the_first_call_caches_is_watched_from_then_on():
+    state = {"beta": 1.0}
+
+    @tapes.compile
+    def function(x):
+        state.setdefault("cached", 2.0)
+        state["calls"] = state.get("calls", 0) + 1
+        return x * state["beta"] * state["cached"]
+
+    for change, expected in ({}, 2), ({"cached": 3.0}, 3), ({"beta": 2.0}, 6):
+        state.update(change)
+        assert [function(np.ones(1)).item() for _ in range(3)] == [expected] * 3
+    assert state["calls"] == 6
+
+
+def test_a_collect_cannot_keep_an_old_value_in_its_function():
+    @tapes.compile
+    def metric(x):
+        center = x.mean()
+        return tapes.Collect(lambda rows: (rows - center).sum(), x)
+
+    with pytest.warns(UserWarning, match="Collect"):
+        assert [float(metric(np.full(2, n + 0.0))) for n in range(4)] == [0] * 4
+
+
+def test_a_buffer_of_another_dtype_is_traced_anew():
+    model, x = Net(), np.ones((4096, 6), np.float32)
+    model.dtype = np.float32  # which does not make it an array
+    function = tapes.compile(lambda m, x: x * 2 + m.center)
+    assert {function(model, x).dtype.name for _ in range(3)} == {"float32"}
+    model.bind_buffers({"center": np.zeros(6)})
+    assert {function(model, x).dtype.name for _ in range(7)} == {"float64"}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_setting_that_changes_once_an_epoch_never_ends_the_compiling():
+    settings, runs = {}, []
+    function = tapes.compile(lambda x: runs.append(None) or x * settings["epoch"])
+    for settings["epoch"] in range(MOST_TRACES + 5):
+        assert {function(np.ones(1)).item() for _ in range(40)} == {settings["epoch"]}
+    assert len(runs) == 2 * (MOST_TRACES + 5)
+
+
+def test_a_primitive_may_call_a_compiled_function():
+    doubled = tapes.compile(lambda x: x * 2)
+    assert tapes.primitive(lambda x: doubled(x))(np.ones(1)) == 2
