@@ -92,8 +92,9 @@ class TapeModel(Model):
         self._device, self._idle = device, idle
         self._module.train()
         if self._compile and device is np:
-            self._differentiate = Compiled(_differentiate, "The loss", self._on_eager, out="into")
-            self._measure = Compiled(_measure, "Validation", self._on_eager)
+            title = "Part of the job"  # the same for both, so that one line gets one message
+            self._differentiate = Compiled(_differentiate, title, self._on_eager, out="into")
+            self._measure = Compiled(_measure, title, self._on_eager)
         for name, weight in self._weights.items():
             if not weight.is_trainable:
                 weight.data = to_device(weight.data, device)

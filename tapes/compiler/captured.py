@@ -5,19 +5,26 @@ the user's own objects. A trace is used only while they are as they were.
 """
 
 import argparse
-import dis
 import operator
 import pickle
 import random
 import sys
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tapes.compiler.bytecode import lines_naming, lines_reading, nested
 from tapes.compiler.lines import is_ours, is_users, users_line
 from tapes.core.transformed import Transformed
 from tapes.core.weight import Weight
@@ -26,8 +33,11 @@ _MOST_ITEMS = 256  # of a longer list or dict, only the length is watched
 _MOST_BYTES = 1 << 16  # of a larger array, only the identity
 _ITEMS_IN_ALL, _BYTES_IN_ALL = 10_000, 1 << 18  # as they are compared at every call
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_NAMESPACES = (SimpleNamespace, argparse.Namespace, Transformed)
+_NAMESPACES = (SimpleNamespace, argparse.Namespace, UserDict, Transformed)
 _ABSENT, _ROOT = object(), "an argument"
+
+
+Refusal = tuple[str, str]  # a line, and what it does
 
 
 class _Watch(NamedTuple):
@@ -52,7 +62,7 @@ class Snapshot:
         self._items_left, self._bytes_left = _ITEMS_IN_ALL, _BYTES_IN_ALL
         self._packages: set[str] = set()  # the user's own, though they may be installed
         self._pending = deque((_ROOT, root) for root in roots)
-        self._pending += [("random", np.random.mtrand._rand), ("random", vars(random)["_inst"])]
+        self._pending += [("np.random", np.random.mtrand._rand), ("random", vars(random)["_inst"])]
         while self._pending:
             name, value = self._pending.popleft()
             if id(value) not in self._seen:
@@ -75,12 +85,25 @@ class Snapshot:
             if (holder, key) in before._watches or holder not in before._seen
         )
 
-    def drawn(self) -> tuple[str, str] | None:
-        """The line and the name of a generator that has been drawn from since the snapshot."""
+    def checks_type(self) -> Refusal | None:
+        """`type` would tell a proxy from an array, so the traced call could take another branch."""
+        line = users_line(lines_naming(self._codes, "type", "ndarray"))
+        return (line, "asks for an array's exact type; use isinstance") if line else None
+
+    def drawn(self) -> Refusal | None:
+        """A generator that has been drawn from since the snapshot."""
         for name, generator, state in self._generators:
             if _state(generator) != state:
-                uses = ((code, n) for code in self._codes for n in _lines_naming(code, name))
-                return users_line(uses), name
+                line = users_line(lines_naming(self._codes, name.rpartition(".")[2]))
+                return line, f"draws from `{name}`, and not from tapes.rng()"
+        return None
+
+    def fed_back(self) -> Refusal | None:
+        """A counter or a list that has changed since the snapshot, and that the code also reads."""
+        for watch in self._watches.values():
+            is_count = type(watch.value) in (int, float) and not watch.holds()
+            if is_count and (line := users_line(lines_reading(self._codes, watch.name))):
+                return line, f"reads `{watch.name}`, which each call changes in Python"
         return None
 
     def first_line(self) -> str:
@@ -142,7 +165,8 @@ class Snapshot:
         self._items_left -= len(container)
         if isinstance(container, dict):
             for key in container:
-                self._watch(name, container, key, partial(dict.get, container, key, _ABSENT))
+                label = key if isinstance(key, str) else name
+                self._watch(label, container, key, partial(dict.get, container, key, _ABSENT))
         elif isinstance(container, list | deque):
             for index in range(len(container)):
                 self._watch(name, container, index, partial(_item, container, index))
@@ -159,7 +183,7 @@ class Snapshot:
         if (attributes := getattr(instance, "__dict__", None)) is not None:
             self._watch(kind.__name__, instance, len, attributes.__len__, is_measure=True)
             # A module's buffers are loaded at each replay, and its mode starts as its class's.
-            names = attributes.keys() - {"_buffers"} | {"training"}
+            names = attributes.keys() - {"_buffers", "_first_names"} | {"training"}
             self._visit_attributes(instance, attributes, names)
 
     def _visit_attributes(self, holder: Any, attributes: Any, names: Iterable[str]) -> None:
@@ -175,7 +199,8 @@ class Snapshot:
         if not is_users(code.co_filename) and not self._is_users(scope.get("__name__")):
             return
         self._pending += [("default", function.__defaults__), ("default", function.__kwdefaults__)]
-        codes = list(_nested(code))
+        self._visit_attributes(function, vars(function), vars(function))
+        codes = list(nested(code))
         self._codes += codes
         names = {name for each in codes for name in each.co_names}
         self._visit_attributes(scope, scope, names & scope.keys())
@@ -209,7 +234,11 @@ def _has_settings(kind: type) -> bool:
 
 def _slots_of(kind: type) -> Iterator[str]:
     members = (item for base in kind.__mro__ for item in vars(base).items())
-    return (name for name, member in members if type(member) is MemberDescriptorType and name[:2] != "__")
+    return (
+        name
+        for name, member in members
+        if type(member) is MemberDescriptorType and name[:2] != "__"
+    )
 
 
 def _item(items: Any, index: int) -> Any:
@@ -221,19 +250,6 @@ def _contents(cell: Any) -> Any:
         return cell.cell_contents
     except ValueError:  # not assigned yet
         return _ABSENT
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
-def _lines_naming(code: CodeType, name: str) -> Iterator[int]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opcode not in dis.hasconst and instruction.argval == name:
-            yield getattr(instruction.positions, "lineno", code.co_firstlineno)
 
 
 def _state(generator: Any) -> bytes:

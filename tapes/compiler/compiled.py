@@ -151,6 +151,9 @@ class Compiled(Transformed):
     def _trace(self, call: _Call) -> Any:
         roots, tracer = [self.function, *call.objects], Tracer()
         before, stream = Snapshot(roots), rng().bit_generator.state
+        if refusal := before.checks_type():
+            self._give_up(*refusal)
+            return self.function(*call.arguments, **call.options)
         writable = list(leaves(call.options.get(self._out or "")))
         try:
             result, trace = tracer.run(lambda *x: call.on(self.function, *x), call.arrays, writable)
@@ -159,10 +162,8 @@ class Compiled(Transformed):
             failure = tracer.refusal or _describe(error)
         else:
             tracer.apply_stores()
-            if tracer.refusal:
-                self._give_up(*tracer.refusal)
-            elif drawn := before.drawn():
-                self._give_up(drawn[0], f"draws from `{drawn[1]}`, and not from tapes.rng()")
+            if refusal := tracer.refusal or before.drawn():
+                self._give_up(*refusal)
             else:
                 fuse(trace)
                 roots += tracer.owners
@@ -181,7 +182,9 @@ class Compiled(Transformed):
         try:
             result, stores = program.replay(call.arrays)
         except DivergenceError as error:
-            step, is_shape = error.step, isinstance(error.cause, UnexpectedOutputError)
+            step, reason = error.step, f"raised a {type(error.cause).__name__} when it was replayed"
+            if isinstance(error.cause, UnexpectedOutputError):
+                reason = "makes an array whose shape or dtype follows the values"
         else:
             if not program.replays:
                 expected = _digest([result, *(tuple(arguments) for _, arguments in stores)])
@@ -194,8 +197,7 @@ class Compiled(Transformed):
         result = self._rerun(call, stream)  # an error of the function's own comes from here
         program.misses += 1
         if not step.is_assumption:
-            reason = "makes an array whose shape follows the values"
-            self._give_up(step.line, reason if is_shape else "failed when it was replayed")
+            self._give_up(step.line, reason)
         return result
 
     def _verify(self, program: _Program, call: _Call, replayed: Any, stream: Any) -> Any:
@@ -206,7 +208,9 @@ class Compiled(Transformed):
             result = self._rerun(call, stream)
         finally:
             on_store.reset(token)
-        if replayed != (Container(list), _digest(result), *stores):
+        if refusal := before.fed_back():
+            self._give_up(*refusal)
+        elif replayed != (Container(list), _digest(result), *stores):
             self._give_up(
                 before.first_line(),
                 "gave another result when it was replayed. It may depend on something besides its "
@@ -234,7 +238,7 @@ class Compiled(Transformed):
         self._report_once(
             f"{self._title} has been traced {MOST_TRACES} times, so calls that fit none of its "
             f"traces run eagerly, with the same results. {cause}. Pad batches to a few shapes, "
-            "and pass a number that changes as a NumPy array or scalar."
+            "and make a number that changes a NumPy argument, a column of the batch or a buffer."
         )
 
     def _report_once(self, message: str) -> None:

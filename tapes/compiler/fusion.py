@@ -47,7 +47,9 @@ def _linear_then_relu(steps: list[Step], readers: Readers) -> dict[Step, list[St
         return {}
     linear, relu = steps[:2]
     residuals = [each or Variable() for each in linear.outputs[1:]]
-    fused = replace(linear, options={**linear.options, "with_relu": True}, outputs=[relu.outputs, *residuals])
+    fused = replace(
+        linear, options={**linear.options, "with_relu": True}, outputs=[relu.outputs, *residuals]
+    )
     return {linear: [fused], relu: []}
 
 

@@ -159,7 +159,9 @@ def _require_same_layout(tracer: Listener, operands: Any, result: Any) -> None:
         is_like = type(x) is type(result) is np.ndarray and x.nbytes >= _LEAST_ELIDED_BYTES
         is_like = is_like and x.base is None and (x.shape, x.dtype) == (result.shape, result.dtype)
         if is_like and x.strides != result.strides:
-            tracer.abort("combines large arrays in different memory layouts; .copy() the transposed")
+            tracer.abort(
+                "combines large arrays in different memory layouts; .copy() the transposed"
+            )
 
 
 def _in_place(function: Callable[..., Any]) -> Any:
@@ -198,7 +200,7 @@ for _functions, _how in (
     ([operator.contains], "searches a traced value"),
     ([operator.index], "uses a traced value as a size, or as an index into a constant"),
     ([int, float, complex, round, hash], "turns a traced value into a number"),
-    ([repr, str, format], "prints a traced value"),
+    ([repr, str, format], "prints a traced value, or makes text of it"),
 ):
     for _function in cast(list[Any], _functions):
         setattr(Proxy, f"__{_function.__name__}__", _reading(_function, _how))

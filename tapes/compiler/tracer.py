@@ -74,7 +74,8 @@ class Tracer(Recorder):
             if self._is_aborted:  # the function caught the error
                 raise AbortedError
             variables, draws = [each._variable for each in proxies], (rng,) in self._loaded
-            trace = Trace(variables, self._steps, self._stores, self._template(result), draws)
+            returned = map_leaves(_own_copy, self._template(result))
+            trace = Trace(variables, self._steps, self._stores, returned, draws)
             if not self.refusal and (line := self._memory.overwritten()) is not None:
                 self.refusal = line, "uses a constant array that is overwritten afterwards"
             return real(result), trace
@@ -185,7 +186,7 @@ class Tracer(Recorder):
         written = _arrays_in([target, options.get("out")]) + [x for x in arrays if x is result]
         written += arrays[:1] if result is None else []
         if any(map(self._memory.holds, real(written))):
-            self.refuse("writes into an argument, a weight or a constant array")
+            self.refuse("writes into an argument, a weight or a constant; start from np.zeros_like")
         if function in _COUNTING or (function is np.where and len(arguments) == 1):
             self._counted.update(variables_in(step.outputs))
         elif function is operator.getitem:
@@ -195,7 +196,7 @@ class Tracer(Recorder):
     def describe(self, variable: Variable) -> None:
         variable.is_checked = True
         if variable in self._counted:
-            self.refuse("needs the size of what a mask selects; np.where keeps the shape")
+            self.refuse("needs a size that follows the values, as that of a mask's selection does")
 
     # Steps
 
@@ -256,9 +257,15 @@ class Tracer(Recorder):
         if any(is_proxy(part) and part._variable.dtype == np.bool_ for part in leaves(key)):
             self._counted.update(variables_in(step.outputs))
 
+
 def _is_number(value: Any) -> bool:
     """Not a bool, which Python can test with `is`."""
     return type(value) in (int, float)
+
+
+def _own_copy(leaf: Any) -> Any:
+    """The caller may write to a constant that it was returned."""
+    return leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf
 
 
 def _arrays_in(tree: Any) -> list[Any]:

@@ -28,7 +28,9 @@ def batch(seed, rows=8):
 
 def bits(tree):
     return [
-        (type(leaf), leaf.dtype, leaf.shape, leaf.strides, leaf.tobytes()) if hasattr(leaf, "dtype") else leaf
+        (type(leaf), leaf.dtype, leaf.shape, leaf.strides, leaf.tobytes())
+        if hasattr(leaf, "dtype")
+        else leaf
         for leaf in leaves(tree)
     ]
 

@@ -281,7 +281,26 @@ def reuses_a_constant(m, b):
     return total
 
 
+def counts_its_calls(m, b):
+    m.calls = getattr(m, "calls", 0) + 1
+    return m(b["x"]).sum() * (1 if m.calls < 5 else 2)  # here
+
+
+def keeps_a_memory_bank(m, b):
+    if not hasattr(m, "_bank"):
+        m.bank = m._bank = collections.deque(maxlen=4)
+    logits = m(b["x"])
+    loss = (logits * m.bank[0]).sum() if len(m.bank) == 4 else logits.sum()  # here
+    m.bank.append(tapes.stop_gradient(logits))
+    return loss
+
+
+def asks_for_the_type(m, b):
+    return m(b["x"] + 1 if type(b["x"]) is np.ndarray else b["x"]).sum()  # here
+
+
 UNTRACEABLE = [
+    *(counts_its_calls, keeps_a_memory_bank, asks_for_the_type),
     *(mixes_layouts, catches_an_error, reduces_into_a_constant, reuses_a_constant),
     *(branches, reads_an_item, counts_a_mask, uses_the_length_of_unique, repeats_by_value),
     *(calls_scipy, converts, uses_math, indexes_a_constant, slices_by_value, fills_a_constant),
@@ -447,12 +466,13 @@ def test_results_belong_to_the_caller():
     Pair = collections.namedtuple("Pair", "doubled zeros")
     Box = dataclasses.make_dataclass("Box", ["pair", "notes"])
     function = tapes.compile(lambda x: Box(Pair(x * 2, np.zeros(2)), ["note"]))
-    results = [function(np.full(2, float(n))) for n in range(5)]
-    for result in results:
+    results = []
+    for n in range(5):
+        results.append(result := function(np.full(2, float(n))))
         result.pair.zeros[0] += 1
         result.notes.append("mine")
     assert [r.pair.doubled[0] for r in results] == [0, 2, 4, 6, 8]
-    assert all(r.pair.zeros[0] == 1 and r.notes == ["note", "mine"] for r in results[1:])
+    assert all(r.pair.zeros[0] == 1 and r.notes == ["note", "mine"] for r in results)
 
 
 def test_a_result_that_could_hide_a_traced_value_is_computed_eagerly():
