@@ -42,12 +42,15 @@ def choose_method(images: Array, weight: Array, window: Window, groups: int) -> 
     if not (is_compiled and images.size and work >= _LEAST_WORK):
         return Im2col(window, groups)
 
+    method: Method
     filters, depth = weight.shape[:2]
-    if depth == 1 and filters < 8 * groups and groups > 1:
-        return _depthwise.Depthwise(window, groups)
-    if groups == 1 and _winograd.pays(window, len(images), depth, filters):
-        return _winograd.Winograd(window)
-    return _direct.Direct(window, groups)
+    if groups > 1 and depth == 1 and filters < 8 * groups:  # more would fill the direct vectors
+        method = _depthwise.Depthwise(window, groups)
+    elif groups == 1 and _winograd.pays(window, len(images), depth, filters):
+        method = _winograd.Winograd(window)
+    else:
+        method = _direct.Direct(window, groups)
+    return method
 
 
 class Im2col:

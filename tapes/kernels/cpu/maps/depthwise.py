@@ -102,8 +102,8 @@ class _Plan(NamedTuple):
 
 @functools.lru_cache(256)
 def _plan(shape: tuple[int, ...], window: Window, spacing: Pair) -> tuple[_Plan, list[Array], int]:
-    """Also the offsets of a band's windows, their taps and their results, and the scratch's size."""
-    image, channels = shape[:2], shape[2]
+    """Also the offsets of a band's windows, taps and results, and the scratch space's size."""
+    image, channels = (shape[0], shape[1]), shape[2]
     if image[0] == window.size[0] == window.output[0] == 1 and not window.padding[0]:
         # A sequence stands upright, so that it can be cut into bands.
         image, spacing, window = image[::-1], spacing[::-1], Window(*(x[::-1] for x in window))

@@ -98,7 +98,7 @@ def _patches(images: Array, groups: int, *windows: Window) -> list[Array]:
 def _plan_patches(
     shape: tuple[int, ...], groups: int, windows: tuple[Window, ...]
 ) -> tuple[Pair, Pair, list[Any]]:
-    """The padding before the images, their padded size, and each view's shape, start and strides."""
+    """The padding before the images, their padded size, and each view's shape, start, strides."""
     count, height, width, channels = shape
     margins = [window.margins((height, width)) for window in windows]
     top, left, bottom, right = map(max, (0, 0, 0, 0), *margins)

@@ -20,7 +20,7 @@ _ZIPS = [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]
 def aligned_empty(*shape: int) -> Array:
     """float32s that start at a cache line, as a vector that spans two takes twice as long."""
     memory = np.empty(math.prod(shape) + LANES, np.float32)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # the quickest way to it
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # the quickest way to it
     return np.ndarray(shape, np.float32, memory, -address % LINE)
 
 

@@ -7,7 +7,7 @@ and odd terms, b's even and odd terms, and infinity.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,12 +47,12 @@ FILTERS = np.vstack([OUTPUTS[:5, :3], [0, 0, 1]]) / _DIVISORS[:, None]
 class Planes(NamedTuple):
     """36 matrices: an address, and the strides between the planes and between their rows."""
 
-    address: Int
-    stride: Int
-    down: Int
+    address: Any
+    stride: Any
+    down: Any
 
     def at(self, plane: Integer, row: Integer = 0) -> Int:
-        return self.address + self.stride * plane + self.down * row
+        return Int.of(self.address + self.stride * plane + self.down * row)
 
 
 def spread(matrix: Array, table: Int, offset: Int, target: Int, stride: Int) -> None:
