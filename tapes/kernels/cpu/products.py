@@ -34,9 +34,9 @@ def affine(
 
 
 def add_product(left: Array, right: Array, total: Array) -> Array:
-    if (shape := _result_shape(left, right)) != total.shape or total.dtype != FLOAT32:
+    if _result_shape(left, right) != total.shape or total.dtype != FLOAT32:
         return products.add_product.plain(left, right, total)
-    if not _can_hold(total, shape):
+    if not _can_hold(total, total.shape):
         np.copyto(total, add_product(left, right, total.copy()))
         return total
     _load_multiply()(left, right, total, False, total)
@@ -67,7 +67,8 @@ def _shape_of_product(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[in
 
 
 def _has_dense_rows(array: Array) -> bool:
-    return array.dtype == FLOAT32 and (array.strides[-1] == 4 or array.shape[-1] == 1)
+    is_dense: bool = array.strides[-1] == array.itemsize or array.shape[-1] == 1
+    return is_dense and array.dtype == FLOAT32
 
 
 def _can_hold(out: Array, shape: tuple[int, ...]) -> bool:
