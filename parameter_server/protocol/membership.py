@@ -64,9 +64,12 @@ class Membership:
             return [(self.free[owner], some) for owner, some in owned.items() if owner in self.free]
         # After a death slots go out one by one, to find the slot that kills, if there is one.
         parts = len(slots) if update.deaths else min(len(slots), len(self.free))
+        # With even shares for all, each gets the slots that it had, whose batch it has prefetched.
+        is_even = parts == len(self.free) == len(self.members) and not len(slots) % parts
+        takers = self.members if is_even else self.free
         return [
             (member, slots[-(-len(slots) * part // parts) : -(-len(slots) * (part + 1) // parts)])
-            for part, member in zip(range(parts), self.free.values(), strict=False)
+            for part, member in zip(range(parts), takers.values(), strict=False)
         ]
 
     def grant(self, member: Member, update: Update, slots: list[int], now: float) -> ActiveLease:

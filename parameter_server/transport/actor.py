@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -23,22 +23,13 @@ from parameter_server.transport import segments
 from parameter_server.transport.channel import Endpoint, PeerAddress
 from parameter_server.transport.ray_calls import RayChannel
 from parameter_server.transport.shared_memory import SharedMemoryChannel
+from parameter_server.transport.waiting import CpuShare, Waiter
 from tapes.devices.threads import using_threads
 
 HEARTBEAT_SECONDS = 1.5
-_SPIN_SECONDS = 0.003
 _COMPILERS = "numba.", "llvmlite.", "cupy.cuda.compiler", "importlib."
 
 T = TypeVar("T")
-
-
-class CpuShare(NamedTuple):
-    """How an actor may use its node's CPUs."""
-
-    threads: int
-    may_spin: bool
-    """Whether to poll for a frame that is due. Waking takes longer than a small update does, and
-    Linux often wakes two workers on one core, where one of them then waits for a millisecond."""
 
 
 def open_endpoint(address: str, node: str, *, shares_memory: bool) -> Endpoint:
@@ -67,7 +58,7 @@ class StateMachine(Protocol):
 
 class EventLoop:
     """State: the generation's state machine, the callbacks to run before its next step, the
-    deliveries that arrived during its last step, whether to spin for the next, and the error that
+    deliveries that arrived during its last step, whether another is due, and the error that
     ended the thread, if any.
     """
 
@@ -78,7 +69,8 @@ class EventLoop:
         self._machine: StateMachine | None = None
         self._callbacks: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._settings = ExitStack()  # which last for a generation
-        self._may_spin = self._is_frame_due = False
+        self._waiter = Waiter(self.endpoint, CpuShare(1))
+        self._is_frame_due = False
         self._deferred: list[Delivery] = []
         self._crash: Future[bytes] = Future()
         self.thread = threading.Thread(target=self._serve, name=address, daemon=True)
@@ -102,7 +94,7 @@ class EventLoop:
 
     def _use(self, cpus: CpuShare) -> None:
         self._settings.enter_context(using_threads(cpus.threads))
-        self._may_spin = cpus.may_spin and self._shares_memory
+        self._waiter = Waiter(self.endpoint, cpus if self._shares_memory else CpuShare(1))
 
     def _leave(self) -> None:
         """Free the last generation's memory, before the next one's is needed."""
@@ -122,15 +114,19 @@ class EventLoop:
 
     def _run_once(self) -> None:
         until = self._machine.wake_at if self._machine else float("inf")
-        spin = _SPIN_SECONDS if self._may_spin and self._is_frame_due else 0.0
-        arrived = self.endpoint.receive(0 if self._deferred or self._callbacks else until, spin)
+        if self._deferred or self._callbacks:
+            arrived = self.endpoint.receive(0)
+        else:
+            arrived = (self._waiter if self._is_frame_due else self.endpoint).receive(until)
         deliveries, self._deferred = self._deferred + arrived, []
         while self._callbacks:
             callback, future = self._callbacks.popleft()
             future.set_result(callback())
         if self._machine:
             outbox = self._machine.step(deliveries, time.monotonic())
-            self.endpoint.send(outbox)
+            if outbox:
+                self._waiter.note_cpu()
+                self.endpoint.send(outbox)
             self._is_frame_due = bool(deliveries) and self._after_step(outbox)
 
     def _after_step(self, sent: Mapping[str, list[Any]]) -> bool:

@@ -18,9 +18,10 @@ from parameter_server.protocol import errors
 from parameter_server.protocol.messages import Frame, PullRows, Rows
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.transport import segments
-from parameter_server.transport.actor import CpuShare, EventLoop, ServerLoop, between_steps
+from parameter_server.transport.actor import EventLoop, ServerLoop, between_steps
 from parameter_server.transport.channel import PeerAddress
 from parameter_server.transport.ray_calls import EncodedFrame, RayChannel
+from parameter_server.transport.waiting import CpuShare
 from tapes.devices import ArrayModule, load_device
 from tapes.kernels import take_rows
 from workers.backends.ray.pickling import Payload

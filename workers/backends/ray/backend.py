@@ -12,8 +12,9 @@ import ray
 
 from parameter_server.protocol.config import Start
 from parameter_server.protocol.messages import DRIVER, LEADER, Control, Report
-from parameter_server.transport.actor import CpuShare, open_endpoint
+from parameter_server.transport.actor import open_endpoint
 from parameter_server.transport.channel import PeerAddress
+from parameter_server.transport.waiting import CpuShare
 from workers.backends.placement import Placement
 from workers.backends.ray import liveness
 from workers.backends.ray.actor_pool import ActorPool, PooledActor, SpawnConfig
@@ -176,15 +177,16 @@ class RayBackend(Backend):
     def _cpu_share(self, actor: PooledActor) -> CpuShare:
         """A node's servers work while its workers wait, so they divide those workers' CPUs."""
         capacity, members = self._capacity, [each for each in self._pool.members() if each.identity]
-        # Ray's calls need the CPU and Python's lock, which spinning would take from them.
-        may_spin = capacity.has_whole_cpus and all(each.node == actor.node for each in members)
-        if not actor.is_server:
-            return CpuShare(capacity.worker_threads, may_spin)
-        if self._plan.job.mode.staleness_bound:  # nobody waits
-            return CpuShare(1, may_spin=False)
         near = Counter(each.is_server for each in members if each.node == actor.node)
-        idle = capacity.threads_of(near[False])
-        return CpuShare(max(idle // max(near[True], 1), 1), may_spin)
+        workers, servers = near[False], near[True]
+        # Ray's calls between nodes need the CPU and Python's lock, which spinning would take.
+        may_spin = capacity.has_whole_cpus and workers + servers == len(members)
+        if not actor.is_server:
+            # Linux puts several servers on a CPU each only if those are idle.
+            return CpuShare(capacity.worker_threads, may_spin and servers == 1, stays=may_spin)
+        if self._plan.job.mode.staleness_bound:  # nobody waits
+            return CpuShare(1)
+        return CpuShare(max(capacity.threads_of(workers) // max(servers, 1), 1), may_spin)
 
     def _has(self, workers: int) -> bool:
         return len(self.workers) >= workers and all(m.identity for m in self._pool.servers())
