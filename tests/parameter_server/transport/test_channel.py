@@ -1,5 +1,6 @@
 """Endpoints in one process, over shared memory and a fallback that only records."""
 
+import os
 import time
 
 import numpy as np
@@ -9,6 +10,7 @@ from parameter_server.protocol.messages import Idle, Weights
 from parameter_server.transport import segments
 from parameter_server.transport.channel import Endpoint, PeerAddress
 from parameter_server.transport.shared_memory import SharedMemoryChannel
+from parameter_server.transport.waiting import CpuShare, Waiter
 
 pytestmark = pytest.mark.skipif(bool(segments.shortage(1 << 20)), reason="needs shared memory")
 
@@ -95,3 +97,26 @@ def test_a_lost_connection_falls_back_to_the_next_channel(connect):
     client.receive(time.monotonic() + 10)
     client.send({"server": [Idle()]})
     assert list(client.fallback.frames) == ["server"]
+
+
+@pytest.mark.parametrize("size", [0, 300, 430, 440, 450, 460, 470, 480, 600])
+def test_frames_around_the_size_of_one_read_stay_apart(connect, size):
+    server, client = connect()
+    for version in range(3):
+        client.send({"server": [Weights(version, 0, np.full(size, version, np.uint8))]})
+    for version in range(3):
+        assert first_message(server).data.tolist() == [version] * size
+
+
+@pytest.mark.parametrize("may_spin", [True, False])
+def test_a_wait_ends_at_a_frame_or_its_deadline_with_the_cpus_as_they_were(connect, may_spin):
+    server, client = connect()
+    allowed, waiter = os.sched_getaffinity(0), Waiter(client, CpuShare(1, may_spin, stays=True))
+    server.send({"client": [Idle()]})
+    first_message(client, server)
+    for _ in range(2):  # the second wait follows a long one
+        waiter.note_cpu()
+        assert waiter.receive(time.monotonic() + 0.01) == []
+    server.send({"client": [Idle()]})
+    assert len(waiter.receive(time.monotonic() + 10)) == 1
+    assert os.sched_getaffinity(0) == allowed
