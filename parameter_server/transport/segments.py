@@ -89,7 +89,7 @@ def _named(segment: np.ndarray, name: Name) -> np.ndarray:
 
 def _address(array: np.ndarray) -> int:
     if array.flags.writeable:  # far quicker than NumPy's ways
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     return array.ctypes.data
 
 

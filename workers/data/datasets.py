@@ -174,5 +174,5 @@ def _gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(array[indices])
     if pool.wanted == 1 or len(indices) * array.strides[0] < _THREADED_BYTES:
         return array.take(indices, axis=0)
-    rows = take_rows(array.reshape(len(array), -1), indices)
+    rows: np.ndarray = take_rows(array.reshape(len(array), -1), indices)
     return rows.reshape(len(indices), *array.shape[1:])

@@ -59,7 +59,8 @@ class Replica:
 
     def train(self, step: int, slot: int, into: Arrays) -> tuple[dict[str, Any], SlotResult]:
         """The deltas of the slot's total loss, written to `into` where they can be."""
-        rows, batch = self._ahead.pop((step, slot), None) or (self._batches.rows(step, slot), None)
+        ahead, self._ahead = self._ahead.get((step, slot)), {}
+        rows, batch = ahead or (self._batches.rows(step, slot), None)
         if not len(rows):
             return {}, _EMPTY
         batch, rng = batch or self.load(rows, step, slot), self._batches.rng(step, slot)

@@ -82,7 +82,8 @@ def is_finite(parts: Sequence[Array], count: float) -> bool:
     largest = _LARGEST[parts[0].dtype.char] * min(count, 1.0)
     if parts[0].size < _LEAST_SIZE:
         with np.errstate(all="ignore"):
-            return count > 0 and bool((abs(sum(parts[1:], parts[0])) <= largest).all())
+            total: Array = sum(parts[1:], parts[0])
+            return count > 0 and bool((abs(total) <= largest).all())
     return count > 0 and bool(_kernels().is_within(*_operands(parts), largest))
 
 
