@@ -22,7 +22,7 @@ from tapes.devices.recording import recorded
 
 T = TypeVar("T")
 
-_PRODUCTS = {np.dot: 2, np.inner: 2, np.vdot: 2, np.einsum: 3}  # with the number of arguments
+_PRODUCTS = {np.dot, np.inner, np.vdot, np.tensordot, np.einsum, np.linalg.matmul}
 
 wraps_untaped = ContextVar("imitating", default=False)
 """Whether ops on weights return `Untaped` arrays when no gradient is recorded."""
@@ -78,22 +78,28 @@ def _map(function: Callable[[Any], Any], tree: Any) -> Any:
 def _call(function: Any, arguments: Any, options: Any, like: Any) -> Any:
     """Call `function` on plain values. The result is untaped if `like` gives tapes on tapes."""
     arguments, options = _map(plain, arguments), _map(plain, options)
-    if _PRODUCTS.get(function) == len(arguments) and not options and _are_float32_arrays(arguments):
-        return untaped(apply(function, *arguments))
+    if function in _PRODUCTS and _suit_our_product(function, arguments, options):
+        return untaped(apply(function, *arguments, **options))
     result = function(*arguments, **options)
     return _map(untaped, result) if like in OPS and like not in CONSTANT_OPS else result
 
 
-def _are_float32_arrays(arguments: Any) -> bool:
+def _suit_our_product(function: Any, arguments: Any, options: Any) -> bool:
     """If so, a product goes to our op, whose bits do not follow the processor as BLAS's do."""
-    arrays = [x for x in arguments if not isinstance(x, str)]  # not einsum's subscripts
-    return all(type(x) is np.ndarray and x.dtype == np.float32 and x.ndim for x in arrays)
+    if function is np.einsum:
+        arrays, is_usual = arguments[1:], isinstance(arguments[0], str)
+    else:
+        arrays, is_usual = arguments[:2], len(arguments) == 2 or function is np.tensordot
+    is_usual = is_usual and len(arrays) > 1 and options.keys() <= {"axes", "optimize"}
+    return is_usual and all(
+        type(x) is np.ndarray and x.dtype == np.float32 and x.ndim for x in arrays
+    )
 
 
 def _ufunc(self: Any, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
     given = [x.value if isinstance(x, _TapeMethods) else from_tensor(x) for x in inputs]
     if method == "__call__" and not options and ufunc in OPS:  # the usual case, kept quick
-        if ufunc is np.matmul and _are_float32_arrays(given):
+        if ufunc is np.matmul and _suit_our_product(ufunc, given, options):
             return untaped(apply(ufunc, *given))
         return ufunc(*given) if ufunc in CONSTANT_OPS else untaped(ufunc(*given))
     result = _call(getattr(ufunc, method), given, options, ufunc)

@@ -149,7 +149,13 @@ def test_metrics_still_get_arrays_and_numbers():
 
 @pytest.mark.parametrize(
     "multiply",
-    [np.matmul, np.dot, lambda a, b: a.dot(b), lambda a, b: np.einsum("ij,jk->ik", a, b)],
+    [
+        np.matmul,
+        np.dot,
+        lambda a, b: a.dot(b),
+        lambda a, b: np.einsum("ij,jk->ik", a, b, optimize=True),
+        lambda a, b: np.tensordot(a, b, 1),
+    ],
 )
 def test_a_product_has_the_same_bits_with_and_without_a_gradient(multiply):
     rng = np.random.default_rng(0)
