@@ -1,7 +1,7 @@
 """Convolution of `(N, H, W, C)` images with a weight `(F, C / groups, kH, kW)`."""
 
 import math
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 
@@ -42,7 +42,6 @@ def choose_method(images: Array, weight: Array, window: Window, groups: int) -> 
     if not (is_compiled and images.size and work >= _LEAST_WORK):
         return Im2col(window, groups)
 
-    method: Method
     filters, depth = weight.shape[:2]
     if groups > 1 and depth == 1 and filters < 8 * groups:  # more would fill the direct vectors
         method = _depthwise.Depthwise(window, groups)
@@ -50,7 +49,7 @@ def choose_method(images: Array, weight: Array, window: Window, groups: int) -> 
         method = _winograd.Winograd(window)
     else:
         method = _direct.Direct(window, groups)
-    return method
+    return cast(Method, method)
 
 
 class Im2col:
