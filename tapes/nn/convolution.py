@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.dispatch import arrays_of
+from tapes.core.dispatch import arrays_of, shape_of
 from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.devices import Array, array_module
@@ -93,7 +93,7 @@ def conv2d(
 
 
 def _convolve(rank: int, input: Any, weight: Any, bias: Any, steps: Any, groups: int) -> Any:
-    layer, shape, filters = f"Conv{rank}d", np.shape(input), np.shape(weight)
+    layer, shape, filters = f"Conv{rank}d", shape_of(input), shape_of(weight)
     require_rank(layer, shape, rank)
     if len(filters) != rank + 2 or groups < 1 or filters[0] % groups:
         advice = f"The weight needs {rank + 2} axes, and filters that make {groups} equal groups."
@@ -101,8 +101,8 @@ def _convolve(rank: int, input: Any, weight: Any, bias: Any, steps: Any, groups:
     if shape[-rank - 1] != filters[1] * groups:
         advice = f"It needs {filters[1] * groups} channels, ahead of its spatial axes."
         raise shape_error(layer, shape, weight, advice)
-    if bias is not None and np.shape(bias) != filters[:1]:
-        raise ValueError(f"{layer}: a bias of {np.shape(bias)} does not fit a weight of {filters}.")
+    if bias is not None and shape_of(bias) != filters[:1]:
+        raise ValueError(f"{layer}: a bias of {shape_of(bias)} does not fit a weight of {filters}.")
     window = place_window(layer, shape, filters[2:], *steps)
     return channels_last(
         lambda x: _conv(x, weight, bias, window=window, groups=groups), input, rank

@@ -1,5 +1,6 @@
 """Pooling over sliding windows, and down to a given size."""
 
+import functools
 import math
 from typing import Any
 
@@ -131,6 +132,17 @@ class _AvgPool(_SlidingPool):
         return _average_pool(images, window=window, margin=margin)
 
 
+@functools.lru_cache(256)
+def _adapt(lengths: tuple[int, ...], output_size: tuple[int | None, ...]) -> Window | Bins:
+    """A sliding window, if one does the same."""
+    counts = [count or n for count, n in zip(output_size, lengths, strict=True)]
+    (*_, height, width), (*_, rows, columns) = (1, *lengths), (1, *counts)
+    if not height * width or height % rows or width % columns:
+        return Bins((rows, columns))
+    size = height // rows, width // columns
+    return Window(size, size, (0, 0), (1, 1), (rows, columns))
+
+
 class _AdaptivePool(_Pool):
     """Output i of n covers from `floor(i * length / n)` to `ceil((i + 1) * length / n)`."""
 
@@ -142,14 +154,9 @@ class _AdaptivePool(_Pool):
 
     def forward(self, x: Any) -> Any:
         x = self._prepare(x)
-        lengths = x.shape[-self._rank :]
-        counts = [count or n for count, n in zip(self.output_size, lengths, strict=True)]
-        if all(n and n % count == 0 for n, count in zip(lengths, counts, strict=True)):
-            size = tuple(n // count for n, count in zip(lengths, counts, strict=True))
-            window = place_window(type(self).__name__, x.shape, size, size, 0, 1)
-            return channels_last(lambda images: self._pool(images, window), x, self._rank)
-        bins = Bins((counts[0] if self._rank == 2 else 1, counts[-1]))
-        return channels_last(lambda images: self._pool_unevenly(images, bins), x, self._rank)
+        window = _adapt(x.shape[-self._rank :], self.output_size)
+        pool: Any = self._pool if isinstance(window, Window) else self._pool_unevenly
+        return channels_last(lambda images: pool(images, window), x, self._rank)
 
     def _pool_unevenly(self, images: Any, bins: Bins) -> Any:
         raise NotImplementedError

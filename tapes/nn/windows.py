@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tapes.core.dispatch import shape_of
 from tapes.devices import from_tensor
 from tapes.kernels.windows import Pair, Window
 
@@ -92,7 +93,7 @@ def channels_last(operation: Callable[[Any], Any], input: Any, rank: int) -> Any
     nothing.
     """
     input = from_tensor(input)
-    is_batched = np.ndim(input) == rank + 2
+    is_batched = len(shape_of(input)) == rank + 2
     images = input if is_batched else np.expand_dims(input, 0)
     images = images if rank == 2 else np.expand_dims(images, 2)
     result = operation(images.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)

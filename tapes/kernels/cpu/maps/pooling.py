@@ -148,11 +148,12 @@ def _pool(
             x, pixel = _span(xs, column), (line * columns + column) * channels * FLOAT
             for c, count in vectors(channels):
                 result = Variable(constant(-math.inf if index_bytes else 0))
-                index = Variable(constant(0))
+                index, is_clean = Variable(constant(0)), Variable(equal(constant(0), constant(0)))
                 for address, number in _taps(image + c, images, y, x, wide):
                     value = load(address, count)
                     if index_bytes:
-                        wins = exceeds(value, result.value)
+                        wins = exceeds(value, result.value) & is_clean.value  # the first NaN wins
+                        is_clean.value &= equal(value, value)
                         result.value = select(wins, value, result.value)
                         index.value = select(wins, number, index.value)
                     else:

@@ -84,8 +84,8 @@ def equal(a: Vector, b: Vector) -> Int:
 
 
 def exceeds(value: Vector, best: Vector) -> Int:
-    """NaN exceeds any number, but not another NaN."""
-    return Int(_builder.get().fcmp_unordered(">", value.llvm, best.llvm)) & equal(best, best)
+    """Also where either is NaN."""
+    return Int(_builder.get().fcmp_unordered(">", value.llvm, best.llvm))
 
 
 def widened(values: Vector) -> Vector:
