@@ -11,7 +11,8 @@ from tapes.core.primitive import Primitive, defines
 from tapes.core.zero_deltas import keep_zeros
 from tapes.devices import Array
 from tapes.kernels import exponentials, masks
-from tapes.kernels.routine import FLOAT32, Routine, may_compile
+from tapes.kernels.cpu.late import is_compiled
+from tapes.kernels.routine import Routine
 from tapes.nn.module import Module
 from tapes.ops.elementwise import keeping_zeros
 
@@ -33,14 +34,6 @@ _where_positive.backward(lambda delta, gate: _where_positive(delta, gate), None)
 def relu(input: Any) -> Any:
     """`max(x, 0)`, with slope 0 at 0."""
     return _relu(input)
-
-
-def is_compiled(least_size: int, *arrays: Any) -> bool:
-    """Whether Numba kernels take these arrays, of which the first has the size that counts."""
-    for array in arrays:
-        if array is not None and not (isinstance(array, np.ndarray) and array.dtype == FLOAT32):
-            return False
-    return arrays[0].size >= least_size and may_compile.get()
 
 
 def _chain(routine: Routine[..., Any], delta: Any, saved: Any, *settings: float) -> Any:

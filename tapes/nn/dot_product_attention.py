@@ -10,9 +10,9 @@ from tapes.core.dispatch import array_of, arrays_of, needs_delta, value_of
 from tapes.core.primitive import defines
 from tapes.core.scope import rng
 from tapes.devices import Array, array_module, to_device
-from tapes.kernels.cpu.late import LateModule
+from tapes.kernels.cpu.late import LateModule, is_compiled
 from tapes.kernels.products import batched_product
-from tapes.nn.activations import is_compiled, scaled_softmax
+from tapes.nn.activations import scaled_softmax
 from tapes.nn.parameters import require_probability
 from tapes.nn.regularization import _dropout
 
@@ -58,10 +58,10 @@ def attend(
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
     p = require_probability("Dropout's p", dropout_p)
     seed = rng().integers(1 << 32, size=2) if p else None
-    settings = {"heads": heads, "scale": scale, "is_causal": is_causal, "p": p, "seed": seed}
+    settings: Any = {"heads": heads, "scale": scale, "is_causal": is_causal, "p": p, "seed": seed}
     if needs_weights or any(map(needs_delta, masks)) or not _can_fuse(q, k, v):
         return _attend_decomposed(sources, masks, **settings)
-    bias = None
+    bias = None  # all the masks, as one term to add to the scores
     for mask in masks:
         mask = _checked(value_of(mask), q, (*q.shape[:-1], k.shape[-2]))
         term = np.where(mask, _SHOWN, _HIDDEN) if mask.dtype.kind == "b" else mask.astype(q.dtype)

@@ -8,10 +8,10 @@ from tapes.core.dispatch import array_of, arrays_of, value_of
 from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.devices import Array, array_module, to_device
-from tapes.kernels.cpu.late import LateModule
+from tapes.kernels.cpu.late import LateModule, is_compiled
 from tapes.kernels.moments import sum_of_rows
 from tapes.kernels.products import product
-from tapes.nn.activations import is_compiled, sigmoid
+from tapes.nn.activations import sigmoid
 from tapes.nn.dense import linear
 from tapes.nn.module import Module
 from tapes.nn.parameters import require_probability, require_sizes, shape_error, uniform

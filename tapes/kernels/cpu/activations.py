@@ -45,10 +45,14 @@ def _map_range(
     out: Array,
     second: Array,
 ) -> None:
-    for i in range(first * WIDTH, last * WIDTH, WIDTH):
-        at, count = i * FLOAT, len(x) - i
-        given = load_up_to(address_of(delta) + at, count)
-        results = _formula(number, given, load_up_to(address_of(x) + at, count), setting)
+    # Vectors start where the cache lines of `out` do, so the first may be short.
+    skew = address_of(out) // FLOAT % WIDTH
+    for stop in range((first + 1) * WIDTH - skew, (last + 1) * WIDTH - skew, WIDTH):
+        i = max(stop - WIDTH, 0)
+        at, count = i * FLOAT, min(stop, len(x)) - i
+        value = load_up_to(address_of(x) + at, count)
+        given = load_up_to(address_of(delta) + at, count) if len(delta) else value
+        results = _formula(number, given, value, setting)
         store_up_to(address_of(out) + at, results[0], count)
         if len(second):
             store_up_to(address_of(second) + at, results[1], count)
@@ -58,5 +62,6 @@ def _map_range(
 def map_formula(
     number: int, delta: Array, x: Array, setting: float32, out: Array, second: Array
 ) -> None:
-    """Apply the formula with that number. `second` is for its second result, or empty."""
-    parallel_for(_map_range, -(-len(x) // WIDTH), _GRAIN, (number, delta, x, setting, out, second))
+    """Apply the formula with that number. `delta`, and `second` for a result, may be empty."""
+    vectors = (address_of(out) // FLOAT % WIDTH + len(x) + WIDTH - 1) // WIDTH
+    parallel_for(_map_range, vectors, _GRAIN, (number, delta, x, setting, out, second))

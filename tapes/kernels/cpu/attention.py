@@ -141,7 +141,7 @@ def _weigh(
     problem: Problem, n: int, h: int, block: Block, panel: Matrix, zeros: Matrix, scratch: int
 ) -> None:
     queries = transposed(submatrix(matrix_of(problem.q, n, h), block.first, 0))
-    shape = block.seen, problem.q.shape[3], block.count
+    shape = block.seen, problem.q.shape[3], block.size
     gemm(matrix_of(problem.k, n, h), queries, zeros, NO_FLOOR, panel, shape, scratch)
     attention_panels.softmax(panel, block, problem.scale, problem.is_causal)
 
@@ -165,7 +165,7 @@ def _attend_heads(first: int, last: int, problem: Problem, out: Array) -> None:
                 attention_panels.drop(weights, dropped, 0, block, problem.dropout)
                 weights = dropped
             values, target = matrix_of(problem.v, n, h), submatrix(matrix_of(out, n, h), query, 0)
-            shape = block.count, block.seen, out.shape[3]
+            shape = block.size, block.seen, out.shape[3]
             gemm(transposed(weights), values, zeros, NO_FLOOR, target, shape, scratch)
     memory[0] = panels[0] = 0  # Numba would free them after their last use
 
@@ -196,7 +196,7 @@ def _head_deltas(first: int, last: int, problem: Problem, arrays: Any) -> None:
         k_total, v_total = matrix_of(k_delta, n, h), matrix_of(v_delta, n, h)
         for query in range(latest, -1, -problem.block_size):
             block, given = _block(problem, n, h, query), submatrix(matrix_of(delta, n, h), query, 0)
-            count, seen, k_start, v_start = block.count, block.seen, k_total, v_total
+            count, seen, k_start, v_start = block.size, block.seen, k_total, v_total
             if query == latest:  # it tends to see the most keys, and starts their sums
                 k_start = v_start = zeros
                 _clear(k_total, seen, block.keys, width)

@@ -27,7 +27,7 @@ class Block(NamedTuple):
     """Some queries of one head."""
 
     first: int
-    count: int
+    size: int
     seen: int  # the keys after these are hidden from all of them
     bias: Matrix  # a row for each key; its address is 0 if there is none
     position: int  # of the first weight among those of all heads, for dropout
@@ -38,7 +38,7 @@ class Block(NamedTuple):
 def softmax(panel: Matrix, block: Block, scale: float32, is_causal: bool) -> None:
     """In place, over the keys of each query. One that sees nothing gets zeros."""
     down, (bias, bias_down, bias_across) = panel[1], block.bias
-    for lane in range(0, block.count, WIDTH):
+    for lane in range(0, block.size, WIDTH):
         start, query = panel[0] + lane * FLOAT, block.first + lane
         seen = min(query + WIDTH, block.seen) if is_causal else block.seen
         top = splat(_LOWEST)
@@ -46,7 +46,7 @@ def softmax(panel: Matrix, block: Block, scale: float32, is_causal: bool) -> Non
             scores = load(start + key * down) * scale
             if bias:
                 at = bias + key * bias_down + lane * bias_across
-                term = load_up_to(at, block.count - lane) if bias_across else load_splat(at)
+                term = load_up_to(at, block.size - lane) if bias_across else load_splat(at)
                 scores = _biased(scores, term)
             if is_causal and key > query:
                 scores = first_or(splat(MINUS_INFINITY), key - query, scores)
@@ -68,7 +68,7 @@ def softmax(panel: Matrix, block: Block, scale: float32, is_causal: bool) -> Non
 def softmax_delta(weights: Matrix, deltas: Matrix, block: Block, scale: float32) -> None:
     """From the deltas of the weights to those of the scores, in place."""
     down = weights[1]
-    for lane in range(0, block.count, WIDTH):
+    for lane in range(0, block.size, WIDTH):
         found, given = weights[0] + lane * FLOAT, deltas[0] + lane * FLOAT
         expected = splat(0)
         for key in range(block.seen):
@@ -81,7 +81,7 @@ def softmax_delta(weights: Matrix, deltas: Matrix, block: Block, scale: float32)
 @inlined
 def drop(source: Matrix, target: Matrix, other: int, block: Block, dropout: Dropout) -> None:
     """Dropout from `source` to `target` and, unless `other` is 0, in place at that address."""
-    for lane in range(0, block.count, WIDTH):
+    for lane in range(0, block.size, WIDTH):
         position = block.position + lane * block.keys
         for key in range(block.seen):
             at = key * source[1] + lane * FLOAT

@@ -72,7 +72,7 @@ def _as_rows(x: Array) -> Array:
 
 def _activation(number: int, x: Array, setting: float = 0.0) -> Array:
     out, flat_out, flat = in_memory_order(x)
-    _elements.map_formula(number, flat, flat, setting, flat_out, _NOTHING)
+    _elements.map_formula(number, _NOTHING, flat, setting, flat_out, _NOTHING)
     return out
 
 
@@ -90,7 +90,7 @@ for _number, _routine in enumerate(ACTIVATIONS + SLOPES):
 def gelu(x: Array) -> tuple[Array, Array]:
     value, flat_value, flat = in_memory_order(x)
     slope, number = np.empty_like(value), ACTIVATIONS.index(exponentials.gelu)
-    _elements.map_formula(number, flat, flat, 0.0, flat_value, slope.ravel("K"))
+    _elements.map_formula(number, _NOTHING, flat, 0.0, flat_value, slope.ravel("K"))
     return value, slope
 
 

@@ -1,7 +1,11 @@
-"""Modules of kernels that import Numba, and so must not be imported before they are needed."""
+"""Kernels whose modules are slow to import: which arrays need them, and loading them only then."""
 
 import importlib
 from typing import Any
+
+import numpy as np
+
+from tapes.kernels.routine import FLOAT32, may_compile
 
 
 class LateModule:
@@ -15,3 +19,11 @@ class LateModule:
             raise AttributeError(name)
         vars(self)[name] = found = getattr(importlib.import_module(self._name), name)
         return found
+
+
+def is_compiled(least_size: int, *arrays: Any) -> bool:
+    """Whether Numba kernels take these arrays, of which the first has the size that counts."""
+    for array in arrays:
+        if array is not None and not (isinstance(array, np.ndarray) and array.dtype == FLOAT32):
+            return False
+    return arrays[0].size >= least_size and may_compile.get()

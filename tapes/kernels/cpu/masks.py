@@ -22,12 +22,9 @@ def dropout_settings(p: float, key: Key) -> Dropout:
 
 @masks.drop.register_cpu
 def drop(x: Array, p: float, key: Key) -> Array:
-    order = 0, *range(2, x.ndim), 1
-    if x.ndim > 2 and not x.flags.c_contiguous and x.transpose(order).flags.c_contiguous:
-        out, stack = (
-            np.empty_like(x, subok=False),
-            x.transpose(order).reshape(len(x), -1, x.shape[1]),
-        )
+    maps = x.transpose(0, *range(2, x.ndim), 1) if x.ndim > 2 else x
+    if maps.flags.c_contiguous and not x.flags.c_contiguous:  # channels-last, and to stay so
+        out, stack = np.empty_like(x, subok=False), maps.reshape(len(x), -1, x.shape[1])
     else:
         out, stack = np.empty(x.shape, np.float32), x.ravel().reshape(1, 1, -1)
     _loops.drop(stack, dropout_settings(p, key), out.ravel("K"))

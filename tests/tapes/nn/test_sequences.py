@@ -10,8 +10,9 @@ from tapes import grad, nn
 from tapes.autodiff.passes import differentiate
 from tapes.core.dispatch import value_of
 from tapes.devices.threads import using_threads
+from tests.tapes.compiler.comparing import compare
 from tests.tapes.kernels.cpu.test_rowwise import HAS_FMA, uniform
-from tests.tapes.nn.layer_table import flat
+from tests.tapes.nn.layer_table import FUTURE, flat
 
 
 @pytest.fixture(autouse=True)
@@ -166,3 +167,20 @@ def test_a_fused_layer_has_a_second_derivative(name):
         return grad(lambda x: np.square(slopes(x)).sum())(x)
 
     np.testing.assert_allclose(curvature(np.float32), curvature(np.float64), atol=1e-5)
+
+
+def test_fused_layers_are_traced_with_their_masks_and_dropout():
+    model = nn.ModuleList(
+        [nn.LSTM(4, 8, bidirectional=True), nn.TransformerEncoderLayer(16, 2, 8), nn.GRU(16, 3)]
+    )
+
+    def loss(model, batch):
+        x = model[1](model[0](batch["x"])[0], FUTURE, batch["padding"])
+        return np.square(model[2](x)[1]).sum()
+
+    batches = [
+        {"x": uniform(3, 5, 4, seed=n), "padding": np.arange(3) > uniform(5, 1, seed=n) + 2}
+        for n in range(6)
+    ]
+    runs, messages = compare(lambda: grad(loss), model, batches)
+    assert runs < len(batches) and not messages
