@@ -11,11 +11,18 @@ from tapes.devices.jit import inlined, kernel
 from tapes.devices.parallel import parallel_for
 from tapes.devices.simd import WIDTH
 from tapes.kernels.cpu.operands import any_c_array
-from tapes.kernels.cpu.vectors import FLOAT, address_of, keep_zeros, load_up_to, store_up_to
+from tapes.kernels.cpu.vectors import (
+    FLOAT,
+    address_of,
+    keep_zeros,
+    line_start,
+    load_up_to,
+    store_up_to,
+)
 from tapes.kernels.exponentials import ACTIVATIONS, SLOPES
 
 _IN, _OUT = any_c_array(1), "float32[::1]"
-_GRAIN = 1 << 10  # vectors
+_GRAIN = 1 << 14  # elements
 
 
 def _on_common_operands(formula: Formula) -> Formula:
@@ -34,22 +41,11 @@ def _on_common_operands(formula: Formula) -> Formula:
 _formula = one_of([_on_common_operands(each.plain) for each in ACTIVATIONS + SLOPES], results=2)
 
 
-@inlined
-def _map_range(
-    first: int,
-    last: int,
-    number: int,
-    delta: Array,
-    x: Array,
-    setting: float32,
-    out: Array,
-    second: Array,
-) -> None:
-    # Vectors start where the cache lines of `out` do, so the first may be short.
-    skew = address_of(out) // FLOAT % WIDTH
-    for stop in range((first + 1) * WIDTH - skew, (last + 1) * WIDTH - skew, WIDTH):
-        i = max(stop - WIDTH, 0)
-        at, count = i * FLOAT, min(stop, len(x)) - i
+@kernel(no_cpython_wrapper=True)
+def _map(start: int, stop: int, number: int, setting: float32, arrays: Any) -> None:
+    delta, x, out, second = arrays
+    for i in range(start, stop, WIDTH):
+        at, count = i * FLOAT, stop - i
         value = load_up_to(address_of(x) + at, count)
         given = load_up_to(address_of(delta) + at, count) if len(delta) else value
         results = _formula(number, given, value, setting)
@@ -58,10 +54,16 @@ def _map_range(
             store_up_to(address_of(second) + at, results[1], count)
 
 
+@inlined
+def _map_range(first: int, last: int, number: int, setting: float32, arrays: Any) -> None:
+    middle = line_start(arrays[2], first, last)
+    _map(first, middle, number, setting, arrays)
+    _map(middle, last, number, setting, arrays)
+
+
 @kernel(signature=f"void(int64, {_IN}, {_IN}, float32, {_OUT}, {_OUT})")
 def map_formula(
     number: int, delta: Array, x: Array, setting: float32, out: Array, second: Array
 ) -> None:
     """Apply the formula with that number. `delta`, and `second` for a result, may be empty."""
-    vectors = (address_of(out) // FLOAT % WIDTH + len(x) + WIDTH - 1) // WIDTH
-    parallel_for(_map_range, vectors, _GRAIN, (number, delta, x, setting, out, second))
+    parallel_for(_map_range, len(x), _GRAIN, (number, setting, (delta, x, out, second)))

@@ -67,6 +67,12 @@ def address_of(array: Array) -> Any:
 
 
 @inlined
+def line_start(array: Array, first: int, last: int) -> Any:
+    """The first index in a range where a cache line starts. A vector that spans two is slow."""
+    return min(first + (-(address_of(array) // FLOAT + first)) % WIDTH, last)
+
+
+@inlined
 def load_up_to(address: int, count: int) -> Any:
     """Masked moves are slow on AVX2, so a whole vector avoids them."""
     return load(address) if count >= WIDTH else load_first(address, count)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy import float32, uint64
 
 from tapes.devices import Array
 from tapes.devices.formulas import LANE, vectorized
@@ -13,13 +12,14 @@ from tapes.devices.simd import WIDTH
 from tapes.kernels import masks
 from tapes.kernels.cpu.masks import Dropout
 from tapes.kernels.cpu.operands import any_c_array
-from tapes.kernels.cpu.vectors import FLOAT, address_of, load_up_to, store_up_to
+from tapes.kernels.cpu.vectors import FLOAT, address_of, line_start, load_up_to, store_up_to
 
 _IN, _OUT = any_c_array(1), "float32[::1]"
 _GRAIN = 1 << 15  # elements
 
 DROPOUT = "Tuple((int64, int64, int64, float32))"
 
+_rectify, _where_positive = vectorized(masks.rectify.plain), vectorized(masks.where_positive.plain)
 _counters = vectorized(lambda first, step: (first + step * LANE).view(np.float32))
 _gains = vectorized(
     lambda counters, low, high, threshold, gain: np.where(
@@ -59,12 +59,16 @@ def drop(x: Array, dropout: Dropout, out: Array) -> None:
 
 @inlined
 def _gate_range(first: int, last: int, x: Array, delta: Array, is_delta: bool, out: Array) -> None:
-    if is_delta:
-        for i in range(uint64(first), uint64(last)):
-            out[i] = delta[i] * (float32(1) if x[i] > 0 else float32(0))
-    else:
-        for i in range(uint64(first), uint64(last)):
-            out[i] = float32(0) if x[i] < 0 else x[i]
+    middle = line_start(out, first, last)
+    for start, stop in (first, middle), (middle, last):
+        for i in range(start, stop, WIDTH):
+            at, count = i * FLOAT, stop - i
+            value = load_up_to(address_of(x) + at, count)
+            if is_delta:
+                value = _where_positive(load_up_to(address_of(delta) + at, count), value)
+            else:
+                value = _rectify(value)
+            store_up_to(address_of(out) + at, value, count)
 
 
 @kernel(signature=f"void({_IN}, {_IN}, boolean, {_OUT})")
