@@ -23,7 +23,7 @@ _ENTRY = ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.c_int64, ctypes.c_int64
 _DATA, _, _SHAPE, _STRIDES = (object.__basicsize__ + n * WORD for n in range(4))
 _ITEMS, _BYTES = tuple.__basicsize__, bytes.__basicsize__ - 1  # where those objects' contents start
 
-_threads = LateModule("matmul.spread")
+_threads = LateModule("spread")
 
 
 class Tensor(NamedTuple):

@@ -68,7 +68,7 @@ def host_multiplier() -> Multiplier:
 
 @functools.cache
 def _load_spread() -> Any:
-    from tapes.kernels.cpu.matmul.spread import spread
+    from tapes.kernels.cpu.spread import spread
 
     return spread
 

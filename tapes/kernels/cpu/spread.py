@@ -1,4 +1,4 @@
-"""Spreading the parts of a product over threads. This module imports Numba, so import it late."""
+"""Spreading an emitted kernel over threads. This module imports Numba, so import it late."""
 
 from typing import Any
 
