@@ -19,7 +19,7 @@ from typing import Any, Generic, Self, TypeVar
 from llvmlite import ir
 
 _LONG, _WORD, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
-_builder: ContextVar[Any] = ContextVar("builder")
+current_builder: ContextVar[Any] = ContextVar("builder")
 _variables: ContextVar[list[Variable[Any]]] = ContextVar("variables")
 
 
@@ -30,30 +30,30 @@ class Value:
         self.llvm = llvm
 
     def store(self, address: Int) -> None:
-        _builder.get().store(self.llvm, _pointer(address, self.llvm.type), align=1)
+        current_builder.get().store(self.llvm, as_pointer(address, self.llvm.type), align=1)
 
 
 def _llvm(value: Value | int) -> Any:
     return value.llvm if isinstance(value, Value) else _LONG(value)
 
 
-def _pointer(address: Int, kind: Any) -> Any:
-    return _builder.get().inttoptr(address.llvm, kind.as_pointer())
+def as_pointer(address: Int, kind: Any) -> Any:
+    return current_builder.get().inttoptr(address.llvm, kind.as_pointer())
 
 
 def _load(address: Int, kind: Any) -> Any:
-    return _builder.get().load(_pointer(address, kind), align=1)
+    return current_builder.get().load(as_pointer(address, kind), align=1)
 
 
-def _intrinsic(name: str, result: Any, *operands: Any) -> Any:
-    module, kind = _builder.get().module, ir.FunctionType(result, [x.type for x in operands])
-    return _builder.get().call(
+def call_intrinsic(name: str, result: Any, *operands: Any) -> Any:
+    module, kind = current_builder.get().module, ir.FunctionType(result, [x.type for x in operands])
+    return current_builder.get().call(
         module.globals.get(name) or ir.Function(module, kind, name), operands
     )
 
 
 def _operator(name: str, *options: str) -> Callable[[Int, Integer], Int]:
-    return lambda a, b: Int(getattr(_builder.get(), name)(*options, _llvm(a), _llvm(b)))
+    return lambda a, b: Int(getattr(current_builder.get(), name)(*options, _llvm(a), _llvm(b)))
 
 
 Kind = TypeVar("Kind", bound=Value)
@@ -75,7 +75,7 @@ class Int(Value):
     __ne__ = _operator("icmp_signed", "!=")  # type: ignore[assignment]
 
     def __invert__(self) -> Int:
-        return Int(_builder.get().not_(self.llvm))
+        return Int(current_builder.get().not_(self.llvm))
 
     def __bool__(self) -> bool:
         raise TypeError("This value is known only when the code runs. Use `when` or `select`.")
@@ -86,7 +86,7 @@ class Int(Value):
 
     @staticmethod
     def load(address: Int, bits: int = 64) -> Int:
-        return Int(_builder.get().sext(_load(address, ir.IntType(bits)), _LONG))
+        return Int(current_builder.get().sext(_load(address, ir.IntType(bits)), _LONG))
 
 
 Integer = Int | int
@@ -104,7 +104,9 @@ class Float(Value):
         return Float(_load(address, _FLOAT))
 
     def splat(self, lanes: int) -> Vector:
-        alone = _builder.get().insert_element(ir.VectorType(_FLOAT, 1)(None), self.llvm, _WORD(0))
+        alone = current_builder.get().insert_element(
+            ir.VectorType(_FLOAT, 1)(None), self.llvm, _WORD(0)
+        )
         return Vector(alone).shuffle([0] * lanes)
 
 
@@ -120,40 +122,42 @@ class Vector(Value):
         kind = ir.VectorType(_FLOAT, lanes)
         if count is None:
             return Vector(_load(address, kind))
-        operands = _pointer(address, kind), _WORD(1), _prefix_mask(lanes, count), kind(None)
-        return Vector(_intrinsic(f"llvm.masked.load.v{lanes}f32.p0", kind, *operands))
+        operands = as_pointer(address, kind), _WORD(1), prefix_mask(lanes, count), kind(None)
+        return Vector(call_intrinsic(f"llvm.masked.load.v{lanes}f32.p0", kind, *operands))
 
     def store(self, address: Int, count: Int | None = None) -> None:
         if count is None:
             super().store(address)
             return
-        pointer, mask = _pointer(address, self.llvm.type), _prefix_mask(len(self), count)
+        pointer, mask = as_pointer(address, self.llvm.type), prefix_mask(len(self), count)
         name = f"llvm.masked.store.v{len(self)}f32.p0"
-        _intrinsic(name, ir.VoidType(), self.llvm, pointer, _WORD(1), mask)
+        call_intrinsic(name, ir.VoidType(), self.llvm, pointer, _WORD(1), mask)
 
     def __len__(self) -> int:
         return int(self.llvm.type.count)
 
     def __add__(self, other: Vector) -> Vector:
-        return Vector(_builder.get().fadd(self.llvm, other.llvm))
+        return Vector(current_builder.get().fadd(self.llvm, other.llvm))
 
     def plus_product(self, left: Vector, right: Vector) -> Vector:
         """Rounded once, on a processor with FMA."""
         name = f"llvm.fmuladd.v{len(self)}f32"
-        return Vector(_intrinsic(name, self.llvm.type, left.llvm, right.llvm, self.llvm))
+        return Vector(call_intrinsic(name, self.llvm.type, left.llvm, right.llvm, self.llvm))
 
     def at_least(self, floors: Vector) -> Vector:
         """NaN stays NaN, and -0.0 is not below 0.0."""
-        return select(Int(_builder.get().fcmp_ordered("<", self.llvm, floors.llvm)), floors, self)
+        return select(
+            Int(current_builder.get().fcmp_ordered("<", self.llvm, floors.llvm)), floors, self
+        )
 
     def shuffle(self, order: Sequence[int], other: Vector | None = None) -> Vector:
         """The lanes that `order` names. Those of `other` are numbered after our own."""
         lanes = ir.VectorType(_WORD, len(order))(list(order))
-        return Vector(_builder.get().shuffle_vector(self.llvm, (other or self).llvm, lanes))
+        return Vector(current_builder.get().shuffle_vector(self.llvm, (other or self).llvm, lanes))
 
 
-def _prefix_mask(lanes: int, count: Int) -> Any:
-    builder, kind = _builder.get(), ir.VectorType(_WORD, lanes)
+def prefix_mask(lanes: int, count: Int) -> Any:
+    builder, kind = current_builder.get(), ir.VectorType(_WORD, lanes)
     first = builder.insert_element(kind(None), builder.trunc(count.llvm, _WORD), _WORD(0))
     counts = builder.shuffle_vector(first, first, kind(None))
     return builder.icmp_signed("<", kind(list(range(lanes))), counts)
@@ -161,8 +165,8 @@ def _prefix_mask(lanes: int, count: Int) -> Any:
 
 def prefetch(address: Int, level: int = 1) -> None:
     """Fetch a line into that level of the cache. An invalid address is harmless."""
-    operands = _pointer(address, ir.IntType(8)), _WORD(0), _WORD(4 - level), _WORD(1)
-    _intrinsic("llvm.prefetch.p0", ir.VoidType(), *operands)
+    operands = as_pointer(address, ir.IntType(8)), _WORD(0), _WORD(4 - level), _WORD(1)
+    call_intrinsic("llvm.prefetch.p0", ir.VoidType(), *operands)
 
 
 def select(condition: Int, chosen: Any, otherwise: Any) -> Any:
@@ -171,7 +175,7 @@ def select(condition: Int, chosen: Any, otherwise: Any) -> Any:
         values = [select(condition, *pair) for pair in zip(chosen, otherwise, strict=True)]
         return getattr(chosen, "_make", tuple)(values)
     kind = type(chosen) if isinstance(chosen, Value) else Int
-    return kind(_builder.get().select(condition.llvm, _llvm(chosen), _llvm(otherwise)))
+    return kind(current_builder.get().select(condition.llvm, _llvm(chosen), _llvm(otherwise)))
 
 
 def minimum(a: Int, b: Integer) -> Int:
@@ -202,7 +206,7 @@ def _join(*ways_in: tuple[Any, list[Value]]) -> list[Value]:
     """At the start of a block, give each variable the value that it had where control came from."""
     del _variables.get()[len(ways_in[0][1]) :]
     for number, variable in enumerate(_variables.get()):
-        phi = _builder.get().phi(variable.value.llvm.type)
+        phi = current_builder.get().phi(variable.value.llvm.type)
         for block, values in ways_in:
             phi.add_incoming(values[number].llvm, block)
         variable.value = type(variable.value)(phi)
@@ -210,12 +214,12 @@ def _join(*ways_in: tuple[Any, list[Value]]) -> list[Value]:
 
 
 def _here() -> tuple[Any, list[Value]]:
-    return _builder.get().block, [variable.value for variable in _variables.get()]
+    return current_builder.get().block, [variable.value for variable in _variables.get()]
 
 
 def loop(start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Int]:
     """`range`, with a positive step."""
-    builder = _builder.get()
+    builder = current_builder.get()
     with when(Int.of(start) < stop):
         counter, body = Variable(Int.of(start)), builder.append_basic_block()
         before = _here()
@@ -234,7 +238,7 @@ def loop(start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Int]:
 def when(condition: Int) -> Iterator[None]:
     """`if`."""
     skipped = _here()
-    with _builder.get().if_then(condition.llvm):
+    with current_builder.get().if_then(condition.llvm):
         yield
         taken = _here()
     _join(skipped, taken)
@@ -259,7 +263,7 @@ class Function(Value):
             for kind, size in zip(kinds, sizes, strict=True)
         ]
         builder, context = ir.IRBuilder(function.append_basic_block()), Context()
-        context.run(_builder.set, builder)
+        context.run(current_builder.set, builder)
         context.run(_variables.set, [])
         context.run(body, *arguments, **constants)
         builder.ret_void()
@@ -268,11 +272,11 @@ class Function(Value):
     @classmethod
     def pick(cls, functions: Sequence[Function], index: Int) -> Self:
         """One of several functions that take the same parameters."""
-        builder, kind = _builder.get(), ir.ArrayType(functions[0].llvm.type, len(functions))
+        builder, kind = current_builder.get(), ir.ArrayType(functions[0].llvm.type, len(functions))
         table = ir.GlobalVariable(builder.module, kind, builder.module.get_unique_name("table"))
         table.initializer, table.linkage = kind([each.llvm for each in functions]), "internal"
         return cls(builder.load(builder.gep(table, [_LONG(0), index.llvm])))
 
     def __call__(self, *arguments: Any) -> None:
         flat = [x for each in arguments for x in (each if isinstance(each, tuple) else [each])]
-        _builder.get().call(self.llvm, [_llvm(x) for x in flat])
+        current_builder.get().call(self.llvm, [_llvm(x) for x in flat])

@@ -9,6 +9,7 @@ import numpy as np
 from tapes.core.dispatch import shape_of
 from tapes.devices import from_tensor
 from tapes.kernels.windows import Pair, Window
+from tapes.ops.shapes import transpose
 
 Sizes = int | Sequence[int]
 
@@ -96,6 +97,6 @@ def channels_last(operation: Callable[[Any], Any], input: Any, rank: int) -> Any
     is_batched = len(shape_of(input)) == rank + 2
     images = input if is_batched else np.expand_dims(input, 0)
     images = images if rank == 2 else np.expand_dims(images, 2)
-    result = operation(images.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+    result = transpose(operation(transpose(images, (0, 2, 3, 1))), (0, 3, 1, 2))
     result = result if rank == 2 else np.squeeze(result, 2)
     return result if is_batched else np.squeeze(result, 0)

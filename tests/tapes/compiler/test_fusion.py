@@ -35,7 +35,7 @@ def forward_names(trace):
     return [step.primitive.name for step in steps if step.function is step.primitive.forward]
 
 
-@pytest.mark.parametrize("has_gradient", [True])
+@pytest.mark.parametrize("has_gradient", [False, True])
 @pytest.mark.parametrize("reuses", ["", "maps", "features"])
 @pytest.mark.parametrize("pool", [nn.MaxPool2d(2), nn.MaxPool2d(3, 2, 1)], ids=["apart", "overlap"])
 def test_ops_are_fused_unless_the_value_between_them_is_used(pool, reuses, has_gradient):

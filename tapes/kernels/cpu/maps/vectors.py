@@ -12,11 +12,11 @@ from tapes.devices.emitter import (
     Int,
     Integer,
     Vector,
-    _builder,
-    _intrinsic,
-    _pointer,
-    _prefix_mask,
+    as_pointer,
+    call_intrinsic,
+    current_builder,
     loop,
+    prefix_mask,
     when,
 )
 
@@ -35,7 +35,7 @@ def subroutine(body: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(body)
     def call(*arguments: Any, **constants: Any) -> None:
-        module, name = _builder.get().module, body.__name__
+        module, name = current_builder.get().module, body.__name__
         known = module.globals.get(name)
         (Function(known) if known else Function.define(module, name, body, **constants))(*arguments)
 
@@ -68,11 +68,11 @@ def constant(value: float) -> Vector:
 
 
 def as_vector(number: Int) -> Vector:
-    return Float(_builder.get().sitofp(number.llvm, ir.FloatType())).splat(LANES)
+    return Float(current_builder.get().sitofp(number.llvm, ir.FloatType())).splat(LANES)
 
 
 def _arithmetic(name: str) -> Callable[[Vector, Vector], Vector]:
-    return lambda a, b: Vector(getattr(_builder.get(), name)(a.llvm, b.llvm))
+    return lambda a, b: Vector(getattr(current_builder.get(), name)(a.llvm, b.llvm))
 
 
 minus, times, divided = map(_arithmetic, ("fsub", "fmul", "fdiv"))
@@ -80,39 +80,39 @@ minus, times, divided = map(_arithmetic, ("fsub", "fmul", "fdiv"))
 
 def equal(a: Vector, b: Vector) -> Int:
     """A condition for each lane, for `select`."""
-    return Int(_builder.get().fcmp_ordered("==", a.llvm, b.llvm))
+    return Int(current_builder.get().fcmp_ordered("==", a.llvm, b.llvm))
 
 
 def exceeds(value: Vector, best: Vector) -> Int:
     """Also where either is NaN."""
-    return Int(_builder.get().fcmp_unordered(">", value.llvm, best.llvm))
+    return Int(current_builder.get().fcmp_unordered(">", value.llvm, best.llvm))
 
 
 def widened(values: Vector) -> Vector:
     """As float64s."""
-    return Vector(_builder.get().fpext(values.llvm, _DOUBLES))
+    return Vector(current_builder.get().fpext(values.llvm, _DOUBLES))
 
 
 def load_wide(address: Int) -> Vector:
-    return Vector(_builder.get().load(_pointer(address, _DOUBLES), align=1))
+    return Vector(current_builder.get().load(as_pointer(address, _DOUBLES), align=1))
 
 
 def load_indices(address: Int, count: Count, size: int) -> Vector:
     """Unsigned integers of `size` bytes, as floats."""
-    builder, kind = _builder.get(), ir.VectorType(ir.IntType(8 * size), LANES)
+    builder, kind = current_builder.get(), ir.VectorType(ir.IntType(8 * size), LANES)
     if count is None:
-        indices = builder.load(_pointer(address, kind), align=1)
+        indices = builder.load(as_pointer(address, kind), align=1)
     else:
-        operands = _pointer(address, kind), _ALIGNMENT, _prefix_mask(LANES, count), kind(None)
-        indices = _intrinsic(f"llvm.masked.load.v{LANES}i{8 * size}.p0", kind, *operands)
+        operands = as_pointer(address, kind), _ALIGNMENT, prefix_mask(LANES, count), kind(None)
+        indices = call_intrinsic(f"llvm.masked.load.v{LANES}i{8 * size}.p0", kind, *operands)
     return Vector(builder.uitofp(indices, _FLOATS))
 
 
 def store_indices(values: Vector, address: Int, count: Count, size: int) -> None:
-    builder, kind = _builder.get(), ir.VectorType(ir.IntType(8 * size), LANES)
-    indices, pointer = builder.fptoui(values.llvm, kind), _pointer(address, kind)
+    builder, kind = current_builder.get(), ir.VectorType(ir.IntType(8 * size), LANES)
+    indices, pointer = builder.fptoui(values.llvm, kind), as_pointer(address, kind)
     if count is None:
         builder.store(indices, pointer, align=1)
     else:
-        operands = indices, pointer, _ALIGNMENT, _prefix_mask(LANES, count)
-        _intrinsic(f"llvm.masked.store.v{LANES}i{8 * size}.p0", ir.VoidType(), *operands)
+        operands = indices, pointer, _ALIGNMENT, prefix_mask(LANES, count)
+        call_intrinsic(f"llvm.masked.store.v{LANES}i{8 * size}.p0", ir.VoidType(), *operands)
