@@ -159,10 +159,21 @@ def tanh_gelu_delta(delta: Array, x: Array) -> Array:
 @Routine
 def softplus(x: Array, beta: float) -> Array:
     x = x * beta
-    small = np.exp(-abs(x))
+    return (np.where(x < 0, 0, x) + _log1p(np.exp(-abs(x)))) / beta
+
+
+def _log1p(small: Array) -> Array:
     rounded = 1 + small
-    log1p = np.log(rounded) + (small - (rounded - 1))  # with what the rounding lost
-    return (np.where(x < 0, 0, x) + log1p) / beta
+    return np.log(rounded) + (small - (rounded - 1))  # with what the rounding lost
+
+
+@Routine
+def logistic_loss(target: Array, x: Array) -> tuple[Array, Array]:
+    """The binary cross-entropy of the logit `x`, and its slope."""
+    small = np.exp(-abs(x))
+    lesser = small / (1 + small)  # of the two classes' probabilities
+    error = np.where(x < 0, -target, 1 - target)  # of the class that `x` predicts
+    return x * error + _log1p(small), error + np.where(x < 0, lesser, -lesser)
 
 
 @Routine
@@ -211,3 +222,4 @@ SLOPES: tuple[Routine[..., Array], ...] = (
     elu_delta,
     leaky_relu_delta,
 )
+FORMULAS = *ACTIVATIONS, *SLOPES, logistic_loss

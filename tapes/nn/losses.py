@@ -13,6 +13,7 @@ from tapes.core.zero_deltas import keep_zeros
 from tapes.devices import Array, array_module, fail_if, to_device
 from tapes.devices.recording import recorded
 from tapes.kernels import exponentials
+from tapes.kernels.cpu.late import is_compiled
 from tapes.nn.activations import log_softmax, softplus
 from tapes.nn.parameters import require_probability
 from tapes.ops.elementwise import keeping_zeros
@@ -54,14 +55,15 @@ def cross_entropy(
         return _reduce(-(log_softmax(input, axis) * targets * by_class).sum(axis), reduction)
 
     labels, kept = _labels("cross_entropy", logits, labels, ignore_index)
-    is_plain = reduction == "mean" and weights is kept is None and not smoothing
+    is_plain = reduction == "mean" and weights is kept is None
     if is_plain and labels.size and logits.dtype.itemsize > 2:  # a float16 sum would overflow
-        return _nll(input, labels, axis=axis, averaged=True)
-    losses = _nll(input, labels, axis=axis, averaged=False)
+        return _nll(input, labels, axis=axis, averaged=True, smoothing=smoothing)
+    even = smoothing if weights is None else 0.0
+    losses = _nll(input, labels, axis=axis, averaged=False, smoothing=even)
     counts = None if weights is None else _look_up(weights, labels)
     if counts is not None:
         losses = losses * counts
-    if smoothing:
+    if smoothing and weights is not None:
         spread = -(log_softmax(input, axis) * by_class).mean(axis)
         losses = (1 - smoothing) * losses + smoothing * spread
     if kept is not None:
@@ -73,34 +75,46 @@ def cross_entropy(
 
 
 @defines(arrays_of, residuals=["probabilities"])
-def _nll(logits: Array, labels: Array, *, axis: int, averaged: bool) -> tuple[Array, Array]:
+def _nll(
+    logits: Array, labels: Array, *, axis: int, averaged: bool, smoothing: float
+) -> tuple[Array, Array]:
     """Each label's negative log-probability, or their mean.
 
     The kernels trust the labels, so they must be checked, and a copy that nobody can change.
     """
     by_class = logits if axis == logits.ndim - 1 else np.moveaxis(logits, axis, -1)
-    losses, probabilities = exponentials.nll(
-        by_class.reshape(-1, logits.shape[axis]), labels.ravel()
-    )
+    rows, chosen = by_class.reshape(-1, logits.shape[axis]), labels.ravel()
+    losses, probabilities = exponentials.nll(rows, chosen)
+    if smoothing:
+        own = rows[array_module(rows).arange(len(rows)), chosen]
+        losses = losses + smoothing * (own - rows.mean(axis=1))
     return losses.sum() / labels.size if averaged else losses.reshape(labels.shape), probabilities
 
 
 @_nll.joint_backward
 def _nll_backward(
-    delta: Array, labels: Array, probabilities: Array, axis: int, averaged: bool
+    delta: Array, labels: Array, probabilities: Array, axis: int, averaged: bool, smoothing: float
 ) -> tuple[Array, None]:
     by_row = array_module(probabilities).empty(labels.size, probabilities.dtype)
     by_row[...] = delta / labels.size if averaged else delta.ravel()
-    share = keep_zeros(
-        exponentials.nll_delta(probabilities, labels.ravel(), by_row), by_row[:, None]
-    )
+    share = exponentials.nll_delta(probabilities, labels.ravel(), by_row)
+    if not is_compiled(exponentials.nll_delta.least_size, probabilities):  # which keeps the zeros
+        share = keep_zeros(share, by_row[:, None])
+    if smoothing:
+        share -= by_row[:, None] * (smoothing / share.shape[1])
+        share[array_module(share).arange(len(share)), labels.ravel()] += by_row * smoothing
     share = share.reshape(*labels.shape, probabilities.shape[1])
     return share if axis == labels.ndim else np.moveaxis(share, -1, axis), None
 
 
 @_nll.decomposed
-def _nll_decomposed(logits: Any, labels: Array, *, axis: int, averaged: bool) -> Any:
-    chosen = np.take_along_axis(log_softmax(logits, axis), np.expand_dims(labels, axis), axis)
+def _nll_decomposed(
+    logits: Any, labels: Array, *, axis: int, averaged: bool, smoothing: float
+) -> Any:
+    logs = log_softmax(logits, axis)
+    chosen = np.take_along_axis(logs, np.expand_dims(labels, axis), axis)
+    if smoothing:
+        chosen = (1 - smoothing) * chosen + smoothing * logs.mean(axis, keepdims=True)
     return -chosen.mean() if averaged else -chosen.reshape(labels.shape)
 
 
@@ -172,9 +186,26 @@ def binary_cross_entropy_with_logits(
     `weight` scales each element's loss and `pos_weight` its first term; both broadcast.
     """
     input, target = _pair("binary_cross_entropy_with_logits", input, target)
-    positive = target if pos_weight is None else target * _like(input, pos_weight)
-    losses = positive * softplus(-input) + (1 - target) * softplus(input)
+    if pos_weight is None:
+        losses = _logistic_loss(input, target)
+    else:
+        losses = _logistic_loss_decomposed(input, target, _like(input, pos_weight))
     return _reduce(losses if weight is None else losses * _like(input, weight), reduction)
+
+
+@defines(arrays_of, residuals=["slope"])
+def _logistic_loss(x: Array, target: Array) -> tuple[Array, Array]:
+    return exponentials.logistic_loss(target, x)
+
+
+_logistic_loss.backward(
+    keeping_zeros(lambda delta, slope: delta * slope), keeping_zeros(lambda delta, x: -delta * x)
+)
+
+
+@_logistic_loss.decomposed
+def _logistic_loss_decomposed(x: Any, target: Any, pos_weight: Any = 1) -> Any:
+    return target * pos_weight * softplus(-x) + (1 - target) * softplus(x)
 
 
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Any:

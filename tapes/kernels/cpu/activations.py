@@ -19,26 +19,27 @@ from tapes.kernels.cpu.vectors import (
     load_up_to,
     store_up_to,
 )
-from tapes.kernels.exponentials import ACTIVATIONS, SLOPES
+from tapes.kernels.exponentials import FORMULAS
 
 _IN, _OUT = any_c_array(1), "float32[::1]"
 _GRAIN = 1 << 14  # elements
 
 
 def _on_common_operands(formula: Formula) -> Formula:
-    """A formula of `([delta,] x[, setting])`, as one that takes all three and gives a tuple."""
+    """A formula of `([delta or target,] x[, setting])`, made to take all and give a tuple."""
     names = list(inspect.signature(formula).parameters)
 
     def adapted(delta: Any, x: Any, setting: Any) -> tuple[Any, ...]:
+        operands = (x, setting) if names[0] == "x" else (delta, x, setting)
+        results = formula(*operands[: len(names)])
         if names[0] == "delta":
-            return (keep_zeros(formula(*(delta, x, setting)[: len(names)]), delta),)
-        results = formula(*(x, setting)[: len(names)])
+            results = keep_zeros(results, delta)
         return results if isinstance(results, tuple) else (results,)
 
     return adapted
 
 
-_formula = one_of([_on_common_operands(each.plain) for each in ACTIVATIONS + SLOPES], results=2)
+_formula = one_of([_on_common_operands(each.plain) for each in FORMULAS], results=2)
 
 
 @kernel(no_cpython_wrapper=True)

@@ -9,7 +9,7 @@ from tapes.devices import Array
 from tapes.kernels import exponentials
 from tapes.kernels.cpu.late import LateModule
 from tapes.kernels.cpu.masks import in_memory_order
-from tapes.kernels.exponentials import ACTIVATIONS, SLOPES
+from tapes.kernels.exponentials import ACTIVATIONS, FORMULAS, SLOPES
 
 _rows, _elements = LateModule("softmax"), LateModule("activations")
 _NOTHING = np.empty(0, float32)
@@ -89,15 +89,22 @@ for _number, _routine in enumerate(ACTIVATIONS + SLOPES):
 @exponentials.gelu.register_cpu
 def gelu(x: Array) -> tuple[Array, Array]:
     value, flat_value, flat = in_memory_order(x)
-    slope, number = np.empty_like(value), ACTIVATIONS.index(exponentials.gelu)
+    slope, number = np.empty_like(value), FORMULAS.index(exponentials.gelu)
     _elements.map_formula(number, _NOTHING, flat, 0.0, flat_value, slope.ravel("K"))
     return value, slope
 
 
+@exponentials.logistic_loss.register_cpu
+def logistic_loss(target: Array, x: Array) -> tuple[Array, Array]:
+    loss, flat_loss, flat, flat_target = in_memory_order(x, target)
+    slope, number = np.empty_like(loss), FORMULAS.index(exponentials.logistic_loss)
+    _elements.map_formula(number, flat_target, flat, 0.0, flat_loss, slope.ravel("K"))
+    return loss, slope
+
+
 # Their plain versions make many NumPy calls, so Numba pays sooner.
 for _routine in (
-    *ACTIVATIONS,
-    *SLOPES,
+    *FORMULAS,
     exponentials.softmax,
     exponentials.softmax_delta,
     exponentials.log_softmax,

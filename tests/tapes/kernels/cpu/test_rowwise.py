@@ -115,6 +115,14 @@ def test_an_activation_is_precise_even_where_it_is_tiny(name, exact, version):
     np.testing.assert_allclose(found, exact(widened(x)), rtol=5e-7, atol=1e-36)
 
 
+def test_the_logistic_loss_is_precise_for_confident_logits():
+    x, target = 30 * uniform(2000), (uniform(2000, seed=1) > 0).astype(np.float32)
+    sign = 1 - 2 * widened(target)
+    loss, slope = exponentials.logistic_loss(target, x)
+    np.testing.assert_allclose(loss, np.logaddexp(0, sign * x), rtol=1e-6)
+    np.testing.assert_allclose(slope, sign / (1 + np.exp(-sign * x)), rtol=1e-6)
+
+
 @pytest.mark.parametrize("routine", SLOPES, ids=lambda routine: routine.__name__)
 def test_a_compiled_slope_keeps_only_zero_deltas_from_nan(routine):
     x, delta = np.full(40, np.nan, np.float32), np.arange(40, dtype=np.float32) % 2
