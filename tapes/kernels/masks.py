@@ -45,8 +45,8 @@ def rectify(x: Array) -> Array:
 
 @Routine
 def where_positive(delta: Array, y: Array) -> Array:
-    """`delta * (y > 0)`."""
-    return delta * (y > 0)
+    """`delta` where `y` is positive, and elsewhere 0 whatever the delta is."""
+    return np.where(y > 0, delta, 0)
 
 
 def threshold_and_gain(p: float) -> tuple[uint32, float]:

@@ -12,7 +12,7 @@ Dropout = tuple[int, int, int, float]
 
 _loops = LateModule("zeroing")
 
-masks.drop.least_size = masks.rectify.least_size = 1 << 12
+masks.drop.least_size = 1 << 12
 
 
 def dropout_settings(p: float, key: Key) -> Dropout:

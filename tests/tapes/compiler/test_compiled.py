@@ -31,7 +31,7 @@ class Net(nn.Module):
         self.norm, self.dropout = nn.BatchNorm1d(16), nn.Dropout(0.3)
         self.table = nn.Embedding(20, 4, sparse=True)
         self.frozen = nn.Linear(6, 6).freeze()
-        self.scale = 1.0
+        self.scale, self.bank = 1.0, collections.deque(maxlen=4)
         self.register_buffer("center", np.zeros(6, np.float32))
 
     def forward(self, x):
@@ -287,8 +287,6 @@ def counts_its_calls(m, b):
 
 
 def keeps_a_memory_bank(m, b):
-    if not hasattr(m, "_bank"):
-        m.bank = m._bank = collections.deque(maxlen=4)
     logits = m(b["x"])
     loss = (logits * m.bank[0]).sum() if len(m.bank) == 4 else logits.sum()  # here
     m.bank.append(tapes.stop_gradient(logits))
