@@ -15,6 +15,7 @@ from tapes.devices.parallel import parallel_for
 from tapes.devices.simd import WIDTH, splat
 from tapes.kernels.cpu import attention_panels
 from tapes.kernels.cpu.attention_panels import Block
+from tapes.kernels.cpu.dropout import DROPOUT
 from tapes.kernels.cpu.gemm import (
     NO_FLOOR,
     STACK,
@@ -27,8 +28,8 @@ from tapes.kernels.cpu.gemm import (
 )
 from tapes.kernels.cpu.maps import layout
 from tapes.kernels.cpu.masks import Dropout, dropout_settings
+from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.cpu.vectors import FLOAT, LINE, MINUS_INFINITY, address_of, store_up_to
-from tapes.kernels.cpu.zeroing import DROPOUT
 
 _GRAIN = 1 << 18  # scores times width
 _NONE = np.empty((0, 0, 0, 0), float32)
@@ -59,7 +60,7 @@ def attend(qkv: Any, bias: Array | None, settings: Settings, out: Array) -> tupl
     by_key = weights = _NONE
     if keys <= 4 * width:  # they then take no more memory than the inputs and the result
         size = _block_size(queries, settings[1])
-        weights = layout.aligned_empty(batch, heads, -(-queries // size), keys * size)
+        weights = aligned_empty(batch, heads, -(-queries // size), keys * size)
     if bias is not None:
         *stack, rows, columns = (1,) * (4 - bias.ndim) + bias.shape
         by_key = bias.reshape(-1, rows, columns)
@@ -77,7 +78,7 @@ def attend_deltas(qkv: Any, by_key: Array, weights: Array, settings: Settings, a
 def empty_like(x: Array, width: int) -> Array:
     """With dense rows, and else laid out as `x` is: heads cut from one row join without a copy."""
     order = *sorted(range(x.ndim - 1), key=lambda axis: -abs(x.strides[axis])), x.ndim - 1
-    out = layout.aligned_empty(*(x.shape[axis] for axis in order[:-1]), width)
+    out = aligned_empty(*(x.shape[axis] for axis in order[:-1]), width)
     return out.transpose([order.index(axis) for axis in range(x.ndim)])
 
 

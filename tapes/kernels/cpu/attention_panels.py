@@ -12,10 +12,10 @@ from numpy import float32
 from tapes.devices.formulas import vectorized
 from tapes.devices.jit import inlined
 from tapes.devices.simd import WIDTH, fma, load, load_splat, splat, store, vmax
+from tapes.kernels.cpu.dropout import dropout_gains
 from tapes.kernels.cpu.gemm import Matrix
 from tapes.kernels.cpu.masks import Dropout
 from tapes.kernels.cpu.vectors import FLOAT, MINUS_INFINITY, exp, first_or, load_up_to
-from tapes.kernels.cpu.zeroing import dropout_gains
 
 _LOWEST, _TINY = np.finfo(float32).min, np.finfo(float32).tiny
 

@@ -5,14 +5,16 @@ import numpy as np
 from tapes.devices import Array
 from tapes.kernels import masks
 from tapes.kernels.cpu.late import LateModule
+from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.masks import Key, threshold_and_gain
 
 Dropout = tuple[int, int, int, float]
 """For a kernel: the two words of the key, the threshold and the gain."""
 
-_loops = LateModule("zeroing")
+_loops, _gates = LateModule("dropout"), LateModule("maps.gates")
 
 masks.drop.least_size = 1 << 12
+masks.rectify.least_size = masks.where_positive.least_size = 1 << 10  # these need no Numba
 
 
 def dropout_settings(p: float, key: Key) -> Dropout:
@@ -34,14 +36,14 @@ def drop(x: Array, p: float, key: Key) -> Array:
 @masks.rectify.register_cpu
 def rectify(x: Array) -> Array:
     out, flat_out, flat = in_memory_order(x)
-    _loops.gate(flat, flat, False, flat_out)
+    _gates.gate(flat_out, flat)
     return out
 
 
 @masks.where_positive.register_cpu
 def where_positive(delta: Array, y: Array) -> Array:
     out, flat_out, flat, flat_delta = in_memory_order(y, delta)
-    _loops.gate(flat, flat_delta, True, flat_out)
+    _gates.gate(flat_out, flat, flat_delta)
     return out
 
 
@@ -50,11 +52,25 @@ def in_memory_order(*arrays: Array) -> list[Array]:
 
     Feature maps so stay channels-last, and need no copy.
     """
-    out = np.empty_like(arrays[0], np.float32, subok=False)
+    first = arrays[0]
+    if first.flags.c_contiguous:
+        out = aligned_empty(*first.shape)
+    else:
+        order = sorted(range(first.ndim), key=lambda axis: -abs(first.strides[axis]))
+        out = aligned_empty(*(first.shape[axis] for axis in order))
+        out = out.transpose([order.index(axis) for axis in range(first.ndim)])
     results = [out, out.ravel("K")]
     for array in arrays:
-        if array.strides != out.strides or array.dtype != out.dtype:
+        if not _is_laid_out_as(array, out):
             array, source = np.empty_like(out), array
             array[...] = source
         results.append(array.ravel("K"))
     return results
+
+
+def _is_laid_out_as(array: Array, out: Array) -> bool:
+    """The stride of an axis of length 1 means nothing."""
+    if array.dtype != out.dtype or array.shape != out.shape:
+        return False
+    axes = zip(out.shape, array.strides, out.strides, strict=True)
+    return array.strides == out.strides or all(n == 1 or a == b for n, a, b in axes)

@@ -1,5 +1,7 @@
 """Arrays in the forms that the Numba kernels are compiled for."""
 
+import ctypes
+import math
 from typing import Any
 
 import numpy as np
@@ -18,3 +20,10 @@ def operand(array: Array, *shape: int, dtype: Any = np.float32) -> Array:
 def any_c_array(rank: int, dtype: str = "float32") -> str:
     """A type for a kernel's signature. With it, a call needs no `operand`."""
     return f'Array({dtype}, {rank}, "C", readonly=True, aligned=False)'
+
+
+def aligned_empty(*shape: int) -> Array:
+    """float32s that start at a cache line, as a vector that spans two takes twice as long."""
+    memory = np.empty(math.prod(shape) + 16, np.float32)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # the quickest way to it
+    return np.ndarray(shape, np.float32, memory, -address % 64)

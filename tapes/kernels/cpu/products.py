@@ -8,7 +8,10 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore
 
 from tapes.devices import Array
 from tapes.kernels import products
+from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.routine import FLOAT32
+
+_LEAST_ALIGNED = 1 << 13  # elements; a smaller result does not repay the microsecond
 
 
 def product(left: Array, right: Array, out: Array | None = None) -> Array:
@@ -25,7 +28,11 @@ def affine(
     if row is not None and (row.shape != shape[-1:] or not _has_dense_rows(row)):
         row = np.broadcast_to(row, shape[-1]).astype(FLOAT32, order="C")
     if out is None:
-        out = np.empty(shape, FLOAT32)
+        out = (
+            aligned_empty(*shape)
+            if shape[-1] * shape[-2] >= _LEAST_ALIGNED
+            else np.empty(shape, FLOAT32)
+        )
     elif not _can_hold(out, shape):
         np.copyto(out, affine(left, right, row, None, rectified))
         return out

@@ -16,8 +16,8 @@ from tapes.devices.parallel import parallel_for
 from tapes.devices.simd import WIDTH, load, splat, store
 from tapes.kernels.cpu import cells
 from tapes.kernels.cpu.gemm import NO_FLOOR, Matrix, gemm, submatrix, workspace
-from tapes.kernels.cpu.maps.layout import aligned_empty, transposed
-from tapes.kernels.cpu.operands import any_c_array
+from tapes.kernels.cpu.maps.layout import transposed
+from tapes.kernels.cpu.operands import aligned_empty, any_c_array
 from tapes.kernels.cpu.vectors import FLOAT, LINE, address_of, load_up_to, store_up_to
 
 _PANEL = 4 * WIDTH  # columns: the four gates of 16 units; or backwards, 64 units

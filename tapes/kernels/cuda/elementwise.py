@@ -14,7 +14,7 @@ KERNEL rectify(Int count, In x, Out y) {
 }
 
 KERNEL where_positive(Int count, In y, In delta, Out out) {
-    EACH(i, count) out[i] = delta[i] * (y[i] > 0);
+    EACH(i, count) out[i] = y[i] > 0 ? delta[i] : 0.0f;
 }
 
 KERNEL gelu(Int count, In x, Out value, Out slope) {

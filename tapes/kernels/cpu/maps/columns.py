@@ -4,7 +4,7 @@ import numpy as np
 
 from tapes.devices import Array
 from tapes.devices.emitter import Variable, loop, minimum, prefetch
-from tapes.kernels.cpu.maps.layout import GRAIN, aligned_empty, packed
+from tapes.kernels.cpu.maps.layout import GRAIN, packed
 from tapes.kernels.cpu.maps.tasks import Share, Task, Tensor
 from tapes.kernels.cpu.maps.vectors import (
     FLOAT,
@@ -16,6 +16,7 @@ from tapes.kernels.cpu.maps.vectors import (
     vectors,
     widened,
 )
+from tapes.kernels.cpu.operands import aligned_empty
 
 _MOST_BANDS, _LEAST_ROWS = 32, 64  # a band of rows has sums of its own, so that threads can share
 _ROWS = 8  # at a time: few enough to stream from memory, while their terms stay in registers

@@ -11,7 +11,7 @@ import numpy as np
 
 from tapes.devices import Array
 from tapes.devices.emitter import Int, Variable, divide_up, loop, maximum, minimum, select, when
-from tapes.kernels.cpu.maps.layout import GRAIN, aligned_empty, clear
+from tapes.kernels.cpu.maps.layout import GRAIN, clear
 from tapes.kernels.cpu.maps.panels import (
     ACCUMULATE,
     PANEL,
@@ -25,6 +25,7 @@ from tapes.kernels.cpu.maps.panels import (
 from tapes.kernels.cpu.maps.tasks import Share, Task, Tensor
 from tapes.kernels.cpu.maps.vectors import FLOAT, LANES, load, vectors
 from tapes.kernels.cpu.maps.weights import add_parts, count_parts
+from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.windows import Pair, Window
 
 _BAND = 256  # padded pixels, if that is enough rows

@@ -22,7 +22,7 @@ from tapes.devices.emitter import (
     select,
     when,
 )
-from tapes.kernels.cpu.maps.layout import aligned_empty, padded
+from tapes.kernels.cpu.maps.layout import padded
 from tapes.kernels.cpu.maps.panels import (
     ACCUMULATE,
     PANEL,
@@ -43,6 +43,7 @@ from tapes.kernels.cpu.maps.weights import (
     filters_last,
     or_zeros,
 )
+from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.windows import Pair, Window
 
 _ROWS, _DEPTH = 384, 160  # the most in a block

@@ -1,27 +1,18 @@
-"""Aligned arrays, and transposed and padded copies."""
-
-import ctypes
-import math
+"""Transposed and padded copies."""
 
 import numpy as np
 
 from tapes.devices import Array
 from tapes.devices.emitter import Float, Int, Vector, divide_up, loop, minimum, prefetch, when
 from tapes.kernels.cpu.maps.tasks import Share, Task, Tensor
-from tapes.kernels.cpu.maps.vectors import FLOAT, LANES, LINE, constant, load, vectors
+from tapes.kernels.cpu.maps.vectors import FLOAT, constant, load, vectors
+from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.windows import Pair
 
 GRAIN = 1 << 15  # floats that take some ten microseconds to copy, and so are worth a thread
 
 _TALL, _WIDE = 32, 128  # of the blocks that are transposed at a time
 _ZIPS = [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]
-
-
-def aligned_empty(*shape: int) -> Array:
-    """float32s that start at a cache line, as a vector that spans two takes twice as long."""
-    memory = np.empty(math.prod(shape) + LANES, np.float32)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # the quickest way to it
-    return np.ndarray(shape, np.float32, memory, -address % LINE)
 
 
 def packed(array: Array) -> Array:

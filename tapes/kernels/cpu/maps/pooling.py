@@ -10,7 +10,7 @@ import numpy as np
 from tapes.devices import Array
 from tapes.devices.emitter import Int, Variable, Vector, loop, maximum, select
 from tapes.kernels import windows
-from tapes.kernels.cpu.maps.layout import GRAIN, aligned_empty, clear
+from tapes.kernels.cpu.maps.layout import GRAIN, clear
 from tapes.kernels.cpu.maps.tasks import Share, Task, Tensor
 from tapes.kernels.cpu.maps.vectors import (
     FLOAT,
@@ -26,6 +26,7 @@ from tapes.kernels.cpu.maps.vectors import (
     store_indices,
     vectors,
 )
+from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.layout import dense
 from tapes.kernels.windows import Bins, Pair, Window, argmax_dtype
 

@@ -83,6 +83,10 @@ def equal(a: Vector, b: Vector) -> Int:
     return Int(current_builder.get().fcmp_ordered("==", a.llvm, b.llvm))
 
 
+def greater(a: Vector, b: Vector) -> Int:
+    return Int(current_builder.get().fcmp_ordered(">", a.llvm, b.llvm))
+
+
 def exceeds(value: Vector, best: Vector) -> Int:
     """Also where either is NaN."""
     return Int(current_builder.get().fcmp_unordered(">", value.llvm, best.llvm))

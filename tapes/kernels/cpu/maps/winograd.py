@@ -20,7 +20,6 @@ from tapes.devices.emitter import (
     select,
     when,
 )
-from tapes.kernels.cpu.maps.layout import aligned_empty
 from tapes.kernels.cpu.maps.panels import (
     ACCUMULATE,
     PANEL,
@@ -49,6 +48,7 @@ from tapes.kernels.cpu.maps.winograd_transforms import (
     gather,
     spread,
 )
+from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.windows import Pair, Window
 
 _LEAST_SQUARES = 192  # in a partial sum of the weight's delta

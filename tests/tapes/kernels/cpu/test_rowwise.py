@@ -94,7 +94,7 @@ def fingerprint(version):
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_the_bits_are_the_same_everywhere(threads):
     with using_threads(threads):
-        assert fingerprint("cpu") == "8bfa4c4718b362cb"
+        assert fingerprint("cpu") == "b0a64cef71545de8"
 
 
 @pytest.mark.parametrize("version", ["plain", "cpu"])
