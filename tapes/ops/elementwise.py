@@ -94,7 +94,8 @@ def _linear(ufunc: Any) -> None:
     _ufunc(ufunc, lambda delta: ufunc(delta))
 
 
-for _function in np.negative, np.positive, np.deg2rad, np.radians, np.rad2deg, np.degrees:
+_ufunc(np.negative, lambda delta: -delta)
+for _function in np.positive, np.deg2rad, np.radians, np.rad2deg, np.degrees:
     _linear(_function)
 
 _UNARY_RULES: dict[Any, Callable[..., Array]] = {
