@@ -11,9 +11,8 @@ import psutil
 
 from parameter_server.checks import require_whole_number
 from parameter_server.storage.weights import state_copies
-from tapes.devices import load_device
+from tapes.devices import cgroups, load_device
 from workers.plan import Plan
-from workers.system import cgroups
 from workers.worker import arithmetic
 
 MOST_DEFAULT_WORKERS = 8

@@ -7,7 +7,7 @@ import mmap
 import zlib
 from pathlib import Path
 
-from workers.system import cgroups
+from tapes.devices import cgroups
 
 Content = bytes | mmap.mmap
 

@@ -4,9 +4,9 @@ import math
 
 import pytest
 
+from tapes.devices import cgroups
 from workers.backends import placement
 from workers.data.formats import limits
-from workers.system import cgroups
 
 GIB = 1 << 30
 UNLIMITED = "9223372036854771712"
