@@ -11,7 +11,7 @@ from parameter_server.modes import LocalSGD
 from parameter_server.optim.combining import is_elementwise
 from parameter_server.protocol.config import ServerConfig
 from parameter_server.storage.sharding import Layout, WeightSpec
-from tapes import nn
+from tapes import Weight, nn
 from workers.data.datasets import as_dataset
 from workers.data.sampling import BatchSampler
 from workers.data.source import DataSource
@@ -126,8 +126,13 @@ def snapshot(model: nn.Module) -> nn.Module:
 def _without_weights(model: nn.Module) -> nn.Module:
     """A copy for the servers, which have no use for frozen weights, however large."""
     arrays = _arrays_in([vars(part) for part in model.named_modules().values()], set())
-    absent = dict.fromkeys(map(id, model.named_weights().values()))
-    return copy.deepcopy(model, {id(each): each for each in arrays} | absent)
+    weights = model.named_weights().values()
+    blanks = {id(weight): Weight.lazy(weight.shape, _zeros, weight.dtype) for weight in weights}
+    return copy.deepcopy(model, {id(each): each for each in arrays} | blanks)
+
+
+def _zeros(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    return np.zeros(shape, dtype)
 
 
 def _copy_sharing(model: nn.Module, arrays: Iterator[Any]) -> nn.Module:

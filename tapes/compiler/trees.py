@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tapes.core.semigroups import Collect, Mean
 
@@ -43,7 +43,7 @@ def split(node: Any) -> tuple[Container, Sequence[Any]] | None:
     if kind is slice:
         return Container(kind), (node.start, node.stop, node.step)
     fields = _RECORDS.get(kind) or getattr(node, "__dict__", None)
-    names = tuple(fields or (field.name for field in dataclasses.fields(kind)))
+    names = tuple(fields or (field.name for field in dataclasses.fields(cast(Any, kind))))
     return Container(kind, names), [getattr(node, name) for name in names]
 
 

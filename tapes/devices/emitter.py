@@ -146,9 +146,8 @@ class Vector(Value):
 
     def at_least(self, floors: Vector) -> Vector:
         """NaN stays NaN, and -0.0 is not below 0.0."""
-        return select(
-            Int(current_builder.get().fcmp_ordered("<", self.llvm, floors.llvm)), floors, self
-        )
+        is_below = Int(current_builder.get().fcmp_ordered("<", self.llvm, floors.llvm))
+        return Vector(select(is_below, floors, self).llvm)
 
     def shuffle(self, order: Sequence[int], other: Vector | None = None) -> Vector:
         """The lanes that `order` names. Those of `other` are numbered after our own."""

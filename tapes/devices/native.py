@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,15 @@ from llvmlite import binding
 
 from tapes.devices import code_cache
 from tapes.devices.sources import digest
+
+# Emitted code reads the fields of Python's objects, whose places vary with the interpreter.
+_LAYOUTS = tuple(kind.__basicsize__ for kind in (object, tuple, bytes))
+_PLATFORM = (
+    llvmlite.__version__,
+    binding.get_process_triple(),
+    sys.implementation.cache_tag,
+    _LAYOUTS,
+)
 
 
 @functools.cache
@@ -33,7 +43,7 @@ class Library:
 
     def __init__(self, name: str, emit: Callable[..., Any], *arguments: Any) -> None:
         machine, source = _target_machine(), digest(emit.__code__.co_filename, emit.__module__)
-        key = repr((llvmlite.__version__, processor(), source, emit.__qualname__, arguments))
+        key = repr((*_PLATFORM, processor(), source, emit.__qualname__, arguments))
         entry = f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
         with code_cache.claim(entry) as code:
             if code is None:

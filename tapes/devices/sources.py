@@ -27,10 +27,11 @@ def digest(file: str, module: str) -> str | None:
     while pending:
         if (path := pending.pop()) not in texts:
             try:
-                texts[path], changed_at = path.read_bytes(), path.stat().st_mtime
+                texts[path], status = path.read_bytes(), path.stat()
             except OSError:
                 return None
-            if _IMPORTED_AT < changed_at <= time.time():
+            # An upgrade may keep the modification time.
+            if any(_IMPORTED_AT < at <= time.time() for at in (status.st_mtime, status.st_ctime)):
                 return None
             pending += _imported_files(path, texts[path], packages)
     return hashlib.sha256(b"\0".join(sorted(texts.values()))).hexdigest()

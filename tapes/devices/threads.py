@@ -5,13 +5,15 @@
 
 import atexit
 import contextlib
+import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
+from tapes.devices import cgroups
 from tapes.devices.jit import Kernel
 
 MOST_THREADS = 256
@@ -24,12 +26,24 @@ STATE, FUNCTION, ARGUMENTS, FIRST, LAST, FAILED, READ_END, WRITE_END, MUST_STOP 
 IDLE, ASLEEP, POSTED, TAKEN = range(4)
 
 
+def allowed_cpus() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def available_cpus() -> int:
+    """As many as it may keep busy, which a quota can make fewer."""
+    return max(1, int(min(allowed_cpus(), cgroups.cpu_limit())))
+
+
+def thread_limit(environment: Mapping[str, str | None]) -> float:
+    """`OMP_NUM_THREADS`; infinite if it is unset."""
+    text = (environment.get("OMP_NUM_THREADS") or "").partition(",")[0].strip()
+    return int(text) if text.isdecimal() and int(text) else math.inf
+
+
 def usable_cpus() -> int:
-    """The CPUs that this process may run on, and at most `OMP_NUM_THREADS`."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cpus = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cpus, int(limit)) if limit.isdecimal() and int(limit) else cpus
+    return int(min(available_cpus(), thread_limit(os.environ)))
 
 
 class Pool:

@@ -21,7 +21,8 @@ def contract(terms: Sequence[str], output: str, arrays: Sequence[Array], optimiz
     for positions in find_path(formula, tuple(array.shape for array in arrays), optimize):
         taken = [factors.pop(position) for position in sorted(positions, reverse=True)][::-1]
         needed = output + "".join(letters for letters, _ in factors)
-        factors.append(_pair(*taken, needed) if len(taken) == 2 else _directly(taken, needed))
+        is_pair = len(taken) == 2
+        factors.append(_pair(taken[0], taken[1], needed) if is_pair else _directly(taken, needed))
     return _directly(factors, output)[1]
 
 

@@ -129,6 +129,7 @@ def _can_fuse(q: Array, k: Array, v: Array) -> bool:
         is_compiled(_LEAST_SIZE, k, q, v)
         and q.ndim <= 4
         and q.shape[:-2] == k.shape[:-2] == v.shape[:-2]
+        and (q.shape[-1], k.shape[-2]) == (k.shape[-1], v.shape[-2])
         and min(q.size, v.size) > 0
     )
 

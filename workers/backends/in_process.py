@@ -20,6 +20,8 @@ from workers.worker.seeding import borrowed_globals
 from workers.worker.slot_state import State
 from workers.worker.worker import Superseded, Worker, WorkerIO
 
+_TURN_SECONDS = 0.01
+
 
 class InProcessBackend(Backend):
     """State: the generation's servers and workers, undelivered frames, and the driver's events."""
@@ -71,9 +73,11 @@ class InProcessBackend(Backend):
 
     def wait(self, seconds: float) -> list[Report | Joined | Lost]:
         deadline = self.now() + seconds
-        with borrowed_globals():
-            while self._queue and not self._events and self.now() < deadline:
-                self._deliver(*self._queue.popleft())
+        while self._queue and not self._events and self.now() < deadline:
+            with borrowed_globals():  # for a moment, as a run in another thread waits for them
+                pause = self.now() + _TURN_SECONDS
+                while self._queue and not self._events and self.now() < pause:
+                    self._deliver(*self._queue.popleft())
         events, self._events = self._events, []
         return events
 

@@ -1,6 +1,5 @@
 """The processes that a run asks for, and what each needs."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -12,6 +11,7 @@ import psutil
 from parameter_server.checks import require_whole_number
 from parameter_server.storage.weights import state_copies
 from tapes.devices import cgroups, load_device
+from tapes.devices.threads import allowed_cpus, available_cpus
 from workers.plan import Plan
 from workers.worker import arithmetic
 
@@ -102,17 +102,9 @@ def _resources(argument: str, given: Mapping[str, float] | None) -> dict[str, fl
     return {name: float(amount) for name, amount in given.items()}
 
 
-def available_cpus() -> int:
-    return max(1, int(min(_allowed_cpus(), cgroups.cpu_limit())))
-
-
 def has_cpu_quota() -> bool:
     """Whether this process can use up its CPU time while some of its CPUs are idle."""
-    return cgroups.cpu_limit() < _allowed_cpus()
-
-
-def _allowed_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return cgroups.cpu_limit() < allowed_cpus()
 
 
 def available_memory() -> int:

@@ -172,7 +172,14 @@ def _gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     # take() is the quicker, but it first copies the whole of an array that is strided or unaligned.
     if not (array.flags.c_contiguous and array.flags.aligned):
         return np.ascontiguousarray(array[indices])
-    if pool.wanted == 1 or len(indices) * array.strides[0] < _THREADED_BYTES:
+    is_large = pool.wanted > 1 and len(indices) * array.strides[0] >= _THREADED_BYTES
+    # The threaded kernel checks no bounds.
+    if (
+        not is_large
+        or indices.dtype.kind != "i"
+        or indices.min() < 0
+        or indices.max() >= len(array)
+    ):
         return array.take(indices, axis=0)
     rows: np.ndarray = take_rows(array.reshape(len(array), -1), indices)
     return rows.reshape(len(indices), *array.shape[1:])

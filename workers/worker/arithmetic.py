@@ -3,9 +3,7 @@
 import contextlib
 import ctypes
 import hashlib
-import math
 import os
-import platform
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -15,6 +13,8 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from tapes.devices import threads
+from tapes.devices.threads import thread_limit
+from tapes.kernels import HAS_OWN_PRODUCT
 from workers.system.process_state import SharedContext, environment
 
 # Large temporaries come from the heap and stay there, instead of being paged in at every step.
@@ -34,8 +34,7 @@ _users_variables: dict[str, str] = {}  # while ours are in their place
 
 def users_thread_limit() -> float:
     """`OMP_NUM_THREADS` as the user set it; infinite if it is unset."""
-    text = (_users_variables or os.environ).get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return int(text) if text.isdecimal() and int(text) else math.inf
+    return thread_limit(_users_variables or os.environ)
 
 
 @contextlib.contextmanager
@@ -111,10 +110,10 @@ def _glibc() -> Any:
 def signature(dtypes: Iterable[np.dtype[Any]]) -> str:
     """A hash of arithmetic whose last bits follow the processor and the libraries.
 
-    It covers what a model with weights of `dtypes` relies on. On x86-64, float32 needs no BLAS.
+    It covers what a model with weights of `dtypes` relies on. With AVX2, float32 needs no BLAS.
     """
     is_float32 = all(dtype == np.float32 for dtype in dtypes if dtype.kind == "f")
-    uses_blas = not is_float32 or platform.machine().lower() not in ("x86_64", "amd64")
+    uses_blas = not is_float32 or not HAS_OWN_PRODUCT
     digest = hashlib.sha256()
     for kind in "f" if is_float32 else "fd":
         x = np.random.default_rng(0).standard_normal((67, 531)).astype(kind)

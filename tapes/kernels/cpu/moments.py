@@ -6,6 +6,7 @@ from numpy import ascontiguousarray, float32
 from tapes.devices import Array
 from tapes.kernels import moments
 from tapes.kernels.cpu.late import LateModule
+from tapes.kernels.cpu.operands import per_column
 from tapes.kernels.moments import Arrays
 
 _norms, _sums = LateModule("layer_norm"), LateModule("row_sums")
@@ -17,7 +18,9 @@ moments.normalize_rows.least_size = moments.normalize_rows_deltas.least_size = 1
 @moments.normalize_rows.register_cpu
 def normalize_rows(x: Array, weight: Array, bias: Array, eps: float, center: bool) -> Arrays:
     out, by_row = np.empty(x.shape, float32), np.empty((2, len(x)), float32)
-    _norms.normalize(*_packed(x, weight, bias), eps, center, out, by_row)
+    _norms.normalize(
+        *_packed(x), per_column(weight, x), per_column(bias, x), eps, center, out, by_row
+    )
     return out, by_row[0], by_row[1]
 
 
@@ -27,7 +30,7 @@ def normalize_rows_deltas(
 ) -> Arrays:
     width, padded = x.shape[1], -(-x.shape[1] // 16) * 16
     out, sums = np.empty(x.shape, float32), np.zeros((_blocks(x), 2 * padded), float32)
-    _norms.deltas(*_packed(x, weight, mean, scale, delta), center, out, sums)
+    _norms.deltas(*_packed(x, per_column(weight, x), mean, scale, delta), center, out, sums)
     totals = sum_of_rows(sums)
     return out, totals[:width], totals[padded : padded + width]
 

@@ -27,3 +27,10 @@ def aligned_empty(*shape: int) -> Array:
     memory = np.empty(math.prod(shape) + 16, np.float32)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # the quickest way to it
     return np.ndarray(shape, np.float32, memory, -address % 64)
+
+
+def per_column(values: Array, matrix: Array) -> Array:
+    """One float32 for each column. Kernels check no bounds, and a user can assign any shape."""
+    if values.shape != matrix.shape[1:]:
+        values = np.broadcast_to(values, matrix.shape[1:])
+    return np.ascontiguousarray(values, np.float32)

@@ -11,6 +11,9 @@ from tapes.kernels import products
 from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.routine import FLOAT32
 
+HAS_OWN_PRODUCT = bool(__cpu_features__.get("AVX2") and __cpu_features__.get("FMA3"))
+"""On other processors BLAS is the quicker."""
+
 _LEAST_ALIGNED = 1 << 13  # elements; a smaller result does not repay the microsecond
 
 
@@ -89,7 +92,7 @@ def _load_multiply() -> Callable[..., None]:
     return host_multiplier().multiply
 
 
-if __cpu_features__.get("AVX2") and __cpu_features__.get("FMA3"):  # elsewhere BLAS is quicker
+if HAS_OWN_PRODUCT:
     for _version in product, affine, add_product, batched_product:
         _routine = getattr(products, _version.__name__)
         _routine.register_cpu(_version)

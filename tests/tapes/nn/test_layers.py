@@ -135,3 +135,21 @@ def test_a_bad_label_is_named_on_a_device_too():
     logits, labels = strict_array.asarray(ones(2, 3)), strict_array.asarray([1, 4])
     with pytest.raises(IndexError, match="label 4"):
         with_seed(0, nn.cross_entropy, logits, labels)
+
+
+@pytest.mark.parametrize("make", [lambda: nn.BatchNorm1d(64).eval(), lambda: nn.LayerNorm(64)])
+def test_a_norm_broadcasts_or_refuses_a_weight_of_another_shape(make):
+    layer, x = make(), np.random.default_rng(0).standard_normal((64, 64), np.float32)
+    expected = layer(x) + 2
+    layer.bias = tapes.Weight(np.full(1, 2, np.float32))
+    np.testing.assert_allclose(layer(x), expected, atol=1e-5)
+    layer.weight = tapes.Weight(np.ones(32, np.float32))
+    with pytest.raises(ValueError, match="broadcast"):
+        layer(x)
+
+
+def test_attention_refuses_keys_of_another_width():
+    layer, x = nn.MultiheadAttention(64, 4, kdim=32), np.ones((32, 8, 64), np.float32)
+    layer.in_proj_bias, layer.k_proj_weight = None, tapes.Weight(np.ones((32, 32), np.float32))
+    with pytest.raises(ValueError, match="mismatch"):
+        layer(x, x[..., :32], x, need_weights=False)

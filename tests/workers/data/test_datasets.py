@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tapes.devices.threads import using_threads
 from workers.data.datasets import as_dataset
 from workers.readers import from_rows
 
@@ -104,3 +105,11 @@ def test_a_node_without_the_mapped_file_says_so(tmp_path):
 def test_pyarrow_waits_until_it_is_needed():
     code = "import sys, workers.readers; sys.exit('pyarrow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_rows_are_counted_from_the_end_and_checked_on_any_number_of_threads():
+    data = as_dataset({"x": np.arange(100, dtype=np.float32).repeat(4096).reshape(100, -1)})
+    with using_threads(2):
+        assert (data[np.full(64, -1)]["x"] == 99).all()
+        with pytest.raises(IndexError):
+            data[np.full(64, 100)]

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import ray
 
+from tapes.devices.threads import available_cpus
 from workers.backends.placement import (
     Placement,
-    available_cpus,
     available_memory,
     has_cpu_quota,
     require_memory,

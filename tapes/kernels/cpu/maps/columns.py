@@ -16,7 +16,7 @@ from tapes.kernels.cpu.maps.vectors import (
     vectors,
     widened,
 )
-from tapes.kernels.cpu.operands import aligned_empty
+from tapes.kernels.cpu.operands import aligned_empty, per_column
 
 _MOST_BANDS, _LEAST_ROWS = 32, 64  # a band of rows has sums of its own, so that threads can share
 _ROWS = 8  # at a time: few enough to stream from memory, while their terms stay in registers
@@ -26,7 +26,9 @@ def column_sums(left: Array, right: Array, center: Array) -> tuple[Array, Array]
     (rows, width), worth = left.shape, left.size // GRAIN
     bands = 1 << (min(_MOST_BANDS, rows // _LEAST_ROWS, worth) | 1).bit_length() - 1
     partial = np.zeros((bands, 2, width + LANES))
-    _sum_bands((packed(left), packed(right), packed(center), partial), items=bands, worth=worth)
+    _sum_bands(
+        (packed(left), packed(right), per_column(center, left), partial), items=bands, worth=worth
+    )
     sums = partial.sum(axis=0)
     return sums[0, :width], sums[1, :width]
 
@@ -56,18 +58,19 @@ def _sum_bands(share: Share, left: Tensor, right: Tensor, center: Tensor, partia
 
 
 def map_columns(x: Array, center: Array, slope: Array, offset: Array) -> Array:
-    return _run(x, center, slope, offset)
+    return _run(x, *(per_column(each, x) for each in (center, slope, offset)))
 
 
 def mix_columns(
     x: Array, center: Array, slope: Array, offset: Array, other: Array, gain: Array
 ) -> Array:
-    return _run(x, center, slope, offset, other, gain)
+    center, slope, offset, gain = (per_column(each, x) for each in (center, slope, offset, gain))
+    return _run(x, center, slope, offset, packed(other), gain)
 
 
 def _run(x: Array, *operands: Array) -> Array:
-    out, arrays = aligned_empty(*x.shape), map(packed, (x, *operands))
-    _mix((out, *arrays), items=len(x), worth=x.size // GRAIN, operands=len(operands))
+    out = aligned_empty(*x.shape)
+    _mix((out, packed(x), *operands), items=len(x), worth=x.size // GRAIN, operands=len(operands))
     return out
 
 
