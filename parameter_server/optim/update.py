@@ -10,7 +10,7 @@ import numpy as np
 from parameter_server.optim.base import State
 from parameter_server.optim.combining import Link, Place, is_elementwise, require_rowwise, route
 from parameter_server.optim.fusion import cpu, cuda
-from parameter_server.optim.fusion.tracing import Trace, is_traceable, trace
+from parameter_server.optim.fusion.tracing import UpdateTrace, is_traceable, trace
 from tapes.core.semigroups import SparseRows
 from tapes.devices import Array, array_module, on_host, read_only, to_device
 from tapes.devices.cuda import is_cupy
@@ -90,7 +90,7 @@ class OptimizerUpdate:
         self.spans: list[Any] = [...]  # for a bucket of several weights, the slice of each
         self._remaining = [(stage, stage.link.optimizer) for stage in stages]
         self._writes: list[tuple[Array, Any]] = []
-        self._fused: Trace | None = None
+        self._fused: UpdateTrace | None = None
         self._shape, self._module = data.shape, array_module(data)
         if isinstance(delta, SparseRows):
             self._take_rows(delta.ids)
@@ -135,7 +135,7 @@ class OptimizerUpdate:
         stage, clip = self._remaining[0]
         self._remaining[0] = stage, clip.for_norm(norm)
 
-    def prepare(self, traces: dict[Any, Trace]) -> None:
+    def prepare(self, traces: dict[Any, UpdateTrace]) -> None:
         """Do all that can fail. Weights with the same links and counters share one of `traces`."""
         if self._module is np and not self.data.flags.writeable:
             raise ValueError("the weight's array is read-only: give a copy of it")
@@ -146,7 +146,7 @@ class OptimizerUpdate:
         if self._remaining:
             self._fused = self._trace(traces)
 
-    def _trace(self, traces: dict[Any, Trace]) -> Trace:
+    def _trace(self, traces: dict[Any, UpdateTrace]) -> UpdateTrace:
         links = []
         parts: list[object] = [self.count, self.ids is None]
         for stage, optimizer in self._remaining:

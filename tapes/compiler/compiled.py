@@ -17,7 +17,7 @@ from tapes.compiler.captured import Guard, Snapshot
 from tapes.compiler.fusion import fuse
 from tapes.compiler.lines import users_line
 from tapes.compiler.proxy import is_proxy, is_tape
-from tapes.compiler.replay import DivergenceError, Replay, UnexpectedOutputError
+from tapes.compiler.replay import DivergenceError, ReplayFunction, UnexpectedOutputError
 from tapes.compiler.tracer import ARRAYS, Tracer
 from tapes.compiler.trees import Container, leaves, map_leaves, split
 from tapes.core.scope import active, rng, running_primitive
@@ -51,7 +51,7 @@ def compile(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
 class _Program:
     """A trace, with how often it was replayed, and how often in a row it has not fitted a call."""
 
-    replay: Replay
+    replay: ReplayFunction
     guard: Guard
     roots: list[Any]  # of the guard; held, so that no other object gets an id that is in the key
     replays: int = 0
@@ -167,7 +167,7 @@ class Compiled(Transformed):
             else:
                 fuse(trace)
                 roots += tracer.owners
-                program = _Program(Replay(trace), Snapshot(roots).guard(before), roots)
+                program = _Program(ReplayFunction(trace), Snapshot(roots).guard(before), roots)
                 self._programs.setdefault(call.key, []).append(program)
             return result
         # Either the error is the function's own, and is raised again, or it needs real arrays.

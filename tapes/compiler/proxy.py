@@ -15,7 +15,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from tapes.compiler.lines import is_ours
-from tapes.compiler.trace import Method, Variable
+from tapes.compiler.trace import MethodCall, Variable
 from tapes.compiler.trees import leaves, map_leaves
 from tapes.core.dispatch import IN_PLACE, UNWRAPPED, needs_delta, value_of
 from tapes.core.untaped import Untaped
@@ -61,7 +61,7 @@ class Proxy:
         elif name == "value" and self._plain is not None:
             return self._plain
         elif name not in _OF_TAPES and callable(member):
-            return lambda *x, **options: self._tracer.compute(Method(name), (self, *x), options)
+            return lambda *x, **options: self._tracer.compute(MethodCall(name), (self, *x), options)
         elif name not in _OF_TAPES:
             return self._tracer.compute(getattr, (self, name), {})
         return member

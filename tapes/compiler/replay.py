@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tapes.compiler.trace import Method, Step, Trace, Variable, variables_in
+from tapes.compiler.trace import MethodCall, Step, Trace, Variable, variables_in
 from tapes.compiler.trees import split
 from tapes.core.untaped import wraps_untaped
 
@@ -37,7 +37,7 @@ class UnexpectedOutputError(Exception):
     """A step gave another shape, dtype or answer than it did in the trace."""
 
 
-class Replay:
+class ReplayFunction:
     """State: `source`, with a line for each step, and the function compiled from it."""
 
     def __init__(self, trace: Trace) -> None:
@@ -73,7 +73,7 @@ class Replay:
         if (buffer := _reusable(step, dying)) is not None:
             function, options = _UFUNCS.get(function, function), ["out=out"]
         callee = self._constant(function)
-        if isinstance(function, Method):
+        if isinstance(function, MethodCall):
             callee = f"{arguments.pop(0)}.{function.name}"
         checks: list[str] = []
         call = f"{self._target(step.outputs, checks)} = {callee}({', '.join(arguments + options)})"

@@ -25,7 +25,7 @@ class Variable:
         )
 
 
-class Method(NamedTuple):
+class MethodCall(NamedTuple):
     """A step's function: this method of the step's first argument."""
 
     name: str

@@ -17,7 +17,7 @@ import numpy as np
 from tapes.compiler.lines import running_line
 from tapes.compiler.memory import OuterMemory
 from tapes.compiler.proxy import FunctionProxy, Proxy, is_proxy, is_tape, real
-from tapes.compiler.trace import Method, Step, Trace, Variable, variables_in
+from tapes.compiler.trace import MethodCall, Step, Trace, Variable, variables_in
 from tapes.compiler.trees import Container, leaves, map_leaves
 from tapes.core.primitive import Primitive
 from tapes.core.scope import rng
@@ -28,7 +28,7 @@ ARRAYS = (np.ndarray, np.generic)
 _STALE = "reads a weight or a buffer that the same call has updated"
 
 # Their results' shapes follow the values. A replay checks all other shapes that Python looked at.
-_COUNTING = {np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, Method("nonzero")}
+_COUNTING = {np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, MethodCall("nonzero")}
 
 
 class AbortedError(Exception):

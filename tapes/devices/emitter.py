@@ -20,7 +20,7 @@ from llvmlite import ir
 
 _LONG, _WORD, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
 current_builder: ContextVar[Any] = ContextVar("builder")
-_variables: ContextVar[list[Variable[Any]]] = ContextVar("variables")
+_variables: ContextVar[list[Mutable[Any]]] = ContextVar("variables")
 
 
 class Value:
@@ -193,7 +193,7 @@ def round_up(a: Int, b: Integer) -> Int:
     return divide_up(a, b) * b
 
 
-class Variable(Generic[Kind]):
+class Mutable(Generic[Kind]):
     """A `value` that a loop or a branch may change. It ends with the one that it was made in."""
 
     def __init__(self, value: Kind) -> None:
@@ -220,7 +220,7 @@ def loop(start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Int]:
     """`range`, with a positive step."""
     builder = current_builder.get()
     with when(Int.of(start) < stop):
-        counter, body = Variable(Int.of(start)), builder.append_basic_block()
+        counter, body = Mutable(Int.of(start)), builder.append_basic_block()
         before = _here()
         builder.branch(body)
         builder.position_at_end(body)

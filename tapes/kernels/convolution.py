@@ -38,8 +38,8 @@ class Method(Protocol):
 def choose_method(images: Array, weight: Array, window: Window, groups: int) -> Method:
     """The quickest method. The choice never depends on the processor, so neither do the bits."""
     work = len(images) * math.prod(window.output) * weight.size
-    is_compiled = isinstance(images, np.ndarray) and images.dtype == FLOAT32 and may_compile.get()
-    if not (is_compiled and images.size and work >= _LEAST_WORK):
+    suits_kernels = isinstance(images, np.ndarray) and images.dtype == FLOAT32 and may_compile.get()
+    if not (suits_kernels and images.size and work >= _LEAST_WORK):
         return Im2col(window, groups)
 
     filters, depth = weight.shape[:2]

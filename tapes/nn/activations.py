@@ -11,7 +11,7 @@ from tapes.core.primitive import Primitive, defines
 from tapes.core.zero_deltas import keep_zeros
 from tapes.devices import Array
 from tapes.kernels import exponentials, masks
-from tapes.kernels.cpu.late import is_compiled
+from tapes.kernels.cpu.late import suits_kernels
 from tapes.kernels.routine import Routine
 from tapes.nn.module import Module
 from tapes.ops.elementwise import keeping_zeros
@@ -38,7 +38,7 @@ def relu(input: Any) -> Any:
 
 def _chain(routine: Routine[..., Any], delta: Any, saved: Any, *settings: float) -> Any:
     """An activation's rule. Under a higher derivative, the routine's plain version gets tapes."""
-    if is_compiled(routine.least_size, delta, saved):  # that version keeps the zeros itself
+    if suits_kernels(routine.least_size, delta, saved):  # that version keeps the zeros itself
         return routine.cpu(delta, saved, *settings)
     return keep_zeros(routine.plain(delta, saved, *settings), delta)
 
@@ -163,7 +163,7 @@ def scaled_softmax(scores: Array, *, scale: float = 1.0, causal: bool = False) -
 
 def _chain_rows(routine: Routine[..., Any], delta: Any, result: Any, *settings: float) -> Any:
     """The same for an op that mixes the elements along the last axis."""
-    if is_compiled(routine.least_size, delta, result):
+    if suits_kernels(routine.least_size, delta, result):
         return routine.cpu(result, delta, *settings)
     has_tapes = value_of(delta) is not delta or value_of(result) is not result
     version = routine.plain if has_tapes else routine

@@ -10,7 +10,7 @@ from tapes.core.dispatch import array_of, arrays_of, needs_delta, value_of
 from tapes.core.primitive import defines
 from tapes.core.scope import rng
 from tapes.devices import Array, array_module, to_device
-from tapes.kernels.cpu.late import LateModule, is_compiled
+from tapes.kernels.cpu.late import LateModule, suits_kernels
 from tapes.kernels.products import batched_product
 from tapes.nn.activations import scaled_softmax
 from tapes.nn.parameters import require_probability
@@ -126,7 +126,7 @@ def _checked(mask: Any, like: Array, shape: tuple[int, ...]) -> Any:
 
 def _can_fuse(q: Array, k: Array, v: Array) -> bool:
     return (
-        is_compiled(_LEAST_SIZE, k, q, v)
+        suits_kernels(_LEAST_SIZE, k, q, v)
         and q.ndim <= 4
         and q.shape[:-2] == k.shape[:-2] == v.shape[:-2]
         and (q.shape[-1], k.shape[-2]) == (k.shape[-1], v.shape[-2])

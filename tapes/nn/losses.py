@@ -13,7 +13,7 @@ from tapes.core.zero_deltas import keep_zeros
 from tapes.devices import Array, array_module, fail_if, to_device
 from tapes.devices.recording import recorded
 from tapes.kernels import exponentials
-from tapes.kernels.cpu.late import is_compiled
+from tapes.kernels.cpu.late import suits_kernels
 from tapes.nn.activations import log_softmax, softplus
 from tapes.nn.parameters import require_probability
 from tapes.ops.elementwise import keeping_zeros
@@ -98,7 +98,7 @@ def _nll_backward(
     by_row = array_module(probabilities).empty(labels.size, probabilities.dtype)
     by_row[...] = delta / labels.size if averaged else delta.ravel()
     share = exponentials.nll_delta(probabilities, labels.ravel(), by_row)
-    if not is_compiled(exponentials.nll_delta.least_size, probabilities):  # which keeps the zeros
+    if not suits_kernels(exponentials.nll_delta.least_size, probabilities):  # which keeps the zeros
         share = keep_zeros(share, by_row[:, None])
     if smoothing:
         share -= by_row[:, None] * (smoothing / share.shape[1])

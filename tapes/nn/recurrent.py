@@ -8,7 +8,7 @@ from tapes.core.dispatch import array_of, arrays_of, value_of
 from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.devices import Array, array_module, to_device
-from tapes.kernels.cpu.late import LateModule, is_compiled
+from tapes.kernels.cpu.late import LateModule, suits_kernels
 from tapes.kernels.moments import sum_of_rows
 from tapes.kernels.products import product
 from tapes.nn.activations import sigmoid
@@ -148,7 +148,7 @@ class _Recurrent(Module):
             (to_device(part, xp) if value_of(part) is part else part).astype(dtype, copy=False)
             for part in start or [zeros] * self._states
         )
-        fuses = is_compiled(_LEAST_SIZE, *arrays_of(projected, *recurrent))
+        fuses = suits_kernels(_LEAST_SIZE, *arrays_of(projected, *recurrent))
         scan = _scan if fuses else _scan_decomposed
         states, steps = scan(projected, *recurrent, hidden, cell[0] if cell else None), len(x)
         outputs = states[steps:0:-1] if backwards else states[1 : steps + 1]

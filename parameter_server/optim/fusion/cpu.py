@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from parameter_server.optim.fusion.tracing import Trace
+from parameter_server.optim.fusion.tracing import UpdateTrace
 from tapes.devices import Array, array_module, on_host
 from tapes.devices.threads import pool
 
@@ -41,7 +41,9 @@ def _flat(part: Array) -> Array:
     return flat
 
 
-def update(trace: Trace, parts: Sequence[Array], arrays: list[Array], ids: Array | None) -> None:
+def update(
+    trace: UpdateTrace, parts: Sequence[Array], arrays: list[Array], ids: Array | None
+) -> None:
     """Apply the sum of `parts` to a weight and its state, or to their rows `ids`."""
     if arrays[0].size < _LEAST_SIZE:
         _interpret(trace, parts, arrays, ... if ids is None else ids)
@@ -55,7 +57,9 @@ def update(trace: Trace, parts: Sequence[Array], arrays: list[Array], ids: Array
 
 
 @np.errstate(all="ignore")
-def _interpret(trace: Trace, parts: Sequence[Array], arrays: list[Array], touched: Any) -> None:
+def _interpret(
+    trace: UpdateTrace, parts: Sequence[Array], arrays: list[Array], touched: Any
+) -> None:
     """The kernel's operations on whole arrays, which gives the same bits."""
     values: dict[str, Any] = {"delta": sum(parts[1:], parts[0])}
     values |= {f"s{i}": arrays[0].dtype.type(scalar) for i, scalar in enumerate(trace.scalars)}

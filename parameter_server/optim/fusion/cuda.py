@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
-from parameter_server.optim.fusion.tracing import Program, Trace
+from parameter_server.optim.fusion.tracing import Program, UpdateTrace
 from tapes.devices import Array, array_module
 from tapes.devices.cuda import THREADS, Kernels
 
@@ -54,7 +54,9 @@ def squares_kernels(kind: str) -> Kernels:
     return Kernels(f"typedef {_C_TYPES[kind]} T;{_SQUARES}")
 
 
-def update(trace: Trace, parts: Sequence[Array], arrays: list[Array], ids: Array | None) -> None:
+def update(
+    trace: UpdateTrace, parts: Sequence[Array], arrays: list[Array], ids: Array | None
+) -> None:
     """Apply the sum of `parts` to a weight and its state, or to their rows `ids`."""
     data = arrays[0]
     rows = 0 if ids is None else array_module(ids).ascontiguousarray(ids, "int64")

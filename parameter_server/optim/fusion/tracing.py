@@ -41,7 +41,7 @@ class Program(NamedTuple):
             yield f"t{index} = {_TEMPLATES[operation][language == 'c'].format(*operands)}"
 
 
-class Trace(NamedTuple):
+class UpdateTrace(NamedTuple):
     """A program, the scalars of this step, and each link's counters as they will be after it."""
 
     program: Program
@@ -118,7 +118,9 @@ def is_traceable(link: object) -> bool:
     return all(module.startswith("parameter_server.optim.") for module in modules)
 
 
-def trace(links: Sequence[tuple[Any, Collection[str], State]], count: float, step: int) -> Trace:
+def trace(
+    links: Sequence[tuple[Any, Collection[str], State]], count: float, step: int
+) -> UpdateTrace:
     """Trace the division by `count`, the links and the subtraction from the weight.
 
     A link is given as its optimizer, the keys of its state arrays, and its counters.
@@ -136,4 +138,4 @@ def trace(links: Sequence[tuple[Any, Collection[str], State]], count: float, ste
         results += map(state.pop, keys)
         counters_after.append(state)
     stepped = weight - delta
-    return Trace(_program(len(scalars), stepped, *results), tuple(scalars), counters_after)
+    return UpdateTrace(_program(len(scalars), stepped, *results), tuple(scalars), counters_after)

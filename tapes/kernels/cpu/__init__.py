@@ -1,6 +1,6 @@
-"""The routines' Numba versions, in a file for each family. Importing these imports no Numba.
+"""The routines' compiled versions, in a file for each family, which imports no compiler.
 
-The other files use `tapes.devices.simd`, which does, so each is imported at its first use.
+The other files hold the kernels. They import Numba or llvmlite, so each is loaded at its first use.
 """
 
 from tapes.kernels.cpu import exponentials, maps, masks, moments, products, rows, windows

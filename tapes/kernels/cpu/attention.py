@@ -19,7 +19,7 @@ from tapes.kernels.cpu.dropout import DROPOUT
 from tapes.kernels.cpu.gemm import (
     NO_FLOOR,
     STACK,
-    Matrix,
+    MatrixTuple,
     gemm,
     matrix_of,
     submatrix,
@@ -119,7 +119,7 @@ def _is_hidden(bias: Array, n: int, h: int, key: int, first: int, count: int) ->
 
 
 @inlined
-def _spare_panels(problem: Problem) -> tuple[Array, Matrix, Matrix, Matrix]:
+def _spare_panels(problem: Problem) -> tuple[Array, MatrixTuple, MatrixTuple, MatrixTuple]:
     """An array to keep alive, and three panels in it."""
     down = problem.block_size * FLOAT
     size, across = problem.k.shape[2] * down, int64(FLOAT)
@@ -129,7 +129,7 @@ def _spare_panels(problem: Problem) -> tuple[Array, Matrix, Matrix, Matrix]:
 
 
 @inlined
-def _panel_of(problem: Problem, n: int, h: int, block: Block, spare: Matrix) -> Matrix:
+def _panel_of(problem: Problem, n: int, h: int, block: Block, spare: MatrixTuple) -> MatrixTuple:
     """Where a block's weights are."""
     if not problem.weights.size:
         return spare
@@ -139,7 +139,13 @@ def _panel_of(problem: Problem, n: int, h: int, block: Block, spare: Matrix) -> 
 
 @kernel(no_cpython_wrapper=True)
 def _weigh(
-    problem: Problem, n: int, h: int, block: Block, panel: Matrix, zeros: Matrix, scratch: int
+    problem: Problem,
+    n: int,
+    h: int,
+    block: Block,
+    panel: MatrixTuple,
+    zeros: MatrixTuple,
+    scratch: int,
 ) -> None:
     queries = transposed(submatrix(matrix_of(problem.q, n, h), block.first, 0))
     shape = block.seen, problem.q.shape[3], block.size
@@ -178,7 +184,7 @@ def _attend(out: Array, fields: Any) -> None:
 
 
 @inlined
-def _clear(matrix: Matrix, first: int, last: int, width: int) -> None:
+def _clear(matrix: MatrixTuple, first: int, last: int, width: int) -> None:
     for i in range(first, last):
         for j in range(0, width, WIDTH):
             store_up_to(matrix[0] + i * matrix[1] + j * FLOAT, splat(0), width - j)

@@ -13,7 +13,7 @@ from tapes.devices.formulas import vectorized
 from tapes.devices.jit import inlined
 from tapes.devices.simd import WIDTH, fma, load, load_splat, splat, store, vmax
 from tapes.kernels.cpu.dropout import dropout_gains
-from tapes.kernels.cpu.gemm import Matrix
+from tapes.kernels.cpu.gemm import MatrixTuple
 from tapes.kernels.cpu.masks import Dropout
 from tapes.kernels.cpu.vectors import FLOAT, MINUS_INFINITY, exp, first_or, load_up_to
 
@@ -29,13 +29,13 @@ class Block(NamedTuple):
     first: int
     size: int
     seen: int  # the keys after these are hidden from all of them
-    bias: Matrix  # a row for each key; its address is 0 if there is none
+    bias: MatrixTuple  # a row for each key; its address is 0 if there is none
     position: int  # of the first weight among those of all heads, for dropout
     keys: int
 
 
 @inlined
-def softmax(panel: Matrix, block: Block, scale: float32, is_causal: bool) -> None:
+def softmax(panel: MatrixTuple, block: Block, scale: float32, is_causal: bool) -> None:
     """In place, over the keys of each query. One that sees nothing gets zeros."""
     down, (bias, bias_down, bias_across) = panel[1], block.bias
     for lane in range(0, block.size, WIDTH):
@@ -65,7 +65,7 @@ def softmax(panel: Matrix, block: Block, scale: float32, is_causal: bool) -> Non
 
 
 @inlined
-def softmax_delta(weights: Matrix, deltas: Matrix, block: Block, scale: float32) -> None:
+def softmax_delta(weights: MatrixTuple, deltas: MatrixTuple, block: Block, scale: float32) -> None:
     """From the deltas of the weights to those of the scores, in place."""
     down = weights[1]
     for lane in range(0, block.size, WIDTH):
@@ -79,7 +79,9 @@ def softmax_delta(weights: Matrix, deltas: Matrix, block: Block, scale: float32)
 
 
 @inlined
-def drop(source: Matrix, target: Matrix, other: int, block: Block, dropout: Dropout) -> None:
+def drop(
+    source: MatrixTuple, target: MatrixTuple, other: int, block: Block, dropout: Dropout
+) -> None:
     """Dropout from `source` to `target` and, unless `other` is 0, in place at that address."""
     for lane in range(0, block.size, WIDTH):
         position = block.position + lane * block.keys

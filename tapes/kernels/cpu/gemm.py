@@ -17,7 +17,7 @@ from tapes.kernels.cpu.matmul.blocks import SCRATCH_BYTES
 from tapes.kernels.cpu.matmul.layout import LINE
 from tapes.kernels.cpu.matmul.library import host_multiplier
 
-Matrix = tuple[Any, Any, Any]
+MatrixTuple = tuple[Any, Any, Any]
 """An address, and the strides in bytes between rows and between columns."""
 
 NO_FLOOR = float32(-np.inf)
@@ -36,11 +36,11 @@ binding.add_symbol(_SYMBOL, host_multiplier().library.address("gemm"))
     no_cpython_wrapper=True,
 )
 def gemm(
-    a: Matrix,
-    b: Matrix,
-    addend: Matrix,
+    a: MatrixTuple,
+    b: MatrixTuple,
+    addend: MatrixTuple,
     floor: float32,
-    out: Matrix,
+    out: MatrixTuple,
     shape: tuple[int, int, int],
     scratch: int,
 ) -> None:
@@ -52,7 +52,7 @@ def gemm(
 
 
 @kernel(no_cpython_wrapper=True)
-def workspace() -> tuple[Array, Any, Matrix]:
+def workspace() -> tuple[Array, Any, MatrixTuple]:
     """An array to keep alive, the address of its space for packing, and four lines of zeros."""
     memory = np.empty(5 * LINE + SCRATCH_BYTES, np.uint8)
     start = (int64(memory.ctypes.data) + LINE - 1) // LINE * LINE
@@ -62,18 +62,18 @@ def workspace() -> tuple[Array, Any, Matrix]:
 
 
 @inlined
-def submatrix(matrix: Matrix, row: int, column: int) -> Matrix:
+def submatrix(matrix: MatrixTuple, row: int, column: int) -> MatrixTuple:
     """The submatrix that starts at an element."""
     address, down, across = matrix
     return address + row * down + column * across, down, across
 
 
 @inlined
-def transposed(matrix: Matrix) -> Matrix:
+def transposed(matrix: MatrixTuple) -> MatrixTuple:
     return matrix[0], matrix[2], matrix[1]
 
 
 @inlined
-def matrix_of(stack: Array, batch: int, head: int) -> Matrix:
+def matrix_of(stack: Array, batch: int, head: int) -> MatrixTuple:
     strides = stack.strides
     return int64(stack.ctypes.data) + batch * strides[0] + head * strides[1], strides[2], strides[3]

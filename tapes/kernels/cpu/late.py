@@ -21,7 +21,7 @@ class LateModule:
         return found
 
 
-def is_compiled(least_size: int, *arrays: Any) -> bool:
+def suits_kernels(least_size: int, *arrays: Any) -> bool:
     """Whether Numba kernels take these arrays, of which the first has the size that counts."""
     for array in arrays:
         if array is not None and not (isinstance(array, np.ndarray) and array.dtype == FLOAT32):

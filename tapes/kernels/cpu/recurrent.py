@@ -15,7 +15,7 @@ from tapes.devices.jit import inlined, kernel
 from tapes.devices.parallel import parallel_for
 from tapes.devices.simd import WIDTH, load, splat, store
 from tapes.kernels.cpu import cells
-from tapes.kernels.cpu.gemm import NO_FLOOR, Matrix, gemm, submatrix, workspace
+from tapes.kernels.cpu.gemm import NO_FLOOR, MatrixTuple, gemm, submatrix, workspace
 from tapes.kernels.cpu.maps.layout import transposed
 from tapes.kernels.cpu.operands import aligned_empty, any_c_array
 from tapes.kernels.cpu.vectors import FLOAT, LINE, address_of, load_up_to, store_up_to
@@ -92,14 +92,19 @@ def scan_deltas(delta: Array, weight: Array, memories: Array, saved: Array) -> t
 
 
 @inlined
-def _rows_at(array: Array, step: int, row: int) -> Matrix:
+def _rows_at(array: Array, step: int, row: int) -> MatrixTuple:
     steps, down, _ = array.strides
     return address_of(array) + step * steps + row * down, down, int64(FLOAT)
 
 
 @inlined
 def _multiply(
-    left: Matrix, panel: Matrix, addend: Matrix, out: Matrix, shape: Any, scratch: int
+    left: MatrixTuple,
+    panel: MatrixTuple,
+    addend: MatrixTuple,
+    out: MatrixTuple,
+    shape: Any,
+    scratch: int,
 ) -> None:
     rows, depth, columns = shape
     for k in range(0, depth, _DEPTH):

@@ -4,7 +4,7 @@ import pytest
 import tapes
 from tapes import nn
 from tapes.compiler.fusion import fuse
-from tapes.compiler.replay import Replay
+from tapes.compiler.replay import ReplayFunction
 from tapes.compiler.tracer import Tracer
 from tests.tapes.compiler.comparing import compare
 
@@ -59,7 +59,7 @@ def test_an_elementwise_step_overwrites_an_operand_that_nothing_else_can_reach()
 
     spy.backward(lambda delta: delta)
     x = np.ones(1 << 14)
-    (result, _) = Replay(traced(lambda x: spy(np.exp(spy(x * 2)) + 1), x))([x])
+    (result, _) = ReplayFunction(traced(lambda x: spy(np.exp(spy(x * 2)) + 1), x))([x])
     assert addresses[-1] == addresses[-2] != x.ctypes.data
     assert (result == np.exp(2) + 1).all()
 

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from llvmlite import ir
 
-from tapes.devices.emitter import Function, Int, Variable, loop, when
+from tapes.devices.emitter import Function, Int, Mutable, loop, when
 from tapes.devices.native import Library
 
 emitted = []
 
 
 def sum_odd_products(out: Int, count: Int, *, step: int) -> None:
-    total = Variable(Int.of(7))
+    total = Mutable(Int.of(7))
     for i in loop(0, count):
         for j in loop(i, count, step):
             with when(i * j % 2 == 1):

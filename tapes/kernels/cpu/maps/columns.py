@@ -3,9 +3,9 @@
 import numpy as np
 
 from tapes.devices import Array
-from tapes.devices.emitter import Variable, loop, minimum, prefetch
+from tapes.devices.emitter import Mutable, loop, minimum, prefetch
+from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
 from tapes.kernels.cpu.maps.layout import GRAIN, packed
-from tapes.kernels.cpu.maps.tasks import Share, Task, Tensor
 from tapes.kernels.cpu.maps.vectors import (
     FLOAT,
     LANES,
@@ -33,7 +33,7 @@ def column_sums(left: Array, right: Array, center: Array) -> tuple[Array, Array]
     return sums[0, :width], sums[1, :width]
 
 
-@Task
+@EmittedKernel
 def _sum_bands(share: Share, left: Tensor, right: Tensor, center: Tensor, partial: Tensor) -> None:
     (rows, width), bands = left.shape, partial.shape[0]
     down = width * FLOAT
@@ -43,7 +43,7 @@ def _sum_bands(share: Share, left: Tensor, right: Tensor, center: Tensor, partia
         for top in loop(start, stop, _ROWS):
             for j, count in vectors(width):
                 places = sums + j * 2, sums + partial.strides[1] + j * 2
-                total, product = (Variable(load_wide(place)) for place in places)
+                total, product = (Mutable(load_wide(place)) for place in places)
                 middle = load(center.data + j, count)
                 for at in loop(top * down + j, minimum(top + _ROWS, stop) * down, down):
                     prefetch(left.data + at + _ROWS * down + 1024)
@@ -74,7 +74,7 @@ def _run(x: Array, *operands: Array) -> Array:
     return out
 
 
-@Task
+@EmittedKernel
 def _mix(share: Share, out: Tensor, x: Tensor, *given: Tensor, operands: int) -> None:
     width = x.shape[1]
     for start in loop(share.first * width * FLOAT, share.last * width * FLOAT, width * FLOAT):

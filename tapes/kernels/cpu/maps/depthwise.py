@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapes.devices import Array
-from tapes.devices.emitter import Int, Variable, divide_up, loop, maximum, minimum, select, when
+from tapes.devices.emitter import Int, Mutable, divide_up, loop, maximum, minimum, select, when
+from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
 from tapes.kernels.cpu.maps.layout import GRAIN, clear
 from tapes.kernels.cpu.maps.panels import (
     ACCUMULATE,
@@ -22,7 +23,6 @@ from tapes.kernels.cpu.maps.panels import (
     ahead,
     multiply,
 )
-from tapes.kernels.cpu.maps.tasks import Share, Task, Tensor
 from tapes.kernels.cpu.maps.vectors import FLOAT, LANES, load, vectors
 from tapes.kernels.cpu.maps.weights import add_parts, count_parts
 from tapes.kernels.cpu.operands import aligned_empty
@@ -145,14 +145,14 @@ def _stage(
         clear(line, select(is_dense, lead, 0) * pitch // FLOAT)
         clear(line + after * pitch, (size[1] - after) * pitch // FLOAT)
         with when(is_inside):
-            start, place = source + row // down * width * across, Variable(line + lead * pitch)
+            start, place = source + row // down * width * across, Mutable(line + lead * pitch)
             for pixel in loop(start + first * across, start + last * across, across):
                 for j, lanes in vectors(count):
                     load(pixel + j, lanes).store(place.value + j)
                 place.value += gap * pitch
 
 
-@Task
+@EmittedKernel
 def _bands(
     share: Share,
     images: Tensor,

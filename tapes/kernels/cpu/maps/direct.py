@@ -13,7 +13,7 @@ import numpy as np
 from tapes.devices import Array
 from tapes.devices.emitter import (
     Int,
-    Variable,
+    Mutable,
     divide_up,
     loop,
     maximum,
@@ -22,19 +22,19 @@ from tapes.devices.emitter import (
     select,
     when,
 )
+from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
 from tapes.kernels.cpu.maps.layout import padded
 from tapes.kernels.cpu.maps.panels import (
     ACCUMULATE,
     PANEL,
     PITCH,
-    Ahead,
     Left,
     Out,
     Right,
+    Upcoming,
     ahead,
     multiply,
 )
-from tapes.kernels.cpu.maps.tasks import Share, Task, Tensor
 from tapes.kernels.cpu.maps.vectors import FLOAT, LANES, WORD, entry, load, subroutine, vectors
 from tapes.kernels.cpu.maps.weights import (
     add_parts,
@@ -142,10 +142,10 @@ def _tabulate(table: Int, shape: _Axes, strides: _Axes, first: Int, count: Int) 
     """Write the offsets of `count` elements of a 3-D array, from the `first` in C order."""
     length, lines = maximum(shape.inner, 1), maximum(shape.middle, 1)
     line, end = first // length, first + count
-    i, j = Variable(line // lines), Variable(line % lines)
+    i, j = Mutable(line // lines), Mutable(line % lines)
     for start in loop(line * length, end, length):
         lowest = maximum(start, first)
-        offset = Variable(
+        offset = Mutable(
             i.value * strides.outer + j.value * strides.middle + (lowest - start) * strides.inner
         )
         for place in loop(lowest - first, minimum(start + length, end) - first):
@@ -155,14 +155,14 @@ def _tabulate(table: Int, shape: _Axes, strides: _Axes, first: Int, count: Int) 
         i.value, j.value = select(is_last, (i.value + 1, 0), (i.value, j.value + 1))
 
 
-def _following(address: Int, table: Int, count: Int, part: Int, parts: Int) -> Ahead:
+def _following(address: Int, table: Int, count: Int, part: Int, parts: Int) -> Upcoming:
     """A part of as much memory after a table's offsets as they span, if that fits the cache."""
     last = entry(table, maximum(count - 1, 0))
     span = last - entry(table, 0)
     return ahead(address + last, select((span > 0) & (span < _MOST_AHEAD), span, 0), part, parts)
 
 
-@Task
+@EmittedKernel
 def _contract_blocks(
     share: Share, left: Tensor, right: Tensor, bias: Tensor, out: Tensor, chunks: Int
 ) -> None:
@@ -197,7 +197,7 @@ def _contract_blocks(
             for k in loop(0, count):
                 for j, lanes in vectors(columns):
                     load(source + entry(right_depths, k) + j, lanes).store(packed + k * down + j)
-            next_right = Ahead(source + entry(right_depths, count), right.strides[3], count)
+            next_right = Upcoming(source + entry(right_depths, count), right.strides[3], count)
             next_left = select(
                 left.strides[6] == FLOAT,  # then it is the rows that go through the images
                 _following(

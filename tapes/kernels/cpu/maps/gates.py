@@ -2,8 +2,8 @@
 
 from tapes.devices import Array
 from tapes.devices.emitter import minimum, select
+from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
 from tapes.kernels.cpu.maps.layout import GRAIN
-from tapes.kernels.cpu.maps.tasks import Share, Task, Tensor
 from tapes.kernels.cpu.maps.vectors import LANES, LINE, constant, greater, load, vectors
 
 
@@ -13,7 +13,7 @@ def gate(out: Array, x: Array, *delta: Array) -> None:
     _gate((out, x, *delta), items=lines, worth=worth, is_delta=bool(delta))
 
 
-@Task
+@EmittedKernel
 def _gate(share: Share, out: Tensor, x: Tensor, *delta: Tensor, is_delta: bool) -> None:
     start, zero = share.first * LINE, constant(0)
     for offset, count in vectors(minimum(share.last * LANES, x.shape[0]) - share.first * LANES):

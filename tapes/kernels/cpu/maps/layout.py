@@ -4,7 +4,7 @@ import numpy as np
 
 from tapes.devices import Array
 from tapes.devices.emitter import Float, Int, Vector, divide_up, loop, minimum, prefetch, when
-from tapes.kernels.cpu.maps.tasks import Share, Task, Tensor
+from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
 from tapes.kernels.cpu.maps.vectors import FLOAT, constant, load, vectors
 from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.windows import Pair
@@ -32,7 +32,7 @@ def transposed(stack: Array, out: Array | None = None) -> Array:
     return out
 
 
-@Task
+@EmittedKernel
 def _transpose(share: Share, stack: Tensor, out: Tensor) -> None:
     _, rows, columns = stack.shape
     down, across = divide_up(rows, _TALL), divide_up(columns, _WIDE)
@@ -75,7 +75,7 @@ def padded(images: Array, before: Pair, size: Pair) -> Array:
     return out
 
 
-@Task
+@EmittedKernel
 def _pad(share: Share, images: Tensor, out: Tensor, top: Int, left: Int) -> None:
     (_, height, width, channels), (_, rows, columns, _) = images.shape, out.shape
     margin, length, whole = left * channels, width * channels, columns * channels

@@ -12,7 +12,7 @@ from tapes.devices.emitter import (
     Float,
     Int,
     Integer,
-    Variable,
+    Mutable,
     Vector,
     divide_up,
     loop,
@@ -66,7 +66,7 @@ class Out(NamedTuple):
     bias: Int
 
 
-class Ahead(NamedTuple):
+class Upcoming(NamedTuple):
     """Runs of `PITCH` bytes that are needed next. Each tile fetches its share of them."""
 
     address: Int
@@ -74,10 +74,10 @@ class Ahead(NamedTuple):
     runs: Int
 
 
-def ahead(address: Int, size: Integer, part: Integer = 0, parts: Integer = 1) -> Ahead:
+def ahead(address: Int, size: Integer, part: Integer = 0, parts: Integer = 1) -> Upcoming:
     """One of several equal parts of `size` adjacent bytes."""
     runs = divide_up(Int.of(size), parts * PITCH)
-    return Ahead(address + runs * part * PITCH, Int.of(PITCH), runs)
+    return Upcoming(address + runs * part * PITCH, Int.of(PITCH), runs)
 
 
 @subroutine
@@ -88,8 +88,8 @@ def multiply(
     rows: Int,
     depth: Int,
     columns: Int,
-    first: Ahead,
-    second: Ahead,
+    first: Upcoming,
+    second: Upcoming,
     *,
     is_lanewise: bool,
 ) -> None:
@@ -100,7 +100,7 @@ def multiply(
     widest = max(_HEIGHTS) * LANES
     tiles = divide_up(rows, _HEIGHTS[1]) * divide_up(columns, widest)
     quotas = [divide_up(each.runs, tiles) for each in (first, second)]
-    done = Variable(Int.of(0))
+    done = Mutable(Int.of(0))
 
     def fetch_ahead() -> None:
         for (address, down, runs), quota in zip((first, second), quotas, strict=True):
@@ -135,8 +135,8 @@ def _sums(
     left: Left, right: Right, rows: list[Int], depth: Int, wide: int, is_lanewise: bool
 ) -> list[list[Vector]]:
     starts = [left.address + entry(left.rows, row) for row in rows]
-    sums = [[Variable(constant(0)) for _ in range(wide)] for _ in rows]
-    line = Variable(right.address)
+    sums = [[Mutable(constant(0)) for _ in range(wide)] for _ in rows]
+    line = Mutable(right.address)
     for place in loop(left.depths, left.depths + depth * WORD, WORD):
         offset, factors = Int.load(place), [load(line.value + n * LINE) for n in range(wide)]
         for start, row in zip(starts, sums, strict=True):

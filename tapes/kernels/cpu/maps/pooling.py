@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tapes.devices import Array
-from tapes.devices.emitter import Int, Variable, Vector, loop, maximum, select
+from tapes.devices.emitter import Int, Mutable, Vector, loop, maximum, select
 from tapes.kernels import windows
+from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
 from tapes.kernels.cpu.maps.layout import GRAIN, clear
-from tapes.kernels.cpu.maps.tasks import Share, Task, Tensor
 from tapes.kernels.cpu.maps.vectors import (
     FLOAT,
     WORD,
@@ -117,16 +117,16 @@ def _taps(
     """Loop over a window: each element's address, and its number in the window."""
     across = images.shape[3] * FLOAT
     down, next_row = images.shape[2] * across, as_vector(wide)
-    first = Variable(as_vector(y.skipped * wide + x.skipped))
+    first = Mutable(as_vector(y.skipped * wide + x.skipped))
     for row in loop(corner + y.start * down, corner + y.stop * down, y.step * down):
-        number = Variable(first.value)
+        number = Mutable(first.value)
         for address in loop(row + x.start * across, row + x.stop * across, x.step * across):
             yield address, number.value
             number.value += constant(1)
         first.value += next_row
 
 
-@Task
+@EmittedKernel
 def _pool(
     share: Share,
     images: Tensor,
@@ -148,8 +148,8 @@ def _pool(
         for column in loop(0, columns):
             x, pixel = _span(xs, column), (line * columns + column) * channels * FLOAT
             for c, count in vectors(channels):
-                result = Variable(constant(-math.inf if index_bytes else 0))
-                index, is_clean = Variable(constant(0)), Variable(equal(constant(0), constant(0)))
+                result = Mutable(constant(-math.inf if index_bytes else 0))
+                index, is_clean = Mutable(constant(0)), Mutable(equal(constant(0), constant(0)))
                 for address, number in _taps(image + c, images, y, x, wide):
                     value = load(address, count)
                     if index_bytes:
@@ -167,7 +167,7 @@ def _pool(
                 result.value.store(pooled.data + pixel + c, count)
 
 
-@Task
+@EmittedKernel
 def _unpool(
     share: Share,
     images: Tensor,
@@ -182,7 +182,7 @@ def _unpool(
 ) -> None:
     """The delta of `_pool`. An item is an image, as its windows may overlap unless `is_tiled`."""
     (_, height, width, channels), (_, rows, columns, _) = images.shape, pooled.shape
-    cleared = Variable(share.first * height)
+    cleared = Mutable(share.first * height)
 
     def clear_up_to(row: Int) -> None:
         """Rows are cleared as the windows reach them, to be in cache for the additions."""

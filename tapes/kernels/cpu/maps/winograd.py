@@ -20,6 +20,7 @@ from tapes.devices.emitter import (
     select,
     when,
 )
+from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
 from tapes.kernels.cpu.maps.panels import (
     ACCUMULATE,
     PANEL,
@@ -29,7 +30,6 @@ from tapes.kernels.cpu.maps.panels import (
     ahead,
     multiply,
 )
-from tapes.kernels.cpu.maps.tasks import Share, Task, Tensor
 from tapes.kernels.cpu.maps.vectors import FLOAT, LANES, LINE, WORD, load
 from tapes.kernels.cpu.maps.weights import (
     add_parts,
@@ -38,7 +38,13 @@ from tapes.kernels.cpu.maps.weights import (
     filters_last,
     or_zeros,
 )
-from tapes.kernels.cpu.maps.winograd_squares import Place, Plan, Squares, plan_chunks, squares_in
+from tapes.kernels.cpu.maps.winograd_squares import (
+    ChunkLayout,
+    Place,
+    Squares,
+    plan_chunks,
+    squares_in,
+)
 from tapes.kernels.cpu.maps.winograd_transforms import (
     FILTERS,
     INPUTS,
@@ -112,7 +118,7 @@ def _vectors(planes: Planes, row: Int, columns: Int) -> Iterator[tuple[Int, Int]
 
 
 def _spread_inputs(
-    squares: Squares, start: Int, stop: Int, images: Tensor, padding: Place, plan: Plan
+    squares: Squares, start: Int, stop: Int, images: Tensor, padding: Place, plan: ChunkLayout
 ) -> None:
     for square in loop(start, stop):
         squares.locate(square, images, padding, 6, plan.zeros, plan.table)
@@ -120,7 +126,7 @@ def _spread_inputs(
             spread(INPUTS, plan.table, at, target, plan.inputs.stride)
 
 
-@Task
+@EmittedKernel
 def _convolve_blocks(
     share: Share,
     images: Tensor,
@@ -129,7 +135,7 @@ def _convolve_blocks(
     out: Tensor,
     offsets: Tensor,
     padding: Place,
-    plan: Plan,
+    plan: ChunkLayout,
 ) -> None:
     """An item is a panel of the filters and a chunk of the squares."""
     (_, _, depth, width), squares = filters.shape, Squares(out)
@@ -175,7 +181,7 @@ def _convolve_blocks(
                 )
 
 
-@Task
+@EmittedKernel
 def _correlate_blocks(
     share: Share,
     images: Tensor,
@@ -183,7 +189,7 @@ def _correlate_blocks(
     partial: Tensor,
     offsets: Tensor,
     padding: Place,
-    plan: Plan,
+    plan: ChunkLayout,
 ) -> None:
     """Fill `(parts, C, 9, F)` with the weight's delta. An item is a panel of a part."""
     (parts, depth, _, width), squares = partial.shape, Squares(delta)

@@ -7,9 +7,9 @@ import numpy as np
 
 from tapes.devices import Array
 from tapes.devices.emitter import Int, Integer, divide_up, loop, maximum, minimum, select
+from tapes.kernels.cpu.maps.emitted import Tensor
 from tapes.kernels.cpu.maps.layout import clear
-from tapes.kernels.cpu.maps.panels import PANEL, PITCH, Ahead, ahead
-from tapes.kernels.cpu.maps.tasks import Tensor
+from tapes.kernels.cpu.maps.panels import PANEL, PITCH, Upcoming, ahead
 from tapes.kernels.cpu.maps.vectors import FLOAT, LINE, WORD
 from tapes.kernels.cpu.maps.winograd_transforms import PLANES, Planes
 from tapes.kernels.windows import Pair
@@ -44,7 +44,7 @@ class Squares:
 
     def pixels(
         self, start: Int, stop: Int, maps: Tensor, part: Int, parts: int, panel: Int | None = None
-    ) -> Ahead:
+    ) -> Upcoming:
         """A part of the pixels under some squares, roughly; or their `panel` from that channel."""
         _, height, width, channels = maps.shape
         first, last = (
@@ -57,15 +57,15 @@ class Squares:
             return ahead(address, size, part, parts)
         down = maximum(across, PITCH)
         runs = divide_up(size, down * parts)
-        return Ahead(address + panel * FLOAT + part * runs * down, down, runs)
+        return Upcoming(address + panel * FLOAT + part * runs * down, down, runs)
 
     def _place(self, square: Int) -> tuple[Int, Int, Int]:
         line = square // self.across
         return line // self.down, line % self.down * 4, square % self.across * 4
 
 
-class Plan(NamedTuple):
-    """The most squares in a chunk, and where things lie. The numbers are `Int`s within a task."""
+class ChunkLayout(NamedTuple):
+    """The most squares in a chunk, and where things lie. The numbers are `Int`s within a kernel."""
 
     chunk: Any
     inputs: Planes  # a row for each square
@@ -75,15 +75,15 @@ class Plan(NamedTuple):
     spare: Any  # a pixel for results beyond the image
     table: Any  # of a square's addresses
 
-    def set_up(self, scratch: Int) -> "Plan":
+    def set_up(self, scratch: Int) -> "ChunkLayout":
         """Write the zeros, and give the plan with addresses in place of offsets."""
         clear(scratch + self.zeros, (self.spare - self.zeros) // FLOAT)
         planes = (each._replace(address=scratch + each.address) for each in self[1:4])
-        return Plan._make([self.chunk, *planes, *(scratch + each for each in self[4:])])
+        return ChunkLayout._make([self.chunk, *planes, *(scratch + each for each in self[4:])])
 
 
 @functools.lru_cache(256)
-def plan_chunks(channels: int, filters: int, squares: int) -> tuple[Plan, Array, int]:
+def plan_chunks(channels: int, filters: int, squares: int) -> tuple[ChunkLayout, Array, int]:
     """Also the offsets of the inputs' squares and channels and of a panel's rows; and the size."""
     # Narrow layers' planes all fit in L2 with small chunks. Wide ones reread their filters less.
     chunk = min(squares, 24 if channels + filters <= 96 else 48)
@@ -96,5 +96,5 @@ def plan_chunks(channels: int, filters: int, squares: int) -> tuple[Plan, Array,
         end += PLANES * stride
     pixel = max(channels, filters) * FLOAT
     offsets = np.outer([wide, FLOAT, narrow], np.arange(max(channels, chunk)))
-    plan = Plan._make([chunk, *planes, end, end + pixel, end + 2 * pixel])
+    plan = ChunkLayout._make([chunk, *planes, end, end + pixel, end + 2 * pixel])
     return plan, offsets, plan.table + PLANES * WORD

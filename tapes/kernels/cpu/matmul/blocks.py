@@ -13,7 +13,7 @@ from tapes.devices.emitter import (
     Function,
     Int,
     Integer,
-    Variable,
+    Mutable,
     divide_up,
     loop,
     minimum,
@@ -87,7 +87,7 @@ def gemm(
 
 def _block_size(depth: Int, columns: Int, target: Target) -> tuple[Int, Int]:
     """The branches spare a small product the divisions."""
-    length, width = Variable(round_up(depth, CHUNK)), Variable(columns)
+    length, width = Mutable(round_up(depth, CHUNK)), Mutable(columns)
     with when(depth > BLOCK_DEPTH):
         length.value = _even_cut(depth, BLOCK_DEPTH, CHUNK)
     panel_bytes = length.value * (target.columns * FLOAT)

@@ -11,7 +11,7 @@ from tapes.devices.emitter import (
     Function,
     Int,
     Integer,
-    Variable,
+    Mutable,
     divide_up,
     loop,
     minimum,
@@ -41,7 +41,7 @@ class _Array(NamedTuple):
 
     def axis(self, back: Integer) -> tuple[Int, Int]:
         """The length and the stride of axis `-back`. One that broadcasts has a stride of zero."""
-        place, length, stride = self.rank() - back, Variable(Int.of(1)), Variable(Int.of(0))
+        place, length, stride = self.rank() - back, Mutable(Int.of(1)), Mutable(Int.of(0))
         with when(place >= 0):
             length.value = Int.load(Int.load(self.address + _SHAPE) + place * _WORD)
             stride.value = Int.load(Int.load(self.address + _STRIDES) + place * _WORD)
@@ -54,7 +54,7 @@ def _unpack(job: Int, count: int) -> list[_Array]:
 
 def multiply_whole(job: Int, *, multiply_parts: Function) -> None:
     """The entry for one thread, which needs no `cut`."""
-    out, count = _unpack(job, 4)[-1], Variable(Int.of(1))
+    out, count = _unpack(job, 4)[-1], Mutable(Int.of(1))
     for back in loop(3, out.rank() + 1):
         count.value *= out.axis(back)[0]
     multiply_parts(job, 0, out.axis(2)[0], out.axis(1)[0], 0, count.value)
@@ -86,7 +86,7 @@ def multiply_parts(
     origins = [Matrix(x.data(), x.axis(2)[1], x.axis(1)[1]) for x in arrays]
     down, across = divide_up(rows, part_rows), divide_up(columns, part_columns)
     for part in loop(first, last):
-        index, i, j = Variable(part), Variable(Int.of(0)), Variable(Int.of(0))
+        index, i, j = Mutable(part), Mutable(Int.of(0)), Mutable(Int.of(0))
         with when(down * across > 1):
             index.value = part // across // down
             i.value, j.value = part // across % down * part_rows, part % across * part_columns
@@ -108,7 +108,7 @@ def multiply_parts(
 
 def _offsets(arrays: list[_Array], index: Int) -> list[Int]:
     """Where in each array the matrix of that number starts. The last array has every axis."""
-    offsets, rest = [Variable(Int.of(0)) for _ in arrays], Variable(index)
+    offsets, rest = [Mutable(Int.of(0)) for _ in arrays], Mutable(index)
     for back in loop(3, arrays[-1].rank() + 1):
         length = arrays[-1].axis(back)[0]
         for offset, array in zip(offsets, arrays, strict=True):

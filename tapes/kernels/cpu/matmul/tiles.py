@@ -7,7 +7,7 @@ from tapes.devices.emitter import (
     Float,
     Int,
     Integer,
-    Variable,
+    Mutable,
     Vector,
     divide_up,
     loop,
@@ -19,7 +19,7 @@ from tapes.kernels.cpu.matmul.layout import FLOAT, LINE, ROWS, Matrix, Shape
 
 CHUNK = LINE // FLOAT  # terms between two rounds of prefetches
 
-Sums = list[list[Variable[Vector]]]
+Sums = list[list[Mutable[Vector]]]
 
 
 class Ahead(NamedTuple):
@@ -68,8 +68,8 @@ def multiply_strips(
             with when(depth > CHUNK):  # or the lines would come no sooner
                 for target, line in itertools.product(targets, range(1, lines + 1)):
                     prefetch(target + (min(line * LINE, width * FLOAT) - FLOAT))
-            sums = [[Variable(Vector.zeros(lanes)) for _ in range(vectors)] for _ in range(height)]
-            offset, right = Variable(Int.of(0)), Variable(b.at(0, j))
+            sums = [[Mutable(Vector.zeros(lanes)) for _ in range(vectors)] for _ in range(height)]
+            offset, right = Mutable(Int.of(0)), Mutable(b.at(0, j))
             upcoming = (next_a.at(strip, j // width), ROWS), (next_b.at(strip, j // width), lines)
             for first in loop(0, depth, CHUNK):
                 with when(depth > CHUNK):

@@ -7,7 +7,7 @@ the sixteen are then added in halves. The blocks' sums are added in order, and t
 from tapes.devices.emitter import (
     Float,
     Int,
-    Variable,
+    Mutable,
     Vector,
     loop,
     minimum,
@@ -77,7 +77,7 @@ def _add_dots(a: Matrix, vector: Int, totals: Int, rows: Int, length: Int, spare
     whole = length // _LANES * _LANES
 
     def add_rows(first: Int, starts: list[Int]) -> None:
-        sums = [Variable(Vector.zeros(_LANES)) for _ in starts]
+        sums = [Mutable(Vector.zeros(_LANES)) for _ in starts]
 
         def add_terms(k: Int, count: Int | None = None) -> None:
             factor = Vector.load(vector + k * FLOAT, _LANES, count)

@@ -1,4 +1,4 @@
-"""`Task`: a kernel that is emitted at its first call, and whose items are shared among threads."""
+"""A kernel that is emitted at its first call, and whose items are shared among threads."""
 
 import ctypes
 import functools
@@ -27,7 +27,7 @@ _threads = LateModule("spread")
 
 
 class Tensor(NamedTuple):
-    """An `np.ndarray`, as a task sees it. The stride of an axis of length 1 may be anything."""
+    """An `np.ndarray`, as a kernel sees it. The stride of an axis of length 1 may be anything."""
 
     data: Int
     shape: tuple[Int, ...]
@@ -42,7 +42,7 @@ class Share(NamedTuple):
     scratch: Int
 
 
-class Task:
+class EmittedKernel:
     """Decorates `body(share, *arrays, *numbers, **constants)`, which is written for the emitter.
 
     Arrays reach it as `Tensor`s, and must have the same ranks at every call. Integers, alone or in
