@@ -28,12 +28,13 @@ def _reflected(ufunc: Any) -> Callable[[Any, Any], Any]:
     return lambda self, other: apply(ufunc, other, self)
 
 
-def _unary(ufunc: Any) -> Callable[[Any], Any]:
-    return lambda self: apply(ufunc, self)
-
-
 def _method(function: Any) -> Callable[..., Any]:
-    return lambda self, *arguments, **options: call(function, (self, *arguments), options)
+    def method(self: Any, *arguments: Any, **options: Any) -> Any:
+        if options:
+            return call(function, (self, *arguments), options)
+        return apply(function, self, *arguments)
+
+    return method
 
 
 def _integers(arguments: tuple[Any, ...]) -> tuple[int, ...]:
@@ -97,7 +98,7 @@ class ArrayMethods(Operand):
     __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
     __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
     __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
-    __neg__, __pos__, __abs__ = _unary(np.negative), _unary(np.positive), _unary(np.absolute)
+    __neg__, __pos__, __abs__ = _method(np.negative), _method(np.positive), _method(np.absolute)
     __hash__ = object.__hash__
 
     sum, mean, prod = _reduction(np.sum), _reduction(np.mean), _reduction(np.prod)

@@ -36,7 +36,7 @@ def dispatcher_for(
         return dispatcher
     if source:
         closure = [cell.cell_contents for cell in function.__closure__ or ()]
-        place = function.__qualname__, function.__code__.co_firstlineno
+        place = function.__module__, function.__qualname__, function.__code__.co_firstlineno
         key = _hash(_TOOLS, source, place, options, serialize.dumps(closure))
         function.__qualname__ += f"_{key[:8]}"  # keeps apart the symbols of one function's closures
         cache = _Cache(function.__name__, key, dispatcher.compile)
@@ -70,7 +70,9 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
         return code and compiler.CompileResult._rebuild(context, *pickle.loads(code))
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        if not result.library.has_dynamic_globals:  # addresses, which hold in this process alone
+        # Loading imports the function's module, and addresses hold in this process alone.
+        is_importable = result.environment.globals.get("__name__") in sys.modules
+        if is_importable and not result.library.has_dynamic_globals:
             entry = self._entry(signature, result.codegen)
             code_cache.write(entry, serialize.dumps(result._reduce()))
 

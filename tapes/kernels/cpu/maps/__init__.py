@@ -1,8 +1,8 @@
 """Kernels on channels-last feature maps, written with `tapes.devices.emitter`.
 
 Vectors run along the channels, 16 lanes on any processor, and the shapes alone fix each sum's
-order. `emitted` compiles and calls a kernel. `direct`, `winograd` and `depthwise` are the methods of
-convolution, all built on the product in `panels`. Each file is imported at its first use.
+order. `emitted` compiles and calls a kernel. `direct`, `winograd` and `depthwise` are the methods
+of convolution, all built on the product in `panels`. Each file is imported at its first use.
 """
 
 from typing import Any
