@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -79,10 +80,11 @@ def test_kernels_compile_once_for_all_processes_and_copies_until_a_constant_chan
     assert run(package) == ({"41 1 2"}, 2)
 
 
-def test_the_digest_follows_imports_and_refuses_a_file_changed_since_the_start(package):
+def test_the_digest_follows_imports_and_refuses_a_file_changed_since_the_start(
+    package, monkeypatch
+):
     def digest():
-        for path in package.iterdir():
-            os.utime(path, (0, 0))
+        monkeypatch.setattr(sources, "_IMPORTED_AT", time.time())
         return sources.digest.__wrapped__(str(package / "kernels.py"), "own.kernels")
 
     first = digest()
@@ -92,7 +94,8 @@ def test_the_digest_follows_imports_and_refuses_a_file_changed_since_the_start(p
     second = digest()
     (package / "unused.py").write_text("SCALE = 40")
     assert len({None, first, second, digest()}) == 4
-    (package / "unused.py").touch()
+    time.sleep(0.05)  # a file's times are coarser than the clock
+    os.utime(package / "unused.py", (0, 0))  # as an upgrade that keeps modification times does
     assert sources.digest.__wrapped__(str(package / "kernels.py"), "own.kernels") is None
 
 
