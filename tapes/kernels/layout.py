@@ -17,7 +17,7 @@ def dense(images: Array) -> Array:
     """`(N, ..., C)` in C order. It is copied only if it is not channels-last in memory already."""
     if images.flags.c_contiguous:
         return images
-    planes = images.transpose(0, -1, *range(1, images.ndim - 1))
+    planes = images.transpose(0, -1, *range(1, images.ndim - 1)) if images.ndim > 2 else images
     if planes.flags.c_contiguous:
         return transposed(planes.reshape(*planes.shape[:2], -1)).reshape(images.shape)
     return array_module(images).ascontiguousarray(images)

@@ -43,6 +43,18 @@ def sum_by_id(rows: Array, ids: Array, count: int) -> Array:
 
 
 @Routine
+def argmax_by_id(rows: Array, ids: Array, count: int) -> Array:
+    """For each id and column, the first of its rows that is largest or NaN; or else `len(rows)`."""
+    xp, (length, width) = array_module(rows), rows.shape
+    maxima = xp.full((count, width), -np.inf, rows.dtype)
+    xp.maximum.at(maxima, ids, rows)
+    positions = xp.arange(length, dtype=np.int32)[:, None]
+    winners = xp.full((count, width), length, np.int32)
+    xp.minimum.at(winners, ids, xp.where((rows == maxima[ids]) | (rows != rows), positions, length))
+    return winners
+
+
+@Routine
 def merge_rows(left_ids: Array, left: Array, right_ids: Array, right: Array) -> tuple[Array, Array]:
     """The ids and rows of the sum of two sets of rows. Ids are sorted, distinct and on the host."""
     if left.shape[1:] != right.shape[1:]:

@@ -18,11 +18,13 @@ from tapes.devices import (
     to_host,
 )
 from tapes.devices.recording import recorded
-from tapes.kernels.rows import distinct
+from tapes.kernels.rows import argmax_by_id, distinct
 from tapes.nn.module import Module
 from tapes.nn.naming import warn
 from tapes.nn.parameters import require_sizes
 from tapes.ops.rows import look_up, sum_by_id, take_rows
+
+_argmax_by_id = recorded(argmax_by_id)
 
 
 class Embedding(Module):
@@ -192,16 +194,4 @@ def _bag_maxima(rows: Any, bags: Array, count: int) -> Any:
     x = array_of(rows)
     xp, width = array_module(x), x.shape[1]
     padded = np.concatenate([rows, xp.zeros((1, width), x.dtype)])
-    return padded[_winners(x, bags, count), xp.arange(width)]
-
-
-@recorded
-def _winners(x: Array, bags: Array, count: int) -> Array:
-    """The first row that reaches its bag's maximum, or is NaN. An empty bag gets `len(x)`."""
-    xp, (length, width) = array_module(x), x.shape
-    maxima = xp.full((count, width), -np.inf, x.dtype)
-    xp.maximum.at(maxima, bags, x)
-    positions = xp.arange(length, dtype=np.int32)[:, None]
-    winners = xp.full((count, width), length, np.int32)
-    xp.minimum.at(winners, bags, xp.where((x == maxima[bags]) | (x != x), positions, length))
-    return winners
+    return padded[_argmax_by_id(x, bags, count), xp.arange(width)]

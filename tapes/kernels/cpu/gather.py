@@ -56,6 +56,19 @@ def sum_rows(rows: Array, ids: Array, table: Array) -> None:
     parallel_for(_sum_range, len(table), grain, (rows, ids, table))
 
 
+@kernel(signature=f"void({any_c_array(2)}, {_IDS}, float32[:, ::1], int32[:, ::1])")
+def argmax_rows(rows: Array, ids: Array, maxima: Array, winners: Array) -> None:
+    """`winners` starts as `len(rows)`, and `maxima` as anything."""
+    for i in range(len(ids)):
+        target = np.uint64(ids[i])
+        is_first = winners[target, 0] == len(rows)
+        for j in range(np.uint64(rows.shape[1])):
+            value, best = rows[i, j], maxima[target, j]
+            wins = is_first | ((best == best) & (not value <= best))
+            maxima[target, j] = value if wins else best
+            winners[target, j] = np.int32(i) if wins else winners[target, j]
+
+
 @kernel(no_cpython_wrapper=True)
 def _merge_range(
     first: int, last: int, left: Array, right: Array, sources: Array, merged: Array

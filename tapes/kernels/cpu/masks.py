@@ -6,7 +6,9 @@ from tapes.devices import Array
 from tapes.kernels import masks
 from tapes.kernels.cpu.late import LateModule
 from tapes.kernels.cpu.operands import aligned_empty
+from tapes.kernels.layout import dense
 from tapes.kernels.masks import Key, threshold_and_gain
+from tapes.kernels.routine import FLOAT32
 
 Dropout = tuple[int, int, int, float]
 """For a kernel: the two words of the key, the threshold and the gain."""
@@ -53,24 +55,19 @@ def in_memory_order(*arrays: Array) -> list[Array]:
     Feature maps so stay channels-last, and need no copy.
     """
     first = arrays[0]
-    if first.flags.c_contiguous:
+    if all(array.flags.c_contiguous and _is_like(array, first) for array in arrays):
         out = aligned_empty(*first.shape)
-    else:
-        order = sorted(range(first.ndim), key=lambda axis: -abs(first.strides[axis]))
-        out = aligned_empty(*(first.shape[axis] for axis in order))
-        out = out.transpose([order.index(axis) for axis in range(first.ndim)])
-    results = [out, out.ravel("K")]
+        return [out, out.ravel(), *(array.ravel() for array in arrays)]
+    order = sorted(range(first.ndim), key=lambda axis: -abs(first.strides[axis]))
+    order = sorted(order) if first.flags.c_contiguous else order
+    out = aligned_empty(*(first.shape[axis] for axis in order))
+    results = [out.transpose([order.index(axis) for axis in range(first.ndim)]), out.ravel()]
     for array in arrays:
-        if not _is_laid_out_as(array, out):
-            array, source = np.empty_like(out), array
-            array[...] = source
-        results.append(array.ravel("K"))
+        if not _is_like(array, first):
+            array = np.broadcast_to(array, first.shape).astype(np.float32)
+        results.append(dense(array.transpose(order)).ravel())
     return results
 
 
-def _is_laid_out_as(array: Array, out: Array) -> bool:
-    """The stride of an axis of length 1 means nothing."""
-    if array.dtype != out.dtype or array.shape != out.shape:
-        return False
-    axes = zip(out.shape, array.strides, out.strides, strict=True)
-    return array.strides == out.strides or all(n == 1 or a == b for n, a, b in axes)
+def _is_like(array: Array, first: Array) -> bool:
+    return bool(array.shape == first.shape and array.dtype == FLOAT32)

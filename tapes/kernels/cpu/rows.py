@@ -51,6 +51,14 @@ def sum_by_id(rows: Array, ids: Array, count: int) -> Array:
     return table
 
 
+@rows.argmax_by_id.register_cpu
+def argmax_by_id(rows: Array, ids: Array, count: int) -> Array:
+    winners = np.full((count, rows.shape[1]), len(rows), np.int32)
+    maxima = np.empty(winners.shape, np.float32)
+    _kernels().argmax_rows(np.ascontiguousarray(rows), _as_ids(ids), maxima, winners)
+    return winners
+
+
 @rows.distinct.register_cpu
 def distinct(ids: Array, bound: int) -> tuple[Array, Array]:
     bits = len(ids).bit_length()

@@ -7,6 +7,7 @@ import tapes
 from tapes import nn
 from tapes.autodiff.passes import differentiate
 from tapes.devices import to_host
+from tapes.kernels.rows import argmax_by_id
 from tests import strict_array
 
 
@@ -80,3 +81,12 @@ def test_a_served_table_cannot_be_used_whole():
     layer.weight.source = lambda ids: np.zeros((len(ids), 2), np.float32)
     with pytest.raises(TypeError, match="sparse=False"):
         nn.linear(np.ones(2), layer.weight)
+
+
+def test_a_large_bags_maximum_is_its_first_largest_row_or_nan():
+    rng = np.random.default_rng(0)
+    rows, ids = rng.integers(-3, 3, (900, 37)).astype(np.float32), rng.integers(0, 99, 900) * 2
+    rows[rng.random(rows.shape) < 0.02], rows[ids == 4] = np.nan, -np.inf
+    with np.errstate(invalid="ignore"):
+        expected = argmax_by_id.plain(rows, ids, 200)
+    np.testing.assert_array_equal(argmax_by_id.cpu(rows, ids, 200), expected)

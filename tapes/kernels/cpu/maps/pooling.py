@@ -3,12 +3,12 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tapes.devices import Array
-from tapes.devices.emitter import Int, Mutable, Vector, loop, maximum, select
+from tapes.devices.emitter import Int, Mutable, Vector, loop, maximum, prefetch, select
 from tapes.kernels import windows
 from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
 from tapes.kernels.cpu.maps.layout import GRAIN, clear
@@ -29,6 +29,9 @@ from tapes.kernels.cpu.maps.vectors import (
 from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.layout import dense
 from tapes.kernels.windows import Bins, Pair, Window, argmax_dtype
+
+_AHEAD_BYTES = 2048
+_MOST_UNROLLED = 9  # elements of a window
 
 
 class _Span(NamedTuple):
@@ -82,11 +85,13 @@ def _run(
     arrays = images, pooled, pooled if argmax is None else argmax, *_spans(window, margin, size)
     given = arrays, (window.size[1] if isinstance(window, Window) else 0,)
     worth, index_bytes = images.size // GRAIN, 0 if argmax is None else argmax.itemsize
+    tile = window.size if isinstance(window, Window) and window.tiles(size) else None
+    unrolled = tile if tile and math.prod(tile) <= _MOST_UNROLLED else None
+    kind: dict[str, Any] = {"index_bytes": index_bytes, "unrolled": unrolled}
     if is_backward:
-        is_tiled = isinstance(window, Window) and window.tiles(size)
-        _unpool(*given, items=len(images), worth=worth, index_bytes=index_bytes, is_tiled=is_tiled)
+        _unpool(*given, items=len(images), worth=worth, is_tiled=bool(tile), **kind)
     else:
-        _pool(*given, items=len(images) * pooled.shape[1], worth=worth, index_bytes=index_bytes)
+        _pool(*given, items=len(images) * pooled.shape[1], worth=worth, **kind)
 
 
 @functools.lru_cache(256)
@@ -112,11 +117,19 @@ def _span(table: Tensor, place: Int) -> _Span:
 
 
 def _taps(
-    corner: Int, images: Tensor, y: _Span, x: _Span, wide: Int
+    corner: Int, images: Tensor, y: _Span, x: _Span, wide: Int, unrolled: Pair | None
 ) -> Iterator[tuple[Int, Vector]]:
-    """Loop over a window: each element's address, and its number in the window."""
+    """Loop over a window: each element's address, and its number in the window.
+
+    Small windows that tile the image all have the size `unrolled`, and need no loop.
+    """
     across = images.shape[3] * FLOAT
     down, next_row = images.shape[2] * across, as_vector(wide)
+    if unrolled:
+        start = corner + y.start * down + x.start * across
+        for number, (i, j) in enumerate(np.ndindex(unrolled)):
+            yield start + down * i + across * j, constant(number)
+        return
     first = Mutable(as_vector(y.skipped * wide + x.skipped))
     for row in loop(corner + y.start * down, corner + y.stop * down, y.step * down):
         number = Mutable(first.value)
@@ -137,6 +150,7 @@ def _pool(
     wide: Int,
     *,
     index_bytes: int,
+    unrolled: Pair | None,
 ) -> None:
     """Take maxima, or with no `index_bytes`, means. An item is a row of windows."""
     (_, height, width, channels), (_, rows, columns, _) = images.shape, pooled.shape
@@ -150,7 +164,8 @@ def _pool(
             for c, count in vectors(channels):
                 result = Mutable(constant(-math.inf if index_bytes else 0))
                 index, is_clean = Mutable(constant(0)), Mutable(equal(constant(0), constant(0)))
-                for address, number in _taps(image + c, images, y, x, wide):
+                for address, number in _taps(image + c, images, y, x, wide, unrolled):
+                    prefetch(address + _AHEAD_BYTES)
                     value = load(address, count)
                     if index_bytes:
                         wins = exceeds(value, result.value) & is_clean.value  # the first NaN wins
@@ -178,6 +193,7 @@ def _unpool(
     wide: Int,
     *,
     index_bytes: int,
+    unrolled: Pair | None,
     is_tiled: bool,
 ) -> None:
     """The delta of `_pool`. An item is an image, as its windows may overlap unless `is_tiled`."""
@@ -206,7 +222,7 @@ def _unpool(
                     index = load_indices(place, count, index_bytes)
                 else:
                     delta = divided(delta, as_vector(y.divisor * x.divisor))
-                for address, number in _taps(image + c, images, y, x, wide):
+                for address, number in _taps(image + c, images, y, x, wide, unrolled):
                     part = (
                         select(equal(index, number), delta, constant(0)) if index_bytes else delta
                     )
