@@ -127,8 +127,8 @@ def _taps(
     down, next_row = images.shape[2] * across, as_vector(wide)
     if unrolled:
         start = corner + y.start * down + x.start * across
-        for number, (i, j) in enumerate(np.ndindex(unrolled)):
-            yield start + down * i + across * j, constant(number)
+        for place, (i, j) in enumerate(np.ndindex(unrolled)):
+            yield start + down * i + across * j, constant(place)
         return
     first = Mutable(as_vector(y.skipped * wide + x.skipped))
     for row in loop(corner + y.start * down, corner + y.stop * down, y.step * down):
