@@ -98,8 +98,10 @@ def array_of(operand: Any) -> Array:
 
 def values_of(*operands: Any) -> list[Array]:
     """The operands' values on one device: host arrays that meet a device's are uploaded."""
-    if len(operands) == 1 and type(value := value_of(operands[0])) in _HOST_VALUES:
-        return [value]  # the usual case, kept quick
+    if len(operands) == 1:  # the usual case, kept quick
+        value = operands[0].value if isinstance(operands[0], UNWRAPPED) else operands[0]
+        if type(value) in _HOST_VALUES:
+            return [value]
     values = [x.value if isinstance(x, UNWRAPPED) else from_tensor(x) for x in operands]
     module = array_module(*values)
     foreign = (list, tuple) if module is np else (list, tuple, np.ndarray)

@@ -266,13 +266,18 @@ class Application(Operation):
         if self.outer_inputs and isinstance(delta, np.generic):
             delta = to_host(delta)  # A scalar that meets a tape would take the tape's dtype.
         trace = recorder.get()
-        run: Function = functools.partial(trace.apply, self.primitive) if trace else operator.call
         try:
             if self.primitive.is_joint:
-                self._distribute(run(self.primitive.rules[0].function, delta, *self.saved))
+                rule = self.primitive.rules[0].function
+                if trace is not None:
+                    rule = functools.partial(trace.apply, self.primitive, rule)
+                self._distribute(rule(delta, *self.saved))
                 return
             for node, rule, arguments in self.saved:
-                input_delta = run(rule, delta, *arguments)
+                if trace is None:
+                    input_delta = rule(delta, *arguments)
+                else:
+                    input_delta = trace.apply(self.primitive, rule, delta, *arguments)
                 if input_delta is None or type(input_delta) is tuple:
                     raise TypeError(
                         f"A rule must return its input's delta, not {input_delta!r:.40}."
