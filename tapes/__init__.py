@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 import tapes.ops  # noqa: F401  (registers the ops of NumPy's functions)
+from tapes import metrics
 from tapes.autodiff.gradcheck import gradcheck
 from tapes.autodiff.gradients import grad, train_step, value_and_grad
 from tapes.autodiff.jacobians import jacobian, vjp
@@ -65,6 +66,7 @@ __all__ = [
     "grad",
     "gradcheck",
     "jacobian",
+    "metrics",
     "nn",
     "no_grad",
     "primitive",
