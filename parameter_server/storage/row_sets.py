@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable
-from typing import Protocol
+from contextlib import AbstractContextManager
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from tapes.devices import Array, array_module, to_device, to_host
 
 IDS = "ids/"
 """Begins the index of rows whose ids are their row numbers. A full checkpoint leaves those out."""
+
+ReadRows: TypeAlias = Callable[[np.ndarray], list[np.ndarray]]
+"""From places to copies of the live arrays' rows there."""
 
 
 class RowSet(Protocol):
@@ -45,10 +49,12 @@ class RowChanges:
     """What has happened to a shard's rows since the last checkpoint.
 
     State: a flag for each place, the ids removed, and the snapshot being read, if any.
+    Whoever moves the arrays in memory holds `lock`, as another thread may be reading them.
     """
 
     def __init__(self) -> None:
         self.snapshot: RowSnapshot | None = None
+        self.lock = threading.RLock()
         self._is_touched = np.zeros(0, bool)
         self._removed: list[np.ndarray] = []
 
@@ -85,14 +91,13 @@ class RowSnapshot:
     arrays; and the copies, with each place's number among them, from 1.
     """
 
-    def __init__(self, places: np.ndarray, read: Callable[[np.ndarray], list[np.ndarray]]) -> None:
-        """`read` copies the live rows at some places."""
+    def __init__(self, places: np.ndarray, read: ReadRows, lock: AbstractContextManager[bool]) -> None:
         self._places, self._read = _narrow(places), read
         self._is_unread = np.zeros(int(places.max(initial=0)) + 1, bool)
         self._is_unread[self._places] = True
         self._numbers = np.zeros(len(self._is_unread), np.min_scalar_type(len(places)))
         self._copies, self._copied = read(places[:0]), 0
-        self._lock = threading.Lock()
+        self._lock = lock
 
     def preserve(self, places: np.ndarray) -> None:
         with self._lock:
