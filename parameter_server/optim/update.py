@@ -87,7 +87,7 @@ class OptimizerUpdate:
     ) -> None:
         self.name, self.data, self.count, self.step = name, data, float(count), step
         self.ids: Array | None = None
-        self.spans: list[Any] = [...]  # for a bucket of several weights, the slice of each
+        self.spans: list[Any] = [...]  # for a flat array of several weights, the slice of each
         self._remaining = [(stage, stage.link.optimizer) for stage in stages]
         self._writes: list[tuple[Array, Any]] = []
         self._fused: UpdateTrace | None = None

@@ -7,11 +7,12 @@ One synchronous step, with the leader living in the first server:
     worker -> shards   Push             worker -> leader   Done
     shards -> leader   Vote             leader -> shards   Commit, and the next step's Publish
 
+`Weights` and `Push` carry one bucket each, so that they can travel while a worker computes.
 Any frame may be lost, repeated, late or out of order. Steps count from 0 here.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -59,9 +60,12 @@ class Lease(NamedTuple):
 
 
 class Weights(NamedTuple):
+    """One shard's span of a bucket."""
+
     version: int
     shard: int
     data: Array
+    bucket: int = 0
 
 
 class PullRows(NamedTuple):
@@ -77,7 +81,7 @@ class Rows(NamedTuple):
 
 
 class Push(NamedTuple):
-    """One shard's share of the summed deltas of slots `first` to `last`, a node of the tree."""
+    """One shard's share of a bucket, summed over slots `first` to `last`, a node of the tree."""
 
     update: int
     work: Work
@@ -87,7 +91,9 @@ class Push(NamedTuple):
     dense: Array | None
     untouched: list[str]
     compressed: dict[str, dict[str, Array]]
-    sparse: dict[str, list[Any]]  # table -> [places, rows]
+    sparse: dict[str, list[Any]]  # table -> [places, rows], in bucket 0
+    bucket: int = 0
+    shard: int = 0
 
 
 class SlotResult(NamedTuple):
@@ -225,6 +231,18 @@ class Frame(NamedTuple):
 
 Outbox: TypeAlias = defaultdict[str, list[Any]]
 ForShard: TypeAlias = Push | PullRows | Command  # a server's other messages are for the leader
+
+
+def by_bucket(outbox: Mapping[str, list[Any]]) -> list[Mapping[str, list[Any]]]:
+    """An outbox as several, to be sent in turn. A frame arrives whole, so in one frame the first
+    layers' weights would wait for the last.
+    """
+    parts: defaultdict[int, Outbox] = defaultdict(lambda: defaultdict(list))
+    for address, messages in outbox.items():
+        for message in messages:
+            parts[message.bucket if type(message) is Weights else 0][address].append(message)
+    return [parts[bucket] for bucket in sorted(parts)]
+
 
 RECORDS: tuple[type[Any], ...] = (
     *(Work, Lease, Weights, PullRows, Rows, Push, SlotResult, Done, Idle, Failed, Vote),

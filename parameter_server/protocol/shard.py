@@ -38,9 +38,9 @@ def _combine(left: Counted, right: Counted) -> Counted:
 
 @dataclass
 class _Pending:
-    """An open update: its pushes and, once they are complete, its optimizer step and vote."""
+    """An open update: each bucket's pushes and, once all are in, its optimizer step and vote."""
 
-    cover: Cover[messages.Push]
+    covers: list[Cover[messages.Push]]
     stepping: Stepping | None = None
     vote: messages.Vote | None = None
 
@@ -51,11 +51,11 @@ class Shard:
     def __init__(
         self, config: ServerConfig, index: int, memory: Array, outbox: Outbox, allocate: Allocate
     ) -> None:
-        """`memory` has room for all the dense weights, of which this shard uses its slice."""
+        """`memory` has room for all the dense weights, of which this shard uses its spans."""
         layout = config.layout
         self.bytes_pushed = 0
         self._config, self._index, self._outbox = config, index, outbox
-        self._memory = memory[layout.slices[index]]
+        self._memory, self._spans = memory, layout.spans[index]
         self._pieces = layout.pieces[index]
         self.tables = row_stores(layout)
         for table in self.tables.values():
@@ -73,7 +73,7 @@ class Shard:
     def initialise(self) -> None:
         """Draw the initial values, which depend on no shard's bounds."""
         config, module = self._config, array_module(self._memory)
-        for name, start, _, spec in self._pieces:
+        for name, start, _, spec, _ in self._pieces:
             values = config.weights[name].initial(config.seed, name).reshape(-1)
             values = values[start : start + spec.size].reshape(spec.shape)
             self.weights[name].data[...] = to_device(values, module)
@@ -100,13 +100,14 @@ class Shard:
         if push.update < self._open_from or push.update in self._closed:
             return
         if (pending := self._pending.get(push.update)) is None:
-            pending = self._pending[push.update] = _Pending(Cover(push.work.slots))
+            pending = _Pending([Cover(push.work.slots) for _ in self._spans])
+            self._pending[push.update] = pending
         if pending.vote:  # a repeat: the leader may have missed the vote
             self._outbox[LEADER].append(pending.vote)
             return
-        pending.cover.add(range(push.first, push.last), push)
-        if pending.cover.is_complete:
-            pending.stepping = self._stepping(pending.cover, push.work.step)
+        pending.covers[push.bucket].add(range(push.first, push.last), push)
+        if all(cover.is_complete for cover in pending.covers):
+            pending.stepping = self._stepping(pending.covers, push.work.step)
             self._vote(push.update, next(pending.stepping))
 
     def _deltas_in(self, push: messages.Push, pieces: list[Piece]) -> Deltas:
@@ -115,27 +116,30 @@ class Shard:
             deltas[name] = self.tables[name].delta(places, rows)
         if push.dense is not None:
             dense, untouched = read_only(push.dense), set(push.untouched)
-            for name, _, offset, spec in pieces:
-                if name not in untouched:
-                    deltas[name] = spec.at(dense, offset)
+            origin = self._spans[push.bucket].start
+            for name, _, offset, spec, bucket in pieces:
+                if bucket == push.bucket and name not in untouched:
+                    deltas[name] = spec.at(dense, offset - origin)
         for name, payload in push.compressed.items():
             mean = self._config.compression.decode(payload, *self._config.layout.dense[name])
             dtype = self.weights[name].data.dtype
             deltas[name] = array_module(self._memory).asarray(mean * push.count, dtype, order="C")
         return deltas
 
-    def _stepping(self, cover: Cover[messages.Push], step: int) -> Stepping:
+    def _stepping(self, covers: list[Cover[messages.Push]], step: int) -> Stepping:
         apart: set[str] = set()
-        for push in cover.nodes.values():
-            apart.update(push.untouched, push.compressed)
+        for cover in covers:
+            for push in cover.nodes.values():
+                apart.update(push.untouched, push.compressed)
         pieces = self.weights.pieces(apart)
-        parts = cover.parts(lambda push: (self._deltas_in(push, pieces), push.count), _combine)
         deltas: dict[str, Any] = {}
-        total = 0.0
-        for part, count in parts:
-            total += count
-            for name, delta in part.items():
-                deltas.setdefault(name, []).append(delta)
+        for cover in covers:
+            parts = cover.parts(lambda push: (self._deltas_in(push, pieces), push.count), _combine)
+            total = 0.0  # the same in every bucket
+            for part, count in parts:
+                total += count
+                for name, delta in part.items():
+                    deltas.setdefault(name, []).append(delta)
         for name in self.tables.keys() & deltas:
             deltas[name] = reduce(SPARSE_ROWS.combine, deltas[name])
         return self.weights.stepping(deltas, total or 1.0, step)
@@ -143,7 +147,7 @@ class Shard:
     def _vote(self, update: int, stats: DeltaStats) -> None:
         pending = self._pending[update]
         number = pending.vote.round + 1 if pending.vote else 0
-        blamed = None if stats.finite else self._nonfinite_slots(pending.cover)
+        blamed = None if stats.finite else self._nonfinite_slots(pending.covers)
         pending.vote = messages.Vote(
             self._index, update, number, blamed, stats.squares, self._executed, self.bytes_pushed
         )
@@ -154,15 +158,19 @@ class Shard:
             case messages.Commit():
                 self._commit(action)
             case messages.Publish():
-                # Workers may read in place only if no update can be applied meanwhile.
-                may_change = self._config.mode.staleness_bound > 0
-                data = self._memory.copy() if may_change else self._memory
-                weights = messages.Weights(self._version, self._index, data)
-                for worker in action.workers:
-                    self._outbox[worker].append(weights)
+                self._publish(action.workers)
             case messages.Confirm():
                 votes = [pending.vote for pending in self._pending.values() if pending.vote]
                 self._outbox[LEADER] += [messages.Ack(self._index, self._executed), *votes]
+
+    def _publish(self, workers: list[str]) -> None:
+        # Workers may read in place only if no update can be applied meanwhile.
+        may_change = self._config.mode.staleness_bound > 0
+        for bucket, span in enumerate(self._spans):
+            data = self._memory[span].copy() if may_change else self._memory[span]
+            weights = messages.Weights(self._version, self._index, data, bucket)
+            for worker in workers:
+                self._outbox[worker].append(weights)
 
     def _commit(self, commit: messages.Commit) -> None:
         stepping = self._pending[commit.update].stepping
@@ -179,9 +187,10 @@ class Shard:
                 self._closed.remove(self._open_from)
                 self._open_from += 1
 
-    def _nonfinite_slots(self, cover: Cover[messages.Push]) -> list[int]:
+    def _nonfinite_slots(self, covers: list[Cover[messages.Push]]) -> list[int]:
         return [
             slot
+            for cover in covers
             for node, push in cover.nodes.items()
             if not all(map(_is_finite, self._deltas_in(push, self._pieces).values()))
             for slot in node

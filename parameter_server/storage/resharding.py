@@ -77,7 +77,7 @@ def gather(layout: Layout, shapes: list[dict[str, Any]], call: Call) -> Iterator
                 yield from chunks_of(key, values.reshape(shape))
 
     for shard, pieces in enumerate(layout.pieces):
-        for name, first, _, spec in pieces:
+        for name, first, _, spec, _ in pieces:
             alike, others = _partition(shapes[shard][name], spec)
             stride = _READ_BYTES // spec.dtype.itemsize // len(alike)
             for start in range(0, spec.size, stride):

@@ -133,7 +133,7 @@ class INDArrayWeights(Mapping[str, INDArrayWeight]):
         return self[name]._begin(delta, count, step)
 
 
-class _Bucket(NamedTuple):
+class _Flat(NamedTuple):
     whole: Piece
     members: list[Piece]
     spans: list[slice]  # the members' elements; the padding between them has no delta
@@ -145,47 +145,47 @@ class _Bucket(NamedTuple):
 
 
 class ShardWeights(INDArrayWeights):
-    """A shard's weights. Neighbours with the same optimizer form a bucket, updated as one array.
+    """A shard's weights. Neighbours with the same optimizer are updated as one flat array.
 
     Most weights are small, so a step would otherwise spend its time going from one to the next.
-    A bucket changes no bit: its rule is elementwise, and its norm is still summed weight by weight.
-    Further state: the buckets, which own their members' optimizer state, and the names of those
-    that took the last step whole.
+    That changes no bit: the rule is elementwise, and the norm is still summed weight by weight.
+    Further state: the flat arrays, which own their members' optimizer state, and the names of
+    those that took the last step whole.
     """
 
     def __init__(
         self, pieces: list[Piece], memory: Array, tables: Mapping[str, Array], optimizer: Any
     ) -> None:
         super().__init__({each.name: each.of(memory) for each in pieces} | dict(tables), optimizer)
-        self._unbucketed: list[Piece] = []
-        self._buckets: dict[str, _Bucket] = {}
+        self._singles: list[Piece] = []
+        self._flats: dict[str, _Flat] = {}
         self._in_step: set[str] = set()
         for kind, group in itertools.groupby(pieces, self._kind):
             members = list(group)
             if kind and len(members) > 1:
-                bucket = self._make_bucket(members, memory)
-                self._buckets[bucket.whole.name] = bucket
+                flat = self._make_flat(members, memory)
+                self._flats[flat.whole.name] = flat
             else:
-                self._unbucketed += members
+                self._singles += members
 
     def pieces(self, apart: Set[str]) -> list[Piece]:
-        """How to cut a step's dense deltas. A bucket with a weight in `apart` is split up."""
-        pieces = self._unbucketed.copy()
-        for name, bucket in self._buckets.items():
-            is_whole = not apart or apart.isdisjoint(each.name for each in bucket.members)
-            if is_whole and (name in self._in_step or bucket.counters_agree()):
+        """How to cut a step's dense deltas. A flat array with a weight in `apart` is split."""
+        pieces = self._singles.copy()
+        for name, flat in self._flats.items():
+            is_whole = not apart or apart.isdisjoint(each.name for each in flat.members)
+            if is_whole and (name in self._in_step or flat.counters_agree()):
                 self._in_step.add(name)
-                pieces.append(bucket.whole)
+                pieces.append(flat.whole)
             else:
                 self._in_step.discard(name)
-                pieces += bucket.members
+                pieces += flat.members
         return pieces
 
     def _begin(self, name: str, delta: Delta, count: float, step: int) -> OptimizerUpdate:
-        if (bucket := self._buckets.get(name)) is None:
+        if (flat := self._flats.get(name)) is None:
             return super()._begin(name, delta, count, step)
-        update = bucket.weight._begin(delta, count, step)
-        update.spans = bucket.spans
+        update = flat.weight._begin(delta, count, step)
+        update.spans = flat.spans
         return update
 
     def _kind(self, piece: Piece) -> object:
@@ -194,14 +194,14 @@ class ShardWeights(INDArrayWeights):
         is_traced = len(self._agreements) == 1 and all(each.traceable for each in weight._stages)
         if not (is_traced and has_kernel(weight.data)):
             return None
-        return piece.spec.dtype, [stage.link.place for stage in weight._stages]
+        return piece.bucket, piece.spec.dtype, [stage.link.place for stage in weight._stages]
 
-    def _make_bucket(self, members: list[Piece], memory: Array) -> _Bucket:
+    def _make_flat(self, members: list[Piece], memory: Array) -> _Flat:
         first, dtype = members[0], members[0].spec.dtype
         starts = [(each.offset - first.offset) // dtype.itemsize for each in members]
         spans = [slice(at, at + each.spec.size) for at, each in zip(starts, members, strict=True)]
         name = f"{first.name} to {members[-1].name}"
-        whole = Piece(name, 0, first.offset, WeightSpec((spans[-1].stop,), dtype))
+        whole = Piece(name, 0, first.offset, WeightSpec((spans[-1].stop,), dtype), first.bucket)
         weight = INDArrayWeight._adopt(whole.of(memory), self.optimizer, first.name)
         for stage in weight._stages:
             stage.numbers = {key: np.full(len(members), n) for key, n in stage.numbers.items()}
@@ -210,7 +210,7 @@ class ShardWeights(INDArrayWeights):
                 shape = member.spec.shape
                 own.arrays = {key: x[span].reshape(shape) for key, x in shared.arrays.items()}
                 own.numbers = {key: x[index, ...] for key, x in shared.numbers.items()}
-        return _Bucket(whole, members, spans, weight)
+        return _Flat(whole, members, spans, weight)
 
 
 def state_copies(optimizer: Any, name: str) -> int:

@@ -2,11 +2,12 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from parameter_server.protocol.messages import Weights
 from parameter_server.storage.sharding import Allocate, Layout, Spread, WeightSpec
 from tapes import SparseRows
 from tapes.devices import Array, ArrayModule, array_module, read_only
@@ -29,7 +30,7 @@ class DeltaBuffer:
         is_local = array_module(shared) is device
         self._local = shared if is_local else device.zeros(layout.nbytes, np.uint8)
         self.views = layout.views(self._local)
-        self._slices = [shared[where] for where in layout.slices]
+        self._spans = [[shared[span] for span in spans] for spans in layout.spans]
 
     def hold(self, deltas: Mapping[str, Any]) -> dict[str, Any]:
         """The same deltas, with the dense ones all in this buffer."""
@@ -40,13 +41,13 @@ class DeltaBuffer:
                 held[name][...] = delta
         return held
 
-    def outgoing(self) -> list[Array]:
-        """Each shard's bytes, where the servers can read them: from a device, in one transfer."""
+    def outgoing(self) -> list[list[Array]]:
+        """Each shard's spans, where the servers can read them: from a device, in one transfer."""
         if self._local is not self._shared:
             if not self._is_pinned:
                 self._pin(array_module(self._local).cuda.runtime)
             self._local.get(out=self._shared)
-        return self._slices
+        return self._spans
 
     def split_rows(self, table: str, rows: Array, spread: Spread) -> list[list[Array]]:
         """Each shard's places and rows, the rows where the servers can read them."""
@@ -94,36 +95,57 @@ class DeltaPool:
 
 
 class WeightsBuffer:
-    """The shards' slices as one run of bytes, copied if need be. State: that run and its views."""
+    """The shards' spans, joined bucket by bucket: in place where they can be, or else in a copy.
+
+    State: the newest message for each span, that copy, and each bucket's version, memory and views.
+    """
 
     def __init__(self, layout: Layout, device: ArrayModule) -> None:
         self._layout, self._device = layout, device
+        self._received: list[dict[int, Weights]] = [{} for _ in layout.bounds]  # by shard
         self._own: Array | None = None
-        self._whole: Array | None = None
-        self._version: int | None = None
+        self._versions: dict[int, int] = {}
+        self._memories: dict[int, Array] = {}
         self._views: dict[str, Array] = {}
 
-    def views(self, slices: list[Array], version: int) -> dict[str, Array]:
-        whole = self._whole if version == self._version else self._join(slices)
-        self._version = version
-        if whole is not self._whole:
-            self._whole, self._views = whole, self._layout.views(read_only(whole))
+    def add(self, weights: Weights) -> None:
+        received = self._received[weights.bucket]
+        if (held := received.get(weights.shard)) is None or held.version < weights.version:
+            received[weights.shard] = weights
+
+    def has(self, version: int, bucket: int) -> bool:
+        versions = [each.version for each in self._received[bucket].values()]
+        return versions.count(version) == self._layout.shards
+
+    def views(self, version: int, buckets: Iterable[int]) -> dict[str, Array]:
+        """The weights, with those of `buckets` at `version`. It is a new dict if any has moved."""
+        for bucket in buckets:
+            if self._versions.get(bucket) == version:
+                continue
+            memory, where = self._join(bucket)
+            self._versions[bucket] = version
+            if memory is not self._memories.get(bucket):
+                self._memories[bucket] = memory
+                moved = self._layout.bucket_views(bucket, read_only(memory[where]))
+                self._views = self._views | moved
         return self._views
 
-    def _join(self, slices: list[Array]) -> Array:
-        layout, first = self._layout, slices[0]
-        if array_module(first) is self._device:
-            base = first.base
+    def _join(self, bucket: int) -> tuple[Array, slice]:
+        """Memory with the bucket's bytes, and where in it they are."""
+        layout, bounds = self._layout, self._layout.bounds[bucket]
+        parts = [self._received[bucket][shard].data for shard in range(layout.shards)]
+        if array_module(parts[0]) is self._device:
+            base = parts[0].base
             is_whole = getattr(base, "shape", None) == (layout.nbytes,) and base.dtype == np.uint8
-            if is_whole and all(part.base is base for part in slices):
-                return base
-            if len(slices) == 1:
-                return first
+            if is_whole and all(part.base is base for part in parts):
+                return base, bounds
+            if len(parts) == 1:
+                return parts[0], slice(None)
         if self._own is None:
             self._own = self._device.empty(layout.nbytes, np.uint8)
-        for where, part in zip(layout.slices, slices, strict=True):
+        for spans, part in zip(layout.spans, parts, strict=True):
             if array_module(part) is self._device:
-                self._own[where] = part
+                self._own[spans[bucket]] = part
             elif len(part):
-                self._own[where].set(part)
-        return self._own
+                self._own[spans[bucket]].set(part)
+        return self._own, bounds

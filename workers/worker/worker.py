@@ -93,11 +93,12 @@ class Worker:
         self._states = SlotStates(slot_states)
         self._weights = WeightsBuffer(plan.layout, device)
         self._pool = DeltaPool(lambda: DeltaBuffer(plan.layout, io.allocate, device))
-        self._names = {  # of the dense weights that each server holds
-            server_address(shard): [piece.name for piece in pieces]
-            for shard, pieces in enumerate(plan.layout.pieces)
-        }
-        self._slices: dict[int, Weights] = {}
+        self._buckets = range(plan.layout.buckets)
+        self._servers = list(map(server_address, range(plan.layout.shards)))
+        self._names = [  # of the dense weights in each shard's span of each bucket
+            [[each.name for each in pieces if each.bucket == bucket] for bucket in self._buckets]
+            for pieces in plan.layout.pieces
+        ]
         self._views: Mapping[str, Array] = {}
         self._lease: Lease | None = None
         self._finished: Lease | None = None
@@ -140,17 +141,14 @@ class Worker:
         if isinstance(message, Lease) and message.lease_id > self._lease_id:
             self._lease, self._lease_id = message, message.lease_id
         elif isinstance(message, Weights):
-            held = self._slices.get(message.shard)
-            if held is None or held.version < message.version:
-                self._slices[message.shard] = message
+            self._weights.add(message)
 
     def _warn(self, message: str) -> None:
         if message not in self._warnings:
             self._warnings = [*self._warnings, message]
 
     def _has_weights(self, version: int) -> bool:
-        versions = [each.version for each in self._slices.values()]
-        return versions.count(version) == self._layout.shards
+        return all(self._weights.has(version, bucket) for bucket in self._buckets)
 
     def _run_lease(self, lease: Lease) -> Outbox:
         started = time.perf_counter()
@@ -161,8 +159,7 @@ class Worker:
         self._slot = lease.slots[0]
         try:
             with explaining_errors():
-                slices = [self._slices[shard].data for shard in range(self._layout.shards)]
-                self._views = self._weights.views(slices, lease.version)
+                self._views = self._weights.views(lease.version, self._buckets)
                 self._replica.bind_weights(self._views)
                 self._replica.bind_buffers(lease.buffers)
                 if lease.work.is_validation:
@@ -237,14 +234,14 @@ class Worker:
     ) -> None:
         layout, deltas = self._layout, total.deltas
         untouched = layout.dense.keys() - deltas
-        slices = buffer.outgoing() if len(untouched) < len(layout.dense) else None
+        spans = buffer.outgoing() if len(untouched) < len(layout.dense) else None
         tables = {}
         for name in layout.tables:
             if (delta := deltas.get(name)) is not None:
                 tables[name] = self._split_rows(name, delta, buffer)
-        for shard, (server, names) in enumerate(self._names.items()):
-            dense = slices[shard] if slices else None
-            left_out = [name for name in names if name in untouched] if slices and untouched else []
+        for bucket, shard in itertools.product(reversed(self._buckets), range(layout.shards)):
+            names, dense = self._names[shard][bucket], spans[shard][bucket] if spans else None
+            left_out = [name for name in names if name in untouched] if spans and untouched else []
             push = Push(
                 lease.update,
                 lease.work,
@@ -255,13 +252,15 @@ class Worker:
                 left_out,
                 {},
                 {},
+                bucket,
+                shard,
             )
             for name in names if total.compressed else ():
                 if (payload := total.compressed.get(name)) is not None:
                     push.compressed[name] = {key: self._export(x) for key, x in payload.items()}
-            for name, shares in tables.items():
+            for name, shares in () if bucket else tables.items():
                 push.sparse[name] = shares[shard]
-            outbox[server].append(push)
+            outbox[self._servers[shard]].append(push)
 
     def _split_rows(self, table: str, delta: SparseRows, buffer: DeltaBuffer) -> list[list[Array]]:
         if not self._io.is_remote and self._layout.shards == 1:  # it can read them where they are

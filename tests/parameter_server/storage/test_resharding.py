@@ -23,10 +23,10 @@ def small_parts(monkeypatch):
 def shards_of(count):
     specs = {name: WeightSpec(array.shape, array.dtype) for name, array in ARRAYS.items()}
     tables = {name: specs.pop(name) for name in ("table", "tiny table")}
-    layout = Layout(specs, tables, count, split=True)
+    layout = Layout(specs, tables, count, split=True, bucket_bytes=1)
     memory, shards = np.zeros(layout.nbytes, np.uint8), []
-    for span, pieces in zip(layout.slices, layout.pieces, strict=True):
-        arrays = {piece.name: piece.of(memory[span]) for piece in pieces}
+    for pieces in layout.pieces:
+        arrays = {piece.name: piece.of(memory) for piece in pieces}
         arrays |= {name: np.zeros(*layout.table_spec(name)) for name in tables}
         shards.append(INDArrayWeights(arrays, optim.Adam()))
     return layout, memory, shards

@@ -20,14 +20,18 @@ def test_every_element_lies_on_one_shard(split):
             f"w{n}": WeightSpec(rng.choice(shapes), np.dtype(rng.choice("efd")))
             for n in range(rng.randint(1, 5))
         }
-        layout = Layout(dense, {}, rng.choice([1, 2, 3, 7, 30]), split=split)
+        shards, bucket_bytes = rng.choice([1, 2, 3, 7, 30]), rng.choice([None, 1, 20_000])
+        layout = Layout(dense, {}, shards, split=split, bucket_bytes=bucket_bytes)
         memory = np.zeros(layout.nbytes, np.uint8)
-        for span, pieces in zip(layout.slices, layout.pieces, strict=True):
+        for spans, pieces in zip(layout.spans, layout.pieces, strict=True):
+            assert len({piece.name for piece in pieces}) == len(pieces)
             for piece in pieces:
                 assert piece.start % BLOCK == 0
-                assert (span.start + piece.offset) % 64 == 0
+                assert piece.offset % 64 == 0
+                span = spans[piece.bucket]
+                assert span.start <= piece.offset <= span.stop - piece.spec.nbytes
                 assert split or piece.spec == dense[piece.name]
-                flat = piece.of(memory[span]).reshape(-1)
+                flat = piece.of(memory).reshape(-1)
                 flat += 1 + np.arange(piece.start, piece.start + flat.size) % 97
         for view in layout.views(memory).values():
             np.testing.assert_array_equal(view.reshape(-1), 1 + np.arange(view.size) % 97)
@@ -36,6 +40,22 @@ def test_every_element_lies_on_one_shard(split):
 def test_one_large_array_is_shared_evenly():
     layout = Layout({"w": WeightSpec((100, BLOCK), FLOAT32)}, {}, 4, split=True)
     assert [piece.spec.size for (piece,) in layout.pieces] == [25 * BLOCK] * 4
+
+
+def layers(*blocks):
+    return {f"w{n}": WeightSpec((size, BLOCK), FLOAT32) for n, size in enumerate(blocks)}
+
+
+def test_buckets_fill_from_the_last_weight_and_every_shard_has_a_share_of_each():
+    layout = Layout(layers(2, 8, 2, 4, 2), {}, 2, split=True, bucket_bytes=5 * BLOCK * 4)
+    assert layout.names == [["w0"], ["w1", "w2"], ["w3", "w4"]]
+    for spans in layout.spans:
+        assert [(span.stop - span.start) // (BLOCK * 4) for span in spans] == [1, 5, 3]
+
+
+def test_weights_that_stay_whole_are_dealt_evenly_over_the_buckets():
+    layout = Layout(layers(*[4] * 6), {}, 3, split=False, bucket_bytes=1)
+    assert [len(pieces) for pieces in layout.pieces] == [2, 2, 2]
 
 
 @pytest.mark.parametrize("shards", [1, 2, 3, 4, 8])

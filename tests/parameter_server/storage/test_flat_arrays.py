@@ -33,7 +33,7 @@ CLIP = optim.ClipByGlobalNorm(0.5)
         (Averaging(), 5),
     ],
 )
-def test_buckets_change_no_bit(optimizer, updates, resting):
+def test_flat_arrays_change_no_bit(optimizer, updates, resting):
     layout, rng = Layout(SPECS, {}, 1, split=False), np.random.default_rng(0)
 
     def filled():
@@ -44,14 +44,14 @@ def test_buckets_change_no_bit(optimizer, updates, resting):
 
     memory = filled()
     alone = INDArrayWeights(layout.views(memory.copy()), optimizer)
-    bucketed = ShardWeights(layout.pieces[0], memory, {}, optimizer)
-    assert len(bucketed.pieces(set())) == updates
+    flat = ShardWeights(layout.pieces[0], memory, {}, optimizer)
+    assert len(flat.pieces(set())) == updates
     for step in range(4):
         deltas, apart = (filled(), filled()), resting if step == 1 else set()
-        for weights, pieces in (alone, layout.pieces[0]), (bucketed, bucketed.pieces(apart)):
+        for weights, pieces in (alone, layout.pieces[0]), (flat, flat.pieces(apart)):
             touched = [each for each in pieces if each.name not in apart]
             weights.apply({each.name: list(map(each.of, deltas)) for each in touched}, 3, step)
-        assert snapshot(bucketed) == snapshot(alone)
+        assert snapshot(flat) == snapshot(alone)
 
 
 @pytest.mark.parametrize(
