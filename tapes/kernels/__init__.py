@@ -8,8 +8,18 @@ Other packages use only the names that this module exports.
 
 from tapes.kernels import cpu, cuda  # noqa: F401
 from tapes.kernels.cpu.products import HAS_OWN_PRODUCT
+from tapes.kernels.keys import draw_rows, mix
 from tapes.kernels.products import product
 from tapes.kernels.routine import plain_only
 from tapes.kernels.rows import ALL, move_rows, take_rows
 
-__all__ = ["ALL", "HAS_OWN_PRODUCT", "move_rows", "plain_only", "product", "take_rows"]
+__all__ = [
+    "ALL",
+    "HAS_OWN_PRODUCT",
+    "draw_rows",
+    "mix",
+    "move_rows",
+    "plain_only",
+    "product",
+    "take_rows",
+]

@@ -31,6 +31,7 @@ from tapes.nn.attention import (
 from tapes.nn.containers import ModuleDict, ModuleList, Sequential
 from tapes.nn.convolution import Conv1d, Conv2d, conv1d, conv2d
 from tapes.nn.dense import Flatten, Identity, Linear, Unflatten, linear
+from tapes.nn.dynamic_embeddings import DynamicEmbedding, DynamicEmbeddingBag
 from tapes.nn.embeddings import Embedding, EmbeddingBag
 from tapes.nn.losses import (
     accuracy,
@@ -71,6 +72,8 @@ __all__ = [
     "Conv1d",
     "Conv2d",
     "Dropout",
+    "DynamicEmbedding",
+    "DynamicEmbeddingBag",
     "Embedding",
     "EmbeddingBag",
     "Flatten",

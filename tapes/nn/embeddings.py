@@ -132,51 +132,69 @@ class EmbeddingBag(Embedding):
         padding_idx: int | None = None,
         dtype: Any = np.float32,
     ) -> None:
-        if mode not in ("sum", "mean", "max"):
-            raise ValueError(f"EmbeddingBag: mode must be 'sum', 'mean' or 'max', not {mode!r}.")
+        Bags.check_mode(self, mode)
         super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse, dtype=dtype)
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Any:
         """Each row of a matrix of ids is a bag; a flat array is cut at `offsets`."""
-        ids = array_of(input)
+        bags = Bags(self, array_of(input), offsets, self.include_last_offset)
+        rows = super().forward(bags.ids.ravel())
+        return bags.pool(rows, self.mode, per_sample_weights, self.padding_idx)
+
+
+class Bags:
+    """The input of a bag layer: a matrix of ids, or flat ids and where each bag starts."""
+
+    def __init__(self, layer: Module, ids: Array, offsets: Any, has_end: bool = False) -> None:
+        self.ids, self._offsets, self._has_end = ids, offsets, has_end
+        self._layer = type(layer).__name__
         if ids.ndim != (2 if offsets is None else 1):
             raise ValueError(
-                f"EmbeddingBag takes a matrix of ids, or flat ids with offsets; not shape "
+                f"{self._layer} takes a matrix of ids, or flat ids with offsets; not shape "
                 f"{ids.shape} {'without' if offsets is None else 'with'} offsets."
             )
-        rows = super().forward(ids.ravel())
-        xp = array_module(array_of(rows))
-        if per_sample_weights is not None:
-            if self.mode != "sum" or np.shape(per_sample_weights) != ids.shape:
+
+    @staticmethod
+    def check_mode(layer: Module, mode: str) -> None:
+        if mode not in ("sum", "mean", "max"):
+            kind = type(layer).__name__
+            raise ValueError(f"{kind}: mode must be 'sum', 'mean' or 'max', not {mode!r}.")
+
+    def pool(self, rows: Any, mode: str, weights: Any, padding: int | None = None) -> Any:
+        """Reduce `rows`, one for each id, to one for each bag."""
+        ids, xp = self.ids, array_module(array_of(rows))
+        if weights is not None:
+            if mode != "sum" or np.shape(weights) != ids.shape:
                 raise ValueError(
-                    f"EmbeddingBag: per_sample_weights need mode='sum' and the ids' shape "
-                    f"{ids.shape}, not {self.mode!r} and {np.shape(per_sample_weights)}."
+                    f"{self._layer}: per_sample_weights need mode='sum' and the ids' shape "
+                    f"{ids.shape}, not {mode!r} and {np.shape(weights)}."
                 )
-            scales = np.reshape(from_tensor(per_sample_weights), (-1, 1)).astype(rows.dtype)
+            scales = np.reshape(from_tensor(weights), (-1, 1)).astype(rows.dtype)
             rows = rows * (to_device(scales, xp) if isinstance(scales, np.ndarray) else scales)
 
-        if offsets is None:
+        if self._offsets is None:
             count, bags = len(ids), xp.arange(len(ids)).repeat(ids.shape[1])
         else:
-            offsets = to_host(array_of(offsets))
-            bags = to_device(self._cut(len(ids), offsets), xp)
-            count = max(len(offsets) - self.include_last_offset, 0)
-        if self.padding_idx is not None:  # padding goes to one more bag, which is dropped
-            bags = xp.where(to_device(ids, xp).ravel() == self.padding_idx, count, bags)
-        return _reduce_bags(rows, bags, count + 1, self.mode)[:count]
+            offsets = to_host(array_of(self._offsets))
+            bags = to_device(_cut(self._layer, len(ids), offsets), xp)
+            count = max(len(offsets) - self._has_end, 0)
+        if padding is not None:  # padding goes to one more bag, which is dropped
+            bags = xp.where(to_device(ids, xp).ravel() == padding, count, bags)
+        return _reduce_bags(rows, bags, count + 1, mode)[:count]
 
-    @recorded
-    def _cut(self, length: int, offsets: Array) -> Array:
-        """The bag of each id."""
-        if offsets.ndim == 1 and offsets.dtype.kind in "iu":
-            edges = np.append(offsets.astype(np.int64), length)
-            if edges[0] == 0 and (sizes := np.diff(edges)).min(initial=0) == 0:
-                return np.arange(len(offsets)).repeat(sizes)
-        raise ValueError(
-            f"EmbeddingBag: offsets must be integers that rise from 0 to at most the number of "
-            f"ids, {length}; not {offsets}."
-        )
+
+@recorded
+def _cut(layer: str, length: int, offsets: Array) -> Array:
+    """The bag of each id."""
+    if offsets.ndim == 1 and offsets.dtype.kind in "iu":
+        edges = np.append(offsets.astype(np.int64), length)
+        if edges[0] == 0 and (sizes := np.diff(edges)).min(initial=0) == 0:
+            return np.arange(len(offsets)).repeat(sizes)
+    raise ValueError(
+        f"{layer}: offsets must be integers that rise from 0 to at most the number of "
+        f"ids, {length}; not {offsets}."
+    )
 
 
 def _reduce_bags(rows: Any, bags: Array, count: int, mode: str) -> Any:

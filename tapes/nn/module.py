@@ -16,6 +16,7 @@ from tapes.core.weight import Weight
 from tapes.devices import Array, array_module, from_tensor, to_host
 from tapes.devices.recording import refuse
 from tapes.nn import buffers, loading, naming
+from tapes.nn.keyed_tables import KeyedTable, keys_name
 
 Part = TypeVar("Part")
 
@@ -99,6 +100,7 @@ class Module:
         refuse("copies a module's state")
         self._name_weights()
         state = {name: loading.values(weight) for name, weight in self._parts(Weight)}
+        state |= {keys_name(name): table.keys.copy() for name, table in self._parts(KeyedTable)}
         for name, (module, buffer) in self._buffer_places().items():
             if buffer not in module._unsaved:
                 state[name] = to_host(module._buffers[buffer]).copy()

@@ -12,7 +12,7 @@ from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.core.semigroups import Monoid, SparseRows, SparseRowsMonoid
 from tapes.core.tape import Tape
-from tapes.devices import Array, array_module, to_device
+from tapes.devices import Array, array_module, to_device, to_host
 from tapes.devices.recording import refuse
 from tapes.kernels import rows as kernels
 from tapes.ops.products import as_matrix
@@ -51,41 +51,60 @@ sum_by_id.backward(_sum_by_id_rule, None)
 
 
 @defines(lambda table, rows: [None, rows])  # A table may never exist as one array.
-def table_rows(table: None, rows: Array, *, ids: Array, frozen_row: int | None) -> Array:
-    """The `rows` that were fetched from a sparse table for these sorted, unique host ids."""
+def table_rows(
+    table: None, rows: Array, *, ids: Array, frozen_row: int | None, counted: Array | None
+) -> Array:
+    """The `rows` that were fetched from a sparse table for these sorted, unique host ids.
+
+    Given the places that were read as `counted`, each row's delta ends with how often it was.
+    """
     return rows
 
 
-def _table_rows_rule(delta: Array, ids: Array, frozen_row: int | None) -> SparseRows:
+def _table_rows_rule(
+    delta: Array, ids: Array, frozen_row: int | None, counted: Array | None
+) -> SparseRows:
+    xp = array_module(value_of(delta))
+    if counted is not None:
+        counts = np.bincount(to_host(counted).ravel(), minlength=len(ids))
+        delta = np.concatenate([delta, to_device(counts[:, None], xp, delta.dtype)], axis=1)
     if frozen_row is None:
         return SparseRows(ids, delta)
     kept = np.flatnonzero(ids != frozen_row)
-    return SparseRows(ids[kept], delta[to_device(kept, array_module(value_of(delta)))])
+    return SparseRows(ids[kept], delta[to_device(kept, xp)])
 
 
 table_rows.backward(_table_rows_rule, None)
 
 
 @defines(lambda table, ids: [None, ids], residuals=["distinct", "places"])
-def look_up(table: None, ids: Array, *, fetch: Fetch, frozen_row: int | None) -> tuple[Array, ...]:
+def look_up(
+    table: None, ids: Array, *, fetch: Fetch, frozen_row: int | None, counts: bool = False
+) -> tuple[Array, ...]:
     """`table[ids]` of a sparse table. One op, so that no tape's shape follows the ids' values."""
     distinct, rows, places = fetch(ids)
     return kernels.take_rows(rows, places), distinct, places
 
 
-def _look_up_rule(delta: Array, distinct: Array, places: Array, frozen_row: int | None) -> Any:
+def _look_up_rule(
+    delta: Array, distinct: Array, places: Array, frozen_row: int | None, counts: bool
+) -> Any:
     rows = kernels.sum_by_id(as_matrix(delta), places.ravel(), len(distinct))
-    return _table_rows_rule(rows, distinct, frozen_row)
+    return _table_rows_rule(rows, distinct, frozen_row, places if counts else None)
 
 
 look_up.backward(_look_up_rule, None)
 
 
 @look_up.decomposed
-def _look_up_decomposed(table: Any, ids: Array, *, fetch: Fetch, frozen_row: int | None) -> Any:
+def _look_up_decomposed(
+    table: Any, ids: Array, *, fetch: Fetch, frozen_row: int | None, counts: bool = False
+) -> Any:
     refuse("looks up a sparse table under a nested gradient")
     distinct, rows, places = fetch(array_module(ids).asarray(ids))
-    return take_rows(table_rows(table, rows, ids=distinct, frozen_row=frozen_row), places)
+    counted = places if counts else None
+    rows = table_rows(table, rows, ids=distinct, frozen_row=frozen_row, counted=counted)
+    return take_rows(rows, places)
 
 
 class _MergedRows(SparseRowsMonoid):

@@ -3,6 +3,6 @@
 The other files hold the kernels. They import Numba or llvmlite, so each is loaded at its first use.
 """
 
-from tapes.kernels.cpu import exponentials, maps, masks, moments, products, rows, windows
+from tapes.kernels.cpu import exponentials, keys, maps, masks, moments, products, rows, windows
 
-__all__ = ["exponentials", "maps", "masks", "moments", "products", "rows", "windows"]
+__all__ = ["exponentials", "keys", "maps", "masks", "moments", "products", "rows", "windows"]
