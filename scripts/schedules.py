@@ -3,7 +3,8 @@
     python scripts/schedules.py 10000      # seeds 0 to 9,999
     python scripts/schedules.py --seed 42  # replay one, with its recoveries and its traceback
 
-A seed decides the job, the cluster, and every dropped, repeated or delayed frame, freeze and crash.
+A seed decides the job, the cluster, and every dropped, repeated or delayed frame, freeze and crash:
+of a worker, a relay, a server, a whole node or the driver.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from parameter_server import Async, INDArrayWeights, LocalSGD, compression, optim
-from parameter_server.protocol.messages import Command, Commit, Frame, Lease, Work
+from parameter_server.protocol.messages import Command, Commit, Frame, Lease, NodeLease, Work
 from tapes import nn, value_and_grad
 from workers import Best, Job, Result, train
 from workers.backends.simulated import Conditions, SimulatedBackend
@@ -32,8 +33,9 @@ from workers.driver.run import Launcher, run_job
 from workers.driver.supervisor import Controls
 from workers.plan import Plan
 
-ROWS, BATCH_SIZE, SLOTS, STEPS = 15, 6, 3, 5  # an epoch's last batch is short
+ROWS, BATCH_SIZE, SLOTS, STEPS = 25, 10, 5, 5  # an epoch's last batch is short
 MOST_CRASHES = 3  # in one driver's life; more of them in one place rightly end a run
+NODE_FAILURES = 0.3  # the chance that a process's death is that of its whole node
 DEADLINE = 3600.0  # virtual seconds, after which a run counts as hung
 
 
@@ -58,7 +60,7 @@ def make_job(kind: str) -> Job:
         case "dropout":
             changes = {"model": _dense(nn.Dropout(0.2))}
         case "batch norm":
-            x, y = x[:12], y[:12]
+            x, y = x[:20], y[:20]
             changes = {"model": _dense(nn.BatchNorm1d(4))}
         case "two clips":
             changes = {"optimizer": _clipped_twice()}
@@ -99,7 +101,7 @@ class DriverCrash(BaseException):
 
 
 class CheckedBackend(SimulatedBackend):
-    """Kills its driver too, and checks the frames that go by."""
+    """Kills its driver and whole nodes too, and checks the frames that go by."""
 
     def __init__(self, plan: Plan, workers: int, conditions: Conditions, life: float) -> None:
         """The driver dies after `life` calls to the backend."""
@@ -107,6 +109,7 @@ class CheckedBackend(SimulatedBackend):
         self._life = life
         self._commands: dict[tuple[int, int], Any] = {}
         self._works: dict[tuple[int, int], Work] = {}
+        self._served: set[tuple[int, int, str]] = set()
         self._applied: defaultdict[tuple[int, Work], set[int]] = defaultdict(set)
 
     def wait(self, seconds: float) -> Any:
@@ -118,6 +121,14 @@ class CheckedBackend(SimulatedBackend):
         self._age()
         return super().call(shard, method, *arguments)
 
+    def replace(self, address: str, cause: str) -> None:
+        victims = [address]
+        if self._nodes and cause == "died" and self._happens(NODE_FAILURES):
+            everyone = {*self._workers, *self._relays, *self._machines, address}
+            victims = sorted(each for each in everyone if self._nodes[each] == self._nodes[address])
+        for victim in victims:
+            super().replace(victim, cause)
+
     def _age(self) -> None:
         self._life -= 1
         if self._life < 0:
@@ -127,6 +138,10 @@ class CheckedBackend(SimulatedBackend):
         for message in frame.messages:
             if isinstance(message, Lease):
                 self._works[frame.generation, message.update] = message.work
+            elif isinstance(message, NodeLease):
+                served = frame.generation, message.lease.update, address
+                assert served not in self._served, f"{address} gets an update twice"
+                self._served.add(served)
             elif isinstance(message, Command):
                 self._check(frame.generation, *message)
         super()._transmit(address, frame)
@@ -144,9 +159,10 @@ def _cluster(rng: random.Random, is_last: bool) -> Launcher:
     def sometimes(most: float) -> float:
         return rng.choice([0, most * rng.random()])
 
-    workers, servers = rng.randint(1, 5), rng.randint(1, 4)
+    workers, servers = rng.randint(1, 6), rng.randint(1, 4)
     conditions = Conditions(
         seed=rng.getrandbits(32),
+        nodes=rng.choice([None, 2, 2, 3]),
         slot_seconds=rng.choice([0.01, 0.1, 0.5]),
         jitter=rng.random(),
         latency=rng.choice([1e-4, 0.02]),

@@ -9,6 +9,7 @@ Invariants:
 - A slot's first result counts. Whatever arrives for a closed update is dropped, errors included:
   that worker may have read the weights in mid-update.
 - Whatever goes missing (a frame, a worker, time), the remedy is to lease the slot again.
+- Only an update's first leases go through relays, so no retry depends on one.
 - A pause is reported only when nothing is in flight, so a checkpoint needs no more than a step.
 """
 
@@ -20,7 +21,7 @@ from parameter_server.optim.combining import clip_rounds
 from parameter_server.protocol import errors, messages
 from parameter_server.protocol.command_log import CommandLog
 from parameter_server.protocol.config import ServerConfig, Start
-from parameter_server.protocol.membership import Member, Membership
+from parameter_server.protocol.membership import ActiveLease, Member, Membership, Receiver
 from parameter_server.protocol.messages import DRIVER, Outbox, Work
 from parameter_server.protocol.scheduler import scheduler_for
 from parameter_server.protocol.step_log import StepLog
@@ -68,6 +69,10 @@ class Leader:
         match message:
             case messages.Done():
                 self._on_done(sender, message)
+            case messages.NodeDone():
+                self._steps.bytes_pulled += message.bytes_pulled
+                for worker, done in message.workers.items():
+                    self._on_done(worker, done)
             case messages.Vote():
                 self._on_vote(message)
             case messages.Ack():
@@ -84,11 +89,10 @@ class Leader:
         self._now, self.has_news = now, True
         self.wake_at = now + min(max(self._workers.slot_seconds / 4, STRAGGLER_SECONDS / 2), 1.0)
         for _, lease in self._workers.leases():
-            update, expected = lease.update, self._workers.expected(lease)
+            update = lease.update
             if lease.has_backup or not (self._workers.free and self._workers.can_move(update)):
                 continue
-            limit = LOSS_SECONDS * 10 if expected is None else STRAGGLER_FACTOR * expected
-            if now - lease.since > max(limit, STRAGGLER_SECONDS) * update.backoff:
+            if now - lease.since > self._patience(lease) * update.backoff:
                 lease.has_backup = True
                 self._offer(update, update.missing(lease.slots))
         for update in self._updates.values():
@@ -130,9 +134,11 @@ class Leader:
                 self._open(Work(self._steps.step, 0, 0, control.task.validation_slots))
         if control.halt:
             self._until = min(self._until, self._scheduler.next_boundary)
-        if control.workers != before.workers:
+        if control.workers != before.workers or control.relays != before.relays:
             for member in self._workers.set_members(control.workers):
                 self._on_death(member)
+            for member in self._workers.set_relays(control.relays):
+                self._on_relay_lost(member)
         self._steps.acknowledge(control.acked)
         if control.wants_report:
             self._report()
@@ -167,9 +173,12 @@ class Leader:
 
     def _on_idle(self, sender: str) -> None:
         member = self._workers.members.get(sender)
-        lease = member.lease if member else None
-        if member and lease and self._now - lease.since > self._timeout(lease.update):
-            member.version = None
+        if not (member and (lease := member.lease)):
+            return
+        # `Idle` comes directly, so it can overtake a result that is on its way through a relay.
+        detour = self._patience(lease) if lease.via else 0.0
+        if self._now - lease.since > self._timeout(lease.update) + detour:
+            (lease.via or member).version = None
             self._end_lease(member)
 
     def _on_failed(self, failed: messages.Failed) -> None:
@@ -178,11 +187,13 @@ class Leader:
             self._error = self._error or failed.error
             self._report()
 
+    def _on_relay_lost(self, member: Member) -> None:
+        self._offer_pushed(member)
+        if member.lease and member.lease.via:
+            self._end_lease(member)
+
     def _on_death(self, member: Member) -> None:
-        for update in member.pushed_to:  # its pushes may not have reached every shard
-            if len(update.votes) < self._shards and not update.round:
-                slots = [slot for slot, by in update.finishers.items() if by == member.address]
-                self._offer(update, slots)
+        self._offer_pushed(member)
         if member.lease:
             update = member.lease.update
             slots = update.missing(member.lease.slots)
@@ -214,6 +225,13 @@ class Leader:
             update.progress_at = self._now
             self._offered[update.number] = update
 
+    def _offer_pushed(self, member: Member) -> None:
+        """Offer a worker's finished slots again, as its pushes may not have reached every shard."""
+        for update in member.pushed_to:
+            if len(update.votes) < self._shards and not update.round:
+                slots = [slot for slot, by in update.finishers.items() if by == member.address]
+                self._offer(update, slots)
+
     def _end_lease(self, member: Member) -> None:
         assert member.lease
         if missing := member.lease.update.missing(member.lease.slots):
@@ -241,24 +259,51 @@ class Leader:
         while self._workers.free and (update := self._next_to_lease()):
             if not (shares := self._workers.assign(update)):
                 break
-            for member, slots in shares:
-                update.unleased.difference_update(slots)
-                message = messages.Lease(
-                    self._workers.grant(member, update, slots, self._now).lease_id,
-                    update.number,
-                    update.work,
-                    slots,
-                    update.version,
-                    self._steps.buffers,
-                    self._steps.applied,
-                    [each.number for each in member.pushed_to],
-                )
-                self._outbox[member.address].append(message)
-                if member.version != update.version:
-                    member.version = update.version
-                    outdated.append(member.address)
+            for receiver in self._grant(update, shares):
+                if receiver.version != update.version:
+                    receiver.version = update.version
+                    outdated.append(receiver.address)
         if outdated:
             self._log.append(messages.Publish(outdated), self._now)
+
+    def _grant(self, update: Update, shares: list[tuple[Member, list[int]]]) -> list[Receiver]:
+        """Send the leases, one message to a node if it has a relay. Returns who got a message."""
+        is_first = not update.retries and len(update.unleased) == len(update.work.slots)
+        direct: list[Receiver] = []
+        nodes: dict[Receiver, messages.NodeLease] = {}
+        for member, slots in shares:
+            update.unleased.difference_update(slots)
+            via = member.relay if is_first else None
+            lease = self._workers.grant(member, update, slots, self._now, via)
+            if not via:
+                self._outbox[member.address].append(self._message(member, lease))
+                direct.append(member)
+                continue
+            if via not in nodes:
+                nodes[via] = messages.NodeLease(self._message(member, lease), {})
+                self._outbox[via.address].append(nodes[via])
+            nodes[via].shares[member.address] = [lease.lease_id, slots]
+            member.version = None
+        return [*direct, *nodes]
+
+    def _message(self, member: Member, lease: ActiveLease) -> messages.Lease:
+        update = lease.update
+        return messages.Lease(
+            lease.lease_id,
+            update.number,
+            update.work,
+            lease.slots,
+            update.version,
+            self._steps.buffers,
+            self._steps.applied,
+            [each.number for each in member.pushed_to],
+        )
+
+    def _patience(self, lease: ActiveLease) -> float:
+        """The age at which a lease counts as slow."""
+        expected = self._workers.expected(lease)
+        limit = LOSS_SECONDS * 10 if expected is None else STRAGGLER_FACTOR * expected
+        return max(limit, STRAGGLER_SECONDS)
 
     def _timeout(self, update: Update) -> float:
         return max(LOSS_SECONDS, 4 * self._workers.slot_seconds) * update.backoff

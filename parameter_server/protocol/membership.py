@@ -1,11 +1,20 @@
-"""The leader's view of the workers: which has which lease, and since when."""
+"""The leader's view of the workers: their nodes, and which has which lease, since when."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 
 from parameter_server.protocol.update import Update
 
 _SMOOTHING = 0.25
+
+
+@dataclass(eq=False)
+class Receiver:
+    """A worker or a relay: the shards publish the weights to it."""
+
+    address: str
+    version: int | None = None  # of the weights that they last sent
 
 
 @dataclass(eq=False)
@@ -16,25 +25,28 @@ class ActiveLease:
     update: Update
     slots: list[int]
     since: float
+    via: Receiver | None = None  # the relay that it went through
     has_backup: bool = False  # its slots have been offered to other workers too
 
 
 @dataclass(eq=False)
-class Member:
-    """A worker, with its lease and the open updates that it may have pushed to."""
+class Member(Receiver):
+    """A worker, with its node's relay, its lease and the open updates it may have pushed to."""
 
-    address: str
-    version: int | None = None  # of the weights last sent to it
+    relay: Receiver | None = None
     lease: ActiveLease | None = None
     pushed_to: list[Update] = field(default_factory=list)
 
 
 class Membership:
-    """State: the workers, those without a lease, and the usual time that a slot takes."""
+    """State: the workers, node by node; those without a lease; the relays; and the usual time
+    that a slot takes.
+    """
 
     def __init__(self, owners: list[str] | None) -> None:
         self.members: dict[str, Member] = {}
         self.free: dict[str, Member] = {}
+        self._relays: dict[str, Receiver] = {}
         self._owners = owners
         self._last_lease_id = 0
         self._slot_seconds: dict[bool, float] = {}  # by `is_validation`
@@ -51,11 +63,27 @@ class Membership:
             self.free.pop(member.address, None)
         return gone
 
+    def set_relays(self, relays: Mapping[str, list[str]]) -> list[Member]:
+        """Give each relay its workers, and return those whose relay is gone."""
+        self._relays = {name: self._relays.get(name) or Receiver(name) for name in relays}
+        serving = {worker: self._relays[name] for name, some in relays.items() for worker in some}
+        orphans = []
+        for member in self.members.values():
+            if member.relay and member.relay is not serving.get(member.address):
+                orphans.append(member)
+            member.relay = serving.get(member.address)
+        in_order = {worker: self.members[worker] for worker in serving if worker in self.members}
+        self.members = in_order | self.members
+        return orphans
+
     def can_move(self, update: Update) -> bool:
         return self._owners is None or update.work.is_validation
 
     def assign(self, update: Update) -> list[tuple[Member, list[int]]]:
-        """Split the unleased slots among free workers, in runs, so that few nodes are pushed."""
+        """Split the unleased slots among free workers, in runs, so that few sums are pushed.
+
+        A node's workers get adjacent runs, as only neighbours in the tree can be added.
+        """
         slots = sorted(update.unleased)
         if self._owners is not None and not self.can_move(update):
             owned: dict[str, list[int]] = {}
@@ -67,14 +95,19 @@ class Membership:
         # With even shares for all, each gets the slots that it had, whose batch it has prefetched.
         is_even = parts == len(self.free) == len(self.members) and not len(slots) % parts
         takers = self.members if is_even else self.free
+        if self._relays and not is_even:
+            chosen = set(islice(self.free, parts))
+            takers = {name: member for name, member in self.members.items() if name in chosen}
         return [
             (member, slots[-(-len(slots) * part // parts) : -(-len(slots) * (part + 1) // parts)])
             for part, member in zip(range(parts), takers.values(), strict=False)
         ]
 
-    def grant(self, member: Member, update: Update, slots: list[int], now: float) -> ActiveLease:
+    def grant(
+        self, member: Member, update: Update, slots: list[int], now: float, via: Receiver | None
+    ) -> ActiveLease:
         self._last_lease_id += 1
-        member.lease = ActiveLease(self._last_lease_id, update, slots, now)
+        member.lease = ActiveLease(self._last_lease_id, update, slots, now, via)
         member.pushed_to = [each for each in member.pushed_to if not each.is_closed] + [update]
         del self.free[member.address]
         return member.lease

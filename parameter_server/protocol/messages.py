@@ -1,4 +1,4 @@
-"""Every message between the driver, the leader, the shards and the workers.
+"""Every message between the driver, the leader, the shards, the relays and the workers.
 
 One synchronous step, with the leader living in the first server:
 
@@ -8,6 +8,7 @@ One synchronous step, with the leader living in the first server:
     shards -> leader   Vote             leader -> shards   Commit, and the next step's Publish
 
 `Weights` and `Push` carry one bucket each, so that they can travel while a worker computes.
+On a node with a relay, all that a worker sends and gets here passes through it: see `relay`.
 Any frame may be lost, repeated, late or out of order. Steps count from 0 here.
 """
 
@@ -24,6 +25,14 @@ DRIVER = "driver"
 
 def server_address(shard: int) -> str:
     return f"server-{shard}"
+
+
+def relay_address(number: int) -> str:
+    return f"relay-{number}"
+
+
+def is_relay(address: str) -> bool:
+    return address.startswith("relay-")
 
 
 LEADER = server_address(0)
@@ -57,6 +66,14 @@ class Lease(NamedTuple):
     buffers: dict[str, Array]
     applied: int  # the step of the last update that was not skipped: its slot state is committed
     pending: list[int]  # updates for which the shards may still read this worker's deltas
+    via: str | None = None  # the relay that takes its pushes and its `Done`
+
+
+class NodeLease(NamedTuple):
+    """The leases of a relay's workers, which differ from `lease` only in their ids and slots."""
+
+    lease: Lease
+    shares: dict[str, list[Any]]  # worker -> [lease_id, slots]
 
 
 class Weights(NamedTuple):
@@ -112,6 +129,13 @@ class Done(NamedTuple):
     seconds: float
     bytes_pulled: int
     warnings: Sequence[str] = []  # all of this worker's so far, as a frame may be lost
+
+
+class NodeDone(NamedTuple):
+    """What a relay's workers have finished, and the bytes that it has pulled for them."""
+
+    workers: dict[str, Done]
+    bytes_pulled: int
 
 
 class Idle(NamedTuple):
@@ -190,6 +214,7 @@ class Control(NamedTuple):
     window: int | None  # how many steps the leader may run ahead of that
     seconds: float
     wants_report: bool
+    relays: Mapping[str, list[str]] = {}  # each with its node's workers
 
 
 class Overdue(NamedTuple):
@@ -247,4 +272,5 @@ def by_bucket(outbox: Mapping[str, list[Any]]) -> list[Mapping[str, list[Any]]]:
 RECORDS: tuple[type[Any], ...] = (
     *(Work, Lease, Weights, PullRows, Rows, Push, SlotResult, Done, Idle, Failed, Vote),
     *(Commit, Publish, Confirm, Command, Ack, Task, Control, Overdue, Pause, Report, Frame),
+    *(NodeLease, NodeDone),
 )

@@ -30,6 +30,18 @@ def largest_nodes(root: range, slots: tuple[int, ...]) -> tuple[range, ...]:
     return largest_nodes(left, slots) + largest_nodes(right, slots)
 
 
+@lru_cache(16)
+def siblings(root: range, slots: tuple[int, ...]) -> dict[range, range]:
+    """For each node whose parent lies within the sorted `slots`, that parent's other half."""
+    pairs, nodes = {}, list(largest_nodes(root, slots))
+    while nodes:
+        if len(node := nodes.pop()) > 1:
+            left, right = halves(node)
+            pairs |= {left: right, right: left}
+            nodes += left, right
+    return pairs
+
+
 class Cover(Generic[T]):
     """Values for disjoint nodes, collected until they cover the root. State: those values."""
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from parameter_server.protocol.config import Start
 from parameter_server.protocol.messages import DRIVER, LEADER, Control, Frame, PullRows, Report
+from parameter_server.protocol.relay import Relay
 from parameter_server.protocol.serialization import ByReference, Delivery
 from parameter_server.protocol.server import Server
 from tapes.devices import Array, ArrayModule, aligned_zeros, explaining_errors
@@ -29,7 +30,7 @@ class InProcessBackend(Backend):
     def __init__(self, plan: Plan, device: ArrayModule, workers: int = 1) -> None:
         self._plan, self._device = plan, device
         self._workers = [f"worker-{number}" for number in range(workers)]
-        self._machines: dict[str, Server | Worker] = {}
+        self._machines: dict[str, Server | Relay | Worker] = {}
         self._servers: list[Server] = []
         self._generation = 0
         self._queue: deque[tuple[str, Delivery]] = deque()

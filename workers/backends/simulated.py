@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -14,8 +14,20 @@ from typing import Any
 
 import numpy as np
 
+from parameter_server.checks import require_whole_number
 from parameter_server.protocol.config import Start
-from parameter_server.protocol.messages import DRIVER, LEADER, Done, Frame, Lease, Report
+from parameter_server.protocol.messages import (
+    DRIVER,
+    Done,
+    Frame,
+    Lease,
+    Outbox,
+    Report,
+    is_relay,
+    relay_address,
+    server_address,
+)
+from parameter_server.protocol.relay import Relay, is_worthwhile
 from parameter_server.protocol.serialization import Delivery, by_reference
 from workers.backends.in_process import InProcessBackend
 from workers.driver.backend import Joined, Lost
@@ -23,6 +35,7 @@ from workers.plan import Plan
 from workers.worker.slot_state import State
 
 _CHANCES = "worker_failures", "server_failures", "freezes", "drops", "repeats", "delays"
+_NOT_AMOUNTS = "nodes", "stragglers"
 _VALIDATION_SHARE = 1 / 3  # forward alone, of forward and backward
 
 
@@ -31,21 +44,24 @@ class Conditions:
     """A virtual cluster. Times are in virtual seconds."""
 
     seed: int = 0
+    nodes: int | None = None  # with None, each server and worker has one to itself
     slot_seconds: float = 0.01
     jitter: float = 0.1  # the standard deviation of a compute time's logarithm
     stragglers: Mapping[int, float] = field(default_factory=dict)  # worker -> times as slow
     latency: float = 1e-4
-    bandwidth: float = 1.25e9  # bytes a second, into and out of each server and worker
-    worker_failures: float = 0.0  # the chance of dying in a lease
+    bandwidth: float = 1.25e9  # bytes a second, into and out of each node
+    worker_failures: float = 0.0  # the chance of dying in a lease; for a relay, whenever it sends
     server_failures: float = 0.0  # the chance of dying whenever it has something to say
     restart_seconds: float = 2.0
-    freezes: float = 0.0  # the chance that a worker stands still in a lease, for up to a minute
+    freezes: float = 0.0  # the chance that a worker or relay stands still then, for up to a minute
     drops: float = 0.0  # this and the next two are chances for each frame
     repeats: float = 0.0
     delays: float = 0.0  # by up to ten seconds, so that later frames overtake it
 
     def __post_init__(self) -> None:
-        for name in (each.name for each in fields(self) if each.name != "stragglers"):
+        if self.nodes is not None:
+            require_whole_number("nodes", self.nodes, least=1)
+        for name in (each.name for each in fields(self) if each.name not in _NOT_AMOUNTS):
             value = getattr(self, name)
             if not isinstance(value, Real) or not float(value) >= 0:
                 raise ValueError(f"{name} must be a number, at least 0, not {value!r}")
@@ -56,8 +72,9 @@ class Conditions:
 
 
 class SimulatedBackend(InProcessBackend):
-    """Further state: the clock, the heap of timed actions, each machine's inbox and alarm, when
-    each link is free, the workers that are computing, and the server that has died, if any.
+    """Further state: the clock, the heap of timed actions, each machine's node, inbox and alarm,
+    when each link is free, the relays that are up, the machines that are busy, and the server that
+    has died, if any.
     """
 
     is_simulated = True
@@ -73,13 +90,30 @@ class SimulatedBackend(InProcessBackend):
         self._clock = 0.0
         self._timeline: list[tuple[float, int, Callable[[], None]]] = []
         self._serials, self._numbers = itertools.count(), itertools.count(workers)
+        self._relay_numbers = itertools.count()
         self._slowness = {f"worker-{n}": slow for n, slow in conditions.stragglers.items()}
         self._inboxes: defaultdict[str, list[Delivery]] = defaultdict(list)
         self._computing: set[str] = set()
         self._alarms: dict[str, float] = {}
-        self._link_free_at: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self._link_free_at: defaultdict[tuple[int | str, str], float] = defaultdict(float)
         self._lease_steps: dict[tuple[int, int], float] = {}
         self._dead_server: str | None = None
+        self._nodes: dict[str, int] = {}
+        self._relays: list[str] = []
+        if conditions.nodes:
+            self._place(conditions.nodes)
+
+    @property
+    def workers(self) -> list[str]:
+        return sorted(self._workers, key=lambda worker: self._nodes.get(worker, 0))
+
+    @property
+    def relays(self) -> dict[str, list[str]]:
+        near = defaultdict(list)
+        for worker in self._workers if self._relays else ():
+            near[self._nodes[worker]].append(worker)
+        served = {relay: near[self._nodes[relay]] for relay in self._relays}
+        return {relay: workers for relay, workers in served.items() if len(workers) > 1}
 
     def now(self) -> float:
         return self._clock
@@ -96,6 +130,8 @@ class SimulatedBackend(InProcessBackend):
         self._events = [event for event in self._events if not isinstance(event, Report)]
         self._computing.clear()
         self._alarms.clear()
+        for relay in self._relays:
+            self._begin_relay(relay)
 
     def add_worker(self, worker: str, slot_states: dict[int, State]) -> None:
         super().add_worker(worker, slot_states)
@@ -125,6 +161,21 @@ class SimulatedBackend(InProcessBackend):
     def processes(self) -> dict[str, list[dict[str, Any]]]:
         return {"workers": [], "servers": []}
 
+    def _place(self, nodes: int) -> None:
+        """Workers fill the nodes in order, and shards go round them."""
+        workers, servers = self._workers, list(map(server_address, range(self._plan.layout.shards)))
+        self._nodes = {DRIVER: 0} | {server: n % nodes for n, server in enumerate(servers)}
+        self._nodes |= {worker: n * nodes // len(workers) for n, worker in enumerate(workers)}
+        for node, count in Counter(self._nodes[worker] for worker in workers).items():
+            has_remote_shard = any(self._nodes[server] != node for server in servers)
+            if count > 1 and has_remote_shard and is_worthwhile(self._plan.server_config):
+                self._relays.append(relay_address(next(self._relay_numbers)))
+                self._nodes[self._relays[-1]] = node
+
+    def _begin_relay(self, relay: str) -> None:
+        config = self._plan.server_config
+        self._machines[relay] = Relay(config, relay, self._generation, self._allocate)
+
     def _happens(self, chance: float) -> bool:
         return chance > 0 and self._random.random() < chance
 
@@ -148,15 +199,21 @@ class SimulatedBackend(InProcessBackend):
             if isinstance(message, Lease):
                 steps = (message.work.steps or _VALIDATION_SHARE) * len(message.slots)
                 self._lease_steps[frame.generation, message.lease_id] = steps
-        sent = self._occupy((frame.sender, "out"), self._clock, delivery.size)
-        start = sent - delivery.size / conditions.bandwidth + conditions.latency
-        arrival = self._occupy((address, "in"), start, delivery.size)
+        arrival = self._clock + conditions.latency
+        source, target = self._node_of(frame.sender), self._node_of(address)
+        if source != target:  # within a node, arrays are read in place
+            sent = self._occupy((source, "out"), self._clock, delivery.size)
+            start = sent - delivery.size / conditions.bandwidth + conditions.latency
+            arrival = self._occupy((target, "in"), start, delivery.size)
         for _ in range(1 + self._happens(conditions.repeats)):
             delay = 10 * self._random.random() ** 4 if self._happens(conditions.delays) else 0
             if not self._happens(conditions.drops):
                 self._at(arrival + delay, partial(self._deliver, address, delivery))
 
-    def _occupy(self, link: tuple[str, str], start: float, size: int) -> float:
+    def _node_of(self, address: str) -> int | str:
+        return self._nodes.get(address, address)
+
+    def _occupy(self, link: tuple[int | str, str], start: float, size: int) -> float:
         """A link carries one frame at a time. Returns when this one is through."""
         end = max(start, self._link_free_at[link]) + size / self._conditions.bandwidth
         self._link_free_at[link] = end
@@ -169,41 +226,57 @@ class SimulatedBackend(InProcessBackend):
             self._inboxes[address].append(delivery)
             self._run(address)
 
-    # The servers and workers
+    # The servers, relays and workers
 
     def _run(self, address: str) -> None:
         machine = self._machines.get(address)
         if machine is None or address in self._computing:
             return
-        started = time.process_time()
-        outbox = machine.step(self._inboxes.pop(address, []), self._clock)
+        outbox = self._step(address)
+        last = next(reversed(outbox.values()), [None])  # the frame that ends a worker's lease
         if address.startswith("server"):
-            self.server_seconds += time.process_time() - started
             self._send(address, outbox, self._conditions.server_failures)
-        elif outbox and isinstance(done := outbox[LEADER][-1], Done):
-            seconds = self._compute_seconds(address, done)
-            outbox[LEADER][-1] = done._replace(seconds=seconds)
-            self._computing.add(address)
-            self._at(self._clock + seconds, partial(self._finish, address, machine, outbox))
+        elif is_relay(address) and outbox:
+            self._finish_in(self._freeze_seconds(), address, outbox)
+        elif isinstance(done := last[-1], Done):
+            last[-1] = done = done._replace(seconds=self._compute_seconds(address, done))
+            self._finish_in(done.seconds, address, outbox)
         else:
             self._send(address, outbox, 0)
-        if self._alarms.get(address, 0) <= self._clock < machine.wake_at < math.inf:
+        alarm = self._alarms.get(address, 0)
+        if self._clock < machine.wake_at < (alarm if alarm > self._clock else math.inf):
             self._alarms[address] = machine.wake_at
             self._at(machine.wake_at, partial(self._run, address))
+
+    def _step(self, address: str) -> Outbox:
+        started = time.process_time()
+        outbox = self._machines[address].step(self._inboxes.pop(address, []), self._clock)
+        if address.startswith("server"):
+            self.server_seconds += time.process_time() - started
+        return outbox
 
     def _compute_seconds(self, worker: str, done: Done) -> float:
         conditions = self._conditions
         steps = self._lease_steps.pop((self._generation, done.lease_id))
         seconds = steps * conditions.slot_seconds * self._slowness.get(worker, 1)
         seconds *= self._random.lognormvariate(0, conditions.jitter)
-        freeze = 60 * self._random.random() ** 3 if self._happens(conditions.freezes) else 0
-        return seconds + freeze
+        return seconds + self._freeze_seconds()
 
-    def _finish(self, worker: str, machine: object, outbox: Mapping[str, list[Any]]) -> None:
-        if self._machines.get(worker) is machine:
-            self._computing.discard(worker)
-            self._send(worker, outbox, self._conditions.worker_failures)
-            self._run(worker)
+    def _freeze_seconds(self) -> float:
+        return 60 * self._random.random() ** 3 if self._happens(self._conditions.freezes) else 0
+
+    def _finish_in(self, seconds: float, address: str, outbox: Outbox) -> None:
+        """Keep a machine busy for that long, and then send its frames."""
+        machine = self._machines[address]
+
+        def finish() -> None:
+            if self._machines.get(address) is machine:
+                self._computing.discard(address)
+                self._send(address, outbox, self._conditions.worker_failures)
+                self._run(address)
+
+        self._computing.add(address)
+        self._at(self._clock + seconds, finish)
 
     def _send(self, sender: str, outbox: Mapping[str, Any], failures: float) -> None:
         """A process that dies may have sent any subset of its frames."""
@@ -215,15 +288,25 @@ class SimulatedBackend(InProcessBackend):
 
     def replace(self, address: str, cause: str) -> None:
         self._machines.pop(address, None)
-        if address not in self._workers:
+        if address in self._relays:
+            self._relays.remove(address)
+            successor = relay_address(next(self._relay_numbers))
+        elif address in self._workers:
+            self._workers.remove(address)
+            successor = f"worker-{next(self._numbers)}"
+            self._slowness[successor] = self._slowness.get(address, 1)
+        else:
             self._dead_server = address
             return
-        self._workers.remove(address)
+        if self._nodes:
+            self._nodes[successor] = self._nodes[address]
         self._events.append(Lost(address, cause))
-        successor = f"worker-{next(self._numbers)}"
-        self._slowness[successor] = self._slowness.get(address, 1)
         self._at(self._clock + self._conditions.restart_seconds, partial(self._join, successor))
 
-    def _join(self, worker: str) -> None:
-        self._workers.append(worker)
-        self._events.append(Joined(worker))
+    def _join(self, address: str) -> None:
+        if is_relay(address):
+            self._relays.append(address)
+            self._begin_relay(address)
+        else:
+            self._workers.append(address)
+        self._events.append(Joined(address))

@@ -13,7 +13,7 @@ class Joined(NamedTuple):
 
 
 class Lost(Exception):
-    """A server or worker is gone, and the backend is replacing it."""
+    """A server, relay or worker is gone, and the backend is replacing it."""
 
     def __init__(self, address: str, cause: str) -> None:
         super().__init__(address, cause)
@@ -33,7 +33,12 @@ class Backend(ABC):
     @property
     @abstractmethod
     def workers(self) -> list[str]:
-        """The workers that are up. An address is never used twice."""
+        """The workers that are up, node by node. An address is never used twice."""
+
+    @property
+    def relays(self) -> dict[str, list[str]]:
+        """The relays that can be used in this generation, each with its node's workers."""
+        return {}
 
     @abstractmethod
     def now(self) -> float: ...

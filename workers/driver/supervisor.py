@@ -209,7 +209,7 @@ class Supervisor:
         control = Control(
             self._serial, self._task, halt, self._workers, step, self._window, seconds, wants_report
         )
-        self._backend.send(control)
+        self._backend.send(control._replace(relays=self._backend.relays))
 
     def _on_membership(self, event: Joined | Lost) -> None:
         if isinstance(event, Joined):

@@ -22,6 +22,7 @@ from parameter_server.protocol.messages import (
     PullRows,
     Push,
     Weights,
+    is_relay,
     server_address,
 )
 from parameter_server.protocol.serialization import Delivery
@@ -109,7 +110,7 @@ class Worker:
         """Take in what has arrived, and compute the newest lease if its weights are here."""
         for frame, size in deliveries:
             if frame.generation == self.generation:
-                self._bytes_pulled += size
+                self._bytes_pulled += 0 if is_relay(frame.sender) else size  # it counts its own
                 for message in frame.messages:
                     self._handle(message)
         outbox: Outbox = defaultdict(list)
@@ -180,7 +181,8 @@ class Worker:
         seconds = time.perf_counter() - started
         done = Done(lease.lease_id, lease.update, results, seconds, pulled, self._warnings)
         # The leader's frame goes last, so when it has a slot, the other shards have it too.
-        outbox[LEADER] = [*outbox.pop(LEADER, ()), done]
+        to = lease.via or LEADER
+        outbox[to] = [*outbox.pop(to, ()), done]
         return outbox
 
     def _train(self, lease: Lease, results: dict[int, Any], outbox: Outbox) -> None:
@@ -260,7 +262,7 @@ class Worker:
                     push.compressed[name] = {key: self._export(x) for key, x in payload.items()}
             for name, shares in () if bucket else tables.items():
                 push.sparse[name] = shares[shard]
-            outbox[self._servers[shard]].append(push)
+            outbox[lease.via or self._servers[shard]].append(push)
 
     def _split_rows(self, table: str, delta: SparseRows, buffer: DeltaBuffer) -> list[list[Array]]:
         if not self._io.is_remote and self._layout.shards == 1:  # it can read them where they are
