@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Protocol, Self, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tapes.core.dispatch import value_of
 from tapes.core.scope import MakeRng, Scope, inside
 from tapes.core.tables import Table
 from tapes.devices import Array, ArrayModule, fetch, on_host, start_fetch, to_device, to_host
+from tapes.devices.recording import announce
 from tapes.nn.buffers import fold_statistics, name_statistics
 from workers.job import Job
 
@@ -22,6 +23,7 @@ Arrays: TypeAlias = dict[str, Array]
 SlotMetrics: TypeAlias = Mapping[str, Mean | Collect]
 ReadRows: TypeAlias = Callable[[str, np.ndarray], Array]  # from a sparse table's name and ids
 OnMissing: TypeAlias = Callable[[str], None]
+OnDelta: TypeAlias = Callable[[str, Array, float], None]  # a weight's name and delta; the count
 
 
 class Gradients(NamedTuple):
@@ -50,12 +52,24 @@ class Model(Protocol):
     def bind_weights(self, weights: Mapping[str, Array]) -> None:
         """Use these arrays as the dense weights, without a copy."""
 
+    def bind_late(self, read: Callable[[str], Array]) -> None:
+        """Get each dense weight from `read`, which may wait for it, only when it is first used."""
+
     def bind_buffers(self, buffers: Mapping[str, Array]) -> None: ...
 
-    def gradients(self, batch: Batch, rows: int, rng: MakeRng, into: Arrays | None) -> Gradients:
+    def gradients(
+        self,
+        batch: Batch,
+        rows: int,
+        rng: MakeRng,
+        into: Arrays | None,
+        on_delta: OnDelta | None = None,
+    ) -> Gradients:
         """One slot's loss and, unless `into` is None, its deltas and statistics.
 
         A dense delta may be written to its array in `into`, which is then returned as that delta.
+        On a CPU, `on_delta` may get a dense delta early and once, unless the loss counts no row.
+        From then on, the model does not write to that weight's array in `into`.
         """
 
     def evaluate(self, batch: Batch, rows: int, rng: MakeRng, on_missing: OnMissing) -> SlotMetrics:
@@ -80,6 +94,7 @@ class TapeModel(Model):
         self._measure: Callable[..., tuple[str | None, dict[str, Any]]] = _measure
         self._weights = module.named_weights()
         self._names = {weight: name for name, weight in self._weights.items()}
+        self._early = _EarlyDeltas(self._names)
         self._device: ArrayModule | None = None  # set once it is prepared for training
 
     def trainable_weights(self) -> dict[str, Weight]:
@@ -105,10 +120,22 @@ class TapeModel(Model):
         for name, array in weights.items():
             self._weights[name].data = array
 
+    def bind_late(self, read: Callable[[str], Array]) -> None:
+        for name, weight in self._weights.items():
+            if weight.is_trainable and not weight.is_sparse:
+                weight._await(partial(read, name))
+
     def bind_buffers(self, buffers: Mapping[str, Array]) -> None:
         self._module.bind_buffers(buffers)
 
-    def gradients(self, batch: Batch, rows: int, rng: MakeRng, into: Arrays | None) -> Gradients:
+    def gradients(
+        self,
+        batch: Batch,
+        rows: int,
+        rng: MakeRng,
+        into: Arrays | None,
+        on_delta: OnDelta | None = None,
+    ) -> Gradients:
         downloads = []
 
         def download(loss: Mean, statistics: Mapping[Any, Array]) -> None:
@@ -123,6 +150,7 @@ class TapeModel(Model):
                 rows,
                 into=into and {self._weights[name]: array for name, array in into.items()},
                 after_forward=None if self._device is np else download,
+                early=self._early.begin(on_delta) if on_delta and self._device is np else None,
             )
         loss, sums = found.value, found.statistics
         if downloads:
@@ -168,16 +196,55 @@ def model_for(
     return TapeModel(job, module, compile, on_eager)
 
 
+class _EarlyDeltas:
+    """Hands out deltas during a backward pass. Traces refer to it, so one serves every slot.
+
+    State: the slot's listener, and the names of the deltas that it has had.
+    """
+
+    def __init__(self, names: Mapping[Weight, str]) -> None:
+        self._names = names
+
+    def begin(self, listener: OnDelta) -> Self:
+        self._listener, self._given = listener, set[str]()
+        return self
+
+    def options(self, into: Mapping[Weight, Array]) -> dict[str, Any]:
+        """For `differentiate`. A pass that is run again must spare the arrays handed out."""
+        counts = []
+
+        def on_delta(weight: Weight, delta: Any) -> None:
+            if weight in into:
+                announce(self._give, self._names[weight], delta, counts[0])
+
+        return {
+            "into": {w: array for w, array in into.items() if self._names[w] not in self._given},
+            "after_forward": lambda loss, _: counts.append(value_of(loss.count)),
+            "on_delta": on_delta,
+        }
+
+    def _give(self, name: str, delta: Array, count: Any) -> None:
+        if count and name not in self._given:
+            self._given.add(name)
+            self._listener(name, delta, float(count))
+
+
 def _differentiate(
-    loss: Any, module: nn.Module, batch: Batch, rows: int, *, into: Any, after_forward: Any
+    loss: Any,
+    module: nn.Module,
+    batch: Batch,
+    rows: int,
+    *,
+    into: Any,
+    after_forward: Any,
+    early: _EarlyDeltas | None,
 ) -> Pass:
     return differentiate(
         partial(loss, module, batch),
         rng=enclosing_rng(),
         rows=rows,
-        into=into,
         backward=into is not None,
-        after_forward=after_forward,
+        **early.options(into) if early else {"into": into, "after_forward": after_forward},
     )
 
 

@@ -38,6 +38,7 @@ def differentiate(
     into: Mapping[Weight, Array] | None = None,
     backward: bool = True,
     after_forward: Callable[[Any, dict[Any, Array]], object] | None = None,
+    on_delta: Callable[[Weight, Any], object] | None = None,
 ) -> Pass:
     """Run `function`, and find the deltas of its scalar result, or of its Mean's total.
 
@@ -45,8 +46,9 @@ def differentiate(
     With `targets`, only those weights get deltas, and the pass may be nested in another.
     `into` offers a C-contiguous buffer per weight, for rules that can write straight to one.
     `after_forward` is given the pass's value and statistics before the backward pass begins.
+    `on_delta` is given each weight's delta once that is final, while the backward pass goes on.
     """
-    scope = Scope(rng, is_recording=True, targets=targets, into=into)
+    scope = Scope(rng, is_recording=True, targets=targets, into=into, on_delta=on_delta)
     if scope.outer is not None and targets is None:
         raise NotImplementedError(
             "Training and gradcheck cannot be differentiated. Inside a gradient, use tapes.grad "

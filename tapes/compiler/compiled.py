@@ -7,7 +7,8 @@ two must agree bit for bit. Later ones are only replayed.
 import traceback
 import warnings
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
@@ -25,7 +26,7 @@ from tapes.core.semigroups import Collect
 from tapes.core.transformed import Transformed
 from tapes.core.untaped import wraps_untaped
 from tapes.core.weight import Weight
-from tapes.devices.recording import on_store, recorder
+from tapes.devices.recording import is_provisional, on_store, recorder
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -126,13 +127,17 @@ class Compiled(Transformed):
         call = _Call(arguments, options)
         for program in self._programs.get(call.key, ()):
             if program.is_usable():
-                return self._replay(program, call)
+                if program.replays:
+                    return self._replay(program, call)
+                with _provisionally():
+                    return self._replay(program, call)
         if any(is_tape(each) and not isinstance(each, Weight) for each in call.objects):
             return self.function(*arguments, **options)
         if foreign := [x for x in call.objects if hasattr(type(x), "__dlpack__")]:
             self._give_up("", f"is given a {type(foreign[0]).__name__}, and not a NumPy array")
         elif self._make_room():
-            return self._trace(call)
+            with _provisionally():
+                return self._trace(call)
         else:
             self._report_too_many(self._programs.get(call.key))
         return self.function(*arguments, **options)
@@ -245,6 +250,15 @@ class Compiled(Transformed):
         if not self._has_reported:
             self._has_reported = True
             self._report(message)
+
+
+@contextmanager
+def _provisionally() -> Iterator[None]:
+    token = is_provisional.set(True)
+    try:
+        yield
+    finally:
+        is_provisional.reset(token)
 
 
 def _is_inside_another_pass() -> bool:

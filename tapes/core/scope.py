@@ -37,6 +37,7 @@ class Scope:
         outer: the parent, if this scope is nested in it.
         targets: the weights that this level tracks; None for all that are trainable.
         into: for each weight, a buffer that its delta may be written to.
+        on_delta: given each weight and its delta as soon as that is final.
         keeps_tapes: whether a result that needs no delta is a constant tape, and not an array.
         is_differentiable: whether the backward pass may itself be given tapes.
     State:
@@ -55,12 +56,14 @@ class Scope:
         is_recording: bool,
         targets: Container[Any] | None = None,
         into: Mapping[Any, Array] | None = None,
+        on_delta: Callable[[Any, Any], object] | None = None,
         keeps_tapes: bool = False,
         is_differentiable: bool = False,
     ) -> None:
         self.parent = parent = active.get()
         self.outer = outer = parent if is_recording and parent and parent.is_recording else None
         self.make_rng, self.targets, self.into = make_rng, targets, into or {}
+        self.on_delta = on_delta
         self.keeps_tapes: bool = keeps_tapes or (parent is not None and parent.keeps_tapes)
         self.is_differentiable = is_differentiable or outer is not None
         self.is_recording: bool = is_recording
@@ -81,6 +84,11 @@ class Scope:
     def levels(self) -> list[Scope]:
         """This scope and those that it is nested in, innermost first."""
         return [self] if self.outer is None else [self, *self.outer.levels]
+
+    def keep_delta(self, weight: Any, delta: Any) -> None:
+        self.deltas[weight] = delta
+        if self.on_delta is not None:
+            self.on_delta(weight, delta)
 
     def is_within(self, other: Scope) -> bool:
         return self is other or (self.parent is not None and self.parent.is_within(other))

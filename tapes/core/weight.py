@@ -35,8 +35,9 @@ def _digest(array: Array) -> bytes:
 class Weight(ArrayMethods):
     """A trainable array, usable in expressions. Outside a gradient scope it acts as its `data`.
 
-    State: the values, or the initialiser that will draw them; `delta`; the leaf that its tapes
-    share outside a scope; and, for a lazy weight, how its values were drawn and read so far.
+    State: the values, or the initialiser that will draw them, or the function that waits for them;
+    `delta`; the leaf that its tapes share outside a scope; and, for a lazy weight, how its values
+    were drawn and read so far.
     """
 
     is_trainable = True
@@ -49,6 +50,7 @@ class Weight(ArrayMethods):
 
     _data: Array | None = None
     _initialiser: Initialiser | None = None
+    _arrival: Callable[[], Array] | None = None
     _default_digest: bytes | None = None
     _open_leaf: Node | None = None
 
@@ -94,6 +96,7 @@ class Weight(ArrayMethods):
     def data(self) -> Array:
         if (trace := recorder.get()) is not None:
             return trace.load(self, getattr, self, "data")
+        self._arrive()
         if self._data is None:
             name = self._local_name
             rng = np.random.default_rng(seed_for(0, name))
@@ -117,7 +120,15 @@ class Weight(ArrayMethods):
             self._declare(array.shape, array.dtype)
         if not self._was_handed_out_here:  # so the array was not computed from the draw
             self._read_as = None
-        self._data, self._default_digest = array, None
+        self._data, self._default_digest, self._arrival = array, None, None
+
+    def _await(self, arrival: Callable[[], Array]) -> None:
+        """Drop the values. Whatever needs them first gets them from `arrival`, which may block."""
+        self._data, self._arrival = None, arrival
+
+    def _arrive(self) -> None:
+        if (arrival := self._arrival) is not None:
+            self._data, self._default_digest, self._arrival = arrival(), None, None
 
     @property
     def value(self) -> Array:
@@ -133,6 +144,7 @@ class Weight(ArrayMethods):
     @property
     def is_given(self) -> bool:
         """Whether the values were given, loaded or changed, rather than left to the seed."""
+        self._arrive()
         if self._data is None:
             return False
         return self._default_digest is None or self._default_digest != _digest(self._data)
@@ -144,6 +156,7 @@ class Weight(ArrayMethods):
     @property
     def _is_lazy(self) -> bool:
         """Whether `data` was never assigned. It may have been changed in place."""
+        self._arrive()
         return self._data is None or self._default_digest is not None
 
     @property
@@ -173,6 +186,7 @@ class Weight(ArrayMethods):
 
     def __getstate__(self) -> object:
         """A run binds its own values to a copy of the model, and they are not made of the draw."""
+        self._arrive()
         state = super().__getstate__()
         return state | {"_was_handed_out_here": False} if isinstance(state, dict) else state
 
@@ -217,7 +231,7 @@ class Weight(ArrayMethods):
             outer = None if scope.outer is None else self._outer_node(scope.outer)
             if scope.targets is not None and self not in scope.targets:
                 return outer
-            sink = functools.partial(scope.deltas.__setitem__, self)
+            sink = functools.partial(scope.keep_delta, self)
             leaf = scope.leaves[self] = self._new_leaf(scope, sink, scope.into.get(self))
             leaf.outer = outer
         return leaf

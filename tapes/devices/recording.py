@@ -40,6 +40,8 @@ class Recorder(Protocol):
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 on_store: ContextVar[Function | None] = ContextVar("on_store", default=None)
 """Given the arguments of each `store` of an eager call that a replay is compared with."""
+is_provisional: ContextVar[bool] = ContextVar("is_provisional", default=False)
+"""Whether this run of a function may yet be discarded: a trace, or a replay that is unchecked."""
 
 
 def _recording(function: Function, converts: bool) -> Any:
@@ -76,6 +78,17 @@ def store(owner: Any, function: Function, *arguments: Any) -> None:
     if (listener := on_store.get()) is not None:
         listener(arguments)
     function(*arguments)
+
+
+@recorded
+def announce(listener: Function, *arguments: Any) -> None:
+    """Show arrays to `listener` before the call is over, at the same point of each replay.
+
+    It is only a head start. A provisional run shows nothing, and a replay that leaves its trace is
+    run again eagerly, and then shows the same values again.
+    """
+    if not is_provisional.get():
+        listener(*arguments)
 
 
 def refuse(reason: str) -> None:
