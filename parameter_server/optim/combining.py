@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeAlias
 
 from parameter_server.optim.base import Optimizer, State, require_optimizer
+from parameter_server.optim.rules import RowWiseAdagrad
 from parameter_server.optim.transforms import ClipByGlobalNorm
 from tapes.devices import Array
 
@@ -147,7 +148,7 @@ def check_optimizer(optimizer: Any, dense_names: Iterable[str], tables: Collecti
 
 def require_rowwise(link: Link, table: str) -> None:
     """Refuse a link that cannot be applied to a few rows alone."""
-    if not is_elementwise(link.optimizer):
+    if not is_elementwise(link.optimizer) and not isinstance(link.optimizer, RowWiseAdagrad):
         raise ValueError(
             f"{type(link.optimizer).__name__} needs whole weights, but the sparse table {table!r} "
             "is updated a few rows at a time: set elementwise = True on its class if that holds, "

@@ -1,8 +1,8 @@
 """The update rules, with PyTorch's arguments and results.
 
-A rule is written once: its `update` runs on arrays, and is also traced to make the Numba and CUDA
-kernels. So it replaces state entries instead of writing into them, branches only on settings and
-counters, and uses only the operations that `fusion.tracing` lists.
+An elementwise rule is written once: its `update` runs on arrays, and is also traced to make the
+Numba and CUDA kernels. So it replaces state entries instead of writing into them, branches only on
+settings and counters, and uses only the operations that `fusion.tracing` lists.
 """
 
 import copy
@@ -15,7 +15,7 @@ import numpy as np
 from parameter_server.checks import as_float, check_floats
 from parameter_server.optim.base import Optimizer, State
 from parameter_server.optim.schedules import Rate, rate_at
-from tapes.devices import Array, aligned_zeros
+from tapes.devices import Array, aligned_zeros, array_module
 
 
 def _is_half(array: Array) -> bool:
@@ -164,6 +164,32 @@ class Adagrad(_Rule):
         if self.initial_accumulator_value:  # not stored, so untouched rows still cost no memory
             square = square + self.initial_accumulator_value
         return lr * delta / (np.sqrt(square) + self.eps)
+
+
+@dataclass
+class RowWiseAdagrad(Optimizer):
+    """Adagrad with one accumulator a row: the sum of each step's mean squared delta.
+
+    A row is an entry along the first axis. The state of a table is then a small part of its size.
+    """
+
+    lr: Rate = 1e-2
+    eps: float = 1e-10
+
+    def __post_init__(self) -> None:
+        check_floats(self, "eps", *([] if callable(self.lr) else ["lr"]))
+
+    def init(self, weight: Array) -> State:
+        dtype = np.float32 if _is_half(weight) else weight.dtype
+        return {"sum_square": array_module(weight).zeros(weight.shape[:1], dtype)}
+
+    def update(self, delta: Array, state: State, weight: Array, step: int) -> Array:
+        delta = delta.astype(np.float32) if _is_half(delta) else delta
+        columns = tuple(range(1, delta.ndim))
+        squares = (delta * delta).sum(axis=columns) / max(math.prod(delta.shape[1:]), 1)
+        state["sum_square"] = square = state["sum_square"] + squares
+        scale = rate_at(self.lr, step) / (np.sqrt(square) + self.eps)
+        return scale.reshape(delta.shape[:1] + (1,) * len(columns)) * delta
 
 
 @dataclass

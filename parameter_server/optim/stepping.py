@@ -62,9 +62,12 @@ def step_alone(stepping: Stepping) -> None:
 def _stats(clipped: list[OptimizerUpdate], checked: list[OptimizerUpdate]) -> DeltaStats:
     """The squares of `clipped`, and whether those and `checked` are finite."""
     updates = [*clipped, *checked]
-    if updates and not on_host(updates[0].data):
-        sums = _device_squares(updates)
-        return DeltaStats(bool(np.isfinite(sums).all()), sums[: len(clipped)])
+    if elsewhere := [update for update in updates if not on_host(update.data)]:
+        # A dynamic table is on the host, wherever the other weights are.
+        here = [[each for each in some if on_host(each.data)] for some in (clipped, checked)]
+        sums, rest = _device_squares(elsewhere), _stats(*here)
+        squares = np.concatenate([sums[: len(clipped) - len(here[0])], rest.squares])
+        return DeltaStats(bool(np.isfinite(sums).all()) and rest.finite, squares)
     for update in checked:
         if not cpu.is_finite(_for_numba(update), update.count):
             return DeltaStats(False, _NO_SQUARES)

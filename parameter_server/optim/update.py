@@ -10,12 +10,20 @@ import numpy as np
 from parameter_server.optim.base import State
 from parameter_server.optim.combining import Link, Place, is_elementwise, require_rowwise, route
 from parameter_server.optim.fusion import cpu, cuda
-from parameter_server.optim.fusion.tracing import UpdateTrace, is_traceable, trace
+from parameter_server.optim.fusion.tracing import UpdateTrace, is_built_in, trace
+from parameter_server.optim.rules import RowWiseAdagrad
+from parameter_server.optim.schedules import rate_at
 from tapes.core.semigroups import SparseRows
 from tapes.devices import Array, array_module, on_host, read_only, to_device
 from tapes.devices.cuda import is_cupy
 
 Delta: TypeAlias = Array | Sequence[Array] | SparseRows
+
+
+class DistinctRows(SparseRows):
+    """A delta whose ids are known to be in range and distinct. They need not be sorted."""
+
+    __slots__ = ()
 
 
 @dataclass
@@ -29,6 +37,7 @@ class Stage:
     link: Link
     arrays: dict[str, Array]
     numbers: dict[str, Array]
+    is_built_in: bool
     traceable: bool
 
     def read_numbers(self) -> State:
@@ -36,6 +45,14 @@ class Stage:
 
     def entries(self) -> dict[str, Array]:
         return self.arrays | self.numbers
+
+    def restart(self, data: Array, rows: Array) -> None:
+        """Reset the state of some rows of the weight `data`. A built-in rule's starts at zero."""
+        optimizer = self.link.optimizer
+        given = None if self.is_built_in else optimizer.init(read_only(data[rows]))
+        for key, array in self.arrays.items():
+            if array.ndim:
+                array[rows] = given[key] if given else 0
 
 
 def start_stages(optimizer: Any, name: str, data: Array) -> list[Stage]:
@@ -49,7 +66,8 @@ def _start(link: Link, data: Array) -> Stage:
     given = {} if given is None else given
     if not isinstance(given, dict) or not all(isinstance(key, str) for key in given):
         raise TypeError(f"{kind}.init must return a dict of name to array, not {given!r}")
-    stage = Stage(link, {}, {}, is_traceable(link.optimizer))
+    is_ours = is_built_in(link.optimizer)
+    stage = Stage(link, {}, {}, is_ours, is_ours and is_elementwise(link.optimizer))
     for key, value in given.items():
         if isinstance(value, Number | np.generic):
             stage.numbers[key] = np.array(value)
@@ -68,7 +86,7 @@ def _start(link: Link, data: Array) -> Stage:
             value = to_device(value, array_module(data))
         # State is written in place, so it may share memory with nothing else. A built-in
         # rule's views, from `aligned_zeros`, share none.
-        is_view = not stage.traceable and getattr(value, "base", None) is not None
+        is_view = not stage.is_built_in and getattr(value, "base", None) is not None
         is_taken = any(value is other for other in (data, *stage.arrays.values()))
         stage.arrays[key] = value.copy() if is_view or is_taken else value
     return stage
@@ -91,8 +109,11 @@ class OptimizerUpdate:
         self._remaining = [(stage, stage.link.optimizer) for stage in stages]
         self._writes: list[tuple[Array, Any]] = []
         self._fused: UpdateTrace | None = None
+        self._row_rate: float | None = None  # set if `RowWiseAdagrad`'s kernel is to run
         self._shape, self._module = data.shape, array_module(data)
         if isinstance(delta, SparseRows):
+            if not isinstance(delta, DistinctRows):
+                _require_rows(delta.ids, len(data))
             self._take_rows(delta.ids)
             delta = [delta.rows]
         elif not isinstance(delta, list | tuple):
@@ -102,11 +123,6 @@ class OptimizerUpdate:
         self.parts = [self._conform(part, "the delta") for part in delta]
 
     def _take_rows(self, ids: Array) -> None:
-        # The kernels check no bounds.
-        if ids.size and (ids[0] < 0 or ids[-1] >= len(self.data) or (ids[1:] <= ids[:-1]).any()):
-            raise IndexError(
-                f"sparse rows need sorted, distinct ids from 0 to {len(self.data) - 1}, not {ids}"
-            )
         for index, (stage, optimizer) in enumerate(self._remaining):
             require_rowwise(stage.link, self.name)
             if stage.traceable:
@@ -140,11 +156,20 @@ class OptimizerUpdate:
         if self._module is np and not self.data.flags.writeable:
             raise ValueError("the weight's array is read-only: give a copy of it")
         unfused, can_fuse = len(self._remaining), has_kernel(self.data)
+        if can_fuse and unfused and self._module is np and self._ends_row_wise():
+            self._run(unfused - 1)
+            self._row_rate = rate_at(self._remaining[0][1].lr, self.step)
+            return
         while can_fuse and unfused and self._remaining[unfused - 1][0].traceable:
             unfused -= 1
         self._run(unfused)
         if self._remaining:
             self._fused = self._trace(traces)
+
+    def _ends_row_wise(self) -> bool:
+        """That rule is not elementwise, so it cannot be traced. It has a kernel of its own."""
+        stage, optimizer = self._remaining[-1]
+        return stage.is_built_in and isinstance(optimizer, RowWiseAdagrad)
 
     def _trace(self, traces: dict[Any, UpdateTrace]) -> UpdateTrace:
         links = []
@@ -161,6 +186,11 @@ class OptimizerUpdate:
         """Write the new weight and state."""
         for target, value in self._writes:
             target[self._touched(target)] = value
+        if self._row_rate is not None:
+            ((stage, rule),) = self._remaining
+            scalars, sums = (self.count, self._row_rate, rule.eps), stage.arrays["sum_square"]
+            cpu.update_row_wise(self.parts, scalars, self.data, sums, self.ids)
+            return
         if self._fused is None:
             self.data[self._touched(self.data)] -= self.parts[0]
             return
@@ -184,7 +214,7 @@ class OptimizerUpdate:
         weight = read_only(self.data[self._touched(self.data)])
         for stage, optimizer in self._remaining[:link_count]:
             state = {key: array[self._touched(array)] for key, array in stage.arrays.items()}
-            if not stage.traceable:  # it may write into its state and then fail
+            if not stage.is_built_in:  # it may write into its state and then fail
                 state = {key: array.copy() for key, array in state.items()}
             state |= stage.read_numbers()
             kind = type(optimizer).__name__
@@ -198,7 +228,7 @@ class OptimizerUpdate:
                 raise TypeError(f"{kind}.update returned None: it must return the next delta")
             self._defer_writes(stage, state, kind)
             delta = self._conform(result, f"the result of {kind}.update")
-            if not stage.traceable:  # it may be state too, and the next link may write into it
+            if not stage.is_built_in:  # it may be state too, and the next link may write into it
                 delta = delta.copy()
         self.parts, self.count = [delta], 1.0
         del self._remaining[:link_count]
@@ -212,13 +242,20 @@ class OptimizerUpdate:
             )
         for key, target in targets.items():
             value = to_device(state[key], array_module(target))
-            shape = target.shape if self._touched(target) is ... else self._shape
+            is_whole = self._touched(target) is ...
+            shape = target.shape if is_whole else (self._shape[0], *target.shape[1:])
             if value.shape != shape or not np.can_cast(value.dtype, target.dtype, "same_kind"):
                 raise ValueError(
                     f"{kind}.update turned the state {key!r} from {target.dtype} of shape {shape} "
                     f"into {value.dtype} of shape {value.shape}: create it that way in init"
                 )
             self._writes.append((target, value))
+
+
+def _require_rows(ids: Array, length: int) -> None:
+    """The kernels check no bounds."""
+    if ids.size and (ids[0] < 0 or ids[-1] >= length or (ids[1:] <= ids[:-1]).any()):
+        raise IndexError(f"sparse rows need sorted, distinct ids from 0 to {length - 1}, not {ids}")
 
 
 def has_kernel(data: Array) -> bool:

@@ -71,6 +71,19 @@ def _interpret(
         array[touched] = values[result]
 
 
+def update_row_wise(
+    parts: Sequence[Array], scalars: tuple[float, ...], data: Array, sums: Array, ids: Array | None
+) -> None:
+    """`RowWiseAdagrad` on a weight or its rows `ids`. The scalars are the count, rate and eps.
+
+    Even a small one takes the kernel: a shard's size must not decide the order of a sum.
+    """
+    if parts[0].size:
+        rows = _EVERY_ROW if ids is None else np.array(ids, np.int64)
+        given = *_operands(parts), *map(data.dtype.type, scalars), data.ravel(), sums.ravel()
+        _kernels().update_row_wise(rows, math.prod(data.shape[1:]), *given)
+
+
 def add(left: Array, right: Array, out: Array | None = None) -> Array:
     """Two deltas of one weight, on any device. `out` is C-contiguous, and may be `left`."""
     is_small = left.size < _LEAST_SIZE or pool.wanted == 1

@@ -20,6 +20,7 @@ from tapes.devices.parallel import parallel_for
 from tapes.devices.simd import prefetch
 
 _ACCUMULATORS = 64
+_ROWS = 16
 _SHARE = 1 << 15  # elements that are worth a thread
 _RUN = 1 << 12  # threads take whole runs, so that each checks the elements that it then updates
 
@@ -74,6 +75,53 @@ def _define(stem: str, template: str, code: dict[str, str], **names: Any) -> Any
     padding = "\n" * (_define.__code__.co_firstlineno - 2)
     exec(compile(padding + template.format(name=name, **code), __file__, "exec"), names)
     return names[name]
+
+
+@kernel
+def update_row_wise(ids: Array, width: int, first: Array, *others: Any) -> None:
+    given = (ids, width, first) + others  # noqa: RUF005  (Numba cannot unpack it)
+    parallel_for(_update_row_range, first.size // width, _SHARE // width, given)
+
+
+@kernel(no_cpython_wrapper=True)
+def _update_row_range(
+    start: int,
+    stop: int,
+    ids: Array,
+    width: int,
+    first: Array,
+    second: Array,
+    paired: bool,
+    count: float,
+    rate: float,
+    eps: float,
+    data: Array,
+    sums: Array,
+) -> None:
+    """Several rows at a time: each sum is in order, and none waits for its last addition."""
+    deltas, scales = np.zeros(_ROWS * width, data.dtype), np.zeros(_ROWS, data.dtype)
+    columns, lanes = np.uint64(width), np.uint64(_ROWS)
+    for block in range(start, stop, _ROWS):
+        rows, offset = min(_ROWS, stop - block), np.uint64(block * width)
+        for row in range(block + _ROWS, min(block + 2 * _ROWS, ids.size)):
+            prefetch(np.int64(sums.ctypes.data) + ids[row] * sums.itemsize)
+            address = np.int64(data.ctypes.data) + ids[row] * width * data.itemsize
+            for line in range(address & -64, address + min(width * data.itemsize, 512), 64):
+                prefetch(line)
+        for i in range(np.uint64(rows * width)):
+            total = first[offset + i] + second[offset + i] if paired else first[offset + i]
+            deltas[i] = total / count
+        scales[:] = 0
+        for column in range(columns):
+            for lane in range(lanes):
+                scales[lane] += deltas[lane * columns + column] * deltas[lane * columns + column]
+        for lane in range(np.uint64(rows)):
+            at = np.uint64(block) + lane
+            target = np.uint64(ids[at]) if ids.size else at
+            sums[target] += scales[lane] / data.dtype.type(width)
+            scale = rate / (np.sqrt(sums[target]) + eps)
+            for column in range(columns):
+                data[target * columns + column] -= scale * deltas[lane * columns + column]
 
 
 @kernel

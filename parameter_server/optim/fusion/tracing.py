@@ -111,8 +111,8 @@ def _program(scalar_count: int, *results: _Symbol) -> Program:
     return Program(tuple(operations), names, scalar_count)
 
 
-def is_traceable(link: object) -> bool:
-    """Whether this link's methods are built in, and so are written to be traced."""
+def is_built_in(link: object) -> bool:
+    """Whether this link's methods are ours. If it is elementwise, they are written to be traced."""
     methods = (getattr(type(link), name, None) for name in ("init", "update"))
     modules = (str(getattr(method, "__module__", "")) for method in methods)
     return all(module.startswith("parameter_server.optim.") for module in modules)
