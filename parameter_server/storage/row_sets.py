@@ -91,7 +91,9 @@ class RowSnapshot:
     arrays; and the copies, with each place's number among them, from 1.
     """
 
-    def __init__(self, places: np.ndarray, read: ReadRows, lock: AbstractContextManager[bool]) -> None:
+    def __init__(
+        self, places: np.ndarray, read: ReadRows, lock: AbstractContextManager[bool]
+    ) -> None:
         self._places, self._read = _narrow(places), read
         self._is_unread = np.zeros(int(places.max(initial=0)) + 1, bool)
         self._is_unread[self._places] = True

@@ -14,6 +14,7 @@ import numpy as np
 
 from parameter_server.optim.stepping import BLOCK
 from tapes.devices import Array
+from tapes.nn.keyed_tables import InitialRows, Retention
 
 _ALIGNMENT = 64
 _MOST_BUCKETS = 16
@@ -70,11 +71,14 @@ class Layout:
         *,
         split: bool,
         bucket_bytes: int | None = None,
+        dynamic: Mapping[str, tuple[Retention, InitialRows]] | None = None,
     ) -> None:
         """With `split`, a weight may be cut between shards, at a multiple of `BLOCK` elements.
 
         A bucket has at least `bucket_bytes`, but for the first. With None there is only one.
+        `dynamic` has the settings of those `tables` that are keyed by raw ids.
         """
+        self.dynamic = dict(dynamic or {})
         self.dense, self.tables, self.shards = dict(dense), dict(tables), shards
         self._split = split
         self._offsets: dict[str, int] = {}

@@ -68,6 +68,18 @@ class INDArrayWeight(Weight):
         """Called when `backward` fails, with the weight and its state unchanged."""
         raise exception
 
+    def _move_to(self, data: Array, state: Mapping[str, Array]) -> None:
+        """Go on with these arrays, which have more rows, as the weight and those of its `state`."""
+        self._declare(data.shape, data.dtype)
+        self.data, self._layout = data, _layout(data)
+        for stage in self._stages:
+            stage.arrays = {k: state.get(stage.link.prefix + k, x) for k, x in stage.arrays.items()}
+
+    def _restart_rows(self, places: np.ndarray) -> None:
+        """Give these rows the optimizer state with which their present values would start."""
+        for stage in self._stages:
+            stage.restart(self.data, places)
+
     def _begin(self, delta: Delta, count: float, step: int) -> OptimizerUpdate:
         data = self.data
         if _layout(data) != self._layout:

@@ -56,10 +56,27 @@ def allocate(nbytes: int) -> np.ndarray:
     return _named(segment, [os.getpid(), file.fileno(), os.fstat(file.fileno()).st_ino])
 
 
-def attach(name: Name, *, writable: bool = False) -> np.ndarray:
-    """Raises OSError if its creator has released it."""
+class GrowingSegment:
+    """A `Region` that others can attach. No size is known ahead, so /dev/shm's does not limit it.
+
+    State: its file, which is made longer and mapped anew, so that nothing is copied.
+    """
+
+    def __init__(self) -> None:
+        self._descriptor = os.memfd_create("tapefleet")
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def grow(self, nbytes: int) -> np.ndarray:
+        file = os.fstat(self._descriptor)
+        nbytes += -nbytes % (_HUGE if nbytes > 8 * _HUGE else mmap.PAGESIZE)
+        segment = _create(self._descriptor, max(nbytes, file.st_size + mmap.PAGESIZE), file.st_size)
+        return _named(segment, [os.getpid(), self._descriptor, file.st_ino])
+
+
+def attach(name: Name, *, writable: bool = False, anew: bool = False) -> np.ndarray:
+    """Raises OSError if its creator has released it. One that has grown is attached `anew`."""
     pid, descriptor, inode = name
-    if (segment := _attached.get((inode, writable))) is None:
+    if anew or (segment := _attached.get((inode, writable))) is None:
         opened = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR if writable else os.O_RDONLY)
         try:
             if os.fstat(opened).st_ino != inode:
@@ -93,17 +110,19 @@ def _address(array: np.ndarray) -> int:
     return array.ctypes.data
 
 
-def _create(descriptor: int, nbytes: int) -> np.ndarray:
-    """Give an empty file that many zeros. Where Linux has no huge pages, they are in small ones."""
+def _create(descriptor: int, nbytes: int, held: int = 0) -> np.ndarray:
+    """Fill a file of `held` bytes up with zeros, in huge pages where Linux has them."""
     room = os.statvfs(descriptor)
     if room.f_blocks and nbytes > room.f_bavail * room.f_frsize:  # or it would fill up, then fail
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     os.ftruncate(descriptor, nbytes)
     array = _map(descriptor, mmap.MAP_SHARED, writable=True)
-    for start in range(0, nbytes, _HUGE):  # a huge page grows from at least one small one
+    for start in range(
+        held - held % _HUGE, nbytes, _HUGE
+    ):  # a huge page grows from at least one small one
         os.posix_fallocate(descriptor, start, 1)
     _libc().madvise(*_span(array), _MADV_COLLAPSE)
-    os.posix_fallocate(descriptor, 0, nbytes)  # fail now, not with SIGBUS at a write
+    os.posix_fallocate(descriptor, held, nbytes - held)  # fail now, not with SIGBUS at a write
     return array
 
 
