@@ -1,6 +1,5 @@
 """Everything that decides a run's result."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,6 +9,7 @@ from parameter_server.modes import Mode, Sync
 from parameter_server.optim.base import require_optimizer
 from tapes import nn
 from workers.data.datasets import as_dataset
+from workers.data.streams import names_files
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Job:
                 raise ValueError(f"{name} needs validation data: give the Job `validation`.")
         for name in ["train"] if self.validation is None else ["train", "validation"]:
             try:
-                if not isinstance(data := getattr(self, name), str | os.PathLike):
+                if not names_files(data := getattr(self, name)):
                     as_dataset(data)  # a file is read only once, when a run begins
             except (TypeError, ValueError) as error:
                 error.add_note(f"That is the Job's `{name}`.")

@@ -13,7 +13,7 @@ from parameter_server.protocol.config import ServerConfig
 from parameter_server.storage.sharding import Layout, WeightSpec
 from tapes import Weight, nn
 from workers.data.datasets import as_dataset
-from workers.data.sampling import BatchSampler
+from workers.data.sampling import sampler_for
 from workers.data.source import DataSource
 from workers.job import Job
 from workers.models import model_for
@@ -40,7 +40,7 @@ class Plan:
         self.job.validation = None if job.validation is None else as_dataset(job.validation)
         self.slots, self.compile = slots, compile
         self.first_loss: float | None = None
-        self.batches: DataSource = BatchSampler(self.job, slots)
+        self.batches: DataSource = sampler_for(self.job, slots)
         self.steps = int(job.steps or (job.epochs or 0) * self.batches.steps_per_epoch)
         self.validate_every = job.validate_every or self.batches.steps_per_epoch
 

@@ -2,5 +2,7 @@
 
 from workers.data.datasets import from_rows
 from workers.data.formats.files import read
+from workers.data.ragged import Ragged
+from workers.data.streams import stream
 
-__all__ = ["from_rows", "read"]
+__all__ = ["Ragged", "from_rows", "read", "stream"]

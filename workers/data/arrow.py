@@ -10,19 +10,41 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from workers.data.gaps import FLOATS_EXACT_TO, mark_gaps, whole_numbers
+from workers.data.ragged import Column, Ragged, from_lengths
 
 _Masked = tuple[np.ndarray, NDArray[np.bool_] | None]  # values, and the gaps among them
-_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
-_TEXTS = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
+VARYING_LISTS = pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType
+_LISTS = *VARYING_LISTS, pa.FixedSizeListType
+_TEXTS = pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()
 
 
-def from_table(data: Any) -> dict[str, np.ndarray]:
+def from_table(data: Any) -> dict[str, Column]:
     """The columns of an Arrow table, or of any table that exports to Arrow."""
     table = pa.table(data)
     return {
-        name: from_chunks(name, table[name].type, table[name].chunks, len(table))
+        name: to_ragged(name, table[name].combine_chunks())
+        if _has_uneven_lists(table[name])
+        else from_chunks(name, table[name].type, table[name].chunks, len(table))
         for name in data_columns(table.schema)
     }
+
+
+def _has_uneven_lists(column: Any) -> bool:
+    if not isinstance(column.type, VARYING_LISTS):
+        return False
+    return bool(column.null_count or len(pc.list_value_length(column).unique()) > 1)
+
+
+def to_ragged(name: str, column: Any) -> Ragged:
+    """A null list is an empty one. Whole numbers beside a null become Python integers and None."""
+    items = column.flatten()
+    if pa.types.is_string(items.type):  # one Python object for each distinct text
+        items = items.dictionary_encode()
+    values, gaps = split(name, items, 0)
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    return from_lengths(
+        values if gaps is None else mark_gaps(values, gaps, np.dtype(object)), lengths
+    )
 
 
 def data_columns(schema: Any) -> list[str]:
@@ -44,7 +66,7 @@ def from_chunks(name: str, kind: Any, chunks: Iterable[Any], rows: int) -> np.nd
         chunks = whole.chunks if whole.num_chunks == 1 else [whole.combine_chunks()]
     values, gaps, start = np.empty(0), None, 0
     for chunk in filter(len, chunks):
-        part, its_gaps = _split(name, chunk, start)
+        part, its_gaps = split(name, chunk, start)
         if len(part) == rows:
             values, gaps = part, its_gaps
         else:
@@ -96,17 +118,17 @@ def _leaf(kind: Any) -> Any:
     return _leaf(kind.value_type) if isinstance(kind, _LISTS) else kind
 
 
-def _split(name: str, column: Any, first_row: int, per_row: int = 1) -> _Masked:
+def split(name: str, column: Any, first_row: int, per_row: int = 1) -> _Masked:
     """The values and gaps of a chunk that starts at `first_row` and has `per_row` items a row."""
     kind = column.type
     if isinstance(kind, pa.FixedShapeTensorType):
-        values, gaps = _split(name, column.storage, first_row, per_row)
+        values, gaps = split(name, column.storage, first_row, per_row)
         return _as_tensors(values, kind), None if gaps is None else _as_tensors(gaps, kind)
     if isinstance(kind, pa.BaseExtensionType) and pa.types.is_nested(kind.storage_type):
-        return _split(name, column.storage, first_row, per_row)
+        return split(name, column.storage, first_row, per_row)
     if pa.types.is_dictionary(kind):
         if not len(column.dictionary) or kind.value_type not in _TEXTS:
-            return _split(name, column.dictionary_decode(), first_row, per_row)
+            return split(name, column.dictionary_decode(), first_row, per_row)
         words = np.append(column.dictionary.to_numpy(zero_copy_only=False), np.array(None))
         return words[column.indices.cast(pa.int64()).fill_null(-1).to_numpy()], None
     if isinstance(kind, _LISTS):
@@ -114,7 +136,7 @@ def _split(name: str, column: Any, first_row: int, per_row: int = 1) -> _Masked:
         if (uneven := np.flatnonzero((lengths != lengths[:1]) | (lengths < 0))).size:
             raise _uneven(name, first_row + int(uneven[0]) // per_row)
         length = int(lengths.max(initial=0))
-        values, gaps = _split(name, column.flatten(), first_row, per_row * length)
+        values, gaps = split(name, column.flatten(), first_row, per_row * length)
         shape = (len(column), length, *values.shape[1:])
         return values.reshape(shape), None if gaps is None else gaps.reshape(shape)
     if pa.types.is_nested(kind):
@@ -150,5 +172,5 @@ def _as_tensors(flat: np.ndarray, kind: Any) -> np.ndarray:
 def _uneven(name: str, row: int) -> ValueError:
     return ValueError(
         f"The list in row {row + 1:,} of column {name!r} is missing, or not as long as the first. "
-        f"Pad the lists, or pass --ignore {name!r}."
+        f"Pad the lists, or pass --ignore {name!r}. workers.readers.stream takes any lists."
     )

@@ -1,7 +1,6 @@
-"""One interface for every kind of data: a length, and named arrays for an array of row numbers."""
+"""Every kind of data as a `Dataset`: a length, and named arrays for an array of row numbers."""
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -10,37 +9,32 @@ import numpy as np
 
 from tapes.devices.threads import pool
 from tapes.kernels import take_rows
+from workers.data import ragged
 from workers.data.columns import Arrays, as_arrays, count_rows, from_frame, is_instance
 from workers.data.formats.files import read
 from workers.data.gaps import dtype_with_gaps, mark_gaps
 from workers.data.mapped import MappedArray, mapped_column
 from workers.data.rows import Names, check_stackable, collate, collate_ids, id_dtypes, name_fields
+from workers.data.source import Dataset as Dataset
+from workers.data.streams import is_stream_source, stream
 
 _THREADED_BYTES = 1 << 18  # of a batch's column
 _ROW_BY_ROW = "If it gives one row at a time, wrap it in workers.readers.from_rows(data)."
 
 
-class Dataset(ABC):
-    """Picklable rows. A batch is made of fresh, writable, C-contiguous arrays."""
-
-    length: int
-
-    @property
-    def columns(self) -> Arrays | None:
-        """The whole columns, where all of them are in memory."""
-        return None
-
-    def __len__(self) -> int:
-        return self.length
-
-    @abstractmethod
-    def __getitem__(self, indices: np.ndarray) -> Arrays: ...
-
-
 class Columns(Dataset):
-    """Named arrays of one length, in memory or memory-mapped."""
+    """Named arrays of one length, in memory or memory-mapped, and columns of lists."""
+
+    runs_users_code = False
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
+        self._lists = {
+            name: ragged.checked(name, column)
+            for name, column in columns.items()
+            if isinstance(column, ragged.Ragged)
+        }
+        # Among the arrays, a column of lists stands as the numbers of its rows.
+        columns = {**columns, **{n: np.arange(len(c.offsets)) for n, c in self._lists.items()}}
         # The gaps of a masked map are marked a batch at a time, so that it is never loaded whole.
         self._gaps = {
             name: (np.asarray(column.mask), dtype_with_gaps(column.data, column.mask))
@@ -55,15 +49,17 @@ class Columns(Dataset):
     @property
     def columns(self) -> Arrays | None:
         held = {name: c for name, c in self._columns.items() if isinstance(c, np.ndarray)}
-        return held if len(held) == len(self._columns) else None
+        return held if len(held) == len(self._columns) and not self._lists else None
 
-    def __getitem__(self, indices: np.ndarray) -> Arrays:
-        batch = {
+    def __getitem__(self, indices: np.ndarray) -> dict[str, Any]:
+        batch: dict[str, Any] = {
             name: _gather(column.open() if isinstance(column, MappedArray) else column, indices)
             for name, column in self._columns.items()
         }
         for name, (gaps, dtype) in self._gaps.items():
             batch[name] = mark_gaps(batch[name], gaps[indices], dtype)
+        for name, column in self._lists.items():
+            batch[name] = ragged.take(column, batch[name])
         return batch
 
 
@@ -140,10 +136,17 @@ def as_dataset(data: Any) -> Dataset:
 def _adapt(data: Any) -> Dataset:
     if isinstance(data, Dataset):
         return data
+    if is_stream_source(data):
+        return stream(data)
     if isinstance(data, str | os.PathLike):
         return Columns(read(data))
     if is_instance(data, "datasets", "DatasetDict"):
         raise TypeError(f"The data holds the splits {list(data)}. Pick one, as in data['train'].")
+    if is_instance(data, "polars", "LazyFrame") or is_instance(data, "pyarrow.dataset", "Dataset"):
+        raise TypeError(
+            f"A {type(data).__name__} cannot be used as data. Give the folder or the list of its "
+            "Parquet files, which are then streamed, or collect it into a table."
+        )
     if isinstance(data, Mapping):
         return Columns(data)
     if is_instance(data, "pandas", "DataFrame"):

@@ -1,4 +1,4 @@
-"""The data source for arrays and indexable data sets, which can be read in any order."""
+"""The data sources: which rows each slot has, of a data set or of a stream of files."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -9,6 +9,8 @@ import numpy as np
 from tapes.core.scope import MakeRng
 from workers.data.shuffling import EpochOrders
 from workers.data.source import DataSource, ValidationSource
+from workers.data.streams.dataset import Stream
+from workers.data.streams.order import LaneOrder
 
 _ORDER, _TRANSFORM, _MODEL, _VALIDATION = range(4)
 
@@ -24,6 +26,11 @@ class SamplingSettings(Protocol):
     seed: int
 
 
+def sampler_for(job: SamplingSettings, slots: int) -> DataSource:
+    is_shuffled_stream = isinstance(job.train, Stream) and job.shuffle
+    return (StreamSampler if is_shuffled_stream else BatchSampler)(job, slots)
+
+
 class BatchSampler(DataSource):
     """Cuts each epoch's order into batches, and each batch into slots. `_orders` is a cache."""
 
@@ -34,17 +41,26 @@ class BatchSampler(DataSource):
         self.validation = ValidationSlots(job, job.validation or (), slots)
 
     def rows(self, step: int, slot: int) -> np.ndarray:
+        epoch, first, last = self._places(step, slot)
+        return (
+            self._orders.rows(epoch, first, last) if self._job.shuffle else np.arange(first, last)
+        )
+
+    def _places(self, step: int, slot: int) -> tuple[int, int, int]:
         """The slot's even share of its step's batch; the last batch of an epoch may be short."""
         job = self._job
         epoch, place = divmod(step, self.steps_per_epoch)
         start = place * job.batch_size
         size = min(job.batch_size, len(job.train) - start)
         first, last = (start - (-size * each // self._slots) for each in (slot, slot + 1))
-        return self._orders.rows(epoch, first, last) if job.shuffle else np.arange(first, last)
+        return epoch, first, last
+
+    def _read(self, rows: np.ndarray, step: int, slot: int) -> Mapping[str, Any]:
+        batch: Mapping[str, Any] = self._job.train[rows]
+        return batch
 
     def load(self, rows: np.ndarray, step: int, slot: int) -> Mapping[str, Any]:
-        job = self._job
-        batch: Mapping[str, Any] = job.train[rows]
+        job, batch = self._job, self._read(rows, step, slot)
         if job.transform is None:
             return batch
         transformed = job.transform(batch, _stream(job.seed, _TRANSFORM, step, slot))
@@ -54,6 +70,23 @@ class BatchSampler(DataSource):
 
     def rng(self, step: int, slot: int) -> MakeRng:
         return partial(_stream, self._job.seed, _MODEL, step, slot)
+
+
+class StreamSampler(BatchSampler):
+    """The same in an order that suits files. Loading a slot starts to read what follows it."""
+
+    def __init__(self, job: SamplingSettings, slots: int) -> None:
+        super().__init__(job, slots)
+        self._lanes = LaneOrder(job.train, job.batch_size, slots, partial(_order_seed, job.seed))
+
+    def rows(self, step: int, slot: int) -> np.ndarray:
+        return self._lanes.rows(*self._places(step, slot))
+
+    def _read(self, rows: np.ndarray, step: int, slot: int) -> Mapping[str, Any]:
+        batch = self._lanes.stream[rows]
+        if step:  # the driver tries step 0, and no other
+            self._lanes.prefetch(*self._places(step, slot))
+        return batch
 
 
 class ValidationSlots(ValidationSource):
@@ -77,5 +110,5 @@ def _stream(seed: int, purpose: int, step: int, slot: int) -> np.random.Generato
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, step, slot)))
 
 
-def _order_seed(seed: int, epoch: int) -> np.random.SeedSequence:
-    return np.random.SeedSequence(seed, spawn_key=(_ORDER, epoch, 0))
+def _order_seed(seed: int, epoch: int, part: int = 0) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(_ORDER, epoch, part))

@@ -1,11 +1,31 @@
-"""The interface through which the plan and the workers get a job's data."""
+"""The interfaces through which the plan and the workers get a job's data."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
 
 from tapes.core.scope import MakeRng
+from workers.data.columns import Arrays
+
+
+class Dataset(ABC):
+    """Picklable rows. A batch is made of fresh, writable, C-contiguous arrays."""
+
+    length: int
+    runs_users_code = True  # whether reading a batch may, and so may draw random numbers
+
+    @property
+    def columns(self) -> Arrays | None:
+        """The whole columns, where all of them are in memory."""
+        return None
+
+    def __len__(self) -> int:
+        return self.length
+
+    @abstractmethod
+    def __getitem__(self, indices: np.ndarray) -> dict[str, Any]: ...
 
 
 class DataSource(Protocol):

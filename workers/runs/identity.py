@@ -1,5 +1,6 @@
 """What must stay the same for a resumed run to be the same run."""
 
+import json
 import warnings
 import zlib
 from collections.abc import Mapping
@@ -9,6 +10,8 @@ import numpy as np
 
 from parameter_server.optim import describe
 from workers.data.datasets import Dataset
+from workers.data.ragged import Ragged
+from workers.data.streams.dataset import Stream
 from workers.job import Job
 from workers.plan import Plan
 from workers.runs.captured import schedule_values
@@ -27,7 +30,10 @@ def identity(plan: Plan, stored: Mapping[str, Any]) -> dict[str, Any]:
     validation = job.validation if job.best else None
     for name, data in ("training data", job.train), ("validation data", validation):
         described[name] = None
-        if data is not None:
+        if isinstance(data, Stream):
+            described[name], details["columns"][name] = _describe_stream(data), {}
+            details.setdefault("files", {})[name] = data.describe()
+        elif data is not None:
             described[name], objects = _describe_data(data, was.get(name))
             details["columns"][name] = objects
     captured, lengths = schedule_values(job)
@@ -62,7 +68,7 @@ def _has_gaps(data: Dataset) -> bool:
     return any(
         any(each is None for each in x.flat) if x.dtype.hasobject else np.isnan(x.min(initial=0))
         for x in columns.values()
-        if x.dtype.kind in "fO"
+        if not isinstance(x, Ragged) and x.dtype.kind in "fO"
     )
 
 
@@ -72,8 +78,10 @@ def _sample_rows(data: Dataset) -> np.ndarray:
 
 def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
     """What makes `given` another job. The first release recorded no details."""
-    found = _compare(stored["job"], given["job"])
-    if not found and "columns" in (details := stored.get("details", {})):
+    found, details = _compare(stored["job"], given["job"]), stored.get("details", {})
+    for name, files in given["details"].get("files", {}).items():
+        found += _compare(details.get("files", {}).get(name, files), files, f"{name}: ")
+    if not found and "columns" in details:
         found = _compare(details["columns"], given["details"]["columns"])
     return found
 
@@ -128,6 +136,13 @@ def _compare(stored: dict[str, Any], given: dict[str, Any], within: str = "") ->
     return found
 
 
+def _describe_stream(data: Stream) -> str:
+    """The blocks tell which rows of the files it has, and decide their order."""
+    facts = json.dumps([list(data.describe().items()), data.schema.names, data.blocks])
+    files = f"{len(data.files):,} file(s)"
+    return f"{len(data):,} rows in {files} with checksum {zlib.crc32(facts.encode()):08x}"
+
+
 def _describe_data(data: Dataset, was: str | None) -> tuple[str, dict[str, str]]:
     whole = data.columns
     if whole is not None and sum(column.nbytes for column in whole.values()) > _WHOLE_BYTES:
@@ -140,10 +155,12 @@ def _describe_data(data: Dataset, was: str | None) -> tuple[str, dict[str, str]]
     return _describe_columns(len(data), whole)  # as the first release took a copy-on-write map
 
 
-def _describe_columns(rows: int, columns: Mapping[str, np.ndarray]) -> tuple[str, dict[str, str]]:
+def _describe_columns(rows: int, columns: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
     """One description of all plain columns together, and one of each column of objects."""
     total, objects = 0, {}
     for name, column in sorted(columns.items()):
+        if isinstance(column, Ragged):
+            column, total = column.values, checksum(column.offsets, total)
         total = zlib.crc32(f"{name} {column.dtype} {column.shape[1:]}".encode(), total)
         if column.dtype.hasobject:
             objects[f"column {name!r}"] = f"values with checksum {checksum(column):08x}"

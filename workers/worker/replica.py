@@ -1,6 +1,7 @@
 """A worker's copy of the model, with the rows, batch and seeds of each slot."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ class Replica:
         on_eager: Callable[[str], None] | None = None,
     ) -> None:
         self._seed, self._batches, self._device = plan.job.seed, plan.batches, device
-        self._runs_users_code = plan.job.transform is not None or plan.job.train.columns is None
+        self._runs_users_code = plan.job.transform is not None or plan.job.train.runs_users_code
         self._model = model_for(plan.job, plan.working_model(), compile=compile, on_eager=on_eager)
         self._model.prepare(device, read_rows, self._prefetch)
         self._bound: Mapping[str, Array] = {}
@@ -55,7 +56,10 @@ class Replica:
         """A guess may be wrong, so the user's code, which may be slow or fail, is left out."""
         rows = self._batches.rows(step, slot)
         is_plain = self._device is np and not self._runs_users_code
-        self._ahead = {(step, slot): (rows, self.load(rows, step, slot) if is_plain else None)}
+        self._ahead = {(step, slot): (rows, None)}
+        if is_plain and len(rows):
+            with suppress(OSError, ValueError):  # a bad file fails the step that needs it
+                self._ahead = {(step, slot): (rows, self.load(rows, step, slot))}
 
     def train(self, step: int, slot: int, into: Arrays) -> tuple[dict[str, Any], SlotResult]:
         """The deltas of the slot's total loss, written to `into` where they can be."""

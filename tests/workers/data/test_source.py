@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tests.workers.data.streams.logs import write_parts
 from workers.data.datasets import as_dataset
-from workers.data.sampling import BatchSampler
-from workers.readers import from_rows
+from workers.data.sampling import sampler_for
+from workers.readers import from_rows, stream
 
 ROWS, SLOTS = 17, 3  # an epoch's last batch has one row, so two of its slots are empty
 
@@ -20,18 +21,19 @@ def with_noise(batch, rng):
 
 def sampler(data):
     settings = {"batch_size": 8, "shuffle": True, "seed": 1, "transform": with_noise}
-    return BatchSampler(SimpleNamespace(train=data, validation=data, **settings), SLOTS)
+    return sampler_for(SimpleNamespace(train=data, validation=data, **settings), SLOTS)
 
 
 SOURCES = {
-    "arrays": lambda: sampler(as_dataset({"row": np.arange(ROWS)})),
-    "indexable": lambda: sampler(from_rows(range(ROWS), ["row"])),
+    "arrays": lambda _: sampler(as_dataset({"row": np.arange(ROWS)})),
+    "indexable": lambda _: sampler(from_rows(range(ROWS), ["row"])),
+    "stream": lambda at: sampler(stream(write_parts(at, {"row": np.arange(ROWS)}, 3, 4))),
 }
 
 
 @pytest.fixture(params=SOURCES)
-def source(request):
-    return SOURCES[request.param]()
+def source(request, tmp_path):
+    return SOURCES[request.param](tmp_path)
 
 
 def contents(source, step, slot):

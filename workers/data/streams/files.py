@@ -1,0 +1,152 @@
+"""One Parquet file of a stream: how it is recognised, and read a block at a time."""
+
+import socket
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from workers.system.urls import Location, filesystem, retrying
+
+_TAIL_BYTES = 1 << 16
+_BUFFER_BYTES = 1 << 18  # for each column of a large row group
+_FETCHED_AT_ONCE = 1 << 24  # a row group up to this size takes one request to a store
+
+
+class Footer(NamedTuple):
+    metadata: Any
+    size: int
+    checksum: int  # of the file's last 64 KiB, or of the footer if that is longer
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    """A file as it was when the stream was opened."""
+
+    location: Location
+    name: str
+    size: int
+    checksum: int
+    rows: int
+    partition: dict[str, Any]  # the columns that its path gives, as Arrow scalars
+
+    def checked_metadata(self) -> Any:
+        """The footer, unless the file has changed. A copy with another date is the same file."""
+        store, path = filesystem(self.location)
+        info, node = store.get_file_info(path), socket.gethostname()
+        if not info.is_file:
+            raise FileNotFoundError(
+                f"{self.location} has vanished, or was never on {node}. Every node needs the "
+                "stream's files, unchanged during the run."
+            )
+        if info.size != self.size:
+            change = f"it has {info.size:,} bytes on {node}, and had {self.size:,}"
+        elif (footer := _cached_footer(self, info.mtime_ns)).checksum != self.checksum:
+            change = f"it has the same size on {node}, and another checksum"
+        else:
+            return footer.metadata
+        raise ValueError(
+            f"{self.location} has changed since the stream was opened: {change}. Put it back, "
+            "and resume the run."
+        )
+
+
+def read_footer(location: Location) -> Footer:
+    store, path = filesystem(location)
+    if not store.get_file_info(path).is_file:
+        raise FileNotFoundError(f"{location} has vanished, or is a link to nothing.")
+    with store.open_input_file(path) as file:
+        size = file.size()
+        tail = file.read_at(min(size, _TAIL_BYTES), max(size - _TAIL_BYTES, 0))
+        if not tail.endswith(b"PAR1"):
+            raise ValueError(
+                f"{location} is cut short, still being written, encrypted or not Parquet: its "
+                f"{size:,} bytes do not end in a footer."
+            )
+        if len(tail) < (length := int.from_bytes(tail[-8:-4], "little") + 8) <= size:
+            tail = file.read_at(length, size - length)
+        return Footer(pq.read_metadata(pa.BufferReader(tail)), size, zlib.crc32(tail))
+
+
+@lru_cache(32)
+def _cached_footer(file: File, modified: int) -> Footer:
+    return read_footer(file.location)
+
+
+@contextmanager
+def naming_damage(location: Location) -> Iterator[None]:
+    """pyarrow raises OSError for bad content too. So this goes outside `retrying`, not inside."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        is_of_system = isinstance(error, OSError) and (type(error) is not OSError or error.errno)
+        if is_of_system or isinstance(error, MemoryError):
+            raise
+        raise ValueError(f"{location} is damaged or cut short ({error}).") from error
+
+
+def open_parquet(file: Any, metadata: Any, **options: Any) -> Any:
+    """Spark's INT96 times are read in microseconds, as nanoseconds would end in the year 2262."""
+    return pq.ParquetFile(file, metadata=metadata, coerce_int96_timestamp_unit="us", **options)
+
+
+class Cursor:
+    """Reads a row group from its start, as Parquet demands, `block_rows` at a time.
+
+    State: `_batches`, the open reader, which is at the row `position` of the group.
+    """
+
+    def __init__(self, file: File, group: int, columns: Sequence[str], block_rows: int) -> None:
+        self.position = 0
+        self._file, self._group = file, group
+        self._what = (
+            file,
+            group,
+            [name for name in columns if name not in file.partition],
+            block_rows,
+        )
+        self._batches: Iterator[Any] | None = None
+
+    def read(self, first: int, last: int) -> Any:
+        """The table of one whole block, at or after `position`."""
+        with naming_damage(self._file.location):
+            table = retrying(lambda: self._attempt(first, last), self._file.location)
+        for name, value in self._file.partition.items():
+            table = table.append_column(name, pa.repeat(value, last - first))
+        return table
+
+    def _attempt(self, first: int, last: int) -> Any:
+        batches, self._batches = self._batches, None  # a reader that has failed is not used again
+        if batches is None:
+            batches, self.position = _batches(*self._what), 0
+        parts = []
+        try:
+            while self.position < last:
+                if (batch := next(batches, None)) is None:
+                    raise pa.ArrowInvalid(f"row group {self._group} ends early")
+                if self.position >= first:
+                    parts.append(batch)
+                self.position += len(batch)
+        finally:
+            self._file.checked_metadata()  # it may have been written to while it was open
+        self._batches = batches
+        return pa.Table.from_batches(parts)
+
+
+def _batches(file: File, group: int, columns: list[str], rows: int) -> Iterator[Any]:
+    metadata, (store, path) = file.checked_metadata(), filesystem(file.location)
+    is_small = metadata.row_group(group).total_byte_size <= _FETCHED_AT_ONCE
+    with store.open_input_file(path) as source:
+        reader = open_parquet(
+            source,
+            metadata,
+            pre_buffer=is_small and store.type_name != "local",
+            buffer_size=_BUFFER_BYTES,
+            page_checksum_verification=True,
+        )
+        yield from reader.iter_batches(rows, [group], columns, use_threads=False)

@@ -1,0 +1,163 @@
+"""From the footers of Parquet files to a stream: its schema, its dtypes and its blocks."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from workers.data.arrow import data_columns
+from workers.data.formats.files import naming
+from workers.data.formats.table import some_of
+from workers.data.gaps import FLOATS_EXACT_TO
+from workers.data.streams import schema
+from workers.data.streams.blocks import Block
+from workers.data.streams.dataset import Stream
+from workers.data.streams.files import File, naming_damage, open_parquet, read_footer
+from workers.data.streams.listing import Listed, list_files, partitions
+from workers.data.streams.reader import BlockReader
+from workers.system.urls import filesystem, retrying
+
+# These two decide the order of rows, so they must never change.
+_BLOCK_BYTES = 1 << 22
+_MOST_BLOCK_ROWS = 1 << 16
+
+_FOOTERS_AT_ONCE = 8
+
+
+class _Survey(NamedTuple):
+    """What is kept of a footer, which can be large."""
+
+    file: File
+    types: dict[str, Any]
+    groups: list[int]  # the rows of each row group
+    nbytes: int  # about how much its columns take in memory
+    with_nulls: set[str]  # of the columns of whole numbers
+    ends: dict[str, list[Any]]  # the least and the greatest of each of those
+
+
+def open_stream(source: Any, columns: Sequence[str] | None) -> Stream:
+    listed = list_files(source)
+    values = partitions(listed)
+
+    def survey(file: Listed, partition: dict[str, Any]) -> _Survey:
+        with naming_damage(file.location):
+            return retrying(lambda: _survey(file, partition, columns), file.location)
+
+    with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as threads:
+        surveys = list(threads.map(survey, listed, values))
+    # Spark and Dask write files without rows, and Dask's may have other types.
+    if not (surveys := [each for each in surveys if each.file.rows]):
+        raise ValueError(f"{source} has no rows of data.")
+    types = schema.common_types({each.file.location: each.types for each in surveys})
+    names = list(types if columns is None else dict.fromkeys(columns))
+    if not names:
+        raise ValueError("The data has no columns.")
+    schema.require_readable(names, types)
+    gap_dtypes = {}
+    for name in filter(lambda name: _is_whole(types[name]), names):
+        ends = [end for each in surveys for end in each.ends.get(name, ())] or [0]
+        is_large = max(map(abs, ends)) > FLOATS_EXACT_TO
+        if pa.types.is_decimal(types[name]):
+            types[name] = _type_for_ids(min(ends), max(ends)) if is_large else pa.float64()
+        if _is_whole(types[name]) and any(name in each.with_nulls for each in surveys):
+            gap_dtypes[name] = np.dtype(object if is_large else np.float64)
+    types |= {name: pa.float64() for name in names if pa.types.is_decimal(types[name])}
+
+    files = [each.file for each in surveys]
+    row_bytes = max(sum(each.nbytes for each in surveys) // sum(file.rows for file in files), 1)
+    block_rows = min(max(_BLOCK_BYTES // row_bytes, 1), _MOST_BLOCK_ROWS)
+    reader = BlockReader(files, pa.schema({name: types[name] for name in names}))
+    return Stream(reader, _blocks(surveys, block_rows), partial(schema.to_columns, gap_dtypes))
+
+
+def _blocks(surveys: list[_Survey], most_rows: int) -> list[Block]:
+    """Each row group is cut into blocks of about one size."""
+    blocks = []
+    for file, survey in enumerate(surveys):
+        for group, rows in enumerate(survey.groups):
+            size = -(-rows // -(-rows // most_rows)) if rows else 1
+            for first in range(0, rows, size):
+                blocks.append(Block(file, group, rows, size, first, min(first + size, rows)))
+    return blocks
+
+
+def _survey(listed: Listed, partition: dict[str, Any], columns: Sequence[str] | None) -> _Survey:
+    location = listed.location
+    metadata, size, checksum = read_footer(location)
+    stored = open_parquet(pa.BufferReader(b""), metadata).schema_arrow
+    with naming(location):
+        types = {name: schema.plain_type(stored.field(name).type) for name in data_columns(stored)}
+    partition = {name: value for name, value in partition.items() if name not in types}
+    types |= {name: value.type for name, value in partition.items()}
+    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+    rows = [group.num_rows for group in groups]
+    if columns is not None and sum(rows):
+        if absent := [name for name in columns if name not in types]:
+            raise ValueError(
+                f"{location} has no column {absent[0]!r}. Its columns are {some_of(types)}."
+            )
+        types = {name: types[name] for name in columns}
+    partition = {name: value for name, value in partition.items() if name in types}
+    file = File(location, listed.name, size, checksum, sum(rows), partition)
+
+    with_nulls = {name for name, kind in types.items() if pa.types.is_null(kind)}
+    with_nulls |= {name for name, value in partition.items() if not value.is_valid}
+    ends, nbytes = {}, 8 * len(partition) * file.rows
+    for leaf, name in enumerate(f.name for f in stored for _ in range(_leaves(f.type))):
+        if name not in types:
+            continue
+        chunks = [group.column(leaf) for group in groups]
+        nbytes += sum(max(8 * each.num_values, each.total_uncompressed_size) for each in chunks)
+        if _is_whole(types[name]):
+            has_nulls, ends[name] = _statistics(chunks) or _scan(file, metadata, name)
+            with_nulls |= {name} if has_nulls else set()
+    return _Survey(file, types, rows, nbytes, with_nulls, ends)
+
+
+def _leaves(kind: Any) -> int:
+    """How many of Parquet's columns hold one of Arrow's."""
+    kind = getattr(kind, "storage_type", kind)
+    return sum(_leaves(kind.field(each).type) for each in range(kind.num_fields)) or 1
+
+
+def _statistics(chunks: list[Any]) -> tuple[bool, list[Any]] | None:
+    """Whether a column has nulls, and its ends, if the footer tells."""
+    nulls, ends = 0, []
+    for chunk in filter(lambda chunk: chunk.num_values, chunks):
+        if (found := chunk.statistics) is None or not found.has_null_count:
+            return None
+        if found.has_min_max:
+            ends += [found.min, found.max]
+        elif found.null_count < chunk.num_values:
+            return None
+        nulls += found.null_count
+    return nulls > 0, [min(ends), max(ends)] if ends else []
+
+
+def _scan(file: File, metadata: Any, name: str) -> tuple[bool, list[Any]]:
+    store, path = filesystem(file.location)
+    nulls, ends = 0, []
+    with store.open_input_file(path) as source:
+        for batch in open_parquet(source, metadata).iter_batches(columns=[name]):
+            nulls += batch[name].null_count
+            ends += [end for end in pc.min_max(batch[name]).as_py().values() if end is not None]
+    return nulls > 0, ends
+
+
+def _is_whole(kind: Any) -> bool:
+    """Whether a column's dtype depends on its nulls, or on how large its numbers are."""
+    is_wide_decimal = pa.types.is_decimal(kind) and kind.precision - kind.scale > 15
+    return bool(pa.types.is_integer(kind) or pa.types.is_boolean(kind) or is_wide_decimal)
+
+
+def _type_for_ids(least: Any, greatest: Any) -> Any:
+    """Databases export ids as decimals. Those past 64 bits become text."""
+    if least != int(least) or greatest != int(greatest):
+        return pa.float64()
+    if least >= -(2**63) and greatest < 2**63:
+        return pa.int64()
+    return pa.uint64() if least >= 0 and greatest < 2**64 else pa.string()
