@@ -1,7 +1,7 @@
 """A shard: it holds some of the weights, collects their deltas, and applies the leader's log."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -11,7 +11,7 @@ from parameter_server.protocol import messages
 from parameter_server.protocol.config import ServerConfig
 from parameter_server.protocol.messages import LEADER, ForShard, Outbox
 from parameter_server.protocol.tree import Cover
-from parameter_server.storage.resharding import ShardState
+from parameter_server.storage.shard_state import ShardState
 from parameter_server.storage.sharding import Allocate, Piece
 from parameter_server.storage.tables import row_stores
 from parameter_server.storage.weights import ShardWeights
@@ -43,6 +43,7 @@ class _Pending:
     covers: list[Cover[messages.Push]]
     stepping: Stepping | None = None
     vote: messages.Vote | None = None
+    rows: dict[str, Array] = field(default_factory=dict)  # the places that it updates, by table
 
 
 class Shard:
@@ -62,7 +63,8 @@ class Shard:
             table.open(index, allocate)
         rows = {name: table.rows for name, table in self.tables.items()}
         self.weights = ShardWeights(self._pieces, self._memory, rows, config.optimizer)
-        self.state = ShardState(self.weights)
+        row_sets = [each for table in self.tables.values() for each in table.row_sets()]
+        self.state = ShardState(self.weights, row_sets)
 
         self._version = self._executed = 0
         self._out_of_order: dict[int, messages.Command] = {}
@@ -107,7 +109,7 @@ class Shard:
             return
         pending.covers[push.bucket].add(range(push.first, push.last), push)
         if all(cover.is_complete for cover in pending.covers):
-            pending.stepping = self._stepping(pending.covers, push.work.step)
+            pending.stepping = self._stepping(pending, push.work.step)
             self._vote(push.update, next(pending.stepping))
 
     def _deltas_in(self, push: messages.Push, pieces: list[Piece]) -> Deltas:
@@ -126,7 +128,8 @@ class Shard:
             deltas[name] = array_module(self._memory).asarray(mean * push.count, dtype, order="C")
         return deltas
 
-    def _stepping(self, covers: list[Cover[messages.Push]], step: int) -> Stepping:
+    def _stepping(self, pending: _Pending, step: int) -> Stepping:
+        covers = pending.covers
         apart: set[str] = set()
         for cover in covers:
             for push in cover.nodes.values():
@@ -142,6 +145,7 @@ class Shard:
                     deltas.setdefault(name, []).append(delta)
         for name in self.tables.keys() & deltas:
             deltas[name] = reduce(SPARSE_ROWS.combine, deltas[name])
+            pending.rows[name] = deltas[name].ids
         return self.weights.stepping(deltas, total or 1.0, step)
 
     def _vote(self, update: int, stats: DeltaStats) -> None:
@@ -176,6 +180,8 @@ class Shard:
         stepping = self._pending[commit.update].stepping
         assert stepping
         if commit.norm is not None:
+            for name, places in self._pending[commit.update].rows.items():
+                self.tables[name].row_sets()[0].changes.touch(places)
             with contextlib.suppress(StopIteration):
                 self._vote(commit.update, stepping.send(commit.norm))
         if commit.closed:

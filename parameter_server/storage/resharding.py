@@ -4,95 +4,107 @@ Everything moves a little at a time: the driver never holds a whole table.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Set
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from parameter_server.storage.checkpoints import Checkpoint, Chunk, chunks_of, in_batches
+from parameter_server.storage.checkpoints import BUFFERS as BUFFERS
+from parameter_server.storage.checkpoints import (
+    CHANGED,
+    OPTIMIZER,
+    REMOVED,
+    WEIGHTS,
+    Checkpoint,
+    Chunk,
+    chunks_of,
+    in_batches,
+)
+from parameter_server.storage.merging import RowBatch, merged
+from parameter_server.storage.row_sets import IDS
+from parameter_server.storage.shard_state import Contents, Kept, Shapes
 from parameter_server.storage.sharding import Layout, Piece, WeightSpec
 from parameter_server.storage.tables import row_stores
-from parameter_server.storage.weights import INDArrayWeights
-from tapes.devices import Array, array_module, to_device, to_host
 
-WEIGHTS = "weights/"
-BUFFERS = "buffers/"
-_OPTIMIZER = "optimizer/"
 _READ_BYTES = 1 << 19  # a heap that such messages pass through grows to about a dozen of them
+_ID = WeightSpec((), np.dtype(np.int64))
 
 Call: TypeAlias = Callable[..., Any]
 """`(shard, method, *arguments)`: calls a method of that shard's `ShardState`."""
 
 
-class ShardState:
-    """A server's side of both. State: its arrays by key, and those kept for a checkpoint."""
+class Source(Protocol):
+    """Arrays to load into shards, as a `Checkpoint` gives them."""
 
-    def __init__(self, weights: INDArrayWeights) -> None:
-        self._live = {
-            name: {WEIGHTS + name: weight.data}
-            | {f"{_OPTIMIZER}{name}/{key}": array for key, array in weight.state.items()}
-            for name, weight in weights.items()
+    arrays: dict[str, dict[str, Any]]
+
+    def chunks(self, key: str) -> Iterator[Chunk]: ...
+
+    def rows(self, index: str, keys: list[str]) -> Iterator[RowBatch]: ...
+
+
+def describe_rows(kept: list[Kept]) -> dict[str, dict[str, Any]]:
+    """A manifest's `row_sets`. `kept` is what each shard's `keep` returned."""
+    return {
+        index: {
+            "rows": sum(each.rows[index].total for each in kept),
+            "arrays": [*specs] if index.startswith(IDS) else [index, *specs],
         }
-        self._by_key = {key: each for own in self._live.values() for key, each in own.items()}
-        self._kept: dict[str, Array] = {}
-
-    def shapes(self) -> dict[str, dict[str, tuple[int, ...]]]:
-        return {
-            name: {key: array.shape for key, array in arrays.items()}
-            for name, arrays in self._live.items()
-        }
-
-    def keep(self, copy: bool) -> dict[str, dict[str, tuple[int, ...]]]:
-        """Keep the present values for `read`. They must be copied if training is to go on."""
-        self._kept = {key: _host_copy(x) if copy else x for key, x in self._by_key.items()}
-        return self.shapes()
-
-    def read(self, keys: list[str], start: int, stop: int) -> list[np.ndarray]:
-        return [to_host(self._kept[key].reshape(-1)[start:stop]) for key in keys]
-
-    def release(self) -> None:
-        self._kept = {}
-
-    def write(self, chunks: list[Chunk]) -> None:
-        for key, _, start, values in chunks:
-            flat = self._by_key[key].reshape(-1)
-            flat[start : start + len(values)] = to_device(values, array_module(flat))
+        for index, specs in kept[0].contents.rows.items()
+    }
 
 
-def _host_copy(array: Array) -> np.ndarray:
-    return array.copy() if isinstance(array, np.ndarray) else to_host(array)
+def gather(layout: Layout, kept: list[Kept], call: Call, *, is_full: bool) -> Iterator[Chunk]:
+    """What the shards have kept."""
 
-
-def gather(layout: Layout, shapes: list[dict[str, Any]], call: Call) -> Iterator[Chunk]:
-    """What the shards have kept. `shapes` is what each one's `keep` returned."""
-
-    def read(keys: list[str], shard: int, start: int, stop: int) -> Any:
-        return call(shard, "read", keys, start, stop)
-
-    def whole(shard: int, shapes: dict[str, Any]) -> Iterator[Chunk]:
+    def whole(shard: int, shapes: Shapes) -> Iterator[Chunk]:
         if shapes:
-            arrays = read(list(shapes), shard, 0, max(map(math.prod, shapes.values())))
+            arrays = call(shard, "read", list(shapes), 0, max(map(math.prod, shapes.values())))
             for (key, shape), values in zip(shapes.items(), arrays, strict=True):
                 yield from chunks_of(key, values.reshape(shape))
 
     for shard, pieces in enumerate(layout.pieces):
-        for name, first, _, spec, _ in pieces:
-            alike, others = _partition(shapes[shard][name], spec)
-            stride = _READ_BYTES // spec.dtype.itemsize // len(alike)
-            for start in range(0, spec.size, stride):
-                arrays = read(alike, shard, start, start + stride)
+        for piece in pieces:
+            alike, others = _partition(kept[shard].contents.arrays[piece.name], piece.spec)
+            stride = _READ_BYTES // piece.spec.dtype.itemsize // len(alike)
+            for start in range(0, piece.spec.size, stride):
+                arrays = call(shard, "read", alike, start, start + stride)
                 for key, values in zip(alike, arrays, strict=True):
-                    yield Chunk(key, layout.dense[name].shape, first + start, values)
-            if not first:
+                    yield Chunk(key, layout.dense[piece.name].shape, piece.start + start, values)
+            if not piece.start:
                 yield from whole(shard, others)
-    for name, table in row_stores(layout).items():
-        alike, others = _partition(shapes[0][name], layout.table_spec(name))
-        yield from table.export(alike, partial(read, alike), _READ_BYTES)
-        yield from whole(0, others)
+    for name in layout.tables:
+        yield from whole(0, kept[0].contents.arrays[name])
+    for index in kept[0].rows:
+        yield from _gather_rows(index, kept, call, "" if is_full else CHANGED)
+        if not is_full:
+            removed = np.concatenate([each.rows[index].removed for each in kept])
+            yield from chunks_of(REMOVED + index, np.unique(removed))
 
 
-def _partition(shapes: dict[str, Any], spec: WeightSpec) -> tuple[list[str], dict[str, Any]]:
+def _gather_rows(index: str, kept: list[Kept], call: Call, prefix: str) -> Iterator[Chunk]:
+    specs = {
+        prefix + key: spec for key, spec in {index: _ID, **kept[0].contents.rows[index]}.items()
+    }
+    stride = max(1, _READ_BYTES // sum(spec.nbytes for spec in specs.values()))
+    counts = [each.rows[index].kept for each in kept]
+
+    def batches_of(shard: int) -> Iterator[RowBatch]:
+        for _ in range(0, counts[shard], stride):
+            ids, *arrays = call(shard, "read_rows", index, stride)
+            yield RowBatch(ids, arrays)
+
+    no_ids, *no_rows = (np.zeros((0, *spec.shape), spec.dtype) for spec in specs.values())
+    total, first = sum(counts), 0
+    batches = merged(map(batches_of, range(len(kept)))) if total else [RowBatch(no_ids, no_rows)]
+    for ids, arrays in batches:
+        for (key, spec), rows in zip(specs.items(), [ids, *(arrays or ())], strict=True):
+            if not key.startswith(IDS):
+                yield Chunk(key, (total, *spec.shape), first * spec.size, rows.reshape(-1))
+        first += len(ids)
+
+
+def _partition(shapes: Shapes, spec: WeightSpec) -> tuple[list[str], Shapes]:
     """The arrays that are cut up as their weight is, and the others (counters), which are not."""
     others = {key: shape for key, shape in shapes.items() if shape != spec.shape}
     return [key for key in shapes if key not in others], others
@@ -100,24 +112,65 @@ def _partition(shapes: dict[str, Any], spec: WeightSpec) -> tuple[list[str], dic
 
 def scatter(layout: Layout, checkpoint: Checkpoint, call: Call) -> None:
     """Load a checkpoint into fresh shards, however many wrote it."""
-    for shard in range(layout.shards):
-        for batch in in_batches(_shares(layout, shard, checkpoint, call(shard, "shapes"))):
+    if lacking := scatter_what_fits(layout, checkpoint, call):
+        raise ValueError(f"{checkpoint.path} has no {lacking[0]}: the optimizer has changed.")
+
+
+def scatter_what_fits(layout: Layout, source: Source, call: Call) -> list[str]:
+    """Returns the keys for which `source` has no array that fits. Those keep their values."""
+    contents = [call(shard, "contents") for shard in range(layout.shards)]
+    lacking = _lacking(layout, contents, source)
+    for shard, held in enumerate(contents):
+        for batch in in_batches(_shares(layout.pieces[shard], held, source, lacking)):
             call(shard, "write", batch)
+    for rows in (each for table in row_stores(layout).values() for each in table.row_sets()):
+        if keys := [key for key in contents[0].rows[rows.index] if key not in lacking]:
+            for batch in source.rows(rows.index, keys):
+                for shard, (which, _) in enumerate(rows.spread(batch.ids)):
+                    ids, arrays = batch.select(which)
+                    if arrays and len(ids):
+                        call(
+                            shard,
+                            "write_rows",
+                            rows.index,
+                            ids,
+                            dict(zip(keys, arrays, strict=True)),
+                        )
+    return sorted(lacking)
 
 
-def _shares(layout: Layout, shard: int, checkpoint: Checkpoint, shapes: Any) -> Iterator[Chunk]:
-    pieces, tables = {piece.name: piece for piece in layout.pieces[shard]}, row_stores(layout)
-    for name, held in shapes.items():
-        if missing := [key for key in held if key not in checkpoint.arrays]:
-            raise ValueError(f"{checkpoint.path} has no {missing[0]}: the optimizer has changed.")
-        piece = pieces.get(name)
-        alike, others = _partition(held, piece.spec if piece else layout.table_spec(name))
-        for key in others:
-            yield from checkpoint.chunks(key)
-        for chunk in (chunk for key in alike for chunk in checkpoint.chunks(key)):
-            share = _of_piece(piece, chunk) if piece else tables[name].split(chunk, shard)
-            if len(share.values):
-                yield share
+def _lacking(layout: Layout, contents: list[Contents], source: Source) -> set[str]:
+    """Each link of an optimizer gets all of its state for a weight, or none."""
+    stored = {key: tuple(entry["shape"]) for key, entry in source.arrays.items()}
+    fits: dict[str, bool] = {}
+    for pieces, held in zip(layout.pieces, contents, strict=True):
+        own = {piece.name: piece.spec.shape for piece in pieces}
+        for name, shapes in held.arrays.items():
+            for key, shape in shapes.items():
+                wanted = stored.get(WEIGHTS + name) if shape == own.get(name) else shape
+                fits[key] = WEIGHTS + name in stored and key in stored and stored[key] == wanted
+    for specs in contents[0].rows.values():
+        fits |= {k: k in stored and stored[k][1:] == spec.shape for k, spec in specs.items()}
+    unfit = {_link_of(key) for key, is_fit in fits.items() if not is_fit}
+    return {key for key in fits if _link_of(key) in unfit}
+
+
+def _link_of(key: str) -> str:
+    return key.rpartition(".")[0] if key.startswith(OPTIMIZER) else key
+
+
+def _shares(
+    pieces: list[Piece], held: Contents, source: Source, lacking: Set[str]
+) -> Iterator[Chunk]:
+    by_name = {piece.name: piece for piece in pieces}
+    for name, shapes in held.arrays.items():
+        piece = by_name.get(name)
+        for key in (key for key in shapes if key not in lacking):
+            for chunk in source.chunks(key):
+                is_cut = piece and shapes[key] == piece.spec.shape
+                share = _of_piece(piece, chunk) if piece and is_cut else chunk
+                if len(share.values):
+                    yield share
 
 
 def _of_piece(piece: Piece, chunk: Chunk) -> Chunk:

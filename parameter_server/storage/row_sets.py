@@ -12,6 +12,7 @@ from tapes.devices import Array, array_module, to_device, to_host
 
 IDS = "ids/"
 """Begins the index of rows whose ids are their row numbers. A full checkpoint leaves those out."""
+_GONE, _LIVE, _FIRST_COPY = range(3)
 
 ReadRows: TypeAlias = Callable[[np.ndarray], list[np.ndarray]]
 """From places to copies of the live arrays' rows there."""
@@ -31,14 +32,14 @@ class RowSet(Protocol):
         """The rows on this shard."""
 
     def spread(self, ids: np.ndarray) -> Spread:
-        """For each shard: which of `ids` it holds, and what its `place` takes for them."""
+        """For each shard: which of `ids` it holds, as `Layout.spread` gives them."""
 
     def arrays(self) -> dict[str, Array]:
         """By key in a checkpoint, the arrays with a row at each place, apart from the ids."""
 
     def ids_at(self, places: np.ndarray) -> np.ndarray: ...
 
-    def in_order(self, places: np.ndarray | None = None) -> np.ndarray:
+    def in_order(self, places: np.ndarray | None = None) -> np.ndarray | range:
         """Those of the rising `places`, or of all, that hold a row, in the order of their ids."""
 
     def place(self, ids: np.ndarray) -> np.ndarray:
@@ -78,61 +79,74 @@ class RowChanges:
 
     def take(self) -> tuple[np.ndarray, np.ndarray]:
         """The places touched and the ids removed, which are then forgotten."""
-        touched, removed = self._is_touched, self._removed
-        self._is_touched, self._removed = np.zeros(len(touched), bool), []
-        return _narrow(np.flatnonzero(touched)), np.concatenate([np.zeros(0, np.int64), *removed])
+        touched, removed = np.flatnonzero(self._is_touched), self._removed
+        self._is_touched[touched], self._removed = False, []
+        return touched, np.concatenate([np.zeros(0, np.int64), *removed])
 
 
 class RowSnapshot:
     """Rows as they were at one step, read by one thread while another trains.
 
     A row is copied only if it is about to change and has not been read yet.
-    State: the places in the order of reading; whether each is still to be read from the live
-    arrays; and the copies, with each place's number among them, from 1.
+    State: the places in the order of reading, and how many have been read; the copies, and how
+    many; and, once a row has changed, where each place's row is: live, among the copies, or gone.
     """
 
     def __init__(
-        self, places: np.ndarray, read: ReadRows, lock: AbstractContextManager[bool]
+        self, places: np.ndarray | range, read: ReadRows, lock: AbstractContextManager[bool]
     ) -> None:
-        self._places, self._read = _narrow(places), read
-        self._is_unread = np.zeros(int(places.max(initial=0)) + 1, bool)
-        self._is_unread[self._places] = True
-        self._numbers = np.zeros(len(self._is_unread), np.min_scalar_type(len(places)))
-        self._copies, self._copied = read(places[:0]), 0
-        self._lock = lock
+        self._places, self._read, self._lock = places, read, lock
+        self._copies = read(np.zeros(0, np.int64))
+        self._read_count = self._copied = 0
+        self._where: np.ndarray | None = None
 
     def preserve(self, places: np.ndarray) -> None:
         with self._lock:
-            places = places[places < len(self._is_unread)]
-            places = np.unique(places[self._is_unread[places]])
+            if self._where is None:
+                self._where = self._unread()
+            places = places[places < len(self._where)]
+            places = np.unique(places[self._where[places] == _LIVE])
             first, last = self._copied, self._copied + len(places)
             if last > len(self._copies[0]):
                 self._copies = [_grown(each, last) for each in self._copies]
             for copies, rows in zip(self._copies, self._read(places), strict=True):
                 copies[first:last] = rows
-            self._is_unread[places], self._numbers[places] = False, np.arange(first, last) + 1
-            self._copied = last
+            self._where[places], self._copied = np.arange(first, last) + _FIRST_COPY, last
 
-    def read(self, start: int, stop: int) -> list[np.ndarray]:
-        """Each row can be read once."""
-        places = self._places[start:stop].astype(np.int64)
+    def read(self, count: int) -> list[np.ndarray]:
+        """The next rows."""
         with self._lock:
-            arrays, numbers = self._read(places), self._numbers[places]
-            copied = np.flatnonzero(numbers)
-            for rows, copies in zip(arrays, self._copies, strict=True):
-                rows[copied] = copies[numbers[copied] - 1]
-            self._is_unread[places] = False
+            places = self._places_from(self._read_count, count)
+            self._read_count += len(places)
+            arrays = self._read(places)
+            if self._where is not None:
+                where, self._where[places] = self._where[places], _GONE
+                copied = np.flatnonzero(where >= _FIRST_COPY)
+                for rows, copies in zip(arrays, self._copies, strict=True):
+                    rows[copied] = copies[where[copied] - _FIRST_COPY]
         return arrays
+
+    def _unread(self) -> np.ndarray:
+        places = self._places[self._read_count :]
+        dtype = np.min_scalar_type(len(places) + _FIRST_COPY)
+        if isinstance(places, range):
+            where = np.full(places.stop, _GONE, dtype)
+            where[places.start :] = _LIVE
+        else:
+            where = np.full(int(places.max(initial=0)) + 1, _GONE, dtype)
+            where[places] = _LIVE
+        return where
+
+    def _places_from(self, start: int, count: int) -> np.ndarray:
+        places = self._places[start : start + count]
+        if isinstance(places, range):
+            return np.arange(places.start, places.stop)
+        return places.astype(np.int64)
 
 
 def rows_at(array: Array, places: np.ndarray) -> np.ndarray:
     """A copy on the host."""
     return to_host(array.take(to_device(places, array_module(array)), axis=0))
-
-
-def _narrow(places: np.ndarray) -> np.ndarray:
-    """In 64 bits, the places of a narrow table's rows would be a large part of its size."""
-    return places.astype(np.min_scalar_type(places.max(initial=0)), copy=False)
 
 
 def _grown(array: np.ndarray, size: int) -> np.ndarray:

@@ -1,25 +1,22 @@
-"""Row stores: how a sparse table's rows are looked up, updated and exported."""
+"""Row stores: how a sparse table's rows are looked up and updated."""
 
-import math
-from collections.abc import Callable, Iterator
-from typing import Protocol, TypeAlias
+from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
-from parameter_server.storage.checkpoints import Chunk
-from parameter_server.storage.sharding import Allocate, Layout
+from parameter_server.storage.checkpoints import WEIGHTS
+from parameter_server.storage.row_sets import IDS, RowChanges, RowSet
+from parameter_server.storage.sharding import Allocate, Layout, Spread
 from tapes.core.semigroups import SparseRows
 from tapes.devices import Array, array_module, to_device
 from tapes.kernels import take_rows
 
 _ROWS_AT_ONCE = 1 << 16
 
-Read: TypeAlias = Callable[[int, int, int], list[np.ndarray]]
-"""`(shard, start, stop)`: those flat elements of each of the shard's arrays being exported."""
-
 
 class RowStore(Protocol):
-    """One sparse table. A server opens its shard's rows; the driver only exports and splits.
+    """One sparse table. A server opens its shard's rows; the driver only spreads ids.
 
     `Layout.spread` gives the shard of an id, and its place there. Rows change only when the
     optimizer commits a `delta`: no other method may change what `look_up` returns in training,
@@ -39,19 +36,20 @@ class RowStore(Protocol):
     def delta(self, places: np.ndarray, rows: Array) -> SparseRows:
         """A pushed delta, as the optimizer applies it to `self.rows`."""
 
-    def export(self, keys: list[str], read: Read, read_bytes: int) -> Iterator[Chunk]:
-        """The arrays `keys` (rows and optimizer state) in id order, about `read_bytes` a read."""
-
-    def split(self, chunk: Chunk, shard: int) -> Chunk:
-        """The part of an exported chunk that `shard` holds, positioned in that shard's array."""
+    def row_sets(self) -> list[RowSet]:
+        """What a checkpoint holds of the table. The first set has `rows`."""
 
 
-class FixedTable(RowStore):
-    """A row for every id below the table's size. State, once open: the shard and its rows."""
+class FixedTable(RowStore, RowSet):
+    """A row for every id below the table's size.
+
+    State, once open: the shard, its rows, and which of them have changed.
+    """
 
     def __init__(self, layout: Layout, name: str) -> None:
         self._layout, self._spec = layout, layout.tables[name]
-        self._shard_spec, self._width = layout.table_spec(name), math.prod(self._spec.shape[1:])
+        self._shard_spec = layout.table_spec(name)
+        self.name, self.index, self.changes = name, IDS + name, RowChanges()
 
     def open(self, shard: int, allocate: Allocate) -> None:
         self._shard, self.rows = shard, self._shard_spec.at(allocate(self._shard_spec.nbytes))
@@ -69,27 +67,28 @@ class FixedTable(RowStore):
     def delta(self, places: np.ndarray, rows: Array) -> SparseRows:
         return SparseRows(places, to_device(rows, array_module(self.rows)))
 
-    def export(self, keys: list[str], read: Read, read_bytes: int) -> Iterator[Chunk]:
-        (shape, dtype), shards, width = self._spec, self._layout.shards, self._width
-        stride = max(1, read_bytes // (width * dtype.itemsize * len(keys)))
-        for first in range(0, self._shard_spec.shape[0], stride):
-            ids = np.arange(first * shards, min((first + stride) * shards, shape[0]))
-            joined: dict[str, np.ndarray] = {}
-            for shard, (which, places) in enumerate(self._layout.spread(ids)):
-                arrays = read(shard, first * width, (first + len(places)) * width)
-                for key, values in zip(keys, arrays, strict=True):
-                    if key not in joined:
-                        joined[key] = np.empty((len(ids), width), values.dtype)
-                    joined[key][which] = values.reshape(-1, width)
-            for key, values in joined.items():
-                yield Chunk(key, shape, int(ids[0]) * width, values.reshape(-1))
+    def row_sets(self) -> list[RowSet]:
+        return [self]
 
-    def split(self, chunk: Chunk, shard: int) -> Chunk:
-        rows = chunk.values.reshape(-1, self._width)
-        ids = np.arange(len(rows)) + chunk.start // self._width
-        which, places = self._layout.spread(ids)[shard]
-        start = int(places[0]) * self._width if len(places) else 0  # a run of ids is one of places
-        return chunk._replace(start=start, values=rows[which].reshape(-1))
+    def __len__(self) -> int:
+        """The last place may lie beyond the table's end."""
+        last = np.arange(max(len(self.rows) - 1, 0), len(self.rows))
+        return len(self.rows) - int((self.ids_at(last) >= self._spec.shape[0]).sum())
+
+    def spread(self, ids: np.ndarray) -> Spread:
+        return self._layout.spread(ids)
+
+    def arrays(self) -> dict[str, Array]:
+        return {WEIGHTS + self.name: self.rows}
+
+    def ids_at(self, places: np.ndarray) -> np.ndarray:
+        return self._layout.ids_at(self._shard, places)
+
+    def in_order(self, places: np.ndarray | None = None) -> np.ndarray | range:
+        return range(len(self)) if places is None else places
+
+    def place(self, ids: np.ndarray) -> np.ndarray:
+        return ids // self._layout.shards
 
 
 def row_stores(layout: Layout) -> dict[str, RowStore]:

@@ -11,14 +11,19 @@ import numpy as np
 
 from parameter_server.protocol.messages import Pause
 from parameter_server.storage.checkpoints import (
+    BUFFERS,
+    CHANGED,
+    WEIGHTS,
     Checkpoint,
     Chunk,
     DamagedCheckpointError,
     chunks_of,
 )
-from parameter_server.storage.resharding import BUFFERS, WEIGHTS, gather
+from parameter_server.storage.resharding import describe_rows, gather
+from parameter_server.storage.shard_state import Kept
 from tapes.devices import to_host
 from workers.driver.backend import Backend
+from workers.driver.increments import choose_base
 from workers.driver.trainer_state import TrainerState
 from workers.job import Job
 from workers.plan import Plan
@@ -28,6 +33,7 @@ from workers.system import logger
 
 SLOTS = "slots/"
 KEPT = 3
+_KEPT_FULL = 2  # so that one damaged file never takes every checkpoint with it
 INTERVAL_SECONDS = 30.0
 _INTERVAL_AFTER_ROLLBACK = 1.0  # then doubling: faults come in bursts, and must not undo all work
 _IDLE_TIME_FACTOR = 4  # times the last write, so a huge table is not always being saved
@@ -36,7 +42,8 @@ _IDLE_TIME_FACTOR = 4  # times the last write, so a huge table is not always bei
 class Checkpointer:
     """Takes a snapshot while the run is paused, and writes it out while the run goes on.
 
-    State: the pending write, the step last saved, when the next is due, and the warnings given.
+    State: the pending write; the step last saved, and whether the shards count their changes from
+    a checkpoint of that step; when the next is due; and the warnings given.
     """
 
     def __init__(self, plan: Plan, backend: Backend, run: RunDirectory, every: int | None) -> None:
@@ -44,7 +51,7 @@ class Checkpointer:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._interval = INTERVAL_SECONDS
-        self._step, self._due_at = 0, 0.0
+        self._step, self._has_base, self._due_at = 0, False, 0.0
         self._initial_nonfinite = cache(partial(_initial_nonfinite, plan.job))
         self._warned: set[str] = set()
 
@@ -52,6 +59,7 @@ class Checkpointer:
         if after_rollback:
             self._interval = _INTERVAL_AFTER_ROLLBACK
         self._step, self._due_at = step, self._backend.now() + self._interval
+        self._has_base = step > 0
 
     def next_planned(self, step: int) -> int:
         """The next step that gets a checkpoint however quickly it is reached."""
@@ -77,13 +85,20 @@ class Checkpointer:
         for owner in dict.fromkeys(owners):
             for slot, held in backend.slot_states(owner, pause.applied).items():
                 arrays |= {f"{SLOTS}{slot}/{key}": array for key, array in held.items()}
-        shapes = [backend.call(shard, "keep", in_background) for shard in range(layout.shards)]
-        chunks = self._chunks(arrays, shapes)
+        base = None
+        if layout.tables and self._has_base and state.step > self._step:
+            # A run's last checkpoint is its result: damage found now costs only a full write.
+            store, shards = self._run.checkpoints, layout.shards
+            base = choose_base(store, self._step, backend.call, shards, checksums=wait)
+        kept = [
+            backend.call(shard, "keep", in_background, not base) for shard in range(layout.shards)
+        ]
         self._step, self._interval = state.step, min(2 * self._interval, INTERVAL_SECONDS)
+        self._has_base = False  # until it is written
         if in_background:
-            self._writing = self._thread.submit(self._write, state, chunks)
+            self._writing = self._thread.submit(self._write, state, arrays, kept, base)
         else:
-            self._write(state, chunks)
+            self._write(state, arrays, kept, base)
 
     def flush(self) -> None:
         """Wait for the pending checkpoint to finish or fail."""
@@ -94,27 +109,34 @@ class Checkpointer:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _chunks(self, arrays: dict[str, np.ndarray], shapes: list[Any]) -> Iterator[Chunk]:
-        job, layout = self._plan.job, self._plan.layout
-        yield from gather(layout, shapes, self._backend.call)
-        for shard in range(layout.shards):
+    def _chunks(
+        self, arrays: dict[str, np.ndarray], kept: list[Kept], *, is_full: bool
+    ) -> Iterator[Chunk]:
+        yield from gather(self._plan.layout, kept, self._backend.call, is_full=is_full)
+        for shard in range(len(kept)):
             self._backend.call(shard, "release")
-        for name, weight in job.model.named_weights().items():
-            if not weight.is_trainable or 0 in weight.shape:  # no shard holds those
-                yield from chunks_of(WEIGHTS + name, weight.initial(job.seed, name))
         for key, array in arrays.items():
             yield from chunks_of(key, to_host(array))
 
-    def _write(self, state: TrainerState, chunks: Iterator[Chunk]) -> None:
+    def _write(
+        self,
+        state: TrainerState,
+        arrays: dict[str, np.ndarray],
+        kept: list[Kept],
+        base: Checkpoint | None,
+    ) -> None:
         started, metadata = self._backend.now(), asdict(state)
+        metadata["is_finite"] = base.metadata["is_finite"] if base else True
+        chunks = self._check_finite(self._chunks(arrays, kept, is_full=not base), metadata)
         sync_history(self._run)  # a checkpoint is never ahead of the history
         try:
-            self._run.checkpoints.write(state.step, metadata, self._check_finite(chunks, metadata))
+            self._run.checkpoints.write(state.step, metadata, chunks, describe_rows(kept), base)
         except FloatingPointError as error:
             if state.update_best(self._plan.job.best).best_step in (None, state.step):
                 raise
             self._warn_once("weights", f"{error} The best weights are from before that.")
         else:
+            self._has_base = True
             self._prune(state.step)
         ended = self._backend.now()
         self._due_at = ended + max(self._interval, _IDLE_TIME_FACTOR * (ended - started))
@@ -127,12 +149,13 @@ class Checkpointer:
         found = []
         for chunk in chunks:
             if kinds := _nonfinite(chunk.values):
-                if not chunk.key.startswith((WEIGHTS, BUFFERS)):
-                    found.append(f"{chunk.key} holds {min(kinds)}")
-                elif kinds := kinds - self._initial_nonfinite(chunk.key):
-                    raise _overflow_error(chunk, min(kinds), metadata["step"])
+                key = chunk.key.removeprefix(CHANGED)
+                if not key.startswith((WEIGHTS, BUFFERS)):
+                    found.append(f"{key} holds {min(kinds)}")
+                elif kinds := kinds - self._initial_nonfinite(key):
+                    raise _overflow_error(chunk._replace(key=key), min(kinds), metadata["step"])
             yield chunk
-        metadata["is_finite"] = not found
+        metadata["is_finite"] &= not found
         if found:  # no error: the weights are finite, and a user's rule may keep an infinity
             self._warn_once(
                 "state",
@@ -142,17 +165,23 @@ class Checkpointer:
             )
 
     def _prune(self, step: int) -> None:
-        """Keep the last few, the last that is all finite, and the best that each refers to."""
-        store, keep, has_finite = self._run.checkpoints, set(), False
+        """Keep the last few, the last full and all-finite ones, and the best of each of those."""
+        store, keep, has_finite, fulls = self._run.checkpoints, set(), False, 0
         for place, each in enumerate(each for each in store.steps() if each <= step):
             if place < KEPT:
                 keep.add(each)
             with suppress(DamagedCheckpointError):
                 checkpoint = Checkpoint(store.path(each))
                 is_finite = checkpoint.metadata.get("is_finite", True)
-                if place < KEPT or (is_finite and not has_finite):
+                is_full = checkpoint.base_step is None
+                if (
+                    place < KEPT
+                    or (is_finite and not has_finite)
+                    or (is_full and fulls < _KEPT_FULL)
+                ):
                     keep |= {each, TrainerState.at(checkpoint).best_step or each}
                 has_finite |= is_finite
+                fulls += is_full
         store.prune(keep)
 
     def _warn_once(self, subject: str, text: str) -> None:

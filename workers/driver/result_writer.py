@@ -5,16 +5,26 @@ be better, unless the old best came from a last step's extra validation, which a
 has. A file that differs from its record is renamed, since it may still be worth keeping.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from parameter_server.storage.checkpoints import Checkpoint, DamagedCheckpointError
-from parameter_server.storage.resharding import BUFFERS, WEIGHTS
+import numpy as np
+
+from parameter_server.storage.checkpoints import (
+    BUFFERS,
+    WEIGHTS,
+    Checkpoint,
+    DamagedCheckpointError,
+)
+from parameter_server.storage.sharding import WeightSpec
+from tapes import Weight
+from tapes.nn.keyed_tables import KeyedTable, keys_name
 from workers.driver.trainer_state import TrainerState, is_better
 from workers.plan import Plan
 from workers.runs.directory import RunDirectory, replacing, with_nans
-from workers.runs.weights_file import fingerprint_of, write_weights
+from workers.runs.weights_file import StreamedArray, fingerprint_of, write_weights
 from workers.system import logger
 
 
@@ -87,16 +97,44 @@ class ResultWriter:
             error.add_note("Resume the run to go on from an earlier checkpoint.")
             raise
         with replacing(run.weights_path, durable=run.durable) as partial:
-            fingerprint = write_weights(partial, checkpoint, self._keys())
+            fingerprint = write_weights(partial, self._arrays(checkpoint))
             if self._fingerprint not in (None, fingerprint) and not self.is_intact:
                 aside = run.weights_path.replace(f"{run.weights_path}.damaged")
                 logger.warning("The weights were not those of run.json. They are now in %s.", aside)
         return fingerprint
 
-    def _keys(self) -> dict[str, str]:
-        model = self._plan.job.model
-        keys = {name: WEIGHTS + name for name in model.named_weights()}
-        keys |= {alias: keys[name] for alias, name in model.weight_aliases().items()}
+    def _arrays(self, checkpoint: Checkpoint) -> dict[str, StreamedArray]:
+        """No checkpoint holds a frozen or an empty weight, so those come from the job."""
+        job, arrays = self._plan.job, {}
+        weights = job.model.named_weights()
+        for alias, name in ({name: name for name in weights} | job.model.weight_aliases()).items():
+            weight, is_stored = weights[name], WEIGHTS + name in checkpoint.arrays
+            arrays[alias] = (
+                _stored(checkpoint, WEIGHTS + name)
+                if is_stored
+                else StreamedArray(
+                    WeightSpec(weight.shape, weight.dtype), self._initial(weight, name)
+                )
+            )
+            if isinstance(weight, KeyedTable):
+                arrays[keys_name(alias)] = (
+                    _stored(checkpoint, WEIGHTS + keys_name(name))
+                    if is_stored
+                    else StreamedArray(
+                        WeightSpec(weight.keys.shape, weight.keys.dtype), [np.ravel(weight.keys)]
+                    )
+                )
         # The names of `state_dict`, without the copies that it would make of every table.
-        persistent = set(model.load_state_dict({}, strict=False).missing_keys)
-        return keys | {name: BUFFERS + name for name in model.named_buffers() if name in persistent}
+        persistent = set(job.model.load_state_dict({}, strict=False).missing_keys)
+        buffers = persistent.intersection(job.model.named_buffers())
+        return arrays | {name: _stored(checkpoint, BUFFERS + name) for name in buffers}
+
+    def _initial(self, weight: Weight, name: str) -> Iterator[np.ndarray]:
+        """A generator, so that only one weight at a time is drawn."""
+        yield np.ravel(weight.initial(self._plan.job.seed, name))
+
+
+def _stored(checkpoint: Checkpoint, key: str) -> StreamedArray:
+    entry = checkpoint.arrays[key]
+    spec = WeightSpec(tuple(entry["shape"]), np.dtype(entry["dtype"]))
+    return StreamedArray(spec, (chunk.values for chunk in checkpoint.chunks(key)))

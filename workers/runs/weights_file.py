@@ -2,16 +2,15 @@
 
 import hashlib
 import json
-import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from parameter_server.storage.checkpoints import Checkpoint
+from parameter_server.storage.sharding import WeightSpec
 
 # The library writes only arrays that are whole in memory, which a large table never is.
 _CODES = {"b": "BOOL", "f": "F{}", "i": "I{}", "u": "U{}"}
@@ -21,16 +20,24 @@ def _code(dtype: np.dtype) -> str:
     return _CODES[dtype.kind].format(8 * dtype.itemsize)
 
 
-def write_weights(path: Path, checkpoint: Checkpoint, keys: Mapping[str, str]) -> str:
-    """Write the checkpoint's array `keys[name]` under each name, and return their fingerprint."""
-    dtypes = {name: np.dtype(checkpoint.arrays[key]["dtype"]) for name, key in keys.items()}
-    names = sorted(keys, key=lambda name: (-dtypes[name].itemsize, name))  # so each is aligned
+class StreamedArray(NamedTuple):
+    spec: WeightSpec
+    pieces: Iterable[np.ndarray]  # of its flat elements, in order
+
+
+def write_weights(path: Path, arrays: Mapping[str, StreamedArray]) -> str:
+    """Returns their fingerprint."""
+    names = sorted(arrays, key=lambda name: (-arrays[name].spec.dtype.itemsize, name))  # to align
     header: dict[str, Any] = {}
     offset = 0
     for name in names:
-        shape = checkpoint.arrays[keys[name]]["shape"]
-        end = offset + math.prod(shape) * dtypes[name].itemsize
-        header[name] = {"dtype": _code(dtypes[name]), "shape": shape, "data_offsets": [offset, end]}
+        spec = arrays[name].spec
+        end = offset + spec.nbytes
+        header[name] = {
+            "dtype": _code(spec.dtype),
+            "shape": spec.shape,
+            "data_offsets": [offset, end],
+        }
         offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -38,9 +45,9 @@ def write_weights(path: Path, checkpoint: Checkpoint, keys: Mapping[str, str]) -
     with path.open("wb") as file:
         file.write(start)
         for name in names:
-            for chunk in checkpoint.chunks(keys[name]):
-                digest.update(chunk.values.data)
-                file.write(chunk.values.data)
+            for values in arrays[name].pieces:
+                digest.update(values.data)
+                file.write(values.data)
     return digest.hexdigest()
 
 

@@ -48,7 +48,7 @@ def test_a_checkpoint_can_be_read_from_its_description_alone(tmp_path):
     arrays = ARRAYS | {"empty": np.empty((0, 2), np.int64)}
     path = write(tmp_path, 12, arrays)
     envelope = msgpack.unpackb((path / "manifest.msgpack").read_bytes())
-    assert (path.name, envelope["format"]) == ("step-000000012", 1)
+    assert (path.name, envelope["format"]) == ("step-000000012", 2)
     assert envelope["sha256"] == hashlib.sha256(envelope["body"]).hexdigest()
     manifest = msgpack.unpackb(envelope["body"])
     assert (manifest["step"], manifest["facts"]) == (12, {"note": 12})
@@ -72,7 +72,7 @@ def test_no_change_to_any_byte_of_the_manifest_goes_unnoticed(tmp_path):
     for place in range(len(whole)):
         for damaged in (
             whole[:place],
-            whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :],
+            whole[:place] + bytes([whole[place] ^ 2]) + whole[place + 1 :],
         ):
             manifest.write_bytes(damaged)
             with pytest.raises(DamagedCheckpointError, match=r"manifest\.msgpack"):
@@ -88,8 +88,8 @@ def test_a_damaged_part_is_named(tmp_path, damage):
 
 
 def test_a_newer_format_is_not_taken_for_damage(tmp_path):
-    (write(tmp_path, 1) / "manifest.msgpack").write_bytes(msgpack.packb({"format": 2, "new": 0}))
-    with pytest.raises(ValueError, match=r"format 2, newer.*Upgrade") as raised:
+    (write(tmp_path, 1) / "manifest.msgpack").write_bytes(msgpack.packb({"format": 3, "new": 0}))
+    with pytest.raises(ValueError, match=r"format 3, newer.*Upgrade") as raised:
         Checkpoint(tmp_path / "step-000000001")
     assert not isinstance(raised.value, DamagedCheckpointError)
 

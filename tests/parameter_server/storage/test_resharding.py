@@ -10,7 +10,9 @@ from parameter_server.storage.checkpoints import (
     Store,
     chunks_of,
 )
+from parameter_server.storage.shard_state import ShardState
 from parameter_server.storage.sharding import Layout, WeightSpec
+from parameter_server.storage.tables import row_stores
 from tests.parameter_server.storage.test_checkpoints import ARRAYS, RNG, assert_same
 
 
@@ -25,11 +27,16 @@ def shards_of(count):
     tables = {name: specs.pop(name) for name in ("table", "tiny table")}
     layout = Layout(specs, tables, count, split=True, bucket_bytes=1)
     memory, shards = np.zeros(layout.nbytes, np.uint8), []
-    for pieces in layout.pieces:
+    states = []
+    for shard, pieces in enumerate(layout.pieces):
         arrays = {piece.name: piece.of(memory) for piece in pieces}
-        arrays |= {name: np.zeros(*layout.table_spec(name)) for name in tables}
+        stores = row_stores(layout)
+        for store in stores.values():
+            store.open(shard, lambda size: np.zeros(size, np.uint8))
+        arrays |= {name: store.rows for name, store in stores.items()}
         shards.append(INDArrayWeights(arrays, optim.Adam()))
-    return layout, memory, shards
+        states.append(ShardState(shards[-1], stores.values()))
+    return layout, memory, shards, states
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
@@ -41,23 +48,12 @@ def test_weights_and_state_pass_through_any_number_of_shards(tmp_path, count):
             saved[f"optimizer/{name}/{key}"] = RNG.integers(99, size=array.shape).astype(
                 array.dtype
             )
-    chunks = [
-        chunk
-        for key, array in saved.items()
-        for chunk in (
-            [
-                checkpoints.Chunk(key, array.shape, 0, array.reshape(-1))
-            ]  # a table is cut between rows
-            if "table" in key
-            else chunks_of(key, array)
-        )
-    ]
+    chunks = [chunk for key, array in saved.items() for chunk in chunks_of(key, array)]
     folder = Store(tmp_path, durable=False)
     folder.write(1, {}, chunks)
 
     for step, shard_count in enumerate([count, 5 - count], 1):
-        layout, memory, shards = shards_of(shard_count)
-        states = list(map(resharding.ShardState, shards))
+        layout, memory, shards, states = shards_of(shard_count)
 
         def call(shard, method, *arguments, states=states):
             return getattr(states[shard], method)(*arguments)
@@ -66,7 +62,7 @@ def test_weights_and_state_pass_through_any_number_of_shards(tmp_path, count):
         np.testing.assert_array_equal(layout.views(memory)["large"], ARRAYS["large"])
         for weights, (which, places) in zip(shards, layout.spread(np.arange(1001)), strict=True):
             np.testing.assert_array_equal(weights["table"].data[places], ARRAYS["table"][which])
-        shapes = [each.keep(copy=True) for each in states]
+        kept = [each.keep(copy=True) for each in states]
         memory[:] = 0  # training goes on while the checkpoint is written
-        folder.write(step + 1, {}, resharding.gather(layout, shapes, call))
+        folder.write(step + 1, {}, resharding.gather(layout, kept, call, is_full=True))
         assert_same(Checkpoint(folder.path(step + 1)).read(""), saved)

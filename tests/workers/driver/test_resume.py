@@ -179,14 +179,14 @@ def test_with_every_checkpoint_damaged_nothing_starts_afresh(halfway):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("checkpoints/step-000000005/manifest.msgpack", msgpack.packb({"format": 2})),
-        ("run.json", b'{"format": 2}'),
+        ("checkpoints/step-000000005/manifest.msgpack", msgpack.packb({"format": 9})),
+        ("run.json", b'{"format": 9}'),
     ],
 )
 def test_a_newer_format_says_so(halfway, name, content):
     (halfway / name).write_bytes(content)
     files = snapshot(halfway)
-    with pytest.raises(ValueError, match="format 2, newer"):
+    with pytest.raises(ValueError, match="format 9, newer"):
         train_here(small_job(), run_dir=halfway, resume=True)
     assert snapshot(halfway) == files
 
