@@ -1,9 +1,10 @@
-"""Compressors: fewer bytes for the deltas that workers push."""
+"""Compressors: fewer bytes for the deltas that workers push, and the updates that they pull."""
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -33,6 +34,17 @@ class Compressor(ABC):
     @abstractmethod
     def decode(self, payload: Arrays, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """The delta that `payload` stands for, non-finite if the encoded one was."""
+
+
+def encoded(compressor: Any, delta: Array, state: Arrays) -> Arrays:
+    """What a compressor, which may be the user's, makes of `delta`."""
+    payload = compressor.encode(delta, state)
+    if not isinstance(payload, Mapping):
+        raise TypeError(
+            f"{type(compressor).__name__}.encode must return its arrays by name, as in "
+            f"{{'values': array}}, not a {type(payload).__name__}."
+        )
+    return {key: array_module(each).asarray(each) for key, each in payload.items()}
 
 
 @dataclass

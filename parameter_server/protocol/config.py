@@ -21,6 +21,7 @@ class ServerConfig:
     compression: Any
     skip_nonfinite: bool
     fold_statistics: Callable[[dict[str, Array], dict[str, Array]], dict[str, Array]]
+    pull_compression: Any = None
 
 
 class Start(NamedTuple):

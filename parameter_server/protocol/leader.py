@@ -251,7 +251,10 @@ class Leader:
                 again.retries, again.deaths = update.retries, update.deaths
         if window and len(self._steps.rows) >= window:
             return None
-        work = self._scheduler.start(self._until, len(self._workers.members))
+        workers = len(self._workers.members)
+        if work := self._scheduler.restart(workers):
+            self._abandon(work)
+        work = work or self._scheduler.start(self._until, workers)
         return self._open(work) if work else None
 
     def _lease(self) -> None:
@@ -335,20 +338,25 @@ class Leader:
             self._log.append(messages.Commit(update.number, norm, []), self._now)
             return
         self._applying = None
-        self._log.append(messages.Commit(update.number, norm, self._close(update.work)), self._now)
         staleness = self._scheduler.version - update.version
+        scale = 1 / (1 + self._config.mode.damping * staleness)
+        commit = messages.Commit(update.number, norm, self._close(update.work), scale)
+        self._log.append(commit, self._now)
         self._scheduler.finish(update.work)
         self._steps.record(update, staleness, self._now - self._origin, skipped=norm is None)
 
     def _close(self, work: Work) -> list[int]:
         """Close every attempt at `work`, and return their numbers."""
+        self._abandon(work)
+        return [update.number for update in self._attempts.pop(work)]
+
+    def _abandon(self, work: Work) -> None:
+        """No attempt at `work` so far will be applied. The shards hear of it with its commit."""
         self._ready.pop(work, None)
-        attempts = self._attempts.pop(work)
-        for update in attempts:
+        for update in self._attempts[work]:
             update.is_closed = True
-            del self._updates[update.number]
+            self._updates.pop(update.number, None)
             self._offered.pop(update.number, None)
-        return [update.number for update in attempts]
 
     # Reporting
 

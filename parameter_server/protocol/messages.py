@@ -85,11 +85,25 @@ class Weights(NamedTuple):
     bucket: int = 0
 
 
+class Changes(NamedTuple):
+    """`Weights` under `pull_compression`: the payloads of the last updates, up to `version`."""
+
+    version: int
+    shard: int
+    bucket: int
+    updates: list[dict[str, dict[str, Array]]]
+
+
+class PullWhole(NamedTuple):
+    """The sender has missed some `Changes`, and needs this shard's `Weights`."""
+
+
 class PullRows(NamedTuple):
     request: int
     version: int
     table: str
     places: np.ndarray
+    training: bool = False  # whether a key with no row reads its initial one
 
 
 class Rows(NamedTuple):
@@ -160,6 +174,7 @@ class Vote(NamedTuple):
     squares: np.ndarray
     acked: int
     bytes_pushed: int  # in this generation so far
+    table_rows: Mapping[str, Sequence[int]] = {}  # each dynamic table's rows, before and after
 
 
 class Commit(NamedTuple):
@@ -168,6 +183,7 @@ class Commit(NamedTuple):
     update: int
     norm: float | None
     closed: list[int]
+    scale: float = 1.0  # of the change that the optimizer makes
 
 
 class Publish(NamedTuple):
@@ -255,7 +271,7 @@ class Frame(NamedTuple):
 
 
 Outbox: TypeAlias = defaultdict[str, list[Any]]
-ForShard: TypeAlias = Push | PullRows | Command  # a server's other messages are for the leader
+ForShard: TypeAlias = Push | PullRows | PullWhole | Command  # the rest are for the leader
 
 
 def by_bucket(outbox: Mapping[str, list[Any]]) -> list[Mapping[str, list[Any]]]:
@@ -265,7 +281,8 @@ def by_bucket(outbox: Mapping[str, list[Any]]) -> list[Mapping[str, list[Any]]]:
     parts: defaultdict[int, Outbox] = defaultdict(lambda: defaultdict(list))
     for address, messages in outbox.items():
         for message in messages:
-            parts[message.bucket if type(message) is Weights else 0][address].append(message)
+            bucket = message.bucket if type(message) in (Weights, Changes) else 0
+            parts[bucket][address].append(message)
     return [parts[bucket] for bucket in sorted(parts)]
 
 
@@ -273,4 +290,5 @@ RECORDS: tuple[type[Any], ...] = (
     *(Work, Lease, Weights, PullRows, Rows, Push, SlotResult, Done, Idle, Failed, Vote),
     *(Commit, Publish, Confirm, Command, Ack, Task, Control, Overdue, Pause, Report, Frame),
     *(NodeLease, NodeDone),
+    *(Changes, PullWhole),
 )

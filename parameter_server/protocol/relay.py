@@ -22,6 +22,7 @@ from parameter_server.protocol.config import ServerConfig
 from parameter_server.protocol.leader import STRAGGLER_FACTOR, STRAGGLER_SECONDS
 from parameter_server.protocol.messages import (
     LEADER,
+    Changes,
     Done,
     NodeDone,
     NodeLease,
@@ -30,6 +31,7 @@ from parameter_server.protocol.messages import (
     Weights,
     server_address,
 )
+from parameter_server.protocol.pulls import PullDecoder
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.sums import PartialSums
 from parameter_server.protocol.tree import siblings
@@ -55,6 +57,7 @@ class Relay:
         self._layout, self._can_add = config.layout, config.compression is None
         self._memory = allocate(config.layout.nbytes)
         self._weights: dict[tuple[int, int], Weights] = {}  # by shard and bucket
+        self._decoder = PullDecoder(config)
         self._sums = PartialSums(config.layout, allocate)
         self._lease: NodeLease | None = None
         self._since = 0.0
@@ -78,8 +81,9 @@ class Relay:
                 match message:
                     case Push():
                         self._on_push(message)
-                    case Weights():
-                        self._on_weights(message)
+                    case Weights() | Changes():
+                        if weights := self._decoder.receive(frame.sender, message, self._outbox):
+                            self._on_weights(weights)
                     case Done():
                         self._on_done(frame.sender, message, now)
                     case NodeLease():

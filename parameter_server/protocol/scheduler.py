@@ -9,13 +9,16 @@ from parameter_server.protocol.messages import Work
 
 
 class Scheduler:
-    """State: the next step and slot, the work in flight, and `version`, the updates applied."""
+    """State: the next step and slot; the work in flight, and which of it has been restarted; and
+    `version`, the updates applied.
+    """
 
     def __init__(self, mode: Mode, slots: int, step: int) -> None:
         self.version = 0
         self._mode, self._slots = mode, slots
         self._step, self._slot = step, 0
         self._started: OrderedDict[Work, int] = OrderedDict()  # -> the version it started from
+        self._restarted: set[Work] = set()
 
     @property
     def next_boundary(self) -> int:
@@ -23,11 +26,7 @@ class Scheduler:
         return self._step + (self._slot > 0)
 
     def start(self, until: int, workers: int) -> Work | None:
-        if self._step >= until or len(self._started) >= workers:
-            return None
-        # At worst the oldest work is applied last, after all the others and this one.
-        oldest = next(iter(self._started.values()), self.version)
-        if self.version - oldest + len(self._started) > self._mode.staleness_bound:
+        if self._step >= until or len(self._started) >= workers or self._is_at_bound:
             return None
         steps = min(self._mode.steps_per_update, until - self._step)
         last = self._slot + 1 if self._mode.updates_per_slot else self._slots
@@ -38,12 +37,35 @@ class Scheduler:
         self._started[work] = self.version
         return work
 
+    def restart(self, workers: int) -> Work | None:
+        """Work to begin again from the current version, so that the bound holds nobody up.
+
+        It must have been lapped, which a healthy worker is not. It is restarted only once, as the
+        slot itself may be what is slow.
+        """
+        if not self._is_at_bound:
+            return None
+        work, version = next(iter(self._started.items()))
+        if self.version - version <= workers or work in self._restarted:
+            return None
+        self._restarted.add(work)
+        self._started[work] = self.version
+        self._started.move_to_end(work)
+        return work
+
     def choose(self, ready: Collection[Work]) -> Work | None:
         return next(iter(ready), None)
 
     def finish(self, work: Work) -> None:
         del self._started[work]
+        self._restarted.discard(work)
         self.version += 1
+
+    @property
+    def _is_at_bound(self) -> bool:
+        """At worst the oldest work is applied last, after all the others and a new one."""
+        oldest = next(iter(self._started.values()), self.version)
+        return self.version - oldest + len(self._started) > self._mode.staleness_bound
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from parameter_server.compression import encoded
 from parameter_server.protocol.messages import SlotResult, Work
 from parameter_server.storage.weights import INDArrayWeights
 from tapes.devices import Array, array_module, to_device
@@ -82,12 +83,6 @@ def compress(
         first, last = bisect_left(keys, prefix), bisect_left(keys, f"{prefix}\U0010ffff")
         own = {key.removeprefix(prefix): module.array(state[key]) for key in keys[first:last]}
         own = own or dict(compressor.init(weights[name]))
-        payload = compressor.encode(delta, own)
-        if not isinstance(payload, Mapping):
-            raise TypeError(
-                f"{type(compressor).__name__}.encode must return its arrays by name, as in "
-                f"{{'values': array}}, not a {type(payload).__name__}."
-            )
-        payloads[name] = {key: array_module(each).asarray(each) for key, each in payload.items()}
+        payloads[name] = encoded(compressor, delta, own)
         state.update((prefix + key, module.asarray(array)) for key, array in own.items())
     return payloads

@@ -32,7 +32,7 @@ class Node:
     def __init__(self, slots, total=8, dtypes="ff"):
         specs = {n: WeightSpec((16,), np.dtype(kind)) for n, kind in zip("uv", dtypes, strict=True)}
         self.layout, self.allocations = Layout(specs, {}, 1, split=True), 0
-        config = SimpleNamespace(layout=self.layout, compression=None)
+        config = SimpleNamespace(pull_compression=None, layout=self.layout, compression=None)
         self.relay = Relay(config, "relay-0", GENERATION, self._allocate)
         self.slots, self.work, self.now, self.update = slots, Work(0, 1, 0, total), 0.0, 0
 
