@@ -50,6 +50,7 @@ class Job:
     mode: Mode = field(default_factory=Sync)
     compression: Any = None
     on_nonfinite: Literal["stop", "skip"] = "stop"
+    pull_compression: Any = None
 
     def __post_init__(self) -> None:
         self.check()
@@ -96,10 +97,11 @@ class Job:
             raise TypeError(f"best must be a Best(...), not {self.best!r}")
         if not isinstance(self.mode, Mode):
             raise TypeError(f"mode must be Sync(), Async() or LocalSGD(steps), not {self.mode!r}")
-        methods = [getattr(self.compression, name, None) for name in ("init", "encode", "decode")]
-        is_compressor = all(map(callable, methods)) and not isinstance(self.compression, type)
-        if self.compression is not None and not is_compressor:
-            raise TypeError(
-                "compression must be an object with init, encode and decode, such as "
-                f"compression.TopK(0.01), not {self.compression!r}"
-            )
+        for name in "compression", "pull_compression":
+            given = getattr(self, name)
+            methods = [getattr(given, method, None) for method in ("init", "encode", "decode")]
+            if given is not None and (isinstance(given, type) or not all(map(callable, methods))):
+                raise TypeError(
+                    f"{name} must be an object with init, encode and decode, such as "
+                    f"compression.TopK(0.01), not {given!r}"
+                )
