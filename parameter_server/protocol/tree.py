@@ -43,12 +43,15 @@ def siblings(root: range, slots: tuple[int, ...]) -> dict[range, range]:
 
 
 class Cover(Generic[T]):
-    """Values for disjoint nodes, collected until they cover the root. State: those values."""
+    """Values for disjoint nodes, collected until they cover the root.
+
+    State: those values, and a bit for each slot that none of them covers.
+    """
 
     def __init__(self, root: range) -> None:
         self.nodes: dict[range, T] = {}
         self._root = root
-        self._missing = len(root)
+        self._missing = _bits(root)
 
     @property
     def is_complete(self) -> bool:
@@ -56,15 +59,13 @@ class Cover(Generic[T]):
 
     def add(self, node: range, value: T) -> None:
         """Take `value` in place of any below it, unless its node is covered already."""
-        above = self._root
-        while above not in self.nodes:
-            if above == node:
-                self._remove(node)
-                self.nodes[node] = value
-                self._missing -= len(node)
-                return
-            left, right = halves(above)
-            above = left if node.start in left else right
+        bits = _bits(node)
+        if not (new := self._missing & bits):
+            return
+        if new != bits:  # nodes overlap only if one is below the other
+            self.nodes = {each: x for each, x in self.nodes.items() if each.start not in node}
+        self.nodes[node] = value
+        self._missing ^= new
 
     def parts(self, read: Callable[[T], U], combine: Callable[[U, U], U]) -> list[U]:
         """The root's value, or its two halves', so that the last addition can be fused."""
@@ -74,12 +75,9 @@ class Cover(Generic[T]):
     def _value(self, node: range, read: Callable[[T], U], combine: Callable[[U, U], U]) -> U:
         if node in self.nodes:
             return read(self.nodes[node])
-        return combine(*(self._value(half, read, combine) for half in halves(node)))
+        left, right = halves(node)
+        return combine(self._value(left, read, combine), self._value(right, read, combine))
 
-    def _remove(self, node: range) -> None:
-        if node in self.nodes:
-            del self.nodes[node]
-            self._missing += len(node)
-        elif len(node) > 1:
-            for half in halves(node):
-                self._remove(half)
+
+def _bits(node: range) -> int:
+    return (1 << node.stop) - (1 << node.start)
