@@ -21,7 +21,7 @@ from workers.job import Job
 Batch: TypeAlias = Mapping[str, Any]
 Arrays: TypeAlias = dict[str, Array]
 SlotMetrics: TypeAlias = Mapping[str, Mean | Collect]
-ReadRows: TypeAlias = Callable[[str, np.ndarray], Array]  # from a sparse table's name and ids
+ReadRows: TypeAlias = Callable[..., Array]  # from a table's name, and what its `source` takes
 OnMissing: TypeAlias = Callable[[str], None]
 OnDelta: TypeAlias = Callable[[str, Array, float], None]  # a weight's name and delta; the count
 

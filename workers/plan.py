@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from parameter_server.modes import LocalSGD
-from parameter_server.optim.combining import is_elementwise
+from parameter_server.optim.combining import can_split
 from parameter_server.protocol.config import ServerConfig
 from parameter_server.storage.sharding import Layout, WeightSpec
 from tapes import Weight, nn
+from tapes.nn.keyed_tables import KeyedTable
 from workers.data.datasets import as_dataset
 from workers.data.sampling import sampler_for
 from workers.data.source import DataSource
@@ -48,6 +49,8 @@ class Plan:
         weights = model.trainable_weights()
         dense = {n: WeightSpec(w.shape, w.dtype) for n, w in weights.items() if not w.is_sparse}
         tables = {n: WeightSpec(w.shape, w.dtype) for n, w in weights.items() if w.is_sparse}
+        keyed = ((n, w) for n, w in weights.items() if isinstance(w, KeyedTable))
+        dynamic = {n: (w.retention, w.initial_rows(job.seed, n)) for n, w in keyed}
         optimizer = job.mode.outer if isinstance(job.mode, LocalSGD) else job.optimizer
         if shards is None:
             wanted = max(
@@ -56,8 +59,8 @@ class Plan:
             )
             shards = max(1, min(wanted, workers, _MOST_DEFAULT_SHARDS))
         # A compressed delta can only be decoded whole.
-        split = is_elementwise(optimizer) and job.compression is None
-        self.layout = Layout(dense, tables, shards, split=split)
+        split = can_split(optimizer, dense) and job.compression is None
+        self.layout = Layout(dense, tables, shards, split=split, dynamic=dynamic)
         self.server_config = ServerConfig(
             layout=self.layout,
             weights=weights,

@@ -6,6 +6,7 @@ from the root, so all shards agree on which clip is meant, whichever weights the
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeAlias
@@ -135,6 +136,13 @@ def clip_rounds(optimizer: Any) -> list[Place | None]:
 def is_elementwise(optimizer: Any) -> bool:
     """Whether the optimizer may be given slices of weights."""
     return bool(getattr(optimizer, "elementwise", False))
+
+
+def can_split(optimizer: Any, names: Iterable[str]) -> bool:
+    """Whether it may be given slices of these weights, whatever it does with the tables."""
+    with suppress(ValueError):  # a weight that no group takes is reported by `check_optimizer`
+        return all(is_elementwise(leaf) for name in names for leaf, _ in _leaves(optimizer, name))
+    return False
 
 
 def check_optimizer(optimizer: Any, dense_names: Iterable[str], tables: Collection[str]) -> None:

@@ -168,7 +168,7 @@ class Leader:
         pushed = self._steps.bytes_pushed
         pushed[vote.shard] = max(pushed[vote.shard], vote.bytes_pushed)
         if (update := self._updates.get(vote.update)) and vote.round == update.round:
-            update.votes[vote.shard] = vote
+            update.votes[vote.shard], update.table_rows[vote.shard] = vote, vote.table_rows
             self._check(update)
 
     def _on_idle(self, sender: str) -> None:

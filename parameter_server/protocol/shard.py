@@ -1,6 +1,5 @@
 """A shard: it holds some of the weights, collects their deltas, and applies the leader's log."""
 
-import contextlib
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, TypeAlias
@@ -11,12 +10,12 @@ from parameter_server.protocol import messages
 from parameter_server.protocol.config import ServerConfig
 from parameter_server.protocol.messages import LEADER, ForShard, Outbox
 from parameter_server.protocol.tree import Cover
+from parameter_server.storage.row_stores import TableChange
 from parameter_server.storage.shard_state import ShardState
 from parameter_server.storage.sharding import Allocate, Piece
 from parameter_server.storage.tables import row_stores
 from parameter_server.storage.weights import ShardWeights
 from tapes import SPARSE_ROWS, Named, Semigroup, SparseRows
-from tapes.core.tables import Table
 from tapes.devices import Array, array_module, read_only, to_device
 
 Deltas: TypeAlias = dict[str, Array | SparseRows]
@@ -43,7 +42,7 @@ class _Pending:
     covers: list[Cover[messages.Push]]
     stepping: Stepping | None = None
     vote: messages.Vote | None = None
-    rows: dict[str, Array] = field(default_factory=dict)  # the places that it updates, by table
+    tables: dict[str, TableChange] = field(default_factory=dict)
 
 
 class Shard:
@@ -63,6 +62,8 @@ class Shard:
             table.open(index, allocate)
         rows = {name: table.rows for name, table in self.tables.items()}
         self.weights = ShardWeights(self._pieces, self._memory, rows, config.optimizer)
+        for name, table in self.tables.items():
+            table.bind(self.weights[name])
         row_sets = [each for table in self.tables.values() for each in table.row_sets()]
         self.state = ShardState(self.weights, row_sets)
 
@@ -80,17 +81,15 @@ class Shard:
             values = values[start : start + spec.size].reshape(spec.shape)
             self.weights[name].data[...] = to_device(values, module)
         for name, table in self.tables.items():
-            weight = config.weights[name]
-            assert isinstance(weight, Table)
-            table.initialise(weight.initial_lookup(config.seed, name))
+            table.initialise(config.weights[name], config.seed)
 
     def handle(self, sender: str, message: ForShard) -> None:
         match message:
             case messages.Push():
                 self._on_push(message)
             case messages.PullRows():
-                is_current = message.version == self._version
-                rows = self.tables[message.table].look_up(message.places) if is_current else None
+                table, is_current = self.tables[message.table], message.version == self._version
+                rows = table.look_up(message.places, message.training) if is_current else None
                 self._outbox[sender].append(messages.Rows(message.request, rows))
             case messages.Command() if message.number > self._executed:
                 self._out_of_order[message.number] = message
@@ -143,18 +142,20 @@ class Shard:
                 total += count
                 for name, delta in part.items():
                     deltas.setdefault(name, []).append(delta)
-        for name in self.tables.keys() & deltas:
-            deltas[name] = reduce(SPARSE_ROWS.combine, deltas[name])
-            pending.rows[name] = deltas[name].ids
+        for name, table in self.tables.items():
+            whole = reduce(SPARSE_ROWS.combine, deltas[name]) if name in deltas else None
+            pending.tables[name] = change = table.plan(whole, step)
+            if whole:
+                deltas[name] = change.delta
         return self.weights.stepping(deltas, total or 1.0, step)
 
     def _vote(self, update: int, stats: DeltaStats) -> None:
         pending = self._pending[update]
         number = pending.vote.round + 1 if pending.vote else 0
         blamed = None if stats.finite else self._nonfinite_slots(pending.covers)
-        pending.vote = messages.Vote(
-            self._index, update, number, blamed, stats.squares, self._executed, self.bytes_pushed
-        )
+        sizes = {name: change.sizes for name, change in pending.tables.items() if change.sizes}
+        found = blamed, stats.squares, self._executed, self.bytes_pushed
+        pending.vote = messages.Vote(self._index, update, number, *found, table_rows=sizes)
         self._outbox[LEADER].append(pending.vote)
 
     def _execute(self, action: messages.Action) -> None:
@@ -180,10 +181,11 @@ class Shard:
         stepping = self._pending[commit.update].stepping
         assert stepping
         if commit.norm is not None:
-            for name, places in self._pending[commit.update].rows.items():
-                self.tables[name].row_sets()[0].changes.touch(places)
-            with contextlib.suppress(StopIteration):
+            try:
                 self._vote(commit.update, stepping.send(commit.norm))
+            except StopIteration:
+                for change in self._pending[commit.update].tables.values():
+                    change.finish()
         if commit.closed:
             self._version += 1
             self._closed.update(commit.closed)

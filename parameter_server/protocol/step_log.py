@@ -1,6 +1,6 @@
 """What applied updates add up to: a history row per step, and the model's buffers."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +29,7 @@ class _StepTotals:
 
 
 class StepLog:
-    """State: the step, the buffers, the open steps' totals, unacknowledged rows, byte counts."""
+    """State: the step, the buffers, the open steps' totals, unacknowledged rows, and counters."""
 
     def __init__(self, config: ServerConfig, start: Start) -> None:
         self.step = start.step  # every step before this one is applied in full
@@ -42,6 +42,7 @@ class StepLog:
         self._config = config
         self._totals: defaultdict[int, _StepTotals] = defaultdict(_StepTotals)
         self._pushes_recorded = 0
+        self._table_rows: Counter[str] = Counter()
         self._order: list[list[int]] = []
 
     def record(self, update: Update, staleness: int, seconds: float, *, skipped: bool) -> None:
@@ -53,6 +54,10 @@ class StepLog:
             self.first_loss = first.loss / first.count if first.count else 0.0
         if self._config.mode.updates_per_slot:
             self._order.append([work.step + 1, work.first, staleness])
+        self._table_rows.clear()
+        for sizes in update.table_rows.values():
+            for name, (before, after) in sizes.items():
+                self._table_rows[name.removesuffix(".weight")] += before if skipped else after
         compute = sum(update.seconds) / len(update.seconds)
         slots = work.slots
         share = len(slots) / self._config.slots / work.steps
@@ -94,6 +99,8 @@ class StepLog:
             "compute_seconds": totals.compute,
             "wait_seconds": totals.wait,
         }
+        if self._table_rows:
+            row["table_rows"] = dict(self._table_rows)
         if totals.skipped:
             row["skipped"] = True
         if self._config.mode.updates_per_slot:

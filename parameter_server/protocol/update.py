@@ -1,7 +1,7 @@
 """The leader's record of one attempt at some work."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ class Update:
     finishers: dict[int, str] = field(default_factory=dict)
     seconds: list[float] = field(default_factory=list)
     votes: dict[int, Vote] = field(default_factory=dict)
+    table_rows: dict[int, Mapping[str, Sequence[int]]] = field(default_factory=dict)  # by shard
     round: int = 0
     retries: int = 0
     deaths: dict[int, int] = field(default_factory=dict)

@@ -5,15 +5,17 @@ follows from one key's history or from its hash partition, so it is the same on 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
 from parameter_server.optim.update import DistinctRows
+from parameter_server.storage.checkpoints import WEIGHTS
 from parameter_server.storage.keyed_rows import NOTHING, KeyChange, KeyedRows, index_kernels
 from parameter_server.storage.partitions import Partitions
 from parameter_server.storage.regions import GrowingArray, Region
 from parameter_server.storage.row_sets import RowSet
+from parameter_server.storage.row_stores import RowStore, TableChange
 from parameter_server.storage.sharding import Allocate, Layout, Spread
 from parameter_server.storage.weights import INDArrayWeight
 from tapes.core.semigroups import SparseRows
@@ -25,27 +27,18 @@ WAITING_PER_ROW = 4  # under a row limit, so many more keys may wait for admissi
 _ROWS_AT_ONCE = 1 << 16
 
 
-class TableChange(NamedTuple):
-    """A step's effect on one shard of a table. `delta` is for the optimizer."""
-
-    delta: DistinctRows | None
-    rows: KeyChange
-    waiting: KeyChange | None
-    counts: np.ndarray  # of the waiting keys that were seen
-
-
-class DynamicTable:
-    """A `RowStore`. State, once open: the keys with rows, the keys that wait to be seen often
-    enough, and the optimizer's weight. A worker's has the arrays of a shard on its node instead.
+class DynamicTable(RowStore):
+    """State, once open: the keys with rows, the keys that wait to be seen often enough, and the
+    optimizer's weight with its state. Once attached instead: a shard's index, keys and rows.
     """
 
     def __init__(self, layout: Layout, name: str) -> None:
         self._retention, self._initial = layout.dynamic[name]
-        self._width, self._rows_key = layout.tables[name].shape[1], f"weights/{name}"
+        self._width, self._rows_key = layout.tables[name].shape[1], WEIGHTS + name
         _, lifetime, limit = self._retention
         partitions, prefix = Partitions(name, limit, layout.shards), f"tables/{name}/"
         rows = {self._rows_key: np.zeros((0, self._width), np.float32)}
-        index = f"weights/{keys_name(name)}"
+        index = WEIGHTS + keys_name(name)
         self._admitted = KeyedRows(name, index, prefix, rows, partitions, lifetime, limit)
         self._waiting = None
         if self._retention.counts_keys:
@@ -127,39 +120,30 @@ class DynamicTable:
         return SparseRows(places, to_host(rows))
 
     def plan(self, delta: SparseRows | None, step: int) -> TableChange:
-        """What the step's whole `delta`, by key, would do. New rows are put at vacant places."""
-        keys = NOTHING if delta is None else delta.ids
-        places, absent = self._admitted.find(keys)
+        """New rows are filled in at vacant places, for the optimizer to update with the others."""
+        admitted, keys = self._admitted, NOTHING if delta is None else delta.ids
+        places, absent = admitted.find(keys)
         new_keys, waiting, counts = keys[absent], None, NOTHING
-        if self._waiting is not None:
+        if self._waiting is None:
+            places[absent] = new_places = self._start_rows(new_keys)
+            seen, rows = places, delta and delta.rows
+        else:
             sightings = NOTHING if delta is None else delta.rows[absent, -1].astype(np.int64)
             new_keys, waiting, counts = self._count(self._waiting, new_keys, sightings, step)
-        new_places = self._start_rows(new_keys)
-        if self._waiting is None:
-            places[absent] = new_places
-            seen, rows = places, delta and delta.rows
-        else:  # a key that read zeros gets no delta
-            found = np.flatnonzero(places >= 0)
+            new_places = self._start_rows(new_keys)
+            found = np.flatnonzero(places >= 0)  # a key that read zeros gets no delta
             places, rows = places[found], delta and take_rows(delta.rows, found)[:, :-1].copy()
             seen = np.concatenate([places, new_places])
-        change = self._admitted.plan(step, seen, new_keys, new_places)
-        return TableChange(delta and DistinctRows(places, rows), change, waiting, counts)
+        change = admitted.plan(step, seen, new_keys, new_places)
+        sizes = [len(admitted), admitted.size_after(change)]
+        finish = partial(self._finish, change, waiting, counts)
+        return TableChange(delta and DistinctRows(places, rows), sizes, finish)
 
-    def sizes(self, change: TableChange) -> list[int]:
-        """The shard's rows before and after the change."""
-        return [len(self._admitted), self._admitted.size_after(change.rows)]
-
-    def touch(self, change: TableChange) -> None:
-        """Call this before the optimizer writes."""
-        self._admitted.changes.touch(change.rows.seen)
-
-    def commit(self, change: TableChange) -> None:
-        """Call this after the optimizer has written."""
-        self._admitted.apply(change.rows)
-        if self._waiting is not None and change.waiting:
-            self._waiting.changes.touch(change.waiting.seen)
-            self._waiting.columns[self._counts_key][change.waiting.seen] = change.counts
-            self._waiting.apply(change.waiting)
+    def _finish(self, change: KeyChange, waiting: KeyChange | None, counts: np.ndarray) -> None:
+        self._admitted.apply(change)
+        if self._waiting is not None and waiting:
+            self._waiting.columns[self._counts_key][waiting.seen] = counts
+            self._waiting.apply(waiting)
 
     def _count(
         self, waiting: KeyedRows, keys: np.ndarray, sightings: np.ndarray, step: int

@@ -106,6 +106,7 @@ class KeyedRows(RowSet):
         leaving: np.ndarray = NOTHING,
     ) -> KeyChange:
         """The change, with those who expire or are evicted added to `leaving`."""
+        self.changes.touch(seen)
         change, lifetime = KeyChange(step, seen, new_keys, new_places, leaving), self._steps_to_live
         if lifetime and (step + 1) % max(lifetime // _SWEEPS, 1) == 0:
             stale = np.flatnonzero(self._last_seen[: self._used] <= max(step - lifetime, -_VACANT))
@@ -118,7 +119,6 @@ class KeyedRows(RowSet):
         return self._count + len(change.new_keys) - len(change.leaving)
 
     def apply(self, change: KeyChange) -> None:
-        """The places seen must have been touched in `changes`."""
         if len(change.new_keys):
             self._insert(change.new_keys, change.new_places)
         self._last_seen[change.seen] = change.step

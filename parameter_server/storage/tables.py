@@ -1,43 +1,21 @@
-"""Row stores: how a sparse table's rows are looked up and updated."""
+"""Tables of a fixed size, and the store for each of a layout's tables."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
 
 from parameter_server.storage.checkpoints import WEIGHTS
+from parameter_server.storage.dynamic_tables import DynamicTable
+from parameter_server.storage.regions import Region
 from parameter_server.storage.row_sets import IDS, RowChanges, RowSet
+from parameter_server.storage.row_stores import RowStore, TableChange
 from parameter_server.storage.sharding import Allocate, Layout, Spread
 from tapes.core.semigroups import SparseRows
+from tapes.core.tables import Table
 from tapes.devices import Array, array_module, to_device
 from tapes.kernels import take_rows
 
 _ROWS_AT_ONCE = 1 << 16
-
-
-class RowStore(Protocol):
-    """One sparse table. A server opens its shard's rows; the driver only spreads ids.
-
-    `Layout.spread` gives the shard of an id, and its place there. Rows change only when the
-    optimizer commits a `delta`: no other method may change what `look_up` returns in training,
-    or a recomputed slot would see another table. No value may depend on the number of shards.
-    """
-
-    rows: Array  # once open: what the shard's optimizer updates in place
-
-    def open(self, shard: int, allocate: Allocate) -> None: ...
-
-    def initialise(self, initial_rows: Callable[[np.ndarray], Array]) -> None:
-        """Give the rows their values at step 0. `initial_rows` maps ids to those."""
-
-    def look_up(self, places: np.ndarray) -> Array:
-        """A copy of the rows at `places`."""
-
-    def delta(self, places: np.ndarray, rows: Array) -> SparseRows:
-        """A pushed delta, as the optimizer applies it to `self.rows`."""
-
-    def row_sets(self) -> list[RowSet]:
-        """What a checkpoint holds of the table. The first set has `rows`."""
 
 
 class FixedTable(RowStore, RowSet):
@@ -45,6 +23,8 @@ class FixedTable(RowStore, RowSet):
 
     State, once open: the shard, its rows, and which of them have changed.
     """
+
+    rows: Array = None
 
     def __init__(self, layout: Layout, name: str) -> None:
         self._layout, self._spec = layout, layout.tables[name]
@@ -54,18 +34,30 @@ class FixedTable(RowStore, RowSet):
     def open(self, shard: int, allocate: Allocate) -> None:
         self._shard, self.rows = shard, self._shard_spec.at(allocate(self._shard_spec.nbytes))
 
-    def initialise(self, initial_rows: Callable[[np.ndarray], Array]) -> None:
+    def initialise(self, weight: Table, seed: int) -> None:
+        initial_rows = weight.initial_lookup(seed, self.name)
         rows, last_id = self.rows, self._spec.shape[0] - 1
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             places = np.arange(start, min(start + _ROWS_AT_ONCE, len(rows)))
             ids = np.minimum(self._layout.ids_at(self._shard, places), last_id)
             rows[start : start + len(ids)] = to_device(initial_rows(ids), array_module(rows))
 
-    def look_up(self, places: np.ndarray) -> Array:
+    def share(self, new_region: Callable[[], Region]) -> list[Array]:
+        return [self.rows]
+
+    def attach(self, segments: Callable[[], list[np.ndarray]]) -> None:
+        self.rows = self._shard_spec.at(segments()[0])
+
+    def look_up(self, places: np.ndarray, training: bool = False) -> Array:
         return take_rows(self.rows, to_device(places, array_module(self.rows)))
 
     def delta(self, places: np.ndarray, rows: Array) -> SparseRows:
         return SparseRows(places, to_device(rows, array_module(self.rows)))
+
+    def plan(self, delta: SparseRows | None, step: int) -> TableChange:
+        if delta:
+            self.changes.touch(delta.ids)
+        return TableChange(delta)
 
     def row_sets(self) -> list[RowSet]:
         return [self]
@@ -93,4 +85,7 @@ class FixedTable(RowStore, RowSet):
 
 def row_stores(layout: Layout) -> dict[str, RowStore]:
     """A store of the right kind for each of the layout's tables."""
-    return {name: FixedTable(layout, name) for name in layout.tables}
+    return {
+        name: DynamicTable(layout, name) if name in layout.dynamic else FixedTable(layout, name)
+        for name in layout.tables
+    }

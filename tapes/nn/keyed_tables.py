@@ -7,7 +7,7 @@ import numpy as np
 
 from tapes.core.tables import NormalRows, Table
 from tapes.core.weight import seed_for
-from tapes.devices import Array, to_host
+from tapes.devices import Array, array_module, to_device, to_host
 from tapes.kernels import draw_rows, take_rows
 
 
@@ -77,7 +77,8 @@ class KeyedTable(Table):
         if len(self.keys):
             places = np.minimum(self.keys.searchsorted(keys), len(self.keys) - 1)
             is_found = self.keys[places] == keys
-            rows[is_found] = take_rows(to_host(self._data), places[is_found])
+            places = to_device(places[is_found], array_module(self._data))
+            rows[is_found] = to_host(take_rows(self._data, places))
         if training and not self.retention.counts_keys:
             self.initial_rows(seed, name).fill(keys[~is_found], rows, np.flatnonzero(~is_found))
         return rows

@@ -36,7 +36,7 @@ def initial_replica(plan: Plan) -> Replica:
     """The model at step 0, in this process. No table is built."""
     seed, weights = plan.job.seed, plan.server_config.weights
     tables = {n: w.initial_lookup(seed, n) for n, w in weights.items() if isinstance(w, Table)}
-    replica = Replica(plan, np, lambda name, ids: tables[name](ids))
+    replica = Replica(plan, np, lambda name, *asked: tables[name](*asked))
     replica.bind_weights({name: weights[name].initial(seed, name) for name in plan.layout.dense})
     return replica
 

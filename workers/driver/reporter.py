@@ -13,7 +13,7 @@ from workers.driver.progress import Progress
 from workers.driver.trainer_state import TrainerState
 from workers.plan import Plan
 from workers.runs.directory import LIVE_STATES, NO_PROCESSES, RunDirectory
-from workers.runs.history import Row, append_history, truncate_history
+from workers.runs.history import Row, append_history, last_row, truncate_history
 from workers.system import logger
 
 OnStep: TypeAlias = Callable[[Row], object]
@@ -47,6 +47,7 @@ class Reporter:
         self.validation_step: int | None = None  # its row is held until `validated`
         self._held_row: Row | None = None
         self._loss: float | None = None
+        self._table_rows: dict[str, int] | None = None
         self._written_at = -STATUS_SECONDS
         self._recoveries: list[dict[str, Any]] = self._run.status().get("recoveries", [])
         self._open_recoveries: list[dict[str, Any]] = []
@@ -69,6 +70,8 @@ class Reporter:
     def rewind(self, state: TrainerState) -> None:
         truncate_history(self._run, state.step)
         self.step, self._held_row = state.step, None
+        if self._plan.layout.dynamic:
+            self._table_rows = (last_row(self._run, state.step) or {}).get("table_rows")
         if self._origin is None:
             self._resumed_at = state.seconds
         self.write_status(self._status)
@@ -129,6 +132,8 @@ class Reporter:
             **(self._backend.processes() if state in LIVE_STATES else NO_PROCESSES),
             "recoveries": self._recoveries,
         }
+        if self._table_rows:
+            status["table_rows"] = self._table_rows
         self._run.write_status(status | more)
 
     def _time_recoveries(self, row: Row) -> None:
@@ -147,7 +152,7 @@ class Reporter:
         if not rows:
             return
         append_history(self._run, rows)
-        self._loss = rows[-1]["loss"]
+        self._loss, self._table_rows = rows[-1]["loss"], rows[-1].get("table_rows")
         if self._progress:
             self._progress.show(rows)
         for row in rows:

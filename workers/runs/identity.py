@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from parameter_server.optim import describe
+from tapes.nn.keyed_tables import KeyedTable
 from workers.data.datasets import Dataset
 from workers.data.ragged import Ragged
 from workers.data.streams.dataset import Stream
@@ -104,6 +105,8 @@ def _describe_job(plan: Plan) -> dict[str, Any]:
     arrays = {}
     for name, weight in model.named_weights().items():
         arrays[name] = f"{weight.dtype} {weight.shape}"
+        if isinstance(weight, KeyedTable):
+            arrays[name] = _describe_keyed(weight)
         if not weight.is_trainable:  # its values come from the job, not from a checkpoint
             source = "values from the seed"
             if not weight._follows_seed(job.seed, name):
@@ -122,6 +125,13 @@ def _describe_job(plan: Plan) -> dict[str, Any]:
         "compression": describe(job.compression),
         "best": job.best and f"{job.best.goal} {job.best.metric}",
     }
+
+
+def _describe_keyed(table: KeyedTable) -> str:
+    settings = {"std": table.std, **table.retention._asdict()}
+    if not table.is_trainable:
+        settings = {"keys": f"{checksum(table.keys):08x}"}
+    return f"rows of {table.shape[1]} with {', '.join(f'{k}={v}' for k, v in settings.items())}"
 
 
 def _compare(stored: dict[str, Any], given: dict[str, Any], within: str = "") -> list[str]:
