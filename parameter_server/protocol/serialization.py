@@ -22,6 +22,7 @@ _TAG = b""  # no other key is bytes
 _ARRAY = -1
 _NBYTES = attrgetter("nbytes")
 _CODES = {record: code for code, record in enumerate(RECORDS)}
+_FIELDS = {code: len(record._fields) for record, code in _CODES.items()}
 
 
 class Delivery(NamedTuple):
@@ -82,6 +83,8 @@ def decode(packet: bytes | bytearray, resolve: Resolve) -> Delivery:
         if (fields := mapping.get(_TAG)) is None:
             return mapping
         if (code := fields.pop()) != _ARRAY:
+            if len(fields) != _FIELDS[code]:
+                raise ValueError(f"A {RECORDS[code].__name__} cannot have {len(fields)} fields.")
             return tuple.__new__(RECORDS[code], fields)
         dtype, shape, where = fields
         if isinstance(where, int):

@@ -10,9 +10,11 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import ray
 
 from parameter_server.protocol import errors
 from parameter_server.protocol.config import ServerConfig, Start
@@ -23,6 +25,7 @@ from parameter_server.transport import segments
 from parameter_server.transport.channel import Endpoint, PeerAddress
 from parameter_server.transport.ray_calls import RayChannel
 from parameter_server.transport.shared_memory import SharedMemoryChannel
+from parameter_server.transport.tcp import TcpChannel, TcpSettings
 from parameter_server.transport.waiting import CpuShare, Waiter
 from tapes.devices.threads import using_threads
 
@@ -32,9 +35,21 @@ _COMPILERS = "numba.", "llvmlite.", "cupy.cuda.compiler", "importlib."
 T = TypeVar("T")
 
 
-def open_endpoint(address: str, node: str, *, shares_memory: bool) -> Endpoint:
-    channels = [SharedMemoryChannel, RayChannel] if shares_memory else [RayChannel]
-    return Endpoint(address, node, *channels)
+class Channels(NamedTuple):
+    """The channels that a process may use besides Ray calls."""
+
+    shares_memory: bool
+    tcp: TcpSettings | None
+
+
+def open_endpoint(
+    address: str, node: str, channels: Channels, warn: Callable[[str], None]
+) -> Endpoint:
+    kinds: list[Callable[[Endpoint], Any]] = [SharedMemoryChannel] if channels.shares_memory else []
+    if channels.tcp:
+        host = ray.util.get_node_ip_address()
+        kinds.append(partial(TcpChannel, settings=channels.tcp, host=host, warn=warn))
+    return Endpoint(address, node, *kinds, RayChannel)
 
 
 def between_steps(method: Callable[..., T]) -> Callable[..., T]:
@@ -58,13 +73,14 @@ class StateMachine(Protocol):
 
 class EventLoop:
     """State: the generation's state machine, the callbacks to run before its next step, the
-    deliveries that arrived during its last step, whether another is due, and the error that
-    ended the thread, if any.
+    deliveries that arrived during its last step, whether another is due, and the news for the
+    driver: warnings, and the packed error that ended the thread.
     """
 
-    def __init__(self, address: str, node: str, shares_memory: bool) -> None:
-        self.endpoint = open_endpoint(address, node, shares_memory=shares_memory)
-        self._shares_memory = shares_memory
+    def __init__(self, address: str, node: str, channels: Channels) -> None:
+        self._news: SimpleQueue[str | bytes] = SimpleQueue()
+        self.endpoint = open_endpoint(address, node, channels, self._news.put)
+        self._shares_memory = shares_memory = channels.shares_memory
         self._allocate = segments.allocate if shares_memory else partial(np.zeros, dtype=np.uint8)
         self._machine: StateMachine | None = None
         self._callbacks: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
@@ -72,14 +88,13 @@ class EventLoop:
         self._waiter = Waiter(self.endpoint, CpuShare(1))
         self._is_frame_due = False
         self._deferred: list[Delivery] = []
-        self._crash: Future[bytes] = Future()
         self.thread = threading.Thread(target=self._serve, name=address, daemon=True)
 
-    def heartbeat(self) -> bytes | None:
+    def heartbeat(self) -> str | bytes | None:
         """The driver keeps one such call open, so it learns of a crash or a death at once."""
         try:
-            return self._crash.result(HEARTBEAT_SECONDS)
-        except TimeoutError:
+            return self._news.get(timeout=HEARTBEAT_SECONDS)
+        except Empty:
             return None
 
     def stack(self) -> str:
@@ -110,7 +125,7 @@ class EventLoop:
             while True:
                 self._run_once()
         except BaseException as error:
-            self._crash.set_result(errors.pack(error))
+            self._news.put(errors.pack(error))
 
     def _run_once(self) -> None:
         until = self._machine.wake_at if self._machine else float("inf")
@@ -137,8 +152,8 @@ class EventLoop:
 class ServerLoop(EventLoop):
     """A server's loop. Further state: the memory that it has allocated for the node's weights."""
 
-    def __init__(self, address: str, node: str, shares_memory: bool, config: ServerConfig) -> None:
-        super().__init__(address, node, shares_memory)
+    def __init__(self, address: str, node: str, channels: Channels, config: ServerConfig) -> None:
+        super().__init__(address, node, channels)
         self._config, self._index = config, int(address.rpartition("-")[2])
         self._servers = set(map(server_address, range(config.layout.shards)))
 

@@ -1,15 +1,19 @@
 """The channel interface, and the endpoint that picks a channel for each peer."""
 
+import itertools
+import math
 import os
 import selectors
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from parameter_server.protocol.messages import Frame
 from parameter_server.protocol.serialization import Delivery
+
+Handler: TypeAlias = Callable[[int], Iterable[Delivery]]  # from a socket's ready events
 
 
 class PeerAddress(NamedTuple):
@@ -33,8 +37,11 @@ class Channel(Protocol):
     No method blocks or raises because of a peer. A frame arrives whole, with its arrays aligned
     and in C order, or not at all: the protocol recovers from lost, repeated and reordered frames.
 
-    A channel registers its sockets with `Endpoint.selector`, each with a function from the ready
-    events to the deliveries. It tells the endpoint of connections by `route` and `unroute`.
+    Large arrays are read after `send` returns. So write to one only when what it holds no longer
+    counts: its update is closed, or its version superseded.
+
+    A channel registers its sockets with `Endpoint.selector`, each with a `Handler`. It tells the
+    endpoint of connections by `route` and `unroute`.
     """
 
     name: str
@@ -42,8 +49,24 @@ class Channel(Protocol):
     def listen(self) -> Any:
         """Accept clients from now on. They find the result in `PeerAddress.listeners`."""
 
-    def connect(self, server: PeerAddress) -> Connection | None:
+    def connect(self, address: str, server: PeerAddress) -> Connection | None:
         """None leaves that server to the next channel."""
+
+    def poll(self, now: float) -> float:
+        """Called before each wait. Returns the time by which it must be called again."""
+        return math.inf
+
+    def on_call(self, client: str, node: str) -> None:
+        """That client has come by the fallback."""
+        return
+
+    def reset(self) -> None:
+        """The generation is over."""
+        return
+
+    def shut_down(self) -> None:
+        """Free whatever is not a socket in the selector."""
+        return
 
 
 class Fallback(Channel, Protocol):
@@ -55,18 +78,17 @@ class Fallback(Channel, Protocol):
     def withdraw(self, client: str) -> Iterable[Frame]:
         """Give up the frames held for a client that has connected by another channel."""
 
-    def poll(self, now: float) -> float:
-        """Called before each wait. Returns the time by which it must be called again."""
+    def call(self, server: PeerAddress, frame: Frame | None) -> None:
+        """Carry one frame, if any, and fetch what the server holds, without a connection."""
 
     def receive(self) -> Iterable[Delivery]: ...
-
-    def reset(self) -> None: ...
 
 
 class Endpoint:
     """A process's end of all its channels. Only `wake` may be called from other threads.
 
-    State: the generation, each peer's connection, and the channels yet to try for each server.
+    State: the generation, its servers with the channels yet to try for each, each peer's
+    connection, and the handlers to run before the next wait.
     """
 
     def __init__(self, address: str, node: str, *kinds: Callable[["Endpoint"], Any]) -> None:
@@ -77,7 +99,9 @@ class Endpoint:
         self._wake_writer.setblocking(False)
         self.selector.register(self._wake_reader, selectors.EVENT_READ, self._on_wake)
         self._routes: dict[str, Connection] = {}
+        self._servers: dict[str, PeerAddress] = {}
         self._untried: dict[str, Iterator[Connection]] = {}
+        self._revisits: dict[Handler, None] = {}
         self._channels: list[Channel] = [kind(self) for kind in kinds[:-1]]
         self.fallback: Fallback = kinds[-1](self)
         self._channels.append(self.fallback)
@@ -89,10 +113,16 @@ class Endpoint:
         """Drop the last generation's connections, and connect to this one's servers."""
         while self._routes:
             self._routes.popitem()[1].close()
-        self.fallback.reset()
-        self.generation = generation
-        self._untried = {to: self._connections(server) for to, server in servers.items()}
-        self._routes = {to: next(connections) for to, connections in self._untried.items()}
+        for channel in self._channels:
+            channel.reset()
+        self.generation, self._servers, self._untried = generation, {}, {}
+        for address, server in servers.items():
+            self.connect(address, server)
+
+    def connect(self, address: str, server: PeerAddress) -> None:
+        """Add a server to this generation's."""
+        self._servers[address], self._untried[address] = server, self._connections(address, server)
+        self.route(address, next(self._untried[address]))
 
     def send(self, outbox: Mapping[str, list[Any]]) -> None:
         unrouted = {}
@@ -111,20 +141,33 @@ class Endpoint:
         It polls for `spin_seconds` before it sleeps, and meanwhile yields to any other thread.
         """
         now = time.monotonic()
-        until = min(until, self.fallback.poll(now), now + 60)
+        until = min(until, now + 60, *[channel.poll(now) for channel in self._channels])
+        deliveries: list[Delivery] = []
+        handlers, self._revisits = self._revisits, {}
+        for handler in handlers:
+            deliveries += handler(selectors.EVENT_READ)
+        if deliveries or self._revisits:
+            until = now
         spin_until, ready = min(now + spin_seconds, until), []
         while now < spin_until and not (ready := self.selector.select(0)):
             os.sched_yield()
             now = time.monotonic()
-        deliveries: list[Delivery] = []
         for key, events in ready or self.selector.select(max(until - now, 0)):
             deliveries += key.data(events)
         return deliveries
 
-    def route(self, client: str, connection: Connection) -> None:
-        """Send to a client over `connection` from now on, starting with what is held for it."""
-        self._routes[client] = connection
-        for frame in self.fallback.withdraw(client):
+    def revisit(self, handler: Handler) -> None:
+        """Run `handler` before the next wait, whether or not its socket is ready."""
+        self._revisits[handler] = None
+
+    def route(self, peer: str, connection: Connection) -> None:
+        """Send to a peer over `connection` from now on, starting with what is held for it."""
+        if (before := self._routes.get(peer)) is connection:
+            return
+        if before and peer in self._servers:
+            before.close()
+        self._routes[peer] = connection
+        for frame in self.fallback.withdraw(peer):
             connection.send(frame)
 
     def unroute(self, connection: Connection) -> None:
@@ -134,20 +177,31 @@ class Endpoint:
             if address in self._untried:
                 self._routes[address] = next(self._untried[address])
 
+    def call(self, server: str, frame: Frame | None) -> None:
+        """Use the fallback once, for a frame that the server's connection cannot carry."""
+        self.fallback.call(self._servers[server], frame)
+
+    def on_call(self, client: str, node: str) -> None:
+        for channel in self._channels[:-1]:
+            channel.on_call(client, node)
+
     def wake(self) -> None:
         with suppress(OSError):  # a wake is pending already, or the endpoint is closed
             self._wake_writer.send(b"!")
 
     def close(self) -> None:
         self.begin(self.generation, {})
+        for channel in self._channels[:-1]:
+            channel.shut_down()
         for key in list(self.selector.get_map().values()):
             if isinstance(key.fileobj, socket.socket):
                 key.fileobj.close()
         self.selector.close()
         self._wake_writer.close()
 
-    def _connections(self, server: PeerAddress) -> Iterator[Connection]:
-        return filter(None, (channel.connect(server) for channel in self._channels))
+    def _connections(self, address: str, server: PeerAddress) -> Iterator[Connection]:
+        channels = itertools.chain(self._channels, itertools.repeat(self.fallback))
+        return filter(None, (channel.connect(address, server) for channel in channels))
 
     def _on_wake(self, events: int) -> Iterable[Delivery]:
         self._wake_reader.recv(4096)

@@ -29,7 +29,9 @@ _Shared: TypeAlias = dict[int, Any] | None  # the references of arrays in the ob
 
 
 class RayChannel(Fallback):
-    """State: an RPC client for each server; each client's mailbox and node; received frames."""
+    """State: an RPC client for each server; each client's mailbox and node; and the callers
+    and frames that the loop has yet to see.
+    """
 
     name = "ray"
 
@@ -38,14 +40,20 @@ class RayChannel(Fallback):
         self._clients: list[_RpcClient] = []
         self._mailboxes: dict[tuple[str, int], _Mailbox] = {}  # by client and generation
         self._nodes: dict[str, str] = {}
+        self._callers: deque[tuple[str, int, str]] = deque()
         self._received: deque[Delivery] = deque()
 
     def listen(self) -> None:
         """Ray does so for every actor."""
 
-    def connect(self, server: PeerAddress) -> "_RpcClient":
+    def connect(self, address: str, server: PeerAddress) -> "_RpcClient":
         self._clients.append(_RpcClient(server.actor, self._endpoint))
         return self._clients[-1]
+
+    def call(self, server: PeerAddress, frame: Frame | None) -> None:
+        self._clients.append(client := _RpcClient(server.actor, self._endpoint))
+        client.send(frame)
+        client.close()
 
     def hold(self, frames: Mapping[str, Frame]) -> None:
         shared: dict[int, Any] = {}
@@ -64,6 +72,11 @@ class RayChannel(Fallback):
     def receive(self) -> Iterator[Delivery]:
         for client in self._clients:
             yield from client.receive()
+        self._clients = [client for client in self._clients if not client.is_over]
+        while self._callers:
+            address, generation, node = self._callers.popleft()
+            if generation == self._endpoint.generation:
+                self._endpoint.on_call(address, node)
         while self._received:
             yield self._received.popleft()
 
@@ -81,9 +94,10 @@ class RayChannel(Fallback):
         address, generation, node = caller
         mailbox = self._mailbox(address, generation)
         self._nodes[address] = node
+        self._callers.append(caller)
         if packet:
             self._received.append(_unpack(packet, list(attached)))
-            self._endpoint.wake()
+        self._endpoint.wake()
         is_local, replies = node == self._endpoint.node, mailbox.take(hold=True)
         return [_pack(frame, None if is_local else shared) for frame, shared in replies]
 
@@ -126,14 +140,20 @@ def _unpack(packet: bytes, attached: list[Any]) -> Delivery:
 
 
 class _RpcClient:
-    """Calls to one server. State: those open, replies still being fetched, the time to poll."""
+    """Calls to one server. State: those open, replies still being fetched, the time to poll, and
+    whether it is closed.
+    """
 
     def __init__(self, server: Any, endpoint: Endpoint) -> None:
         self._server, self._wake = server, endpoint.wake
         self._caller = endpoint.address, endpoint.generation, endpoint.node
         self._calls: list[Future[list[EncodedFrame]]] = []
         self._fetching: deque[tuple[bytes, list[Any]]] = deque()
-        self.poll_at = 0.0
+        self.poll_at, self._is_closed = 0.0, False
+
+    @property
+    def is_over(self) -> bool:
+        return self._is_closed and not self._calls and not self._fetching
 
     def send(self, frame: Frame | None) -> None:
         packet, attached = _pack(frame) if frame else (b"", [])
@@ -142,7 +162,8 @@ class _RpcClient:
         self.poll_at = float("inf")
 
     def close(self) -> None:
-        """Its open calls end by themselves."""
+        """Its open calls end by themselves, and their replies still count."""
+        self.poll_at, self._is_closed = float("inf"), True
 
     def receive(self) -> Iterator[Delivery]:
         for call in [call for call in self._calls if call.done()]:
@@ -150,7 +171,7 @@ class _RpcClient:
             failed = call.exception() is not None  # a lost frame, which the protocol repairs
             for packet, attached in [] if failed else call.result():
                 self._fetching.append((packet, list(map(self._fetch, attached))))
-            if not self._calls:
+            if not self._calls and not self._is_closed:
                 delay = _RETRY_SECONDS if failed else _POLL_AFTER_SECONDS
                 self.poll_at = time.monotonic() + delay
         while self._fetching and all(each.done() for each in self._fetching[0][1]):

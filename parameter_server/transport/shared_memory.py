@@ -40,7 +40,7 @@ class SharedMemoryChannel(Channel):
         self._endpoint.selector.register(listener, EVENT_READ, partial(self._accept, listener))
         return name
 
-    def connect(self, server: PeerAddress) -> "_Connection | None":
+    def connect(self, address: str, server: PeerAddress) -> "_Connection | None":
         endpoint, name = self._endpoint, server.listeners.get(self.name)
         if not name or server.node != endpoint.node:
             return None

@@ -64,8 +64,8 @@ class Placement:
             require_whole_number("threads", threads, least=1)
         if not isinstance(compile, bool | np.bool_):
             raise TypeError(f"compile must be True or False, not {compile!r}")
-        if transport not in ("auto", "ray"):
-            raise ValueError(f"transport must be 'auto' or 'ray', not {transport!r}")
+        if transport not in ("auto", "tcp", "ray"):
+            raise ValueError(f"transport must be 'auto', 'tcp' or 'ray', not {transport!r}")
         if address is not None and not (isinstance(address, str) and address):
             raise ValueError(f"address must be 'auto' or HOST:PORT, not {address!r}")
         if address is not None and not most:

@@ -114,7 +114,7 @@ class PlacementFlags:
     servers: Annotated[int | None, _where("Shards of the parameter server.")] = None
     device: Annotated[str | None, _where("cpu or cuda.")] = None
     address: Address = None
-    transport: Annotated[str | None, _where("auto, or ray to turn shared memory off.")] = None
+    transport: Annotated[str | None, _where("auto, or only tcp or ray (calls).")] = None
     worker_resources: Resources = None
     server_resources: Resources = None
     compile: Annotated[

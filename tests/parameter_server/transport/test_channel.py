@@ -21,15 +21,18 @@ class Recorder:
     name = "recorder"
 
     def __init__(self, endpoint):
-        self.frames = {}
+        self.frames, self.calls = {}, []
         self.hold = self.frames.update
         self.listen = self.close = self.reset = self.receive = lambda: ()
 
-    def connect(self, server):
+    def connect(self, address, server):
         return self
 
     def send(self, frame):
         self.frames["server"] = frame
+
+    def call(self, server, frame):
+        self.calls.append(frame)
 
     def poll(self, now):
         return float("inf")

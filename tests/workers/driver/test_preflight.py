@@ -77,7 +77,7 @@ def test_a_job_that_cannot_run(tmp_path, changes, message):
         ({"workers": (3, 2)}, "most workers must be at least 3"),
         ({"servers": 0}, "servers must be at least 1"),
         ({"device": "tpu"}, "tpu"),
-        ({"transport": "tcp"}, "'auto' or 'ray'"),
+        ({"transport": "udp"}, "'auto', 'tcp' or 'ray'"),
         ({"address": "auto"}, "cannot be given an address"),
         ({"resume": True}, "needs the run_dir"),
         ({"on_step": 3}, "on_step must be a function"),

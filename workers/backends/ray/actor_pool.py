@@ -85,7 +85,9 @@ class ActorPool:
         size: int,
         notify: Callable[[Joined | Lost | Exception | None], None],
     ) -> None:
-        """`notify` gets workers' arrivals and losses, errors, and None when a server changes."""
+        """`notify` gets workers' arrivals and losses, errors, warnings, and None when a server
+        changes.
+        """
         self._actors: dict[str, PooledActor] = {}  # by address, the servers first
         self.has_room_for_snapshots = True
         self._plan, self._capacity, self._size, self._notify = plan, capacity, size, notify
@@ -236,7 +238,9 @@ class ActorPool:
         if isinstance(answer, bytes):
             raise errors.unpack(answer)
         member.pending, member.silence = member.handle.invoke.remote("heartbeat"), 0.0
-        if answer:
+        if isinstance(answer, str):
+            self._notify(UserWarning(answer))
+        elif answer:
             member.identity, member.node = answer, answer.node
             member.start_timeout = self._start_timeout
             self._failed_starts.clear()

@@ -18,9 +18,10 @@ from parameter_server.protocol import errors
 from parameter_server.protocol.messages import Frame, PullRows, Rows
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.transport import segments
-from parameter_server.transport.actor import EventLoop, ServerLoop, between_steps
+from parameter_server.transport.actor import Channels, EventLoop, ServerLoop, between_steps
 from parameter_server.transport.channel import PeerAddress
 from parameter_server.transport.ray_calls import EncodedFrame, RayChannel
+from parameter_server.transport.tcp import TcpSettings
 from parameter_server.transport.waiting import CpuShare
 from tapes.devices import ArrayModule, load_device
 from tapes.kernels import take_rows
@@ -39,7 +40,8 @@ class ActorConfig(NamedTuple):
     """The settings of every actor of a run."""
 
     device: str
-    shared_bytes: int | None  # the shared memory that a node needs; None allows only Ray calls
+    shared_bytes: int | None  # the shared memory that a node needs, if it is to be used
+    tcp: TcpSettings | None
     dtypes: list[np.dtype[Any]]  # of the model's weights
     search_path: list[str]
     environment: dict[str, str]
@@ -103,7 +105,8 @@ class Actor:
         node = ray.get_runtime_context().get_node_id()
         needed = config.shared_bytes
         shortage = None if needed is None else segments.shortage(needed)
-        place, listeners = (address, node, needed is not None and not shortage), {}
+        channels = Channels(needed is not None and not shortage, config.tcp)
+        place, listeners = (address, node, channels), {}
         if isinstance(contents, Plan):
             self._loop: EventLoop = WorkerLoop(*place, contents, load_device(config.device))
         else:
@@ -119,9 +122,9 @@ class WorkerLoop(EventLoop):
     """A worker's loop. Further state: the tables that it reads in place, by server and name."""
 
     def __init__(
-        self, address: str, node: str, shares_memory: bool, plan: Plan, device: ArrayModule
+        self, address: str, node: str, channels: Channels, plan: Plan, device: ArrayModule
     ) -> None:
-        super().__init__(address, node, shares_memory)
+        super().__init__(address, node, channels)
         self._plan, self._device = plan, device
         self._tables: dict[tuple[str, str], np.ndarray] = {}
 

@@ -12,7 +12,7 @@ import ray
 
 from parameter_server.protocol.config import Start
 from parameter_server.protocol.messages import DRIVER, LEADER, Control, Report
-from parameter_server.transport.actor import open_endpoint
+from parameter_server.transport.actor import Channels, open_endpoint
 from parameter_server.transport.channel import PeerAddress
 from parameter_server.transport.waiting import CpuShare
 from workers.backends.placement import Placement
@@ -36,7 +36,7 @@ logger = logging.getLogger("tapefleet")
 
 class RayBackend(Backend):
     """State: the actor pool, the driver's endpoint, this generation's servers and their addresses,
-    the pool's events and error that the driver has yet to see, and the warnings given.
+    the pool's events, warnings and error that the driver has yet to see, and the warnings given.
     """
 
     steps_ahead = 16
@@ -45,7 +45,9 @@ class RayBackend(Backend):
         self._plan, self._placement, self._capacity = plan, placement, Capacity(placement)
         self._pool = ActorPool(plan, self._capacity, config, placement.most, self._on_pool_event)
         node = ray.get_runtime_context().get_node_id()
-        self._endpoint = open_endpoint(DRIVER, node, shares_memory=placement.transport != "ray")
+        self._problems: deque[str] = deque()
+        channels = Channels(placement.transport == "auto", config.actor_config.tcp)
+        self._endpoint = open_endpoint(DRIVER, node, channels, self._problems.append)
         self._events: deque[Joined | Lost] = deque()
         self._error: Exception | None = None
         self._serving: list[PooledActor] = []  # this generation's servers
@@ -130,6 +132,8 @@ class RayBackend(Backend):
         deliveries = self._endpoint.receive(0 if self._events else self.now() + seconds)
         events = [message for each in deliveries for message in each.frame.messages]
         self._raise_errors()
+        while self._problems:
+            self._warn_once(self._problems.popleft())
         for event in events if self._awaits_first_loss else ():
             if isinstance(event, Report) and event.first_loss is not None:
                 self._awaits_first_loss = False
@@ -207,6 +211,8 @@ class RayBackend(Backend):
     def _on_pool_event(self, event: Joined | Lost | Exception | None) -> None:
         if isinstance(event, Joined | Lost):
             self._events.append(event)
+        elif isinstance(event, Warning):
+            self._problems.append(str(event))
         elif event:
             self._error = event
         self._endpoint.wake()
@@ -277,7 +283,11 @@ class RayBackend(Backend):
                 f"Too little shared memory on {info.host}, so the run falls back to Ray calls, "
                 f"which are slower: {info.shortage}."
             )
-        for problem in set(problems) - self._warned:
+        for problem in problems:
+            self._warn_once(problem)
+
+    def _warn_once(self, problem: str) -> None:
+        if problem not in self._warned:
             self._warned.add(problem)
             warnings.warn(problem, stacklevel=1)
 

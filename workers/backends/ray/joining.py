@@ -38,6 +38,10 @@ def joined(address: str) -> Iterator[None]:
         yield
 
 
+def uses_tls() -> bool:
+    return os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true")
+
+
 def _require_listening(address: str) -> None:
     host, _, port = address.rpartition(":")
     if not (host and port.isdecimal() and int(port) < 1 << 16):
@@ -45,7 +49,7 @@ def _require_listening(address: str) -> None:
     try:
         with socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS) as head:
             # Ray would try for most of a minute with whatever listens there.
-            if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+            if not uses_tls():
                 head.sendall(_HTTP2_PREFACE)
                 if head.recv(4, socket.MSG_WAITALL)[3:] != _HTTP2_SETTINGS:
                     raise OSError("something else listens there")

@@ -2,12 +2,14 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from parameter_server.transport.tcp import TcpSettings, users_ports
 from tapes.devices import load_device
 from workers.backends.placement import Placement, available_memory, require_memory
 from workers.backends.ray import liveness, pickling, shipping
@@ -25,17 +27,22 @@ def prepare_on_ray(plan: Plan, placement: Placement) -> AbstractContextManager[B
     if is_private(placement.address):
         load_device(placement.device)
         require_memory(plan, {"this machine": (available_memory(), plan.layout.shards)})
+    ports = users_ports()
     pack = partial(pickling.pack, across_nodes=not is_started_here(placement.address))
     try:
         payloads = pack(plan), pack(plan.server_config)
     except Exception as error:
         raise pickling.unpicklable(plan.job, error) from None
-    return _launch(plan, placement, *payloads)
+    return _launch(plan, placement, ports, *payloads)
 
 
 @contextmanager
 def _launch(
-    plan: Plan, placement: Placement, for_workers: pickling.Payload, for_servers: pickling.Payload
+    plan: Plan,
+    placement: Placement,
+    ports: range,
+    for_workers: pickling.Payload,
+    for_servers: pickling.Payload,
 ) -> Iterator[Backend]:
     with ray_session(placement.address), ExitStack() as stack:
         import ray
@@ -60,6 +67,7 @@ def _launch(
         actor_config = ActorConfig(
             placement.device,
             plan.layout.nbytes * (1 + placement.least) if placement.transport == "auto" else None,
+            _tcp_settings(plan, placement.transport, ports),
             plan.dtypes,
             search_path,
             {name: value for name, value in os.environ.items() if name.startswith("CUPY_")},
@@ -69,6 +77,23 @@ def _launch(
         with closing(RayBackend(plan, placement, config)) as backend:
             backend.start()
             yield backend
+
+
+def _tcp_settings(plan: Plan, transport: str, ports: range) -> TcpSettings | None:
+    from workers.backends.ray import joining, private
+
+    is_forced = transport == "tcp"
+    if transport == "ray" or (private.current and not is_forced):  # one node needs no open port
+        return None
+    if joining.uses_tls():
+        if is_forced:
+            warnings.warn(
+                "Ray's TLS is on and the TCP channel is not encrypted, so the run uses Ray calls.",
+                stacklevel=1,
+            )
+        return None
+    limits = TcpSettings.for_model(plan.layout.nbytes, plan.server_config.slots)
+    return limits._replace(ports=ports, within_node=is_forced)
 
 
 def _put(payload: pickling.Payload) -> Any:
