@@ -1,5 +1,6 @@
 """Everything that decides a run's result."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -50,6 +51,7 @@ class Job:
     mode: Mode = field(default_factory=Sync)
     compression: Any = None
     on_nonfinite: Literal["stop", "skip"] = "stop"
+    warm_start: str | os.PathLike[str] | None = None
     pull_compression: Any = None
 
     def __post_init__(self) -> None:
@@ -93,6 +95,11 @@ class Job:
                 raise TypeError(f"{name} must be a function, not {value!r}")
         if not isinstance(self.shuffle, bool):
             raise TypeError(f"shuffle must be True or False, not {self.shuffle!r}")
+        if not isinstance(self.warm_start, str | os.PathLike | None) or self.warm_start == "":
+            raise TypeError(
+                "warm_start must be the path or URL of a run directory, such as a result's "
+                f"run_dir, not {self.warm_start!r}"
+            )
         if not isinstance(self.best, Best | None):
             raise TypeError(f"best must be a Best(...), not {self.best!r}")
         if not isinstance(self.mode, Mode):

@@ -9,7 +9,6 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from parameter_server.storage.checkpoints import BUFFERS as BUFFERS
 from parameter_server.storage.checkpoints import (
     CHANGED,
     OPTIMIZER,

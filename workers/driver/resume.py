@@ -107,7 +107,8 @@ class CheckpointSelector:
             causes = dict.fromkeys(scan.damaged.values()) or [f"none is in {run.path}"]
             raise DamagedCheckpointError(
                 f"No whole checkpoint is left to go on from: {'; '.join(causes)}. Nothing was "
-                "changed. Restore one, or start from step 0 in a new run directory."
+                "changed. Restore one, or use a new run directory: from step 0, or with warm_start "
+                "from the weights that this one has."
             )
         return None
 

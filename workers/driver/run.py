@@ -3,6 +3,7 @@
 import copy
 import os
 import platform
+import shlex
 import shutil
 import tempfile
 import warnings
@@ -22,6 +23,7 @@ from workers.driver.reporter import Reporter
 from workers.driver.result_writer import ResultWriter
 from workers.driver.resume import CheckpointSelector
 from workers.driver.supervisor import Controls, Supervisor
+from workers.driver.warm_start import WarmStart
 from workers.job import Job
 from workers.plan import Plan
 from workers.result import Result
@@ -31,6 +33,7 @@ from workers.runs.identity import differences, identity, warn_of_changes, with_c
 from workers.system import logger
 from workers.system.signals import Interrupts
 from workers.system.streams import forgiving_streams
+from workers.system.urls import locate
 from workers.worker import arithmetic
 from workers.worker.seeding import keeping_spare_normal, seeded_globals
 
@@ -91,8 +94,11 @@ def _run_job(
             own = copy.copy(job)
             if controls.on_step:  # which must not reach the optimizers, as it cannot on an actor
                 own.optimizer, own.mode = launcher.copy((job.optimizer, job.mode))
+            if warm_start := _warm_start(job, run, stored):
+                own.model = warm_start.model()
             plan = _plan(own, launcher, stored)
             settings = _settings(plan, launcher, run, stored)
+            settings |= {"warm_start": warm_start.record} if warm_start else {}
         preflight.check(plan)
         if controls.on_step:
             watched = determinism.warning_of_changes(job, plan, controls.on_step)
@@ -101,7 +107,7 @@ def _run_job(
         if not existed:
             stack.enter_context(run.locked())
             _stored_settings(run, resume=False)  # another driver may have been quicker
-        _supervise(plan, launch, controls, run, settings)
+        _supervise(plan, launch, controls, run, settings, warm_start)
         untrained = plan.job.model
         return Result(run, lambda: untrained)
 
@@ -112,6 +118,7 @@ def _supervise(
     controls: Controls,
     run: RunDirectory,
     settings: dict[str, Any],
+    warm_start: WarmStart | None,
 ) -> None:
     """The result is written before the backend is closed, so a hung shutdown costs no weights."""
     writer = ResultWriter(run, plan, settings)
@@ -125,11 +132,15 @@ def _supervise(
             status |= {"state": "finished", "step": start.step, "steps": plan.steps}
             run.write_status(status | NO_PROCESSES)
             return
+        if warm_start and not checkpoint:
+            warm_start.open()
         stack.enter_context(_advising_to_resume(run, settings))
         backend = stack.enter_context(launch)
         stack.enter_context(forgiving_streams())
         progress = stack.enter_context(showing_progress(plan.steps, enabled=controls.progress))
         run.write_settings(settings)
+        if warm_start:
+            warm_start.save_frozen()
         reporter = Reporter(plan, backend, run, progress, controls.on_step)
 
         def request_stop() -> bool:
@@ -138,7 +149,7 @@ def _supervise(
 
         interrupts.request_stop = request_stop
         try:
-            supervisor = Supervisor(plan, backend, run, reporter, controls)
+            supervisor = Supervisor(plan, backend, run, reporter, controls, warm_start)
             state, reason = supervisor.run(checkpoint, selector)
             # Like any other failure, one of `on_step` leaves an earlier result as it was.
             if not (reporter.failure and reason == "interrupted" and writer.record):
@@ -181,6 +192,24 @@ def _stored_settings(run: RunDirectory, *, resume: bool) -> dict[str, Any]:
     return run.settings()
 
 
+def _warm_start(job: Job, run: RunDirectory, stored: dict[str, Any]) -> WarmStart | None:
+    record = stored.get("warm_start")
+    if stored and (record is None) != (job.warm_start is None):
+        was, now = record["path"] if record else "absent", job.warm_start or "absent"
+        raise _refusal(run, stored, [f"warm_start was {was} and is now {locate(now)}"])
+    return None if job.warm_start is None else WarmStart(job, run, record)
+
+
+def _refusal(run: RunDirectory, stored: dict[str, Any], changed: list[str]) -> ValueError:
+    listed, path = "\n".join(f"  - {each}" for each in changed[:10]), str(run.path)
+    how = f"--warm-start {shlex.quote(path)}" if "source" in stored else f"Job(warm_start={path!r})"
+    return ValueError(
+        f"This is not the job that was trained in {path}, so it cannot be resumed:\n{listed}\n"
+        f"Change that back, or use a new run directory. To go on there from this run's weights "
+        f"and optimizer state, with other data or settings, give {how}."
+    )
+
+
 def _plan(job: Job, launcher: Launcher, stored: dict[str, Any]) -> Plan:
     recorded = stored.get("job", {}).get("micro_batches")
     slots = int(job.micro_batches or recorded or min(max(launcher.workers, 1), job.batch_size))
@@ -204,11 +233,7 @@ def _settings(
         )
     given = identity(plan, stored)
     if stored and (changed := differences(with_corrected_data(stored, given, plan.job), given)):
-        listed = "\n".join(f"  - {each}" for each in changed[:10])
-        raise ValueError(
-            f"This is not the job that was trained in {run.path}, so it cannot be resumed:\n"
-            f"{listed}\nChange that back, or use a new run directory."
-        )
+        raise _refusal(run, stored, changed)
     if stored:
         warn_of_changes(stored, given)
     return stored | launcher.settings | given | {"versions": _versions()}

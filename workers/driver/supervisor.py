@@ -11,14 +11,15 @@ from parameter_server.checks import require_whole_number
 from parameter_server.protocol import errors
 from parameter_server.protocol.config import Start
 from parameter_server.protocol.messages import Control, Pause, Report, Task
-from parameter_server.storage.checkpoints import Checkpoint
-from parameter_server.storage.resharding import BUFFERS, scatter
+from parameter_server.storage.checkpoints import BUFFERS, Checkpoint
+from parameter_server.storage.resharding import scatter
 from tapes.devices import to_host
 from workers.driver.backend import Backend, Joined, Lost
 from workers.driver.checkpointer import SLOTS, Checkpointer
 from workers.driver.reporter import OnStep, Reporter
 from workers.driver.resume import CheckpointSelector
 from workers.driver.trainer_state import TrainerState, is_better
+from workers.driver.warm_start import WarmStart
 from workers.driver.watchdog import Watchdog
 from workers.plan import Plan
 from workers.runs.directory import RunDirectory
@@ -62,7 +63,9 @@ class Supervisor:
         run: RunDirectory,
         reporter: Reporter,
         controls: Controls,
+        warm_start: WarmStart | None = None,
     ) -> None:
+        self._warm_start = warm_start
         self._plan, self._backend, self._reporter = plan, backend, reporter
         self._checkpointer = Checkpointer(plan, backend, run, controls.checkpoint_every)
         self._watchdog = Watchdog(backend, controls.slot_timeout, plan.layout.shards)
@@ -110,13 +113,16 @@ class Supervisor:
         if plan.has_slot_state:
             self._owners = [workers[n * len(workers) // plan.slots] for n in range(plan.slots)]
         buffers = {name: to_host(array) for name, array in plan.job.model.named_buffers().items()}
-        buffers |= checkpoint.read(BUFFERS) if checkpoint else {}
+        source = checkpoint or self._warm_start
+        buffers |= source.read(BUFFERS) if source else {}
         backend.begin(Start(self._generation, self._state.step, buffers, self._owners or None))
         if checkpoint:
             scatter(plan.layout, checkpoint, backend.call)
+        elif self._warm_start:
+            self._warm_start.scatter(plan.layout, backend.call)
         for worker in workers:
             slots = [slot for slot, owner in enumerate(self._owners) if owner == worker]
-            states = {slot: checkpoint.read(f"{SLOTS}{slot}/") for slot in slots if checkpoint}
+            states = {slot: source.read(f"{SLOTS}{slot}/") for slot in slots if source}
             backend.add_worker(worker, states)
         self._checkpointer.begin(self._state.step, after_rollback=after_rollback)
         self._reporter.training()
