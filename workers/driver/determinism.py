@@ -68,7 +68,7 @@ def first_loss(plan: Plan, replica: Replica) -> float | None:
 
 def compare_with_worker(plan: Plan, loss: float, device: str) -> None:
     """The driver's kernels are the plain ones, so the two agree only to rounding."""
-    if plan.first_loss is None:
+    if plan.first_loss is None or plan.job.warm_start:  # the driver has only initial values
         return
     is_rough = device != "cpu" or any(s.dtype.itemsize < 4 for s in plan.layout.dense.values())
     if not _is_close(plan.first_loss, loss, 2e-2 if is_rough else 1e-4):
