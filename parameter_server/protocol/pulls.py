@@ -32,16 +32,23 @@ class PullEncoder:
         self._names = config.layout.names
         weights = {piece.name: piece.of(memory) for piece in config.layout.pieces[shard]}
         self._nbytes = sum(each.nbytes for each in weights.values())
-        self.states: dict[str, Arrays] = {}
+        self._states: dict[str, Arrays] = {}
         self._without_feedback: set[str] = set()
         for name, weight in weights.items():
             module, given = array_module(weight), self._compressor.init(read_only(weight))
             if not given:
                 self._without_feedback.add(name)
                 given = {_RESIDUAL: module.zeros_like(weight)}
-            self.states[name] = {key: module.array(array) for key, array in given.items()}
+            self._states[name] = {key: module.array(array) for key, array in given.items()}
         self._recent: deque[tuple[Payloads, int]] = deque(maxlen=_MOST_UPDATES)
         self._sent: dict[str, int] = {}
+
+    def saved(self) -> dict[str, Arrays]:
+        """Each weight's state, under its keys in a checkpoint."""
+        return {
+            name: {f"pull_compression/{name}/{key}": array for key, array in state.items()}
+            for name, state in self._states.items()
+        }
 
     def encode(self, changes: dict[str, Array]) -> dict[str, Array]:
         """Record the next version, and return what it really adds to each weight."""
@@ -70,7 +77,7 @@ class PullEncoder:
         self._sent.pop(receiver, None)
 
     def _encode(self, name: str, change: Array) -> tuple[Arrays, Array]:
-        compressor, state = self._compressor, self.states[name]
+        compressor, state = self._compressor, self._states[name]
         if name in self._without_feedback:
             change = change + state[_RESIDUAL]
         draft = {} if name in self._without_feedback else dict(state)

@@ -9,6 +9,7 @@ from parameter_server.optim.stepping import DeltaStats, Stepping
 from parameter_server.protocol import messages
 from parameter_server.protocol.config import ServerConfig
 from parameter_server.protocol.messages import LEADER, ForShard, Outbox
+from parameter_server.protocol.pulls import PullEncoder
 from parameter_server.protocol.tree import Cover
 from parameter_server.storage.row_stores import TableChange
 from parameter_server.storage.shard_state import ShardState
@@ -65,7 +66,8 @@ class Shard:
         for name, table in self.tables.items():
             table.bind(self.weights[name])
         row_sets = [each for table in self.tables.values() for each in table.row_sets()]
-        self.state = ShardState(self.weights, row_sets)
+        self._encoder = config.pull_compression and PullEncoder(config, index, memory)
+        self.state = ShardState(self.weights, row_sets, self._encoder and self._encoder.saved())
 
         self._version = self._executed = 0
         self._out_of_order: dict[int, messages.Command] = {}
@@ -91,6 +93,9 @@ class Shard:
                 table, is_current = self.tables[message.table], message.version == self._version
                 rows = table.look_up(message.places, message.training) if is_current else None
                 self._outbox[sender].append(messages.Rows(message.request, rows))
+            case messages.PullWhole():
+                self._encoder.forget(sender)
+                self._publish([sender])
             case messages.Command() if message.number > self._executed:
                 self._out_of_order[message.number] = message
                 while command := self._out_of_order.pop(self._executed + 1, None):
@@ -169,17 +174,26 @@ class Shard:
                 self._outbox[LEADER] += [messages.Ack(self._index, self._executed), *votes]
 
     def _publish(self, workers: list[str]) -> None:
-        # Workers may read in place only if no update can be applied meanwhile.
-        may_change = self._config.mode.staleness_bound > 0
-        for bucket, span in enumerate(self._spans):
-            data = self._memory[span].copy() if may_change else self._memory[span]
+        whole = []
+        for worker in workers:
+            if changes := self._encoder and self._encoder.changes_for(worker, self._version):
+                self._outbox[worker] += changes
+            else:
+                whole.append(worker)
+        # Workers may read in place, unless an update can come meanwhile or they build on the bytes.
+        must_copy = self._config.mode.staleness_bound > 0 or self._encoder
+        for bucket, span in enumerate(self._spans if whole else ()):
+            data = self._memory[span].copy() if must_copy else self._memory[span]
             weights = messages.Weights(self._version, self._index, data, bucket)
-            for worker in workers:
+            for worker in whole:
                 self._outbox[worker].append(weights)
 
     def _commit(self, commit: messages.Commit) -> None:
         stepping = self._pending[commit.update].stepping
         assert stepping
+        writes = commit.closed and commit.norm is not None
+        revised = self._pieces if writes and (self._encoder or commit.scale != 1) else []
+        before = {piece.name: self.weights[piece.name].data.copy() for piece in revised}
         if commit.norm is not None:
             try:
                 self._vote(commit.update, stepping.send(commit.norm))
@@ -187,6 +201,7 @@ class Shard:
                 for change in self._pending[commit.update].tables.values():
                     change.finish()
         if commit.closed:
+            self._revise(before, commit.scale)
             self._version += 1
             self._closed.update(commit.closed)
             for update in commit.closed:
@@ -194,6 +209,16 @@ class Shard:
             while self._open_from in self._closed:
                 self._closed.remove(self._open_from)
                 self._open_from += 1
+
+    def _revise(self, before: dict[str, Array], scale: float) -> None:
+        """Replace the optimizer's changes to these weights by their damped and compressed forms."""
+        changes = {name: self.weights[name].data - old for name, old in before.items()}
+        if scale != 1:
+            changes = {name: change * scale for name, change in changes.items()}
+        if self._encoder:
+            changes = self._encoder.encode(changes)
+        for name, change in changes.items():
+            array_module(change).add(before[name], change, out=self.weights[name].data)
 
     def _nonfinite_slots(self, covers: list[Cover[messages.Push]]) -> list[int]:
         return [

@@ -123,6 +123,7 @@ def _describe_job(plan: Plan) -> dict[str, Any]:
         "shuffle": job.shuffle,
         "mode": describe(job.mode),
         "compression": describe(job.compression),
+        "pull_compression": job.pull_compression and describe(job.pull_compression),
         "best": job.best and f"{job.best.goal} {job.best.metric}",
     }
 
