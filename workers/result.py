@@ -4,7 +4,6 @@ import copy
 import os
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,12 @@ import numpy as np
 from tapes import nn
 from workers.job import Job
 from workers.plan import snapshot
-from workers.runs.directory import RunDirectory, with_nans
+from workers.runs.directory import WEIGHTS_FILE, RunDirectory, with_nans
 from workers.runs.history import Row, check_history, history_bytes, read_history
 from workers.runs.sources import rebuild
 from workers.runs.weights_file import fingerprint_of, map_weights
 from workers.system import logger
+from workers.system.urls import Location
 
 _VERIFIED_BYTES = 1 << 28  # `load` reads no larger file just to check it
 
@@ -31,7 +31,7 @@ class Result:
                 f"The run in {run.path} has not ended, so it has no weights yet. It may have been "
                 f"cut short. {run.how_to_resume(settings)}"
             )
-        self.run_dir: Path = run.path
+        self.run_dir: Location = run.path
         self.fingerprint: str = settings["result"]["fingerprint"]
         self.steps: int = settings["result"]["steps"]
         self.stop_reason: str = settings["result"]["stop_reason"]
@@ -91,7 +91,7 @@ def load(run_dir: str | os.PathLike[str], job: Job | None = None) -> Result:
     run, model = RunDirectory(run_dir), snapshot(job.model) if job else None
     result = Result(run, lambda: rebuild(run_dir).model if model is None else model)
     check_history(run, result.steps)
-    path = run.weights_path
+    path, shown = run.weights_path, run.path / WEIGHTS_FILE
     if path.stat().st_size <= _VERIFIED_BYTES and fingerprint_of(path) != result.fingerprint:
-        logger.warning("%s was altered after the run. Resume the run to write it again.", path)
+        logger.warning("%s was altered after the run. Resume the run to write it again.", shown)
     return result

@@ -7,6 +7,7 @@ import typer
 
 from workers.cli import options
 from workers.system.streams import forgiving_streams
+from workers.system.urls import Url
 
 _GRID_HELP = "Values of a parameter of job(), a field of Job, workers, servers or a condition."
 Grid = Annotated[list[str] | None, typer.Option("--set", metavar="NAME=A,B,...", help=_GRID_HELP)]
@@ -38,8 +39,9 @@ def sweep(
         typer.echo(f"Sweep directory: {path}", err=True)
         rows = plan.run()
         typer.echo(format_table(rows))
-        for written in filter(Path.exists, [path / "results.csv", path / "report.html"]):
-            typer.echo(f"Wrote {written}")
+        for written in path / "results.csv", path / "report.html":
+            if written.exists():
+                typer.echo(f"Wrote {written}")
     if as_json:
         options.print_json({"run_dir": str(path), "trials": rows})
     if any(row["status"] == "failed" for row in rows):
@@ -72,9 +74,9 @@ def report(
     """Compare runs on one self-contained HTML page."""
     from workers.experiments.report.page import write_report
     from workers.experiments.report.tensorboard import write_events
-    from workers.runs.directory import local_path
 
-    output, tensorboard = local_path(output), tensorboard and local_path(tensorboard)
+    if isinstance(tensorboard, Url):
+        raise ValueError(f"{tensorboard} is a URL, and --tensorboard takes a local folder only.")
     if output.suffix not in (".html", ".htm"):
         raise ValueError(f"--output names a page, such as report.html, not {output}.")
     write_report(runs, output)

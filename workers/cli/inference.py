@@ -72,7 +72,8 @@ def export(
     from workers.inference.outputs import refuse_overwriting, writing
     from workers.runs.directory import RunDirectory
 
-    weights = RunDirectory(run).weights_path
+    directory = RunDirectory(run)  # a download lasts as long as this does
+    weights = directory.weights_path
     output = output or Path(f"{run.resolve().name}.safetensors")
     if output.suffix.lower() not in WRITERS:
         raise ValueError(f"--output must end in {' or '.join(WRITERS)}, unlike {output}.")

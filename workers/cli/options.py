@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, redirect_stdout
@@ -12,9 +11,11 @@ from typing import Annotated, Any
 
 import typer
 
+from workers.system.urls import locate
+
 
 def as_command(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command a flag for each field of its dataclass parameters. Expand `~` in paths."""
+    """Give a command a flag for each field of its dataclass parameters. Locate paths and URLs."""
     flags: list[inspect.Parameter] = []
     groups: dict[str, Any] = {}
     for name, parameter in inspect.signature(command).parameters.items():
@@ -28,7 +29,7 @@ def as_command(command: Callable[..., None]) -> Callable[..., None]:
     def flat(**values: Any) -> None:
         for name, value in values.items():
             if isinstance(value, Path):  # a shell leaves the ~ in --output=~/x, and in quotes
-                values[name] = Path(os.path.expanduser(value))
+                values[name] = locate(value)
         for name, group in groups.items():
             values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
         command(**values)

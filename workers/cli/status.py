@@ -14,7 +14,7 @@ def status(run: options.Run, as_json: options.Json = False) -> None:
 
     directory = RunDirectory(run)
     settings, info = directory.settings(), directory.current_status()
-    info["checkpoints"] = sorted(directory.checkpoints.steps())
+    info["checkpoints"] = directory.checkpoint_steps()
     check_history(directory, max([info.get("result", {}).get("steps", 0), *info["checkpoints"]]))
     typer.echo(to_json(info) if as_json else "\n".join(_lines(info, "simulated" in settings)))
     if not as_json and info["state"] in ("killed", "stopped", "failed"):

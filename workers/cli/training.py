@@ -1,7 +1,6 @@
 """`tapefleet train` and `tapefleet resume`."""
 
 import itertools
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
@@ -13,6 +12,7 @@ import typer
 
 from workers.cli import options
 from workers.system.streams import forgiving_streams
+from workers.system.urls import locate
 
 if TYPE_CHECKING:
     from workers.result import Result
@@ -44,12 +44,10 @@ def train(
     reading: options.ReadFlags,
 ) -> None:
     """Train a job file, a table, or the embedded digits."""
-    from workers.runs.directory import local_path
     from workers.runs.settings import split_settings
 
     if resume and run_dir is None:
         raise ValueError("--resume needs the --run-dir to resume from.")
-    run_dir = run_dir and local_path(run_dir)
     placement = where.arguments()
     flags = options.given(table) | options.given(reading)
     with forgiving_streams():
@@ -104,7 +102,7 @@ def _source_of(what: str, table: dict[str, Any]) -> dict[str, Any]:
     """`table` holds the given flags for training on a table."""
     from workers.runs.sources import file_source
 
-    path = Path(os.path.expanduser(what))
+    path = locate(what)
     if what == "digits" or path.suffix == ".py":
         if table:
             flag = next(iter(table)).replace("_", "-")
@@ -150,7 +148,7 @@ def _run(
 
 
 def _summary(result: "Result", source: dict[str, Any]) -> str:
-    from workers.runs.directory import RunDirectory
+    from workers.runs.directory import WEIGHTS_FILE, RunDirectory
     from workers.runs.history import format_metrics, last_row
 
     run = RunDirectory(result.run_dir)
@@ -163,7 +161,7 @@ def _summary(result: "Result", source: dict[str, Any]) -> str:
         if step != result.steps:
             lines[-1] += f" (the best, at step {step:,}, whose weights are kept)"
     lines.append(f"Fingerprint: {result.fingerprint}")
-    lines.append(f"Weights:     {result.run_dir / run.weights_path.name}")
+    lines.append(f"Weights:     {result.run_dir / WEIGHTS_FILE}")
     if source["kind"] == "table":
         from workers import tabular
 

@@ -138,6 +138,7 @@ class Checkpointer:
         else:
             self._has_base = True
             self._prune(state.step)
+            self._run.publish()
         ended = self._backend.now()
         self._due_at = ended + max(self._interval, _IDLE_TIME_FACTOR * (ended - started))
 

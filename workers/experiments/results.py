@@ -1,15 +1,15 @@
 """A sweep's table: a row for each trial, read from its directory."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from workers.inference.outputs import writing_text
 from workers.inference.predictions import write_csv
-from workers.runs.directory import RunDirectory, with_nans
+from workers.runs.directory import WEIGHTS_FILE, RunDirectory, with_nans
 from workers.runs.history import read_history
+from workers.system.urls import Location
 
 _LAST_COLUMNS = "fingerprint", "run_dir", "error"
 
@@ -24,7 +24,7 @@ def readable_settings(run: RunDirectory) -> dict[str, Any]:
 def is_finished(run: RunDirectory) -> bool:
     """A trial that `on_step` stopped is over too; one that a signal stopped is not."""
     reason = readable_settings(run).get("result", {}).get("stop_reason", "interrupted")
-    return reason != "interrupted" and run.weights_path.exists()
+    return reason != "interrupted" and (run.path / WEIGHTS_FILE).exists()
 
 
 def outcome(run: RunDirectory, error: str | None = None) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def _prefix_clashes(
     return {prefix * (name in taken) + name: value for name, value in new.items()}
 
 
-def write_table(rows: list[dict[str, Any]], path: Path) -> None:
+def write_table(rows: list[dict[str, Any]], path: Location) -> None:
     columns = {name: np.array(texts) for name, texts in _columns(rows, "").items()}
     with writing_text(path, errors="replace") as stream:
         write_csv([columns], stream)

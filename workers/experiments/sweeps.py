@@ -19,12 +19,14 @@ from workers.experiments import results
 from workers.experiments.report.page import write_report
 from workers.experiments.simulation import virtual_launcher
 from workers.experiments.trials import Grid, Trial, labelled, trials_of
+from workers.inference.outputs import writing_text
 from workers.job import Job
 from workers.runs import sources
-from workers.runs.directory import FORMAT, RunDirectory, local_path, write_json
+from workers.runs.directory import FORMAT, RunDirectory, write_json
 from workers.runs.settings import make_job
 from workers.system import logger
 from workers.system.streams import forgiving_streams
+from workers.system.urls import locate
 from workers.training import launcher_for
 
 _CONTROLS = frozenset(inspect.signature(Controls).parameters)
@@ -68,7 +70,7 @@ class Sweep:
         source: sources.Source | None = None,
     ) -> None:
         """With a `source`, the labels in `axes` are texts that `--set` would take."""
-        self._function, self._path, self._source = function, local_path(path), source
+        self._function, self._path, self._source = function, locate(path), source
         self._arguments: dict[str, Any] = {"progress": True} | arguments
         self._is_simulated = simulate
         known = _CONTROLS | (_CONDITIONS | {"workers", "servers"} if simulate else _PLACEMENT)
@@ -122,8 +124,8 @@ class Sweep:
             launcher = self._launcher(trial, seed=int(job.seed))
             run_job(job, launcher, self._controls(trial), run.path, resume=True)
         except Exception as error:
-            run.path.mkdir(exist_ok=True)
-            error_path.write_text("".join(traceback.format_exception(error)), "utf-8")
+            with writing_text(error_path) as text:
+                text.writelines(traceback.format_exception(error))
             cause = f"{type(error).__name__}: {error}"
             logger.warning("The trial %s failed: %s\nSee %s", trial.title, cause, error_path)
             return results.outcome(run, error=cause)
@@ -156,7 +158,7 @@ class Sweep:
         if not (path := self._path / "sweep.json").exists():
             content = {"format": FORMAT, "micro_batches": max(self._most_workers, 1)}
             write_json(path, content, durable=True)
-        return int(json.loads(path.read_text())["micro_batches"])
+        return int(json.loads(path.read_bytes())["micro_batches"])
 
     def _skip(self, run: RunDirectory, heading: str) -> None:
         self._print(f"{heading} is finished already")

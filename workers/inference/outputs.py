@@ -2,22 +2,26 @@
 
 import io
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import all_suffixes
 from pathlib import Path
 from typing import IO, TextIO
 
-from workers.runs.directory import RunDirectory, local_path, replacing
+from workers.runs.directory import RunDirectory, replacing
+from workers.system.urls import Location, Url, locate
 
 
-def refuse_overwriting(output: Path, run_dirs: Iterable[Path], *inputs: Path | None) -> None:
+def refuse_overwriting(
+    output: Location, run_dirs: Iterable[Location], *inputs: Location | None
+) -> None:
     """An earlier output may be replaced, but not a run's file, an input or a Python module."""
-    if not local_path(output).is_file():
+    if not output.is_file():
         return
     if output.resolve().suffix in all_suffixes():  # the job may import it, now or only in training
         raise ValueError(f"{output} is a Python module. Give --output another name.")
-    places = output, *output.resolve().parents
+    places: list[Location] = [output, *output.resolve().parents]
     runs = [RunDirectory(place) for place in places if (place / "run.json").is_file()]
     sources = [RunDirectory(each).settings().get("source", {}) for each in run_dirs]
     protected = dict.fromkeys(inputs, "the data itself, or its job") | {
@@ -25,15 +29,26 @@ def refuse_overwriting(output: Path, run_dirs: Iterable[Path], *inputs: Path | N
         **{path: f"a part of the run {run.path}" for run in runs for path in run.own_paths},
     }
     for path, what in protected.items():
-        if path and Path(path).exists() and any(place.samefile(path) for place in places):
+        if path and any(_is_same(place, locate(path)) for place in places):
             raise ValueError(f"{output} is {what}. Give --output another name.")
 
 
+def _is_same(one: Location, other: Location) -> bool:
+    if isinstance(one, Url) or isinstance(other, Url):
+        return one == other
+    return other.exists() and one.samefile(other)
+
+
 @contextmanager
-def writing(path: Path) -> Iterator[IO[bytes]]:
+def writing(path: Location) -> Iterator[IO[bytes]]:
     """A stream to the path. A file there is replaced only once the new one is whole."""
     if path == Path("-"):
         yield sys.stdout.buffer
+    elif isinstance(path, Url):
+        with tempfile.TemporaryFile() as stream:
+            yield stream
+            stream.seek(0)
+            path.upload(stream)
     elif path.exists() and not path.is_file():  # a pipe or a device
         with path.open("wb") as stream:
             yield stream
@@ -44,7 +59,7 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def writing_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
+def writing_text(path: Location, errors: str = "strict") -> Iterator[TextIO]:
     with writing(path) as stream:
         text = io.TextIOWrapper(stream, encoding="utf-8", errors=errors, newline="")
         try:

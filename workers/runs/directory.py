@@ -1,11 +1,10 @@
 """A run directory's files, and the lock that keeps a second driver out."""
 
+import io
 import json
 import math
 import os
-import re
 import shlex
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -14,12 +13,15 @@ from typing import Any
 import filelock
 
 from parameter_server.storage.checkpoints import Store, sync
+from workers.runs.lease import in_use_error
+from workers.runs.mirror import Mirror
+from workers.system.urls import Location, Url, locate
 
 FORMAT = 1
+WEIGHTS_FILE = "weights.safetensors"
 LIVE_STATES = "starting", "running", "recovering"
 NO_PROCESSES: dict[str, Any] = {"workers": [], "servers": []}
 
-_URL = re.compile(r"[a-z][a-z0-9+.-]+:(/|$|:[a-z]+:)", re.IGNORECASE)  # a `Path` folds // to /
 _SETTINGS = {"job": dict, "steps": int}
 _RESULT = {
     "fingerprint": str,
@@ -31,34 +33,42 @@ _RESULT = {
 _STATUS = {"state": str, "step": int, "steps": int, "workers": list, "servers": list}
 
 
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """Expands `~` and refuses a URL. Either would otherwise become a folder: `~`, or `s3:`."""
-    local = Path(os.path.expanduser(path))  # `Path.expanduser` raises for a name like ~draft
-    if url := next(filter(_URL.match, [str(path), str(local)]), None):
-        shown = re.sub(r":/(?!/)", "://", url, count=1)
-        if not local.exists():
-            raise ValueError(
-                f"{shown} is a URL, and Tapefleet works only with local paths. Give a local or "
-                "mounted folder, and copy it to or from there."
-            )
-        warnings.warn(f"{shown} is taken as the local path {local.resolve()}.", stacklevel=1)
-    return local
-
-
 class RunDirectory:
+    """A folder, or a URL. The files of a URL are read and written in a local `Mirror`."""
+
     def __init__(self, path: str | os.PathLike[str], *, durable: bool = True) -> None:
         """A temporary directory is not `durable`: its files are not synced."""
-        self.path, self.durable = local_path(path), durable
-        self._folder = self.path.absolute()  # a job may change the current folder as it runs
-        self._settings_path = self._folder / "run.json"
-        self.history_path = self._folder / "history.jsonl"
-        self.weights_path = self._folder / "weights.safetensors"
-        self.checkpoints = Store(self._folder / "checkpoints", durable=durable)
+        self.path, self.durable = locate(path), durable
+        self._mirror: Mirror | None = None
+        if isinstance(self.path, Url):
+            self._mirror = Mirror(self.path)
+            self._folder = self._mirror.folder
+        else:
+            self._folder = self.path.absolute()  # a job may change the current folder as it runs
 
     @property
-    def own_paths(self) -> list[Path]:
+    def history_path(self) -> Path:
+        return self._local("history.jsonl")
+
+    @property
+    def weights_path(self) -> Path:
+        return self._local(WEIGHTS_FILE)
+
+    @property
+    def checkpoints(self) -> Store:
+        return Store(self._local("checkpoints"), durable=self.durable and not self._mirror)
+
+    def checkpoint_steps(self) -> list[int]:
+        """Oldest first. Nothing is downloaded."""
+        return sorted(self._mirror.steps() if self._mirror else self.checkpoints.steps())
+
+    @property
+    def own_paths(self) -> list[Location]:
         """The files that hold results: all but the status and the lock."""
-        return [self._settings_path, self.history_path, self.weights_path, self.checkpoints.folder]
+        folder = self.path if self._mirror else self._folder
+        return [
+            folder / name for name in ("run.json", "history.jsonl", WEIGHTS_FILE, "checkpoints")
+        ]
 
     @property
     def holds_a_run(self) -> bool:
@@ -66,6 +76,8 @@ class RunDirectory:
 
     @property
     def is_in_use(self) -> bool:
+        if self._mirror:
+            return self._mirror.lease.is_held
         if not (self.path / ".lock").exists():
             return False
         try:
@@ -77,22 +89,26 @@ class RunDirectory:
             return False
 
     def locked(self) -> AbstractContextManager[object]:
-        """The system drops the lock when its holder dies, so none is ever stale."""
+        """The system drops a folder's lock when its holder dies. A URL's lease expires."""
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"The run directory {self.path} is a file.")
+        if self._mirror:
+            return self._mirror.uploading()
         self._folder.mkdir(parents=True, exist_ok=True)
         try:  # `is_in_use` holds the lock for an instant
             return filelock.FileLock(self._folder / ".lock").acquire(timeout=0.5)
         except filelock.Timeout:
-            raise RuntimeError(
-                f"The run directory {self.path} is in use by another run. Wait for that one, stop "
-                "it, or choose another directory."
-            ) from None
+            raise in_use_error(self.path) from None
+
+    def publish(self) -> None:
+        """Have a URL's store catch up in the background. No checkpoint may be half written."""
+        if self._mirror:
+            self._mirror.publish()
 
     def settings(self) -> dict[str, Any]:
         if (settings := self._read("run.json")) is None:
-            inside = next(self.path.glob("*/run.json"), None)
-            hint = f" Name one of the runs in it, such as {inside.parent}." if inside else ""
+            inside = next(runs_in(self.path), None)
+            hint = f" Name one of the runs in it, such as {inside}." if inside else ""
             raise FileNotFoundError(
                 f"{self.path} is not a run directory: it has no run.json.{hint}"
             )
@@ -109,7 +125,9 @@ class RunDirectory:
         return settings
 
     def write_settings(self, settings: dict[str, Any]) -> None:
-        write_json(self._settings_path, settings | {"format": FORMAT}, self.durable, indent=1)
+        write_json(self._folder / "run.json", settings | {"format": FORMAT}, self.durable, indent=1)
+        if self._mirror:
+            self._mirror.flush()
 
     def status(self) -> dict[str, Any]:
         """Empty if it is missing or damaged. It is not synced, so a power cut can do either."""
@@ -138,6 +156,8 @@ class RunDirectory:
     def write_status(self, status: dict[str, Any]) -> None:
         # With an indent, `json` would leave cycles for the garbage collector every second.
         write_json(self._folder / "status.json", status, durable=False)
+        if self._mirror:
+            self._mirror.raise_failure()
 
     def how_to_resume(self, settings: Mapping[str, Any]) -> str:
         """Advice for the user, which depends on how the run was started."""
@@ -149,9 +169,14 @@ class RunDirectory:
             return f"Go on with: tapefleet resume {shlex.quote(str(self.path))}"
         return f"Go on with train(job, run_dir={str(self.path)!r}, resume=True)."
 
+    def _local(self, name: str) -> Path:
+        return self._mirror.fetch(name) if self._mirror else self._folder / name
+
     def _read(self, name: str) -> dict[str, Any] | None:
         try:
-            content = json.loads((self._folder / name).read_bytes())
+            content = json.loads(
+                ((self.path if self._mirror else self._folder) / name).read_bytes()
+            )
         except (FileNotFoundError, NotADirectoryError):
             return None
         except ValueError as error:
@@ -159,6 +184,13 @@ class RunDirectory:
         if not isinstance(content, dict):
             raise ValueError(f"{self.path / name} is damaged: it is not a JSON object.")
         return content
+
+
+def runs_in(folder: Location) -> Iterator[Location]:
+    """The run directories right below a folder, such as a sweep's."""
+    if isinstance(folder, Path):
+        return (each.parent for each in sorted(folder.glob("*/run.json")))
+    return (each for each in sorted(folder.iterdir()) if (each / "run.json").exists())
 
 
 def state_after(stop_reason: str) -> str:
@@ -189,9 +221,13 @@ def replacing(path: Path, *, durable: bool) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any, durable: bool, indent: int | None = None) -> None:
+def write_json(path: Location, value: Any, durable: bool, indent: int | None = None) -> None:
+    content = f"{to_json(value, indent)}\n".encode()
+    if isinstance(path, Url):
+        path.upload(io.BytesIO(content))
+        return
     with replacing(path, durable=durable) as partial:
-        partial.write_text(to_json(value, indent) + "\n", encoding="utf-8")
+        partial.write_bytes(content)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -18,13 +18,16 @@ from workers.runs.settings import make_job, parse_value
 from workers.runs.weights_file import fingerprint_of
 from workers.system import logger
 from workers.system.packages import refuse_shadows
+from workers.system.urls import Location, Url, locate
 
 Source: TypeAlias = dict[str, Any]
 
 JOB_MODULE = "tapefleet_job"
 
 
-def file_source(path: Path) -> Source:
+def file_source(location: Location) -> Source:
+    if isinstance(path := locate(location), Url):
+        raise ValueError(f"{path} is a URL, and a job's code is read from a local file only.")
     if not path.is_file():
         raise FileNotFoundError(
             f"There is no job file {path}. If a run's job file has moved, name it with --job FILE."

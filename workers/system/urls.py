@@ -1,6 +1,7 @@
 """Paths and URLs: one way to tell them apart, and to reach a URL through `pyarrow.fs`."""
 
 import atexit
+import ctypes
 import os
 import posixpath
 import re
@@ -9,9 +10,10 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeAlias, TypeVar
+from typing import IO, Any, TypeAlias, TypeVar
 from urllib.parse import unquote
 
 from workers.system import logger
@@ -19,8 +21,9 @@ from workers.system import logger
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 600.0
+_FIRST_PATIENCE_SECONDS = 15.0  # until a store answers, a wrong address is likelier than an outage
 _LONGEST_PAUSE_SECONDS = 5.0
-_BLOCK_BYTES = 8 << 20
+_BLOCK_BYTES = 16 << 20
 
 _URL = re.compile(r"([a-z][a-z0-9+.-]+):(?://?|$|(?=:[a-z]+:))", re.IGNORECASE)  # `Path` folds //
 _SECRET = re.compile(r"://[^/@]*:(?!\d+(/|$))[^@]*@|[?&][^=&]*(sig|secret|token|key|pass)", re.I)
@@ -31,9 +34,14 @@ _DENIED = re.compile(
 _NO_BUCKET = re.compile(r"NO_SUCH_BUCKET")
 _PASSING = re.compile(r"AWS Error|google::cloud|Azure Error")
 
+_have_answered: set[int] = set()  # the file systems of `_connect`, which live for ever
+
 
 class Url(str):
-    """A file or folder in a store, with a few of `Path`'s methods. Options follow a `?`."""
+    """A file or folder in a store, with a few of `Path`'s methods. Options follow a `?`.
+
+    `patience` is the seconds for which a failing request is repeated.
+    """
 
     def __truediv__(self, name: str) -> "Url":
         place, mark, options = self.partition("?")
@@ -43,6 +51,12 @@ class Url(str):
     def parent(self) -> "Url":
         place, mark, options = self.partition("?")
         return Url(posixpath.dirname(place) + mark + options)
+
+    @property
+    def parents(self) -> list["Url"]:
+        """Up to the bucket."""
+        is_bucket = self.partition("?")[0].count("/") <= 2
+        return [] if is_bucket else [self.parent, *self.parent.parents]
 
     @property
     def name(self) -> str:
@@ -64,28 +78,77 @@ class Url(str):
     def is_dir(self) -> bool:
         return bool(self.info().type.name == "Directory")
 
-    def info(self) -> Any:
-        store, path = filesystem(self)
-        return retrying(lambda: store.get_file_info(path), self)
+    def info(self, patience: float | None = None) -> Any:
+        return self._request(lambda store, path: store.get_file_info(path), patience)
 
-    def files(self) -> dict[str, Any]:
+    def files(self, patience: float | None = None) -> dict[str, Any]:
         """The `FileInfo` of every file below this folder, by its name from here."""
-        from pyarrow.fs import FileSelector
+        root = filesystem(self)[1]
+        found = self._list(patience, recursive=True)
+        files = (each for each in found if each.is_file and ".." not in each.path.split("/"))
+        return {each.path.removeprefix(f"{root}/"): each for each in files}
 
-        store, path = filesystem(self)
-        selector = FileSelector(path, allow_not_found=True, recursive=True)
-        found = retrying(lambda: store.get_file_info(selector), self)
-        return {each.path.removeprefix(f"{path}/"): each for each in found if each.is_file}
+    def iterdir(self, patience: float | None = None) -> list["Url"]:
+        return [self / each.base_name for each in self._list(patience, recursive=False)]
+
+    def read_bytes(self) -> bytes:
+        def read(store: Any, path: str) -> bytes:
+            with store.open_input_file(path) as source:
+                return bytes(source.read())
+
+        return self._request(read)
 
     def download(self, target: Path) -> None:
-        store, path = filesystem(self)
-
-        def copy() -> None:
+        def copy(store: Any, path: str) -> None:
             with store.open_input_file(path) as source, target.open("wb") as file:
                 shutil.copyfileobj(source, file, _BLOCK_BYTES)
 
         target.parent.mkdir(parents=True, exist_ok=True)
-        retrying(copy, self)
+        self._request(copy)
+
+    def upload(
+        self, source: IO[bytes], patience: float | None = None, check: Callable[[], object] = tuple
+    ) -> None:
+        """Store the rest of `source`, whole or not at all. `check` may raise to call that off."""
+        start = source.tell()
+
+        def copy(store: Any, path: str) -> None:
+            source.seek(start)
+            stream = store.open_output_stream(path, compression=None)
+            try:
+                while block := source.read(_BLOCK_BYTES):
+                    stream.flush()  # or pyarrow queues the whole file in memory
+                    stream.write(block)
+                check()
+            except BaseException:
+                # pyarrow cannot abort an upload, and commits a stream that is garbage-collected.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(stream))
+                raise
+            stream.close()
+
+        self._request(copy, patience)
+
+    def unlink(self, missing_ok: bool = False, patience: float | None = None) -> None:
+        with suppress(*[FileNotFoundError] * missing_ok):
+            self._request(lambda store, path: store.delete_file(path), patience)
+
+    def rmtree(self, patience: float | None = None) -> None:
+        with suppress(FileNotFoundError):
+            self._request(lambda store, path: store.delete_dir(path), patience)
+
+    def _list(self, patience: float | None, *, recursive: bool) -> list[Any]:
+        from pyarrow.fs import FileSelector
+
+        select = partial(FileSelector, allow_not_found=True, recursive=recursive)
+        return self._request(lambda store, path: store.get_file_info(select(path)), patience)
+
+    def _request(self, request: Callable[[Any, str], T], patience: float | None = None) -> T:
+        store, path = filesystem(self)
+        if patience is None and id(store) not in _have_answered:
+            patience = _FIRST_PATIENCE_SECONDS
+        answer = retrying(lambda: request(store, path), self, patience)
+        _have_answered.add(id(store))
+        return answer
 
 
 Location: TypeAlias = Path | Url
@@ -114,6 +177,7 @@ def locate(value: str | os.PathLike[str]) -> Location:
     place, mark, options = rest.partition("?")
     if not place.strip("/") or place.startswith(":"):
         raise ValueError(f"{text} is not a URL with a bucket, such as s3://BUCKET/FOLDER.")
+    options = re.sub(r":/(?!/)", "://", options)
     return Url(f"{scheme}://{posixpath.normpath(place)}{mark}{options}")
 
 
@@ -144,26 +208,31 @@ def _connect(bucket: str) -> tuple[Any, str]:
     return store, root
 
 
-def retrying(request: Callable[[], T], where: object) -> T:
+def retrying(request: Callable[[], T], where: object, patience: float | None = None) -> T:
     """Repeat a request to a store through an outage. A refusal is raised at once."""
-    deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.0
+    deadline, pause = time.monotonic() + (PATIENCE_SECONDS if patience is None else patience), 0.0
     while True:
         try:
             return request()
         except OSError as error:
+            if type(error) in (PermissionError, TimeoutError):  # explained already
+                raise
             if _DENIED.search(str(error)):
                 raise PermissionError(
                     f"Access to {where} is denied. Check this machine's credentials, such as "
-                    f"AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and what they allow. ({error})"
+                    f"AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, what they allow, and that the "
+                    f"bucket exists. ({error})"
                 ) from None
             if _NO_BUCKET.search(str(error)):
                 raise FileNotFoundError(f"The bucket of {where} does not exist.") from None
+            if isinstance(error, FileNotFoundError):
+                raise FileNotFoundError(f"There is no {where}.") from None
             if error.errno or not _PASSING.search(str(error)):
                 raise
             if time.monotonic() >= deadline:
                 raise TimeoutError(
-                    f"The store of {where} has failed for {PATIENCE_SECONDS:.0f} s. Check that it "
-                    f"is up, and its address in AWS_ENDPOINT_URL. ({error})"
+                    f"The store of {where} does not respond. Check that it is up, and its address, "
+                    f"such as AWS_ENDPOINT_URL. ({error})"
                 ) from None
             if not pause:
                 logger.warning("The store of %s is failing; trying again. (%s)", where, error)
@@ -174,12 +243,15 @@ def local_copy(location: Location) -> Path:
     """A path as it is, or a download of a URL's file or folder that lasts until Python exits."""
     if isinstance(location, Path):
         return location
+    info = location.info()
+    files = {"": info} if info.is_file else location.files()
+    return _download(location, *((name, each.size, each.mtime) for name, each in files.items()))
+
+
+@cache
+def _download(url: Url, *versions: tuple[str, int, object]) -> Path:
     folder = Path(tempfile.mkdtemp(prefix="tapefleet-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    copy = folder / location.name
-    if location.is_file():
-        location.download(copy)
-    else:
-        for name in location.files():
-            (location / name).download(copy / name)
-    return copy
+    for name, _, _ in versions:
+        (url / name).download(folder / url.name / name)
+    return folder / url.name

@@ -15,6 +15,7 @@ from workers.data.formats.table import (
     fold_name,
     require_column,
 )
+from workers.system.urls import locate
 from workers.tabular.columns import learn_column
 from workers.tabular.encoding import Encoder, Recipe
 from workers.tabular.model import choose_sizes
@@ -54,8 +55,8 @@ def plan(
     if not all(width.isdecimal() and int(width) > 0 for width in widths):
         raise ValueError(f"hidden must be the widths of the layers, as in 128,64, not {hidden!r}.")
     options = Options(target=target, **{k: v for k, v in reading.items() if v is not None})
-    file = Path(path).expanduser().absolute()
-    if file.is_fifo():
+    file = locate(path)
+    if isinstance(file, Path) and (file := file.absolute()).is_fifo():
         raise ValueError(f"{path} is a pipe, and training reads its data twice. Save it as a file.")
     table = read_table(path, options)
     with naming(path):
@@ -117,7 +118,7 @@ def describe(recipe: Recipe) -> str:
     shown.append((target.name, target.describe()))
     width = min(32, max(len(name) for name, _ in shown))
     heading = (
-        f"{Path(recipe['path']).name}: {target.task}, with {split['train']:,} rows to train on "
+        f"{locate(recipe['path']).name}: {target.task}, with {split['train']:,} rows to train on "
         f"and {split['validation']:,} held out"
     )
     return "\n".join([heading, *(f"  {n:{width}}  {text}" for n, text in shown), *recipe["notes"]])

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from workers.data.formats.limits import MEBIBYTE
 from workers.data.formats.npy import array_files
 from workers.data.formats.table import Options
 from workers.data.shuffling import shuffled
+from workers.system.urls import Location, local_copy, locate
 from workers.tabular.columns import Vocabulary, count_labels
 from workers.tabular.encoding import Encoder, Recipe
 from workers.tabular.targets import labelled_rows
@@ -26,9 +26,9 @@ _PARTS = "train", "validation"
 _SPLIT_STREAM = int.from_bytes(b"split")
 
 
-def content_hash(path: Path) -> str:
+def content_hash(location: Location) -> str:
     """SHA-256 of a file, or of the names, sizes and both ends of a folder's arrays."""
-    if not path.is_dir():
+    if not (path := local_copy(location)).is_dir():
         with path.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
     digest = hashlib.sha256()
@@ -71,7 +71,7 @@ def training_data(recipe: Recipe) -> dict[str, Dataset]:
 
 
 def _read_parts(recipe: Recipe) -> dict[str, Dataset]:
-    path, encoder = Path(recipe["path"]), Encoder.of(recipe)
+    path, encoder = locate(recipe["path"]), Encoder.of(recipe)
     if path.exists() and content_hash(path) != recipe["sha256"]:
         raise ValueError(f"{path} has changed since this run began. Restore it, or train anew.")
     target = encoder.target

@@ -18,8 +18,8 @@ def test_a_run_json_that_lacks_a_key_is_called_damaged(tmp_path, key):
         train_here(small_job(steps=2), run_dir=tmp_path, resume=True)
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket"), "file:///run"])
-def test_a_url_is_refused_everywhere(tmp_path, monkeypatch, url):
+@pytest.mark.parametrize("url", ["s4://bucket/run", Path("nowhere://bucket")])
+def test_a_url_of_an_unknown_kind_is_refused_everywhere(tmp_path, monkeypatch, url):
     run = train_here(job := small_job(steps=1))
     monkeypatch.chdir(tmp_path)
     for call in (

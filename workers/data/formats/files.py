@@ -13,6 +13,7 @@ from workers.data.formats.idx import is_idx, read_idx
 from workers.data.formats.limits import unpacked_bytes
 from workers.data.formats.npy import read_folder
 from workers.data.formats.table import FileTable, Options
+from workers.system.urls import local_copy, locate
 
 # The bytes that a file starts with, and its reader in this package. To add a format, write a module
 # with a function `(path: Path, options: Options) -> FileTable` and list it here. It is imported
@@ -75,11 +76,11 @@ def keywords_for_flags() -> Iterator[None]:
 
 
 def read_table(path: str | os.PathLike[str], options: Options) -> FileTable:
-    file = Path(path).expanduser()
+    file = locate(path)
     if not file.exists():
         raise FileNotFoundError(f"There is no data file or folder {file}.")
     with naming(file):
-        table = _read_format(file, options)
+        table = _read_format(local_copy(file), options)
         if table.rows == 0:
             raise ValueError("It has no rows of data.")
     return table

@@ -5,13 +5,13 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from workers.runs.directory import RunDirectory, local_path
+from workers.runs.directory import RunDirectory, runs_in
 from workers.runs.history import Row, read_history
+from workers.system.urls import Location, filesystem, locate
 
 _SHOWN = "mode", "compression", "optimizer", "batch_size", "micro_batches"
 _MOST_POINTS = 120
@@ -137,19 +137,21 @@ class Group:
         return np.ma.MaskedArray(table, ~np.isfinite(table))
 
 
-def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Location]:
     """A directory of runs, such as a sweep's, stands for all of them."""
-    found: list[Path] = []
-    for path in (local_path(each).resolve() for each in paths):
-        inside = [] if (path / "run.json").exists() else sorted(path.glob("*/run.json"))
-        found += [each.parent for each in inside] or [path]
+    found: list[Location] = []
+    for path in (locate(each).resolve() for each in paths):
+        inside = [] if (path / "run.json").exists() else list(runs_in(path))
+        found += inside or [path]
     return list(dict.fromkeys(found))
 
 
 def read_runs(paths: Iterable[str | os.PathLike[str]]) -> list[RunRecord]:
     directories = [RunDirectory(path) for path in find_runs(paths)]
-    root = os.path.commonpath([each.path.parent for each in directories])
-    return [_read(each, str(each.path.relative_to(root))) for each in directories]
+    places = [os.path.join("/", filesystem(each.path)[1]) for each in directories]
+    root = os.path.commonpath([os.path.dirname(place) for place in places])
+    names = (os.path.relpath(place, root) for place in places)
+    return list(map(_read, directories, names))
 
 
 def _read(directory: RunDirectory, name: str) -> RunRecord:

@@ -4,10 +4,10 @@ import html
 import os
 from collections.abc import Iterable, Iterator
 from importlib import resources
-from pathlib import Path
 
 from workers.experiments.report.groups import Group, RunRecord, find_runs, group_seeds, read_runs
 from workers.inference.outputs import refuse_overwriting, writing_text
+from workers.system.urls import Location
 
 _HEAD = """<!DOCTYPE html>
 <html lang="en"><meta charset="utf-8">
@@ -32,7 +32,7 @@ def _tag(name: str, *children: object, **attributes: str) -> _Markup:
     return _Markup(f"<{name}{opening}>{inside}</{name}>")
 
 
-def write_report(paths: Iterable[str | os.PathLike[str]], output: Path) -> None:
+def write_report(paths: Iterable[str | os.PathLike[str]], output: Location) -> None:
     refuse_overwriting(output, run_dirs := find_runs(paths))
     groups = group_seeds(read_runs(run_dirs))
     style = resources.files(__package__).joinpath("page.css").read_text("utf-8")
