@@ -24,8 +24,9 @@ def replay(run_dir: str | os.PathLike[str], job: Job, *, progress: bool = False)
             "Change that back, or name the right file with --job FILE."
         )
     warn_of_changes(settings, given)
-    is_async = job.mode.updates_per_slot
-    mode = _recorded(result.history[:steps], steps, slots) if is_async else job.mode
+    mode = job.mode
+    if mode.updates_per_slot:
+        mode = Recorded(None, mode.damping, _updates(result.history[:steps], steps, slots))
     # Validation only chose the step whose weights were kept, and that is known now.
     unvalidated = replace(job, validation=None, validate_every=None, best=None)
     again = replace(unvalidated, mode=mode, micro_batches=slots, steps=steps, epochs=None)
@@ -33,7 +34,7 @@ def replay(run_dir: str | os.PathLike[str], job: Job, *, progress: bool = False)
     return train(again, workers=0, device=device, progress=progress).fingerprint
 
 
-def _recorded(history: list[Row], steps: int, slots: int) -> Recorded:
+def _updates(history: list[Row], steps: int, slots: int) -> tuple[tuple[int, int, int], ...]:
     updates = tuple(
         (step - 1, slot, staleness)
         for row in history
@@ -46,4 +47,4 @@ def _recorded(history: list[Row], steps: int, slots: int) -> Recorded:
             f"The run's history.jsonl is damaged: it does not list each slot of the first "
             f"{steps:,} steps once, with a possible staleness. It cannot be replayed."
         )
-    return Recorded(updates=updates)
+    return updates
