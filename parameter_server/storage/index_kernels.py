@@ -59,7 +59,8 @@ def _probe(key: int, at: Array, buckets: Array, keys: Array, is_sure: bool) -> i
     """The key's place, or -1. Unless `is_sure`, that of the first key with its tag."""
     tag = _tag(key)
     for _ in range(len(buckets)):
-        if not (entry := buckets[at]):
+        entry = buckets[at]
+        if entry == 0:
             break
         place = (entry & _LOW) - _ONE
         is_candidate = entry >> _HALF == tag and place < np.uint64(len(keys))
