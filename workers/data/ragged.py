@@ -32,11 +32,14 @@ def from_lengths(values: np.ndarray, lengths: np.ndarray) -> Ragged:
     return Ragged(values, np.cumsum(lengths, dtype=np.int64) - lengths)
 
 
-def take(column: Column, rows: np.ndarray) -> Column:
-    """Those rows, as new arrays."""
+def take(column: Column, rows: np.ndarray | slice) -> Column:
+    """Those rows: new arrays, or views for a slice."""
     if not isinstance(column, Ragged):
-        return column.take(rows, axis=0)
+        return column[rows] if isinstance(rows, slice) else column.take(rows, axis=0)
     values, offsets = column
+    if isinstance(rows, slice):
+        start, stop = offsets[rows.start], offsets[rows.stop] if rows.stop < len(offsets) else None
+        return Ragged(values[start:stop], offsets[rows] - start)
     starts = offsets[rows]
     ends = np.where(rows + 1 < len(offsets), offsets.take(rows + 1, mode="clip"), len(values))
     lengths = ends - starts

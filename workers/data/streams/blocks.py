@@ -2,8 +2,9 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,67 +30,81 @@ class Block(NamedTuple):
         return self.last - self.first
 
 
-class Decoded:
-    """A block's columns. The flat ones of a dtype are one matrix, so one call takes their rows."""
+class Key(NamedTuple):
+    number: int  # of a block in its stream
+    epoch: int = -1  # for which it is shuffled, if any
 
-    def __init__(self, columns: Mapping[str, Column]) -> None:
+
+class Decoded:
+    """A block's columns. The flat ones of a dtype are one matrix, so one call cuts them all."""
+
+    def __init__(self, columns: Mapping[str, Column], order: np.ndarray | None = None) -> None:
+        """With an `order`, the rows are shuffled now, while they are in the processor's cache."""
         flat: defaultdict[np.dtype[Any], dict[str, np.ndarray]] = defaultdict(dict)
         self.names, self.others = tuple(columns), {}
         for name, column in columns.items():
-            if isinstance(column, np.ndarray) and column.ndim == 1 and not column.dtype.hasobject:
+            column = column if order is None else ragged.take(column, order)
+            if isinstance(column, np.ndarray) and column.ndim == 1:
                 flat[column.dtype][name] = column
             else:
                 self.others[name] = column
         self.layout = {dtype: tuple(some) for dtype, some in flat.items()}
-        self.matrices = [np.stack(list(some.values())).T.copy() for some in flat.values()]
+        self.matrices = [np.stack(list(some.values())) for some in flat.values()]
 
-    def take(self, rows: np.ndarray) -> list[Column]:
-        return [ragged.take(column, rows) for column in (*self.matrices, *self.others.values())]
+    def take(self, rows: np.ndarray | slice) -> "Part":
+        others = [ragged.take(column, rows) for column in self.others.values()]
+        return Part(self.names, self.layout, [matrix[:, rows] for matrix in self.matrices], others)
 
-    def batch(self, parts: Sequence[list[Column]]) -> dict[str, Any]:
-        """Join what was taken from blocks like this one."""
-        joined: Any = map(ragged.join, zip(*parts, strict=True))
-        batch = dict.fromkeys(self.names)
-        for names in self.layout.values():
-            batch.update(zip(names, next(joined).T.copy(), strict=True))
-        batch.update(zip(self.others, joined, strict=True))
-        return batch
+
+class Part(NamedTuple):
+    """Some rows of a decoded block."""
+
+    names: tuple[str, ...]
+    layout: dict[np.dtype[Any], tuple[str, ...]]  # the columns of each matrix
+    matrices: list[np.ndarray]
+    others: list[Column]
+
+
+def join(parts: Sequence[Part]) -> dict[str, Any]:
+    """A batch of new arrays."""
+    (names, layout, *_), (_, layouts, matrices, others) = parts[0], zip(*parts, strict=True)
+    if odd := [each for each in layouts if each != layout]:
+        raise TypeError(f"A stream's blocks differ in their dtypes: {layout} and {odd[0]}.")
+    batch: dict[str, Any] = dict.fromkeys(names)
+    for some, cuts in zip(layout.values(), zip(*matrices, strict=True), strict=True):
+        batch.update(zip(some, np.ascontiguousarray(np.concatenate(cuts, axis=1)), strict=True))
+    rest = [name for name in names if batch[name] is None]
+    batch.update(zip(rest, map(ragged.join, zip(*others, strict=True)), strict=True))
+    return batch
 
 
 class BlockCache:
-    """Decodes blocks on threads, and keeps the `room` rows that were last asked for.
+    """Decodes blocks on threads, and holds each for as long as a slot wants it.
 
     One thread has all the blocks of a row group, which must be read in order.
-    State: `_held`, by block and least recent first, and `_rows`, the sum of their rows.
+    State: `_wanted`, the keys of each slot, and `_held`, the block of each of those keys.
     """
 
-    def __init__(self, decode: Callable[[Block], Decoded], room: int) -> None:
-        self._decode, self._room = decode, room
-        self._held: dict[Block, Future[Decoded]] = {}
-        self._rows = 0
+    def __init__(self, decode: Callable[[Key], Decoded], blocks: Sequence[Block]) -> None:
+        self._decode, self._blocks = decode, blocks
+        self._wanted: dict[int, list[Key]] = {}
+        self._held: dict[Key, Future[Decoded]] = {}
         self._lock = threading.Lock()
         self._threads = [ThreadPoolExecutor(1, "tapefleet-reader") for _ in range(_THREADS)]
 
-    def request(self, blocks: Iterable[Block]) -> None:
-        for block in blocks:
-            self._future(block, is_needed=False)
-
-    def get(self, block: Block) -> Decoded:
-        return self._future(block, is_needed=True).result()
-
-    def _future(self, block: Block, *, is_needed: bool) -> Future[Decoded]:
-        """A block that failed is read again when it is needed, so the error is raised there."""
+    def get(self, slot: int, needed: list[Key], ahead: list[Key]) -> list[Decoded]:
+        """The `needed` blocks. Those `ahead` are started, and the slot's others are let go."""
         with self._lock:
-            if (future := self._held.pop(block, None)) is None:
-                self._rows += block.rows
-            elif is_needed and future.done() and future.exception():
-                future = None
-            if future is None:
-                thread = self._threads[(block.file + block.group) % _THREADS]
-                future = thread.submit(self._decode, block)
-            self._held[block] = future
-            while self._rows > self._room and len(self._held) > 1:
-                oldest = next(iter(self._held))
-                self._rows -= oldest.rows
-                del self._held[oldest]
-            return future
+            if self._wanted.get(slot) != (keys := needed + ahead):
+                self._wanted[slot] = keys
+                wanted = dict.fromkeys(chain.from_iterable(self._wanted.values()))
+                self._held = {key: self._held.get(key) or self._start(key) for key in wanted}
+            for key in needed:  # one that has failed is read again, so its error is raised here
+                if self._held[key].done() and self._held[key].exception():
+                    self._held[key] = self._start(key)
+            futures = [self._held[key] for key in needed]
+        return [future.result() for future in futures]
+
+    def _start(self, key: Key) -> Future[Decoded]:
+        block = self._blocks[key.number]
+        return self._threads[(block.file + block.group) % _THREADS].submit(self._decode, key)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from workers.data import ragged
 from workers.data.formats.files import naming
 from workers.data.source import Dataset
-from workers.data.streams.blocks import Block, BlockCache, Decoded
+from workers.data.streams.blocks import Block, BlockCache, Decoded, Key, join
 
 Convert: TypeAlias = Callable[[Any], Mapping[str, ragged.Column]]  # from an Arrow table
 
@@ -21,7 +20,9 @@ class Reader(Protocol):
     files: Sequence[Any]
     schema: Any
 
-    def read(self, block: Block, lanes: int) -> Any: ...
+    def for_lanes(self, lanes: int) -> "Reader": ...
+
+    def read(self, block: Block) -> Any: ...
 
     def stop_after(self, block: Block) -> None: ...
 
@@ -34,20 +35,15 @@ class Stream(Dataset):
 
     runs_users_code = False
 
-    def __init__(
-        self, reader: Reader, blocks: list[Block], convert: Convert, lanes: int = 1, rows: int = 0
-    ) -> None:
-        """There is room for two blocks of each of the `lanes`, and for batches of `rows` rows."""
+    def __init__(self, reader: Reader, blocks: list[Block], convert: Convert) -> None:
         self.files, self.schema, self.blocks = reader.files, reader.schema, blocks
         self.starts = np.cumsum([0, *(block.rows for block in blocks)])  # and the end of the last
         self.length = int(self.starts[-1])
-        self._arguments = reader, blocks, convert, lanes, rows
-        self._reader, self._convert, self._lanes = reader, convert, lanes
-        self._room = (2 * lanes + 2) * max((block.rows for block in blocks), default=0) + 3 * rows
-        self._cache = BlockCache(partial(_decode, reader, convert, lanes), self._room)
+        self.reader, self.convert = reader.for_lanes(1), convert
+        self._cache = BlockCache(partial(_decode, self.reader, convert, blocks), blocks)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stream, self._arguments
+        return Stream, (self.reader, self.blocks, self.convert)
 
     def __repr__(self) -> str:
         return f"Stream({self.length:,} rows in {len(self.files):,} files: {self.schema.names})"
@@ -59,36 +55,21 @@ class Stream(Dataset):
         if rows.min() < 0 or rows.max() >= self.length:
             raise IndexError(f"The stream's rows are numbered from 0 to {self.length - 1:,}.")
         rows = rows.astype(np.int64, copy=False)
-        numbers = self.starts.searchsorted(rows, "right") - 1
-        edges = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist()]
-        runs = numbers[edges].tolist()
-        if len(runs) > 2 * (len(set(runs)) + self._lanes):  # scattered: visit each block once
+        if (rises := np.diff(rows)).min(initial=0) < 0:  # each block is visited once
             order = np.argsort(rows)
             back = np.argsort(order)
             return {name: ragged.take(x, back) for name, x in self[rows[order]].items()}
-        self.prefetch(runs[: 2 * self._lanes])
-        parts, first = [], None
-        for number, (start, stop) in zip(runs, pairwise([*edges, len(rows)]), strict=True):
-            decoded = self._cache.get(self.blocks[number])
-            first = first or decoded
-            if decoded.layout != first.layout:
-                raise TypeError(f"Blocks differ in dtypes: {first.layout} and {decoded.layout}.")
-            parts.append(decoded.take(rows[start:stop] - self.starts[number]))
-        if self._lanes == 1 and rows[0] and rows[-1] - rows[0] == len(rows) - 1:  # read in order
-            self.prefetch(range(runs[-1] + 1, len(self.blocks))[:1])
-        assert first
-        return first.batch(parts)
-
-    def prefetch(self, numbers: Iterable[int]) -> None:
-        """Start to decode those of `blocks`."""
-        self._cache.request(self.blocks[number] for number in numbers)
-
-    def stop_after(self, number: int) -> None:
-        """What follows that block is not going to be read."""
-        self._reader.stop_after(self.blocks[number])
-
-    def with_room(self, lanes: int, rows: int) -> "Stream":
-        return Stream(self._reader, self.blocks, self._convert, lanes, rows)
+        is_run, parts, start = bool((rises == 1).all()), [], 0
+        while start < len(rows):
+            number = int(self.starts.searchsorted(rows[start], "right")) - 1
+            stop = int(rows.searchsorted(self.starts[number + 1]))
+            places = rows[start:stop] - self.starts[number]
+            # A run is likely to go on, unless it is a look at the first rows.
+            goes_on = is_run and rows[0] > 0 and number + 1 < len(self.blocks)
+            (block,) = self._cache.get(0, [Key(number)], [Key(number + 1)] if goes_on else [])
+            parts.append(block.take(slice(places[0], places[-1] + 1) if is_run else places))
+            start = stop
+        return join(parts)
 
     def select(self, ranges: Iterable[tuple[int, int]]) -> "Stream":
         """The rows from each start up to its stop."""
@@ -102,18 +83,18 @@ class Stream(Dataset):
                 shift = block.first - int(self.starts[number])
                 ends = max(block.first, int(start) + shift), min(block.last, int(stop) + shift)
                 blocks.append(block._replace(first=ends[0], last=ends[1]))
-        return Stream(self._reader, blocks, self._convert)
+        return Stream(self.reader, blocks, self.convert)
 
     def map(self, convert: Convert) -> "Stream":
         """The same rows, with another function from a block's Arrow table to its columns.
 
         It runs on the reading threads, treats each row on its own, and keeps to one set of dtypes.
         """
-        return Stream(self._reader, self.blocks, convert)
+        return Stream(self.reader, self.blocks, convert)
 
     def tables(self) -> Iterator[Any]:
         """Each block as an Arrow table."""
-        return (self._reader.read(block, 1) for block in self.blocks)
+        return (self.reader.read(block) for block in self.blocks)
 
     def describe(self) -> dict[str, str]:
         """What tells each file from a changed one, by its name."""
@@ -123,7 +104,11 @@ class Stream(Dataset):
         }
 
 
-def _decode(reader: Reader, convert: Convert, lanes: int, block: Block) -> Decoded:
-    table = reader.read(block, lanes)
+def read_columns(reader: Reader, convert: Convert, block: Block) -> Mapping[str, ragged.Column]:
+    table = reader.read(block)
     with naming(reader.files[block.file].location):
-        return Decoded(convert(table))
+        return convert(table)
+
+
+def _decode(reader: Reader, convert: Convert, blocks: list[Block], key: Key) -> Decoded:
+    return Decoded(read_columns(reader, convert, blocks[key.number]))

@@ -10,6 +10,7 @@ import pytest
 from tests.workers.data.streams.logs import write_parts
 from workers.data.sampling import sampler_for
 from workers.data.streams import files
+from workers.data.streams.blocks import Key
 from workers.readers import stream
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -50,7 +51,8 @@ def test_the_seed_alone_decides_a_batch(tmp_path):
     first, *others = (batch(sampler(data, 40, slots), 30, slots) for slots in (1, 3, 16))
     assert all(np.array_equal(first, each) for each in others)
     assert not np.array_equal(first, batch(sampler(data, 40, 1, seed=1), 30, 1))
-    assert first[::5].tolist() == [843, 212, 331, 51, 732, 971, 464, 604]  # stored runs resume in this order
+    # Stored runs resume in this order.
+    assert first[::5].tolist() == [843, 212, 331, 51, 732, 971, 464, 604]
 
 
 @pytest.mark.parametrize(("parts", "group_rows"), [(40, None), (40, 60), (1, None)])
@@ -97,12 +99,23 @@ def test_a_worker_reads_its_share_and_a_resume_what_is_left(tmp_path, decoded):
     assert sum(decoded) < 0.1 * rows
 
 
+def test_lanes_that_share_a_long_row_group_each_skip_once(tmp_path, decoded):
+    load(sampler(numbered(tmp_path, 8000, 1), 160, 1), range(50), [0])
+    assert sum(decoded) < 8000 * (1 + 2 * 8)  # on the way to this epoch's lanes, and the next's
+
+
 def test_the_next_block_is_read_before_it_is_needed_and_few_are_held(tmp_path):
     source = sampler(numbered(tmp_path, 8000, 5, 400), 160, 2)
-    data = source._lanes.stream
+    held = source._lanes._cache
     load(source, [1], [1])
     for step in range(2, 70):  # into the next epoch
-        needed = data.starts.searchsorted(source.rows(step, 1), "right") - 1
-        assert {data.blocks[number] for number in needed} <= data._cache._held.keys()
+        needed = source._job.train.starts.searchsorted(source.rows(step, 1), "right") - 1
+        assert {Key(number, source.epoch(step)) for number in needed} <= held._held.keys()
         load(source, [step], [1])
-        assert sum(block.rows for block in data._cache._held) <= 34 * 50 + 3 * 160
+        assert len(held._held) <= 4 * 8  # a lane may be between two blocks, and so may the next
+
+
+def test_a_slot_can_be_loaded_with_other_rows(tmp_path):
+    source = sampler(numbered(tmp_path, 300, 3), 64, 2)
+    source.rows(1, 1)
+    assert source.load(np.array([299, 4]), 1, 1)["row"].tolist() == [299, 4]
