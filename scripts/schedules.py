@@ -4,10 +4,12 @@
     python scripts/schedules.py --seed 42  # replay one, with its recoveries and its traceback
 
 A seed decides the job, the cluster, and every dropped, repeated or delayed frame, freeze and crash:
-of a worker, a relay, a server, a whole node or the driver.
+of a worker, a relay, a server, a whole node or the driver. Most schedules cut the weights
+into buckets, so those faults also fall between two buckets, and in mid-pass.
 """
 
 import argparse
+import contextvars
 import logging
 import random
 import sys
@@ -17,14 +19,15 @@ import traceback
 import warnings
 from collections import defaultdict
 from contextlib import nullcontext, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from parameter_server import Async, INDArrayWeights, LocalSGD, compression, optim
-from parameter_server.protocol.messages import Command, Commit, Frame, Lease, NodeLease, Work
+from parameter_server.protocol.messages import Command, Commit, Frame, Idle, Lease, NodeLease, Work
+from parameter_server.protocol.serialization import Delivery
 from tapes import nn, value_and_grad
 from workers import Best, Job, Result, train
 from workers.backends.simulated import Conditions, SimulatedBackend
@@ -32,10 +35,12 @@ from workers.data.sampling import BatchSampler
 from workers.driver.run import Launcher, run_job
 from workers.driver.supervisor import Controls
 from workers.plan import Plan
+from workers.worker.worker import Superseded, WorkerIO
 
 ROWS, BATCH_SIZE, SLOTS, STEPS = 25, 10, 5, 5  # an epoch's last batch is short
 MOST_CRASHES = 3  # in one driver's life; more of them in one place rightly end a run
 NODE_FAILURES = 0.3  # the chance that a process's death is that of its whole node
+BUCKET_BYTES = None, 1, 1, 100  # one bucket, one for each weight, or one for each layer
 DEADLINE = 3600.0  # virtual seconds, after which a run counts as hung
 
 
@@ -128,6 +133,40 @@ class CheckedBackend(SimulatedBackend):
             victims = sorted(each for each in everyone if self._nodes[each] == self._nodes[address])
         for victim in victims:
             super().replace(victim, cause)
+
+    def _lay_out(self, plan: Plan, conditions: Conditions) -> None:
+        if bucket_bytes := random.Random(conditions.seed).choice(BUCKET_BYTES):
+            plan.lay_out_for_network(1, -(-bucket_bytes // plan.layout.shards))
+
+    def _io(self, worker: str) -> WorkerIO:
+        """Most workers really wait for weights in mid-pass, as they do on Ray."""
+        io = super()._io(worker)
+
+        def send(outbox: Any) -> None:
+            is_idle = any(Idle in map(type, messages) for messages in outbox.values())
+            self._post(worker, outbox) if is_idle else io.send(outbox)
+
+        receive = partial(self._receive, worker) if self._happens(0.75) else None
+        return io._replace(send=send, receive=receive)
+
+    def _receive(self, worker: str, seconds: float) -> list[Delivery]:
+        """Run the rest of the cluster from inside the worker's pass, until the driver is needed."""
+        machine, until = self._machines.get(worker), self._clock + seconds
+        assert self._clock < DEADLINE, f"{worker} waits for ever"
+        self._computing.add(worker)
+        try:
+            while not self._inboxes[worker] and self._timeline and self._timeline[0][0] <= until:
+                contextvars.Context().run(self._advance)
+        finally:
+            self._computing.discard(worker)
+        if machine is None or self._machines.get(worker) is not machine:
+            raise Superseded
+        if deliveries := self._inboxes.pop(worker):
+            return deliveries
+        self._clock = max(self._clock, until)
+        if (self._events or self._dead_server) and self._happens(0.2):
+            raise Superseded
+        return []
 
     def _age(self) -> None:
         self._life -= 1

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -22,13 +23,16 @@ from workers.models import model_for
 _BYTES_PER_SHARD = 4 << 20  # below this, a second shard costs more in messages than it saves
 _TABLE_BYTES_PER_SHARD = 1 << 30  # a step touches few rows, so tables are spread only for room
 _MOST_DEFAULT_SHARDS = 8
+_BYTES_PER_NODE = 128 << 10  # across a network, a shard pays for its messages much sooner
+_SPAN_BYTES = 512 << 10  # a shard's share of a bucket: a smaller frame is mostly overhead
 _SHARED_BYTES = 1 << 16  # a snapshot of a model copies only the arrays smaller than this
 
 
 class Plan:
     """What the driver and the workers know of a run. Each worker gets a copy.
 
-    Only `first_loss` changes: the preflight sets it to the loss of the first slot.
+    It changes only before the actors start: the preflight sets `first_loss` to the loss of the
+    first slot, and a backend that finds a network has the weights laid out for it.
     """
 
     def __init__(
@@ -52,6 +56,7 @@ class Plan:
         keyed = ((n, w) for n, w in weights.items() if isinstance(w, KeyedTable))
         dynamic = {n: (w.retention, w.initial_rows(job.seed, n)) for n, w in keyed}
         optimizer = job.mode.outer if isinstance(job.mode, LocalSGD) else job.optimizer
+        self._are_shards_given = shards is not None
         if shards is None:
             wanted = max(
                 sum(spec.nbytes for spec in dense.values()) // _BYTES_PER_SHARD,
@@ -72,6 +77,20 @@ class Plan:
             skip_nonfinite=job.on_nonfinite == "skip",
             fold_statistics=model_for(job, _without_weights(job.model)).statistics_folder(),
         )
+
+    def lay_out_for_network(self, nodes: int, span_bytes: int = _SPAN_BYTES) -> None:
+        """Cut the weights into buckets and, by default, into a shard for each of `nodes`.
+
+        Every node then sends as much as it receives, at the same time.
+        """
+        layout, shards = self.layout, self.layout.shards
+        if not self._are_shards_given:
+            nbytes = layout.nbytes + sum(spec.nbytes for spec in layout.tables.values())
+            shards = max(shards, min(nodes, nbytes // _BYTES_PER_NODE))
+        # Local SGD copies all the weights first, and has no delta before its last step is over.
+        is_local = isinstance(self.job.mode, LocalSGD)
+        self.layout = layout.recut(shards, None if is_local else span_bytes * shards)
+        self.server_config = replace(self.server_config, layout=self.layout)
 
     @cached_property
     def has_residuals(self) -> bool:

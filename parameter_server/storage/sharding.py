@@ -88,12 +88,24 @@ class Layout:
             self.nbytes += spec.nbytes + -spec.nbytes % _ALIGNMENT
         self.names = self._group(bucket_bytes) if bucket_bytes and dense else [list(dense)]
         self.buckets = len(self.names)
+        self.bucket_of = {name: n for n, names in enumerate(self.names) for name in names}
         self.spans: list[list[slice]] = [[] for _ in range(shards)]
         self.pieces: list[list[Piece]] = [[] for _ in range(shards)]
         starts = [self._offsets[names[0]] for names in self.names[1:]]
         self.bounds = [slice(*ends) for ends in pairwise([0, *starts, self.nbytes])]
         for bucket, bounds in enumerate(self.bounds):
             self._share_out(bucket, bounds.start, bounds.stop)
+
+    def recut(self, shards: int, bucket_bytes: int | None) -> "Layout":
+        """The same weights in the same bytes, with other shards and buckets."""
+        return Layout(
+            self.dense,
+            self.tables,
+            shards,
+            split=self._split,
+            bucket_bytes=bucket_bytes,
+            dynamic=self.dynamic,
+        )
 
     def views(self, whole: Array) -> dict[str, Array]:
         """Each dense weight, as a view of a buffer of `nbytes` bytes."""

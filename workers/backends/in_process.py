@@ -58,7 +58,7 @@ class InProcessBackend(Backend):
 
     @explaining_errors()
     def add_worker(self, worker: str, slot_states: dict[int, State]) -> None:
-        io = WorkerIO(self._allocate, partial(self._pull, worker), is_remote=False)
+        io = self._io(worker)
         self._machines[worker] = Worker(self._plan, self._generation, self._device, io, slot_states)
 
     def call(self, shard: int, method: str, *arguments: Any) -> Any:
@@ -88,6 +88,9 @@ class InProcessBackend(Backend):
     def processes(self) -> dict[str, list[dict[str, Any]]]:
         here = {"pid": os.getpid(), "node": "driver"}
         return {"workers": [here], "servers": [here] * len(self._servers)}
+
+    def _io(self, worker: str) -> WorkerIO:
+        return WorkerIO(self._allocate, partial(self._pull, worker), is_remote=False)
 
     def _allocate(self, nbytes: int) -> Array:
         if self._device is np:

@@ -23,6 +23,8 @@ from parameter_server.protocol.messages import (
     Lease,
     Outbox,
     Report,
+    Weights,
+    by_bucket,
     is_relay,
     relay_address,
     server_address,
@@ -30,13 +32,14 @@ from parameter_server.protocol.messages import (
 from parameter_server.protocol.relay import Relay, is_worthwhile
 from parameter_server.protocol.serialization import Delivery, by_reference
 from workers.backends.in_process import InProcessBackend
+from workers.backends.pass_timing import FORWARD_SHARE, head_start, seconds_left
 from workers.driver.backend import Joined, Lost
 from workers.plan import Plan
 from workers.worker.slot_state import State
+from workers.worker.worker import WorkerIO
 
 _CHANCES = "worker_failures", "server_failures", "freezes", "drops", "repeats", "delays"
 _NOT_AMOUNTS = "nodes", "stragglers"
-_VALIDATION_SHARE = 1 / 3  # forward alone, of forward and backward
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,8 +76,8 @@ class Conditions:
 
 class SimulatedBackend(InProcessBackend):
     """Further state: the clock, the heap of timed actions, each machine's node, inbox and alarm,
-    when each link is free, the relays that are up, the machines that are busy, and the server that
-    has died, if any.
+    when each link is free, the relays that are up, the machines that are busy, when each worker's
+    buckets came and the pushes that it has made early, and the server that has died, if any.
     """
 
     is_simulated = True
@@ -83,6 +86,7 @@ class SimulatedBackend(InProcessBackend):
     def __init__(
         self, plan: Plan, workers: int, conditions: Conditions, most_crashes: float = math.inf
     ) -> None:
+        self._lay_out(plan, conditions)
         super().__init__(plan, np, workers)
         self._crashes_left, self._by_reference = most_crashes, by_reference
         self.server_seconds = 0.0  # real processor time
@@ -97,6 +101,8 @@ class SimulatedBackend(InProcessBackend):
         self._alarms: dict[str, float] = {}
         self._link_free_at: defaultdict[tuple[int | str, str], float] = defaultdict(float)
         self._lease_steps: dict[tuple[int, int], float] = {}
+        self._arrivals: defaultdict[str, dict[int, float]] = defaultdict(dict)
+        self._early: defaultdict[str, list[Mapping[str, list[Any]]]] = defaultdict(list)
         self._dead_server: str | None = None
         self._nodes: dict[str, int] = {}
         self._relays: list[str] = []
@@ -154,12 +160,20 @@ class SimulatedBackend(InProcessBackend):
         while not self._events and self._timeline and self._timeline[0][0] <= deadline:
             self._advance()
         if not self._events:
-            self._clock = deadline
+            self._clock = max(self._clock, deadline)
         events, self._events = self._events, []
         return [*events, Lost(self._dead_server, "died")] if self._dead_server else events
 
     def processes(self) -> dict[str, list[dict[str, Any]]]:
         return {"workers": [], "servers": []}
+
+    def _lay_out(self, plan: Plan, conditions: Conditions) -> None:
+        if conditions.nodes != 1:
+            plan.lay_out_for_network(conditions.nodes or 1)
+
+    def _io(self, worker: str) -> WorkerIO:
+        """A pass runs in one piece once its weights are in, and is then laid out in time."""
+        return super()._io(worker)._replace(send=lambda outbox: self._early[worker].append(outbox))
 
     def _place(self, nodes: int) -> None:
         """Workers fill the nodes in order, and shards go round them."""
@@ -193,11 +207,15 @@ class SimulatedBackend(InProcessBackend):
 
     # The network
 
+    def _post(self, sender: str, outbox: Mapping[str, list[Any]]) -> None:
+        for part in by_bucket(outbox):
+            super()._post(sender, part)
+
     def _transmit(self, address: str, frame: Frame) -> None:
         conditions, delivery = self._conditions, by_reference(frame)
         for message in frame.messages:
             if isinstance(message, Lease):
-                steps = (message.work.steps or _VALIDATION_SHARE) * len(message.slots)
+                steps = (message.work.steps or FORWARD_SHARE) * len(message.slots)
                 self._lease_steps[frame.generation, message.lease_id] = steps
         arrival = self._clock + conditions.latency
         source, target = self._node_of(frame.sender), self._node_of(address)
@@ -223,6 +241,9 @@ class SimulatedBackend(InProcessBackend):
         if address == DRIVER:
             super()._deliver(address, delivery)
         elif address in self._machines:
+            for message in delivery.frame.messages:
+                if isinstance(message, Weights | Lease):
+                    self._arrivals[address][getattr(message, "bucket", 0)] = self._clock
             self._inboxes[address].append(delivery)
             self._run(address)
 
@@ -233,14 +254,19 @@ class SimulatedBackend(InProcessBackend):
         if machine is None or address in self._computing:
             return
         outbox = self._step(address)
+        if self._machines.get(address) is not machine:  # it died as it waited for weights
+            return
         last = next(reversed(outbox.values()), [None])  # the frame that ends a worker's lease
         if address.startswith("server"):
             self._send(address, outbox, self._conditions.server_failures)
         elif is_relay(address) and outbox:
             self._finish_in(self._freeze_seconds(), address, outbox)
         elif isinstance(done := last[-1], Done):
-            last[-1] = done = done._replace(seconds=self._compute_seconds(address, done))
-            self._finish_in(done.seconds, address, outbox)
+            steps = self._lease_steps.pop((self._generation, done.lease_id))
+            seconds, freeze = self._compute_seconds(address, steps), self._freeze_seconds()
+            last[-1] = done._replace(seconds=seconds + freeze)
+            seconds = self._overlap(address, seconds, seconds / steps)
+            self._finish_in(seconds + freeze, address, outbox)
         else:
             self._send(address, outbox, 0)
         alarm = self._alarms.get(address, 0)
@@ -255,12 +281,26 @@ class SimulatedBackend(InProcessBackend):
             self.server_seconds += time.process_time() - started
         return outbox
 
-    def _compute_seconds(self, worker: str, done: Done) -> float:
+    def _compute_seconds(self, worker: str, steps: float) -> float:
         conditions = self._conditions
-        steps = self._lease_steps.pop((self._generation, done.lease_id))
         seconds = steps * conditions.slot_seconds * self._slowness.get(worker, 1)
-        seconds *= self._random.lognormvariate(0, conditions.jitter)
-        return seconds + self._freeze_seconds()
+        return seconds * self._random.lognormvariate(0, conditions.jitter)
+
+    def _overlap(self, worker: str, seconds: float, slot_seconds: float) -> float:
+        """Schedule a lease's early pushes. Returns how many of its seconds are yet to come."""
+        layout, machine = self._plan.layout, self._machines[worker]
+        if 1 < layout.buckets == len(self._arrivals[worker]):
+            seconds -= head_start(layout, slot_seconds, self._arrivals[worker])
+
+        def push(outbox: Mapping[str, list[Any]]) -> None:
+            if self._machines.get(worker) is machine:
+                self._send(worker, outbox, self._conditions.worker_failures / layout.buckets)
+
+        for outbox in self._early.pop(worker, ()):
+            bucket = next(iter(outbox.values()))[-1].bucket
+            when = self._clock + seconds - seconds_left(layout, slot_seconds, bucket)
+            self._at(when, partial(push, outbox))
+        return seconds
 
     def _freeze_seconds(self) -> float:
         return 60 * self._random.random() ** 3 if self._happens(self._conditions.freezes) else 0
@@ -272,6 +312,7 @@ class SimulatedBackend(InProcessBackend):
         def finish() -> None:
             if self._machines.get(address) is machine:
                 self._computing.discard(address)
+                self._arrivals[address][0] = self._clock  # its next pass starts no sooner
                 self._send(address, outbox, self._conditions.worker_failures)
                 self._run(address)
 

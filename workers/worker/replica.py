@@ -8,7 +8,16 @@ import numpy as np
 
 from parameter_server.protocol.messages import SlotResult
 from tapes.devices import Array, ArrayModule
-from workers.models import Arrays, Batch, Gradients, OnMissing, ReadRows, SlotMetrics, model_for
+from workers.models import (
+    Arrays,
+    Batch,
+    Gradients,
+    OnDelta,
+    OnMissing,
+    ReadRows,
+    SlotMetrics,
+    model_for,
+)
 from workers.plan import Plan
 from workers.worker.seeding import seeded_globals
 
@@ -42,6 +51,10 @@ class Replica:
             self._bound = weights
             self._model.bind_weights(weights)
 
+    def bind_late(self, read: Callable[[str], Array]) -> None:
+        self._bound = {}
+        self._model.bind_late(read)
+
     def bind_buffers(self, buffers: Mapping[str, Array]) -> None:
         if buffers:
             self._model.bind_buffers(buffers)
@@ -61,7 +74,9 @@ class Replica:
             with suppress(OSError, ValueError):  # a bad file fails the step that needs it
                 self._ahead = {(step, slot): (rows, self.load(rows, step, slot))}
 
-    def train(self, step: int, slot: int, into: Arrays) -> tuple[dict[str, Any], SlotResult]:
+    def train(
+        self, step: int, slot: int, into: Arrays, on_delta: OnDelta | None = None
+    ) -> tuple[dict[str, Any], SlotResult]:
         """The deltas of the slot's total loss, written to `into` where they can be."""
         ahead, self._ahead = self._ahead.get((step, slot)), {}
         rows, batch = ahead or (self._batches.rows(step, slot), None)
@@ -69,7 +84,9 @@ class Replica:
             return {}, _EMPTY
         batch, rng = batch or self.load(rows, step, slot), self._batches.rng(step, slot)
         with seeded_globals(self._seed, "loss", step, slot):
-            loss, _, deltas, statistics = self._model.gradients(batch, len(rows), rng, into)
+            loss, _, deltas, statistics = self._model.gradients(
+                batch, len(rows), rng, into, on_delta
+            )
         count = float(loss.count)
         result = SlotResult(len(rows), count, float(loss.total) if count else 0.0, statistics)
         return deltas if count else {}, result

@@ -1,9 +1,11 @@
 """The worker's side of the protocol."""
 
 import itertools
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -20,7 +22,6 @@ from parameter_server.protocol.messages import (
     Lease,
     Outbox,
     PullRows,
-    Push,
     Weights,
     is_relay,
     server_address,
@@ -32,9 +33,11 @@ from parameter_server.storage.sharding import Allocate
 from tapes import SPARSE_ROWS, Named, Semigroup, SparseRows
 from tapes.devices import Array, ArrayModule, array_module, explaining_errors, to_host
 from tapes.kernels import ALL, move_rows
+from workers.models import OnDelta
 from workers.plan import Plan
 from workers.worker.buffers import DeltaBuffer, DeltaPool, WeightsBuffer
 from workers.worker.prefetch import DeviceReplica
+from workers.worker.pushes import Pusher, Sum
 from workers.worker.replica import Replica
 from workers.worker.slot_state import SlotStates, State, compress, take_local_steps
 
@@ -51,12 +54,12 @@ class WorkerIO(NamedTuple):
     allocate: Allocate
     pull: Callable[[dict[str, PullRows]], dict[str, Delivery]]  # by server; may raise `Superseded`
     is_remote: bool  # whether the user's exceptions are sent to the driver rather than raised
-
-
-class _Sum(NamedTuple):
-    deltas: dict[str, Any]
-    weight: float  # the count that the deltas are to be divided by
-    compressed: dict[str, dict[str, Array]]
+    # These two work in mid-lease, so that buckets travel while the worker computes.
+    send: Callable[[Mapping[str, list[Any]]], None] | None = (
+        None  # it does not wait for the frames to leave
+    )
+    # What arrives first, or nothing after that many seconds. It may raise `Superseded`.
+    receive: Callable[[float], list[Delivery]] | None = None
 
 
 class _IntoLeft(Semigroup[Any]):
@@ -68,7 +71,8 @@ class _IntoLeft(Semigroup[Any]):
         return add(left, right, out=left)
 
 
-_DELTAS = Named(_IntoLeft())
+_DELTA = _IntoLeft()
+_DELTAS = Named(_DELTA)
 
 
 class Worker:
@@ -95,27 +99,27 @@ class Worker:
         self._weights = WeightsBuffer(plan.layout, device)
         self._pool = DeltaPool(lambda: DeltaBuffer(plan.layout, io.allocate, device))
         self._buckets = range(plan.layout.buckets)
-        self._servers = list(map(server_address, range(plan.layout.shards)))
-        self._names = [  # of the dense weights in each shard's span of each bucket
-            [[each.name for each in pieces if each.bucket == bucket] for bucket in self._buckets]
-            for pieces in plan.layout.pieces
-        ]
+        self._pusher = Pusher(plan.layout, io.is_remote)
+        self._starts_early = plan.layout.buckets > 1 and io.receive is not None
+        self._pushes_early = plan.layout.buckets > 1 and io.send and not plan.job.compression
+        self._needed = self._buckets[: 1 if self._starts_early else None]  # to start a lease
+        self._waiting = threading.Lock()  # a user's threads may read weights too
         self._views: Mapping[str, Array] = {}
         self._lease: Lease | None = None
         self._finished: Lease | None = None
         self._lease_id = self._bytes_pulled = self._slot = 0
+        self._waited = 0.0  # for weights, in this lease
         self._requests = itertools.count()
 
     def step(self, deliveries: list[Delivery], now: float) -> Outbox:
-        """Take in what has arrived, and compute the newest lease if its weights are here."""
-        for frame, size in deliveries:
-            if frame.generation == self.generation:
-                self._bytes_pulled += 0 if is_relay(frame.sender) else size  # it counts its own
-                for message in frame.messages:
-                    self._handle(message)
+        """Take in what has arrived, and compute the newest lease if its first weights are here."""
+        self._take_in(deliveries)
         outbox: Outbox = defaultdict(list)
-        if (lease := self._lease) and self._has_weights(lease.version):
+        if (lease := self._lease) and self._has_weights(lease.version, self._needed):
             outbox = self._run_lease(lease)
+            if self._lease is not lease:  # the next one came meanwhile
+                self.wake_at = now
+                return outbox
             self._lease, self._finished = None, lease
         elif now >= self.wake_at:
             outbox[LEADER].append(Idle())
@@ -138,6 +142,13 @@ class Worker:
             for slot, state in self._states.committed.items()
         }
 
+    def _take_in(self, deliveries: list[Delivery]) -> None:
+        for frame, size in deliveries:
+            if frame.generation == self.generation:
+                self._bytes_pulled += 0 if is_relay(frame.sender) else size  # it counts its own
+                for message in frame.messages:
+                    self._handle(message)
+
     def _handle(self, message: object) -> None:
         if isinstance(message, Lease) and message.lease_id > self._lease_id:
             self._lease, self._lease_id = message, message.lease_id
@@ -148,8 +159,8 @@ class Worker:
         if message not in self._warnings:
             self._warnings = [*self._warnings, message]
 
-    def _has_weights(self, version: int) -> bool:
-        return all(self._weights.has(version, bucket) for bucket in self._buckets)
+    def _has_weights(self, version: int, buckets: range) -> bool:
+        return all(self._weights.has(version, bucket) for bucket in buckets)
 
     def _run_lease(self, lease: Lease) -> Outbox:
         started = time.perf_counter()
@@ -157,11 +168,13 @@ class Worker:
         results: dict[int, Any] = {}
         self._pool.free_all_but(lease.pending)
         self._states.commit(lease.applied)
-        self._slot = lease.slots[0]
+        self._slot, self._waited = lease.slots[0], 0.0
         try:
             with explaining_errors():
-                self._views = self._weights.views(lease.version, self._buckets)
-                self._replica.bind_weights(self._views)
+                if self._starts_early and not self._has_weights(lease.version, self._buckets):
+                    self._replica.bind_late(partial(self._late_weight, lease))
+                else:
+                    self._bind(lease)
                 self._replica.bind_buffers(lease.buffers)
                 if lease.work.is_validation:
                     for self._slot in lease.slots:
@@ -178,99 +191,123 @@ class Worker:
             outbox[LEADER].append(Failed(lease.update, self._slot, errors.pack(error)))
         pulled = 0 if lease.work.is_validation else self._bytes_pulled  # counted with a step
         self._bytes_pulled -= pulled
-        seconds = time.perf_counter() - started
+        seconds = time.perf_counter() - started - self._waited
         done = Done(lease.lease_id, lease.update, results, seconds, pulled, self._warnings)
         # The leader's frame goes last, so when it has a slot, the other shards have it too.
         to = lease.via or LEADER
         outbox[to] = [*outbox.pop(to, ()), done]
         return outbox
 
+    def _bind(self, lease: Lease) -> None:
+        """Bind all the lease's weights, once any that are on their way have arrived."""
+        for bucket in self._buckets if self._starts_early else ():
+            self._await(lease, bucket)
+        self._views = self._weights.views(lease.version, self._buckets)
+        self._replica.bind_weights(self._views)
+
+    def _late_weight(self, lease: Lease, name: str) -> Array:
+        with self._waiting:
+            return self._await(lease, self._layout.bucket_of[name])[name]
+
+    def _await(self, lease: Lease, bucket: int) -> dict[str, Array]:
+        """If the bucket was lost, `Idle` makes the leader lease the slots again."""
+        assert self._io.send and self._io.receive
+        while not self._weights.has(lease.version, bucket):
+            if self._lease is not lease:
+                raise Superseded
+            started = time.perf_counter()
+            if deliveries := self._io.receive(IDLE_SECONDS):
+                self._take_in(deliveries)
+            else:
+                self._io.send({LEADER: [Idle()]})
+            self._waited += time.perf_counter() - started
+        return self._weights.views(lease.version, [bucket])
+
     def _train(self, lease: Lease, results: dict[int, Any], outbox: Outbox) -> None:
         nodes = largest_nodes(lease.work.slots, tuple(lease.slots))
-        if self._plan.job.compression:  # each slot is compressed alone, and so pushed alone
+        if compression := self._plan.job.compression:  # slots are compressed, so pushed, alone
             nodes = tuple(range(slot, slot + 1) for slot in lease.slots)
+        on_delta = partial(self._push_early, outbox) if self._pushes_early else None
         for node in nodes:
             buffer = self._pool.take(lease.update)
-            total = self._reduce(lease, node, buffer, results)
-            self._push(lease, node, total, buffer, outbox)
-            if self._plan.job.compression and not self._layout.tables:  # nothing sent lies in it
+            self._pusher.begin(lease, node, buffer, outbox)
+            self._pusher.finish(self._reduce(lease, node, buffer, results, on_delta))
+            if compression and not self._layout.tables:  # nothing sent lies in it
                 buffer.update = None
 
+    def _push_early(self, outbox: Outbox, name: str, delta: Array, count: float) -> None:
+        if self._pusher.add(name, delta, count):
+            assert self._io.send
+            self._io.send(outbox.copy())
+            outbox.clear()
+
     def _reduce(
-        self, lease: Lease, node: range, buffer: DeltaBuffer, results: dict[int, Any]
-    ) -> _Sum:
-        """The sum over a node of the tree, in `buffer`."""
+        self,
+        lease: Lease,
+        node: range,
+        buffer: DeltaBuffer,
+        results: dict[int, Any],
+        on_delta: OnDelta | None,
+    ) -> Sum:
+        """The sum over a node of the tree, in `buffer`.
+
+        `on_delta` gets each weight's sum as the backward pass of the node's last slot finishes it.
+        """
         if len(node) == 1:
             self._slot = node.start
-            total, results[node.start] = self._compute(lease, node.start, buffer)
+            total, results[node.start] = self._compute(lease, node.start, buffer, on_delta)
             return total
         first, second = halves(node)
-        left = self._reduce(lease, first, buffer, results)
+        # With a listener for every slot, all of them replay one trace.
+        left = self._reduce(lease, first, buffer, results, on_delta and _ignore)
+        added: set[str] = set()
+
+        def add_early(name: str, delta: Array, count: float) -> None:
+            assert on_delta
+            if name in left.deltas:
+                delta = _DELTA.combine(left.deltas[name], delta)
+            left.deltas.update(buffer.hold({name: delta}))
+            added.add(name)
+            on_delta(name, left.deltas[name], left.weight + count)
+
         spare = self._pool.take(lease.update)
-        right = self._reduce(lease, second, spare, results)
+        right = self._reduce(lease, second, spare, results, on_delta and add_early)
+        for name in added:
+            del right.deltas[name]
         deltas = buffer.hold(_DELTAS.combine(left.deltas, right.deltas))
         spare.update = None
-        return _Sum(deltas, left.weight + right.weight, {})
+        return Sum(deltas, left.weight + right.weight, {})
 
-    def _compute(self, lease: Lease, slot: int, buffer: DeltaBuffer) -> tuple[_Sum, list[Any]]:
+    def _compute(
+        self, lease: Lease, slot: int, buffer: DeltaBuffer, on_delta: OnDelta | None
+    ) -> tuple[Sum, list[Any]]:
         job, work = self._plan.job, lease.work
-        state = self._states.draft(slot)
+        state, early = self._states.draft(slot), dict[str, Array]()
+
+        def hold_early(name: str, delta: Array, count: float) -> None:
+            assert on_delta
+            early.update(buffer.hold({name: delta}))
+            on_delta(name, early[name], count)
+
         if isinstance(job.mode, LocalSGD):
             deltas, results = take_local_steps(
                 self._replica, job.optimizer, self._views, work, slot, state, buffer
             )
             count = sum(result.count for result in results)
         else:
-            deltas, result = self._replica.train(work.step, slot, buffer.views)
+            listener = on_delta and hold_early
+            deltas, result = self._replica.train(work.step, slot, buffer.views, listener)
+            deltas.update(early)
             results, count = [result], result.count
+            if self._starts_early:  # the pass need not have used every weight
+                self._bind(lease)
         compressed = {}
         if job.compression:
             means = {name: deltas.pop(name) / count for name in self._views if name in deltas}
             compressed = compress(job.compression, means, self._views, state)
         if state:
             self._states.propose(slot, work.step, state)
-        return _Sum(buffer.hold(deltas), count, compressed), results
-
-    def _push(
-        self, lease: Lease, node: range, total: _Sum, buffer: DeltaBuffer, outbox: Outbox
-    ) -> None:
-        layout, deltas = self._layout, total.deltas
-        untouched = layout.dense.keys() - deltas
-        spans = buffer.outgoing() if len(untouched) < len(layout.dense) else None
-        tables = {}
-        for name in layout.tables:
-            if (delta := deltas.get(name)) is not None:
-                tables[name] = self._split_rows(name, delta, buffer)
-        for bucket, shard in itertools.product(reversed(self._buckets), range(layout.shards)):
-            names, dense = self._names[shard][bucket], spans[shard][bucket] if spans else None
-            left_out = [name for name in names if name in untouched] if spans and untouched else []
-            push = Push(
-                lease.update,
-                lease.work,
-                node.start,
-                node.stop,
-                total.weight,
-                dense,
-                left_out,
-                {},
-                {},
-                bucket,
-                shard,
-            )
-            for name in names if total.compressed else ():
-                if (payload := total.compressed.get(name)) is not None:
-                    push.compressed[name] = {key: self._export(x) for key, x in payload.items()}
-            for name, shares in () if bucket else tables.items():
-                push.sparse[name] = shares[shard]
-            outbox[lease.via or self._servers[shard]].append(push)
-
-    def _split_rows(self, table: str, delta: SparseRows, buffer: DeltaBuffer) -> list[list[Array]]:
-        if not self._io.is_remote and self._layout.shards == 1:  # it can read them where they are
-            return [[delta.ids, delta.rows]]
-        return buffer.split_rows(table, self._export(delta.rows), self._layout.spread(delta.ids))
-
-    def _export(self, array: Array) -> Array:
-        return to_host(array) if self._io.is_remote else array
+        return Sum(buffer.hold(deltas), count, compressed), results
 
     def _pull_rows(self, table: str, ids: np.ndarray) -> Array:
         assert self._lease
@@ -290,3 +327,7 @@ class Worker:
         for address, some in parts.items():
             move_rows(some, ALL, rows, spread[address][0])
         return rows
+
+
+def _ignore(*_: object) -> None:
+    pass

@@ -1,0 +1,82 @@
+"""From a worker's summed deltas to its pushes: one for each shard and bucket."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from parameter_server.protocol.messages import Lease, Outbox, Push, server_address
+from parameter_server.storage.sharding import Layout
+from tapes import SparseRows
+from tapes.devices import Array, to_host
+from workers.worker.buffers import DeltaBuffer
+
+
+class Sum(NamedTuple):
+    deltas: dict[str, Any]
+    weight: float  # the count that the deltas are to be divided by
+    compressed: dict[str, dict[str, Array]]
+
+
+class Pusher:
+    """Pushes one node of the tree at a time.
+
+    State: that node with its lease, buffer and outbox; the deltas that have come early; and for
+    each bucket yet to be pushed, how many of its deltas have not.
+    """
+
+    def __init__(self, layout: Layout, is_remote: bool) -> None:
+        self._layout, self._is_remote = layout, is_remote
+        self._servers = list(map(server_address, range(layout.shards)))
+        self._sizes = {n: len(layout.names[n]) for n in reversed(range(layout.buckets))}
+        self._names = [  # of the dense weights in each shard's span of each bucket
+            [[each.name for each in pieces if each.bucket == n] for n in range(layout.buckets)]
+            for pieces in layout.pieces
+        ]
+
+    def begin(self, lease: Lease, node: range, buffer: DeltaBuffer, outbox: Outbox) -> None:
+        self._lease, self._node, self._buffer, self._outbox = lease, node, buffer, outbox
+        self._early: dict[str, Array] = {}
+        self._missing = self._sizes.copy()
+
+    def add(self, name: str, delta: Array, count: float) -> bool:
+        """Take a final delta, which is in the buffer. Returns whether that pushed its bucket."""
+        bucket, self._early[name] = self._layout.bucket_of[name], delta
+        self._missing[bucket] -= 1
+        if self._missing[bucket] or not bucket:  # the tables' rows go with the first, at the end
+            return False
+        del self._missing[bucket]
+        self._push([bucket], Sum(self._early, count, {}), {})
+        return True
+
+    def finish(self, total: Sum) -> None:
+        """Push the buckets that are left."""
+        tables = {}
+        for name in self._layout.tables:
+            if (delta := total.deltas.get(name)) is not None:
+                tables[name] = self._split_rows(name, delta)
+        self._push(self._missing, total, tables)
+
+    def _push(self, buckets: Iterable[int], total: Sum, tables: dict[str, list[Any]]) -> None:
+        lease, node, layout = self._lease, self._node, self._layout
+        untouched = layout.dense.keys() - total.deltas
+        spans = self._buffer.outgoing() if len(untouched) < len(layout.dense) else None
+        header = lease.update, lease.work, node.start, node.stop, total.weight
+        for bucket in buckets:
+            for shard, server in enumerate(self._servers):
+                names, dense = self._names[shard][bucket], spans[shard][bucket] if spans else None
+                left_out = [n for n in names if n in untouched] if spans and untouched else []
+                push = Push(*header, dense, left_out, {}, {}, bucket, shard)
+                for name in names if total.compressed else ():
+                    if (payload := total.compressed.get(name)) is not None:
+                        push.compressed[name] = {k: self._export(x) for k, x in payload.items()}
+                for name, shares in () if bucket else tables.items():
+                    push.sparse[name] = shares[shard]
+                self._outbox[lease.via or server].append(push)
+
+    def _split_rows(self, table: str, delta: SparseRows) -> list[list[Array]]:
+        if not self._is_remote and self._layout.shards == 1:  # it can read them where they are
+            return [[delta.ids, delta.rows]]
+        spread = self._layout.spread(delta.ids)
+        return self._buffer.split_rows(table, self._export(delta.rows), spread)
+
+    def _export(self, array: Array) -> Array:
+        return to_host(array) if self._is_remote else array
