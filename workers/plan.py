@@ -64,7 +64,7 @@ class Plan:
             )
             shards = max(1, min(wanted, workers, _MOST_DEFAULT_SHARDS))
         # A compressed delta can only be decoded whole.
-        split = can_split(optimizer, dense) and job.compression is None
+        split = can_split(optimizer, dense) and job.compression is job.pull_compression is None
         self.layout = Layout(dense, tables, shards, split=split, dynamic=dynamic)
         self.server_config = ServerConfig(
             layout=self.layout,
@@ -74,6 +74,7 @@ class Plan:
             mode=job.mode,
             slots=slots,
             compression=job.compression,
+            pull_compression=job.pull_compression,
             skip_nonfinite=job.on_nonfinite == "skip",
             fold_statistics=model_for(job, _without_weights(job.model)).statistics_folder(),
         )

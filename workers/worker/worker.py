@@ -16,6 +16,7 @@ from parameter_server.optim.fusion.cpu import add
 from parameter_server.protocol import errors
 from parameter_server.protocol.messages import (
     LEADER,
+    Changes,
     Done,
     Failed,
     Idle,
@@ -26,6 +27,7 @@ from parameter_server.protocol.messages import (
     is_relay,
     server_address,
 )
+from parameter_server.protocol.pulls import PullDecoder
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.tree import halves, largest_nodes
 from parameter_server.protocol.update import describe
@@ -97,6 +99,7 @@ class Worker:
         )
         self._states = SlotStates(slot_states)
         self._weights = WeightsBuffer(plan.layout, device)
+        self._decoder = PullDecoder(plan.server_config)
         self._pool = DeltaPool(lambda: DeltaBuffer(plan.layout, io.allocate, device))
         self._buckets = range(plan.layout.buckets)
         self._pusher = Pusher(plan.layout, io.is_remote)
@@ -113,8 +116,8 @@ class Worker:
 
     def step(self, deliveries: list[Delivery], now: float) -> Outbox:
         """Take in what has arrived, and compute the newest lease if its first weights are here."""
-        self._take_in(deliveries)
-        outbox: Outbox = defaultdict(list)
+        if outbox := self._take_in(deliveries):  # weights are missing: ask before anything else
+            return outbox
         if (lease := self._lease) and self._has_weights(lease.version, self._needed):
             outbox = self._run_lease(lease)
             if self._lease is not lease:  # the next one came meanwhile
@@ -142,18 +145,22 @@ class Worker:
             for slot, state in self._states.committed.items()
         }
 
-    def _take_in(self, deliveries: list[Delivery]) -> None:
+    def _take_in(self, deliveries: list[Delivery]) -> Outbox:
+        outbox: Outbox = defaultdict(list)
         for frame, size in deliveries:
             if frame.generation == self.generation:
                 self._bytes_pulled += 0 if is_relay(frame.sender) else size  # it counts its own
                 for message in frame.messages:
-                    self._handle(message)
+                    self._handle(frame.sender, message, outbox)
+        return outbox
 
-    def _handle(self, message: object) -> None:
+    def _handle(self, sender: str, message: object, outbox: Outbox) -> None:
         if isinstance(message, Lease) and message.lease_id > self._lease_id:
             self._lease, self._lease_id = message, message.lease_id
-        elif isinstance(message, Weights):
-            self._weights.add(message)
+        elif isinstance(message, Weights | Changes) and (
+            weights := self._decoder.receive(sender, message, outbox)
+        ):
+            self._weights.add(weights)
 
     def _warn(self, message: str) -> None:
         if message not in self._warnings:
@@ -216,10 +223,9 @@ class Worker:
             if self._lease is not lease:
                 raise Superseded
             started = time.perf_counter()
-            if deliveries := self._io.receive(IDLE_SECONDS):
-                self._take_in(deliveries)
-            else:
-                self._io.send({LEADER: [Idle()]})
+            deliveries = self._io.receive(IDLE_SECONDS)
+            if outbox := self._take_in(deliveries) if deliveries else {LEADER: [Idle()]}:
+                self._io.send(outbox)
             self._waited += time.perf_counter() - started
         return self._weights.views(lease.version, [bucket])
 
@@ -283,11 +289,13 @@ class Worker:
     ) -> tuple[Sum, list[Any]]:
         job, work = self._plan.job, lease.work
         state, early = self._states.draft(slot), dict[str, Array]()
+        rows = len(self._plan.batches.rows(work.step, slot)) if job.mode.damping else 0
+        stretch = job.batch_size / self._plan.slots / rows if rows else 1  # to a full slot's count
 
         def hold_early(name: str, delta: Array, count: float) -> None:
             assert on_delta
             early.update(buffer.hold({name: delta}))
-            on_delta(name, early[name], count)
+            on_delta(name, early[name], count * stretch)
 
         if isinstance(job.mode, LocalSGD):
             deltas, results = take_local_steps(
@@ -298,7 +306,7 @@ class Worker:
             listener = on_delta and hold_early
             deltas, result = self._replica.train(work.step, slot, buffer.views, listener)
             deltas.update(early)
-            results, count = [result], result.count
+            results, count = [result], result.count * stretch
             if self._starts_early:  # the pass need not have used every weight
                 self._bind(lease)
         compressed = {}
