@@ -69,6 +69,10 @@ class RowChanges:
         if snapshot := self.snapshot:
             snapshot.preserve(places)
 
+    def forget(self, places: np.ndarray) -> None:
+        """The rows there are those of a checkpoint."""
+        self._is_touched[places[places < len(self._is_touched)]] = False
+
     def remove(self, ids: np.ndarray) -> None:
         if len(ids):
             self._removed.append(np.array(ids, np.int64))

@@ -107,6 +107,7 @@ class ShardState:
     def write_rows(self, index: str, ids: np.ndarray, values: dict[str, np.ndarray]) -> None:
         rows = self._row_sets[index]
         places = rows.place(ids)
+        rows.changes.forget(places)
         for key, array in self._row_arrays(rows).items():
             if key in values:
                 module = array_module(array)

@@ -1,4 +1,7 @@
-"""Which of an earlier run's arrays a warm start takes. Weights and buffers are matched by name."""
+"""Which of an earlier run's arrays a warm start takes. Weights and buffers are matched by name.
+
+A compressor's residuals are not taken: they belong to the earlier run's deltas.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -14,6 +17,7 @@ from workers.driver.checkpointer import SLOTS
 from workers.job import Job
 from workers.runs.last_state import LastState
 
+_TABLES = "tables/"  # what a dynamic table knows of its keys
 _MOST_LISTED = 8
 
 
@@ -42,32 +46,29 @@ def listed(names: Collection[str]) -> str:
 
 def match_model(job: Job, earlier: LastState, path: str) -> Match:
     """Refuses an array of the same name that does not fit, rather than drop what it has learned."""
-    model, match, misfits = job.model, Match(), []
+    model, match = job.model, Match()
     weights, buffers = model.named_weights(), model.named_buffers()
     layers = model.named_modules().values()
-    tables = {id(x.weight) for x in layers if isinstance(x, nn.Embedding)}
-    wanted = {WEIGHTS + n: x for n, x in weights.items()} | {
-        BUFFERS + n: x for n, x in buffers.items()
-    }
-    for key, own in wanted.items():
-        name = key.partition("/")[2]
-        if (entry := earlier.entry(key)) is None:
+    may_grow = {id(each.weight) for each in layers if isinstance(each, nn.Embedding)}
+    misfits = []
+    for name, own in (weights | buffers).items():
+        key = (WEIGHTS if name in weights else BUFFERS) + name
+        if (holder := earlier.holder(key)) is None:
             match.new.append(name)
             continue
-        match.arrays[key], shape, dtype = entry, tuple(entry["shape"]), np.dtype(entry["dtype"])
-        is_keyed, index = isinstance(own, KeyedTable), WEIGHTS + keys_name(name)
-        holder = earlier.holder(key)
-        keys = holder.arrays.get(index) if holder and name.endswith("weight") else None
-        was_keyed = bool(keys and keys["dtype"] == "int64" and keys_name(name) not in buffers)
+        match.arrays[key] = entry = holder.arrays[key]
+        index = WEIGHTS + keys_name(name)
+        has_keys = holder.arrays.get(index, {}).get("dtype") == "int64"
+        was_keyed = has_keys and name.endswith("weight") and keys_name(name) not in buffers
+        is_keyed = isinstance(own, KeyedTable)
+        match.arrays |= {index: holder.arrays[index]} if was_keyed else {}
+        shape, dtype = tuple(entry["shape"]), np.dtype(entry["dtype"])
+        has_like_rows = (dtype, shape[1:]) == (own.dtype, own.shape[1:])
         if is_keyed != was_keyed:
             misfits.append(f"{name} {'was' if was_keyed else 'is now'} keyed by raw ids")
-        elif dtype != own.dtype or shape[1:] != own.shape[1:]:
-            misfits.append(f"{name} was {dtype} {shape} and is now {own.dtype} {own.shape}")
-        elif keys and is_keyed:
-            match.arrays[index] = keys
-        elif id(own) in tables and shape < own.shape:
+        elif has_like_rows and id(own) in may_grow and shape < own.shape:
             match.new_rows[name] = own.shape[0] - shape[0]
-        elif shape != own.shape:
+        elif not (has_like_rows and (is_keyed or shape == own.shape)):
             misfits.append(f"{name} was {dtype} {shape} and is now {own.dtype} {own.shape}")
     if misfits:
         raise ValueError(
@@ -85,12 +86,13 @@ def match_model(job: Job, earlier: LastState, path: str) -> Match:
     taken = {key.partition("/")[2] for key in match.arrays}
     match.unused = sorted(names - taken - set(model.weight_aliases()))
     unchanged = weights.keys() - {*match.new, *match.new_rows}
-    for key, entry in stored.items():
-        if key.startswith(SLOTS):  # a compressor's residuals belong to the earlier run's deltas
-            _, _, kind, rest = key.split("/", 3)
-            is_optimizer = f"{kind}/" == OPTIMIZER and isinstance(job.mode, LocalSGD)
-            if is_optimizer and rest.rpartition("/")[0] in unchanged:
-                match.arrays[key] = entry
-        elif not key.startswith((WEIGHTS, BUFFERS)):
-            match.arrays[key] = entry  # the shards take what fits their optimizer and tables
+    match.arrays |= {key: x for key, x in stored.items() if _is_wanted_state(key, job, unchanged)}
     return match
+
+
+def _is_wanted_state(key: str, job: Job, unchanged: Collection[str]) -> bool:
+    if not key.startswith(SLOTS):
+        return key.startswith((OPTIMIZER, _TABLES))  # of which the shards take what fits
+    name = key.split("/", 2)[2].rpartition("/")[0]
+    is_inner = isinstance(job.mode, LocalSGD) and name.startswith(OPTIMIZER)
+    return is_inner and name.removeprefix(OPTIMIZER) in unchanged

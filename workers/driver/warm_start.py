@@ -34,8 +34,8 @@ _LAST_SEEN = "/last_seen"  # ends the key of a dynamic table's array of steps
 
 
 class WarmStart:
-    """State: `record`, for run.json; the frozen weights taken; the earlier run, once it is open;
-    and whether the optimizer's fresh state has been reported.
+    """State: `record`, for run.json; the frozen weights taken, and whether they are saved;
+    the earlier run, once it is open; and whether the optimizer's fresh state has been reported.
     """
 
     def __init__(self, job: Job, run: RunDirectory, record: Mapping[str, Any] | None) -> None:
@@ -43,7 +43,7 @@ class WarmStart:
         assert job.warm_start is not None
         self._job, self._run, self._stored = job, run, record
         self._earlier_run = RunDirectory(job.warm_start)
-        self._has_reported = False
+        self._has_reported = self._is_frozen_saved = False
         path = str(self._earlier_run.path)
         if record is None or record["path"] != path:
             self.open()
@@ -55,19 +55,24 @@ class WarmStart:
         self.arrays: dict[str, dict[str, Any]] = self._match.arrays
 
     def model(self) -> nn.Module:
-        """The job's, with the earlier run's values in its frozen weights."""
+        """The job's, with the earlier run's values in its frozen weights.
+
+        One that has changed shape since this run began is left alone, for the resume to refuse.
+        """
         model = snapshot(self._job.model)
         for name, weight in model.named_weights().items():
-            rows = self._frozen.get(WEIGHTS + name)
+            rows, keys = (self._frozen.get(WEIGHTS + each) for each in (name, keys_name(name)))
             if isinstance(weight, KeyedTable):
-                if rows is not None:
-                    weight.assign(self._frozen[WEIGHTS + keys_name(name)], rows)
+                if rows is not None and keys is not None:
+                    weight.assign(keys, rows)
                 elif name not in self.record["new"]:  # the earlier run's replace any given rows
                     weight.assign(weight.keys[:0], weight.value[:0])
-            elif rows is not None:
-                if rows.shape != weight.shape:
-                    rows = np.concatenate([rows, weight.initial(self._job.seed, name)[len(rows) :]])
+            elif rows is not None and rows.shape == weight.shape:
                 weight.data = rows
+            elif rows is not None and name in self.record["new_rows"]:
+                with suppress(ValueError):
+                    initial = weight.initial(self._job.seed, name)
+                    weight.data = np.concatenate([rows, initial[len(rows) :]])
         return model
 
     def save_frozen(self) -> None:
@@ -143,7 +148,6 @@ class WarmStart:
             if not weight.is_trainable and name not in self.record["new"]
             for each in ([name, keys_name(name)] if isinstance(weight, KeyedTable) else [name])
         ]
-        self._is_frozen_saved = False
         if keys and self._stored:
             with suppress(DamagedCheckpointError):  # they are taken from the earlier run again
                 own = Checkpoint(self._run.checkpoints.folder / FROZEN)

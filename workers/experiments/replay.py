@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 
 from parameter_server.protocol.scheduler import Recorded
+from workers.driver.warm_start import WarmStart
 from workers.job import Job
 from workers.plan import Plan
 from workers.result import load
@@ -17,7 +18,11 @@ def replay(run_dir: str | os.PathLike[str], job: Job, *, progress: bool = False)
     """The fingerprint that `job` reaches along the run's history. The run is only read."""
     result, settings = load(run_dir, job), RunDirectory(run_dir).settings()
     slots, steps = settings["job"]["micro_batches"], settings["result"]["weights_step"]
-    plan = Plan(job, job.micro_batches or slots, None, 1)
+    started = job
+    if job.warm_start is not None:
+        warm_start = WarmStart(job, RunDirectory(run_dir), settings.get("warm_start"))
+        started = replace(job, model=warm_start.model())
+    plan = Plan(started, job.micro_batches or slots, None, 1)
     if changed := differences(settings, given := identity(plan, settings)):
         raise ValueError(
             f"This is not the job that was trained in {run_dir}: {'; '.join(changed[:10])}. "

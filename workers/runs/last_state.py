@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -63,7 +62,7 @@ class LastState:
         settings = run.settings()
         self._run, self._result = run, settings.get("result", {})
         self._has_frozen = any("frozen" in each for each in settings["job"]["model"].values())
-        status, steps = run.current_status(), run.checkpoints.steps()
+        status, steps = run.current_status(), run.checkpoint_steps()
         if status["state"] in LIVE_STATES:
             raise RuntimeError(f"The run in {run.path} is still training. Wait for it, or stop it.")
         if step is None:
@@ -75,8 +74,8 @@ class LastState:
                 self.main = run.checkpoints.verified(step)
             except DamagedCheckpointError as error:
                 raise DamagedCheckpointError(
-                    f"{error}. Resume that run to train those steps again, or remove its "
-                    "checkpoints to start from its weights alone."
+                    f"{error}. Restore it, or remove the checkpoint of step {step:,} from "
+                    f"{run.path} to start from what else that run has."
                 ) from error
             if step != self._result.get("steps"):
                 logger.warning(
@@ -100,9 +99,6 @@ class LastState:
         if key.startswith(WEIGHTS) and self._frozen and key in self._frozen.arrays:
             return self._frozen
         return None
-
-    def entry(self, key: str) -> dict[str, Any] | None:
-        return holder.arrays[key] if (holder := self.holder(key)) else None
 
     @cached_property
     def _frozen(self) -> Checkpoint | _WeightsFile | None:
