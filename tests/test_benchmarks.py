@@ -55,7 +55,8 @@ def test_losses_may_differ_only_by_rounding_batch_norm_or_dropout(workload, othe
 def test_every_layer_and_loss_that_computes_has_a_case():
     structure = {"Module", "ModuleDict", "ModuleList", "Sequential"}
     views = {"Flatten", "Identity", "Unflatten"}
-    layers = {name for name in nn.__all__ if inspect.isclass(getattr(nn, name))}
+    keyed = {"DynamicEmbedding", "DynamicEmbeddingBag"}  # PyTorch has none: see dynamic_tables.py
+    layers = {name for name in nn.__all__ if inspect.isclass(getattr(nn, name))} - keyed
     losses = {name for name in nn.__all__ if "loss" in name or "entropy" in name}
     assert (layers | losses) - {case.layer for case in CASES.values()} == structure | views
 

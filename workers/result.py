@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tapes import nn
+from tapes.nn.keyed_tables import KeyedTable, keys_name
 from workers.job import Job
 from workers.plan import snapshot
 from workers.runs.directory import WEIGHTS_FILE, RunDirectory, with_nans
@@ -55,13 +56,21 @@ class Result:
         """Put the weights into `model`, and that into evaluation mode. Tables stay on the disk."""
         arrays = dict(self.weights)
         weights = model.named_weights()
-        tables = {name for name, weight in weights.items() if weight.is_sparse and name in arrays}
-        for name in tables:
-            weights[name].data = arrays[name]
-        aliases = {alias for alias, name in model.weight_aliases().items() if name in tables}
-        placed = tables | aliases
-        rest = {name: array for name, array in arrays.items() if name not in placed}
         mismatch = f"The model is not the one trained in {self.run_dir}"
+        tables = {name for name, weight in weights.items() if weight.is_sparse and name in arrays}
+        keyed = {name for name in tables if isinstance(weights[name], KeyedTable)}
+        for name in tables:
+            table, rows = weights[name], arrays[name]
+            if not isinstance(table, KeyedTable):
+                table.data = rows
+            elif keys_name(name) in arrays and rows.shape[1:] == table.shape[1:]:
+                table.assign(arrays[keys_name(name)], rows)
+            else:
+                raise ValueError(f"{mismatch}: {name!r} is no dynamic table of that width there.")
+        names = {name: name for name in weights} | model.weight_aliases()
+        placed = {alias for alias, name in names.items() if name in tables}
+        placed |= {keys_name(alias) for alias, name in names.items() if name in keyed}
+        rest = {name: array for name, array in arrays.items() if name not in placed}
         try:
             report = model.load_state_dict(rest, strict=False)
         except ValueError as error:

@@ -73,20 +73,24 @@ class GrowingSegment:
         return _named(segment, [os.getpid(), self._descriptor, file.st_ino])
 
 
-def attach(name: Name, *, writable: bool = False, anew: bool = False) -> np.ndarray:
-    """Raises OSError if its creator has released it. One that has grown is attached `anew`."""
-    pid, descriptor, inode = name
-    if anew or (segment := _attached.get((inode, writable))) is None:
-        opened = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR if writable else os.O_RDONLY)
-        try:
-            if os.fstat(opened).st_ino != inode:
-                raise FileNotFoundError(f"Process {pid} no longer has that shared memory.")
-            # In one go, as a table's rows would each take a page fault.
-            segment = _map(opened, mmap.MAP_SHARED | mmap.MAP_POPULATE, writable=writable)
-        finally:
-            os.close(opened)
-        _attached[inode, writable] = _named(segment, name)
+def attach(name: Name, *, writable: bool = False) -> np.ndarray:
+    """Raises OSError if its creator has released it."""
+    if (segment := _attached.get((name[-1], writable))) is None:
+        segment = _attached[name[-1], writable] = _named(attach_anew(name, writable=writable), name)
     return segment
+
+
+def attach_anew(name: Name, *, writable: bool = False) -> np.ndarray:
+    """A mapping of its own, of all that the segment has grown to."""
+    pid, descriptor, inode = name
+    opened = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR if writable else os.O_RDONLY)
+    try:
+        if os.fstat(opened).st_ino != inode:
+            raise FileNotFoundError(f"Process {pid} no longer has that shared memory.")
+        # In one go, as a table's rows would each take a page fault.
+        return _map(opened, mmap.MAP_SHARED | mmap.MAP_POPULATE, writable=writable)
+    finally:
+        os.close(opened)
 
 
 def locate(array: np.ndarray) -> list[Any] | None:

@@ -33,6 +33,8 @@ def _lines(info: dict[str, Any], is_simulated: bool) -> list[str]:
         lines.append(f"fingerprint {result['fingerprint']}")
         if result["metrics"]:
             lines.append(f"validation {format_metrics(result['metrics'])}")
+    if tables := info.get("table_rows"):
+        lines.append(f"rows of tables: {', '.join(f'{name} {n:,}' for name, n in tables.items())}")
     lines.append(f"checkpoints at steps: {', '.join(map(str, info['checkpoints'])) or 'none'}")
     for kind in "servers", "workers":
         lines += [
