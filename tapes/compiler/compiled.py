@@ -34,6 +34,7 @@ Result = TypeVar("Result")
 MOST_TRACES = 32
 _MOST_MISSES = 3
 _REPAYING_REPLAYS = 30  # a trace takes about as long as that many calls
+_LIST_COLUMN = "values", "offsets"
 _BY_VALUE = {type(None), bool, int, str, bytes, range, type(Ellipsis)}
 
 
@@ -55,6 +56,7 @@ class _Program:
     replay: ReplayFunction
     guard: Guard
     roots: list[Any]  # of the guard; held, so that no other object gets an id that is in the key
+    lengths: dict[int, int]  # of the list columns that it fits at one length only
     replays: int = 0
     misses: int = 0
 
@@ -63,12 +65,16 @@ class _Program:
 
 
 class _Call:
-    """One call's arguments: the distinct `arrays`, the other `objects`, and a `key` for all."""
+    """One call's arguments: the distinct `arrays`, the other `objects`, and a `key` for all.
+
+    The key leaves out the `lengths` of list columns, as most traces fit any.
+    """
 
     def __init__(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         self.arguments, self.options = arguments, options
         self.arrays: list[Any] = []
         self.objects: list[Any] = []
+        self.lengths: dict[int, int] = {}  # by place in `arrays`
         self._places: dict[int, int] = {}
         self.key = self._key_of(arguments), self._key_of(options), wraps_untaped.get()
 
@@ -81,6 +87,10 @@ class _Call:
             return place, kind, node.shape, node.dtype, node.strides
         if kind in _BY_VALUE or kind is float:
             return kind, node.hex() if kind is float else node
+        if getattr(kind, "_fields", None) == _LIST_COLUMN and _is_vector(node.values):
+            place, *_, dtype, strides = self._key_of(node.values)
+            self.lengths[place] = len(node.values)
+            return kind, place, dtype, strides, self._key_of(node.offsets)
         if (found := split(node)) is not None:
             return found[0], *map(self._key_of, found[1])
         self.objects.append(node)
@@ -126,7 +136,7 @@ class Compiled(Transformed):
             return self.function(*arguments, **options)
         call = _Call(arguments, options)
         for program in self._programs.get(call.key, ()):
-            if program.is_usable():
+            if program.lengths.items() <= call.lengths.items() and program.is_usable():
                 if program.replays:
                     return self._replay(program, call)
                 with _provisionally():
@@ -172,7 +182,9 @@ class Compiled(Transformed):
             else:
                 fuse(trace)
                 roots += tracer.owners
-                program = _Program(ReplayFunction(trace), Snapshot(roots).guard(before), roots)
+                lengths = {i: n for i, n in call.lengths.items() if not trace.fits_any_length(i)}
+                guard = Snapshot(roots).guard(before)
+                program = _Program(ReplayFunction(trace), guard, roots, lengths)
                 self._programs.setdefault(call.key, []).append(program)
             return result
         # Either the error is the function's own, and is raised again, or it needs real arrays.
@@ -259,6 +271,10 @@ def _provisionally() -> Iterator[None]:
         yield
     finally:
         is_provisional.reset(token)
+
+
+def _is_vector(values: Any) -> bool:
+    return type(values) is np.ndarray and values.ndim == 1
 
 
 def _is_inside_another_pass() -> bool:

@@ -77,6 +77,12 @@ class Trace:
     result: Any  # a tree of variables and constants
     draws: bool  # whether it uses the random stream
 
+    def fits_any_length(self, place: int) -> bool:
+        """Whether that input is only pooled into bags, so that no shape follows its own."""
+        values = self.inputs[place]
+        readers = (step for step in self.steps if values in step.reads)
+        return not values.is_checked and all(x.is_forward_of("look_up_bags") for x in readers)
+
     @property
     def kept(self) -> set[Variable]:
         """The variables that outlive the steps."""

@@ -14,7 +14,7 @@ from tapes.nn.keyed_tables import KeyedTable, Retention
 from tapes.nn.keys import keys_of
 from tapes.nn.module import Module
 from tapes.nn.parameters import require_sizes
-from tapes.ops.rows import look_up
+from tapes.ops.rows import look_up, look_up_bags
 
 
 class DynamicEmbedding(Module):
@@ -54,9 +54,12 @@ class DynamicEmbedding(Module):
     def forward(self, input: Any) -> Any:
         if isinstance(input, tuple) and hasattr(input, "offsets"):
             raise TypeError(f"{self._title} was given a list column. Use a DynamicEmbeddingBag.")
-        table = self.weight
-        is_counted = table.source is not None and table.retention.counts_keys
-        return look_up(table, _ids(input), fetch=self._fetch, frozen_row=None, counts=is_counted)
+        options = {"fetch": self._fetch, "frozen_row": None, "counts": self._is_counted}
+        return look_up(self.weight, _ids(input), **options)
+
+    @property
+    def _is_counted(self) -> bool:
+        return self.weight.source is not None and self.weight.retention.counts_keys
 
     def _fetch(self, ids: Array) -> tuple[Array, Array, Array]:
         try:
@@ -95,10 +98,23 @@ class DynamicEmbeddingBag(DynamicEmbedding):
         """Each row of a matrix is a bag; flat ids are cut at `offsets`. A pair holds both."""
         if isinstance(input, tuple) and len(input) == 2 and offsets is None:
             input, offsets = input
+        if offsets is not None and self.mode != "max" and per_sample_weights is None:
+            options = {"fetch": self._fetch, "cut": self._cut, "counts": self._is_counted}
+            return look_up_bags(self.weight, _ids(input), _as_array(offsets), **options)
         bags = Bags(self, _ids(input), offsets)
         return bags.pool(super().forward(bags.ids.ravel()), self.mode, per_sample_weights)
+
+    def _cut(self, ids: Array, offsets: Array) -> tuple[Array, Array]:
+        bags, count = Bags(self, ids, offsets).cut(np)
+        sizes = np.bincount(bags, minlength=count) if self.mode == "mean" else np.ones(count)
+        return bags, np.maximum(sizes, 1).astype(np.float32)[:, None]
+
+
+def _as_array(input: Any) -> Array:
+    """Without a look at its shape or dtype, which would tie a trace to the number of ids."""
+    return input if isinstance(input, np.ndarray) else array_of(input)
 
 
 def _ids(input: Any) -> Array:
     """NumPy would make text of the numbers in a list with text, and floats of some integers."""
-    return np.array(input, object) if isinstance(input, list | tuple) else array_of(input)
+    return np.array(input, object) if isinstance(input, list | tuple) else _as_array(input)

@@ -9,6 +9,7 @@ from tapes.core.tables import NormalRows, Table
 from tapes.core.weight import Weight
 from tapes.devices import (
     Array,
+    ArrayModule,
     array_module,
     as_array,
     check_range,
@@ -161,6 +162,14 @@ class Bags:
             kind = type(layer).__name__
             raise ValueError(f"{kind}: mode must be 'sum', 'mean' or 'max', not {mode!r}.")
 
+    def cut(self, xp: ArrayModule) -> tuple[Array, int]:
+        """The bag of each id, and the number of bags."""
+        if self._offsets is None:
+            return xp.arange(len(self.ids)).repeat(self.ids.shape[1]), len(self.ids)
+        offsets = to_host(array_of(self._offsets))
+        bags = to_device(_cut(self._layer, len(self.ids), offsets), xp)
+        return bags, max(len(offsets) - self._has_end, 0)
+
     def pool(self, rows: Any, mode: str, weights: Any, padding: int | None = None) -> Any:
         """Reduce `rows`, one for each id, to one for each bag."""
         ids, xp = self.ids, array_module(array_of(rows))
@@ -173,12 +182,7 @@ class Bags:
             scales = np.reshape(from_tensor(weights), (-1, 1)).astype(rows.dtype)
             rows = rows * (to_device(scales, xp) if isinstance(scales, np.ndarray) else scales)
 
-        if self._offsets is None:
-            count, bags = len(ids), xp.arange(len(ids)).repeat(ids.shape[1])
-        else:
-            offsets = to_host(array_of(self._offsets))
-            bags = to_device(_cut(self._layer, len(ids), offsets), xp)
-            count = max(len(offsets) - self._has_end, 0)
+        bags, count = self.cut(xp)
         if padding is not None:  # padding goes to one more bag, which is dropped
             bags = xp.where(to_device(ids, xp).ravel() == padding, count, bags)
         return _reduce_bags(rows, bags, count + 1, mode)[:count]

@@ -19,6 +19,8 @@ from tapes.ops.products import as_matrix
 
 Fetch = Callable[[Array], tuple[Array, Array, Array]]
 """From ids to the sorted distinct ones, their rows, and each id's place among those."""
+Cut = Callable[[Array, Array], tuple[Array, Array]]
+"""From ids and offsets to each id's bag, and a column with each bag's divisor."""
 
 
 @defines(arrays_of)
@@ -105,6 +107,38 @@ def _look_up_decomposed(
     counted = places if counts else None
     rows = table_rows(table, rows, ids=distinct, frozen_row=frozen_row, counted=counted)
     return take_rows(rows, places)
+
+
+@defines(
+    lambda table, ids, offsets: [None, ids, offsets],
+    residuals=["distinct", "places", "bags", "divisors"],
+)
+def look_up_bags(
+    table: None, ids: Array, offsets: Array, *, fetch: Fetch, cut: Cut, counts: bool
+) -> tuple[Array, ...]:
+    """Each bag's sum of rows, over its divisor. No tape's shape follows the number of ids."""
+    distinct, rows, places = fetch(ids)
+    bags, divisors = (to_device(each, array_module(rows)) for each in cut(ids, offsets))
+    sums = kernels.sum_by_id(kernels.take_rows(rows, places), bags, len(divisors))
+    return sums / divisors, distinct, places, bags, divisors
+
+
+def _look_up_bags_rule(
+    delta: Array, distinct: Array, places: Array, bags: Array, divisors: Array, counts: bool
+) -> Any:
+    return _look_up_rule(kernels.take_rows(delta / divisors, bags), distinct, places, None, counts)
+
+
+look_up_bags.backward(_look_up_bags_rule, None, None)
+
+
+@look_up_bags.decomposed
+def _look_up_bags_decomposed(
+    table: Any, ids: Array, offsets: Array, *, fetch: Fetch, cut: Cut, counts: bool
+) -> Any:
+    rows = look_up(table, ids, fetch=fetch, frozen_row=None, counts=counts)
+    bags, divisors = cut(ids, offsets)
+    return sum_by_id(rows, bags, count=len(divisors)) / divisors
 
 
 class _MergedRows(SparseRowsMonoid):

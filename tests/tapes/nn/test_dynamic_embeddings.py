@@ -1,5 +1,7 @@
 """Dynamic embeddings outside a run: keys, initial rows, deltas, bags and loading."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 import xxhash
@@ -138,3 +140,39 @@ def test_a_bad_state_changes_nothing(state, message):
     with pytest.raises(ValueError, match=message):
         layer.load_state_dict(state, strict=False)
     assert np.array_equal(layer([5]), rows)
+
+
+class Lists(NamedTuple):
+    values: np.ndarray
+    offsets: np.ndarray
+
+
+@pytest.mark.parametrize(("mode", "traces"), [("mean", 1), ("sum", 1), ("max", 4)])
+@pytest.mark.filterwarnings("error")
+def test_one_trace_sums_lists_of_any_length(mode, traces):
+    def loss(layer, lists):
+        runs.append(len(lists.offsets))
+        return (layer(lists) ** 2).sum()
+
+    layer, runs = nn.DynamicEmbeddingBag(3, std=1, mode=mode), []
+    compiled = tapes.compile(tapes.value_and_grad(loss))
+    columns = [Lists(np.arange(n) % 5, np.array([0, 0, n // 2])) for n in (4, 1, 9, 30)] * 3
+    found = [compiled(layer, lists) for lists in columns]
+    assert len(runs) == 2 * traces  # each is checked once
+    for lists, (value, deltas) in zip(columns, found, strict=True):
+        expected, wanted = tapes.value_and_grad(loss)(layer, lists)
+        assert value == expected and np.array_equal(deltas["weight"].rows, wanted["weight"].rows)
+
+
+def test_bags_may_be_empty_and_looked_up_under_a_nested_gradient():
+    layer, offsets = nn.DynamicEmbeddingBag(2, std=1), np.array([0, 2])
+    assert np.array_equal(layer(np.zeros(0, int), np.array([0, 0])), np.zeros((2, 2)))
+
+    def squares(layer, scale=1.0):
+        return (scale * layer(["a", "b", "a"], offsets) ** 2).sum()
+
+    def slope(layer):
+        return tapes.grad(lambda scale: squares(layer, scale))(np.float32(3))
+
+    nested, plain = (tapes.grad(each)(layer)["weight"] for each in (slope, squares))
+    np.testing.assert_allclose(nested.rows, plain.rows, 1e-6)
