@@ -118,7 +118,9 @@ class InProcessBackend(Backend):
                 raise Superseded
             delivery = self._by_reference(Frame(worker, self._generation, [request]))
             outbox = self._machines[server].step([delivery], self.now())
-            answer = Frame(server, self._generation, [outbox[worker].pop(0)])
-            answers[server] = self._by_reference(answer)
+            answer = outbox[worker].pop(0) if outbox[worker] else None
             self._post(server, {to: messages for to, messages in outbox.items() if messages})
+            if answer is None:  # the shard has failed, and has told the leader why
+                raise Superseded
+            answers[server] = self._by_reference(Frame(server, self._generation, [answer]))
         return answers

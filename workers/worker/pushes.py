@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from parameter_server.protocol.messages import Lease, Outbox, Push, server_address
 from parameter_server.storage.sharding import Layout
+from parameter_server.storage.tables import row_stores
 from tapes import SparseRows
 from tapes.devices import Array, to_host
 from workers.worker.buffers import DeltaBuffer
@@ -24,7 +25,7 @@ class Pusher:
     """
 
     def __init__(self, layout: Layout, is_remote: bool) -> None:
-        self._layout, self._is_remote = layout, is_remote
+        self._layout, self._is_remote, self._tables = layout, is_remote, row_stores(layout)
         self._servers = list(map(server_address, range(layout.shards)))
         self._sizes = {n: len(layout.names[n]) for n in reversed(range(layout.buckets))}
         self._names = [  # of the dense weights in each shard's span of each bucket
@@ -75,7 +76,7 @@ class Pusher:
     def _split_rows(self, table: str, delta: SparseRows) -> list[list[Array]]:
         if not self._is_remote and self._layout.shards == 1:  # it can read them where they are
             return [[delta.ids, delta.rows]]
-        spread = self._layout.spread(delta.ids)
+        spread = self._tables[table].spread(delta.ids)
         return self._buffer.split_rows(table, self._export(delta.rows), spread)
 
     def _export(self, array: Array) -> Array:

@@ -32,6 +32,7 @@ from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.tree import halves, largest_nodes
 from parameter_server.protocol.update import describe
 from parameter_server.storage.sharding import Allocate
+from parameter_server.storage.tables import row_stores
 from tapes import SPARSE_ROWS, Named, Semigroup, SparseRows
 from tapes.devices import Array, ArrayModule, array_module, explaining_errors, to_host
 from tapes.kernels import ALL, move_rows
@@ -97,6 +98,7 @@ class Worker:
         self._replica = (Replica if device is np else DeviceReplica)(
             plan, device, self._pull_rows, compile=plan.compile, on_eager=self._warn
         )
+        self._tables = row_stores(plan.layout)
         self._states = SlotStates(slot_states)
         self._weights = WeightsBuffer(plan.layout, device)
         self._decoder = PullDecoder(plan.server_config)
@@ -317,12 +319,13 @@ class Worker:
             self._states.propose(slot, work.step, state)
         return Sum(buffer.hold(deltas), count, compressed), results
 
-    def _pull_rows(self, table: str, ids: np.ndarray) -> Array:
+    def _pull_rows(self, table: str, ids: np.ndarray, training: bool = False) -> Array:
         assert self._lease
-        request, version = next(self._requests), self._lease.version
-        spread = {server_address(n): share for n, share in enumerate(self._layout.spread(ids))}
+        header = next(self._requests), self._lease.version, table
+        shares = enumerate(self._tables[table].spread(ids))
+        spread = {server_address(n): x for n, x in shares if len(x[1]) or not (n or len(ids))}
         answers = self._io.pull(
-            {to: PullRows(request, version, table, places) for to, (_, places) in spread.items()}
+            {to: PullRows(*header, places, training) for to, (_, places) in spread.items()}
         )
         (_, *width), dtype = self._layout.tables[table]
         parts = {address: frame.messages[0].rows for address, (frame, _) in answers.items()}
@@ -330,7 +333,7 @@ class Worker:
         if any(some is None for some in parts.values()):
             raise Superseded
         if len(parts) == 1:
-            return parts[LEADER]
+            return parts.popitem()[1]
         rows = array_module(*parts.values()).empty((len(ids), *width), dtype)
         for address, some in parts.items():
             move_rows(some, ALL, rows, spread[address][0])
