@@ -19,6 +19,7 @@ import ray
 from parameter_server.protocol import errors
 from parameter_server.protocol.config import ServerConfig, Start
 from parameter_server.protocol.messages import LEADER, server_address
+from parameter_server.protocol.relay import Relay
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.server import Server
 from parameter_server.transport import segments
@@ -196,3 +197,23 @@ class ServerLoop(EventLoop):
             with suppress(OSError):  # its creator has just died
                 return segments.attach(memory, writable=True)
         return self._allocate(self._config.layout.nbytes)
+
+
+class RelayLoop(EventLoop):
+    """A relay's loop: a client of the servers, and a server to its node's workers."""
+
+    def __init__(self, address: str, node: str, channels: Channels, config: ServerConfig) -> None:
+        super().__init__(address, node, channels)
+        self._config = config
+
+    @between_steps
+    def begin(self, generation: int, servers: dict[str, PeerAddress]) -> None:
+        if generation > self.endpoint.generation:  # calls can overtake each other
+            self._leave()
+            self._use(CpuShare(1))
+            self.endpoint.begin(generation, servers)
+            self._machine = Relay(self._config, self.endpoint.address, generation, self._allocate)
+
+    def _after_step(self, sent: Mapping[str, list[Any]]) -> bool:
+        """It never spins, as the workers need the CPUs."""
+        return False

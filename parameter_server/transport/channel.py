@@ -124,6 +124,11 @@ class Endpoint:
         self._servers[address], self._untried[address] = server, self._connections(address, server)
         self.route(address, next(self._untried[address]))
 
+    def disconnect(self, address: str) -> None:
+        """Stop calling a server that is gone for good."""
+        del self._servers[address], self._untried[address]
+        self._routes.pop(address).close()
+
     def send(self, outbox: Mapping[str, list[Any]]) -> None:
         unrouted = {}
         for address, messages in outbox.items():

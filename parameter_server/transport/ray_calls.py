@@ -11,26 +11,22 @@ from concurrent.futures import Future
 from typing import Any, TypeAlias
 
 import numpy as np
-import ray
 
 from parameter_server.protocol.messages import Frame
 from parameter_server.protocol.serialization import Delivery, decode, encode
 from parameter_server.transport.channel import Endpoint, Fallback, PeerAddress
 
 _INLINE_BYTES = 2 << 20  # Ray is quicker with bytes than with arrays, up to about this size
-_SHARED_BYTES = 100 << 10
 _HOLD_SECONDS = 10.0
 _POLL_AFTER_SECONDS = 0.02  # by then a client has usually sent a frame, and needs no empty call
 _RETRY_SECONDS = 0.5
-_sharing = threading.Lock()
 
-EncodedFrame: TypeAlias = tuple[bytes, list[Any]]  # a packet, and its arrays or their references
-_Shared: TypeAlias = dict[int, Any] | None  # the references of arrays in the object store, by id
+EncodedFrame: TypeAlias = tuple[bytes, list[np.ndarray]]  # a packet, and its large arrays
 
 
 class RayChannel(Fallback):
-    """State: an RPC client for each server; each client's mailbox and node; and the callers
-    and frames that the loop has yet to see.
+    """State: an RPC client for each server; each client's mailbox; and the callers and frames
+    that the loop has yet to see.
     """
 
     name = "ray"
@@ -39,7 +35,6 @@ class RayChannel(Fallback):
         self._endpoint = endpoint
         self._clients: list[_RpcClient] = []
         self._mailboxes: dict[tuple[str, int], _Mailbox] = {}  # by client and generation
-        self._nodes: dict[str, str] = {}
         self._callers: deque[tuple[str, int, str]] = deque()
         self._received: deque[Delivery] = deque()
 
@@ -56,10 +51,8 @@ class RayChannel(Fallback):
         client.close()
 
     def hold(self, frames: Mapping[str, Frame]) -> None:
-        shared: dict[int, Any] = {}
         for client, frame in frames.items():
-            is_shared = self._has_neighbour(client, frames)
-            self._mailbox(client, frame.generation).put(frame, shared if is_shared else None)
+            self._mailbox(client, frame.generation).put(frame)
 
     def poll(self, now: float) -> float:
         until = float("inf")
@@ -81,8 +74,7 @@ class RayChannel(Fallback):
             yield self._received.popleft()
 
     def withdraw(self, client: str) -> list[Frame]:
-        mailbox = self._mailbox(client, self._endpoint.generation)
-        return [frame for frame, _ in mailbox.take(hold=False)]
+        return self._mailbox(client, self._endpoint.generation).take(hold=False)
 
     def reset(self) -> None:
         self._clients, self._mailboxes = [], {}
@@ -91,24 +83,13 @@ class RayChannel(Fallback):
         self, caller: tuple[str, int, str], packet: bytes, *attached: Any
     ) -> list[EncodedFrame]:
         """The server's side of a client's call. It runs on one of Ray's threads."""
-        address, generation, node = caller
+        address, generation, _ = caller
         mailbox = self._mailbox(address, generation)
-        self._nodes[address] = node
         self._callers.append(caller)
         if packet:
             self._received.append(_unpack(packet, list(attached)))
         self._endpoint.wake()
-        is_local, replies = node == self._endpoint.node, mailbox.take(hold=True)
-        return [_pack(frame, None if is_local else shared) for frame, shared in replies]
-
-    def _has_neighbour(self, address: str, frames: Mapping[str, Frame]) -> bool:
-        """Whether another client on the same node gets one of the same messages, or may."""
-        node, own = self._nodes.get(address), set(map(id, frames[address].messages))
-        return node is None or any(
-            other != address and self._nodes.get(other, node) == node
-            for other, frame in frames.items()
-            if not own.isdisjoint(map(id, frame.messages))
-        )
+        return list(map(_pack, mailbox.take(hold=True)))
 
     def _mailbox(self, client: str, generation: int) -> "_Mailbox":
         """A call from another generation waits in one that gets no frames."""
@@ -116,20 +97,13 @@ class RayChannel(Fallback):
         return self._mailboxes.get(key) or self._mailboxes.setdefault(key, _Mailbox())
 
 
-def _pack(frame: Frame, shared: _Shared = None) -> EncodedFrame:
-    """With `shared`, arrays go by the object store, which brings each to a node only once."""
-    attached: list[Any] = []
+def _pack(frame: Frame) -> EncodedFrame:
+    attached: list[np.ndarray] = []
 
     def refer(array: np.ndarray) -> list[int] | None:
-        if shared is not None and array.nbytes > _SHARED_BYTES:
-            with _sharing:
-                if id(array) not in shared:
-                    shared[id(array)] = ray.put(array)
-            attached.append(shared[id(array)])
-        elif array.nbytes > _INLINE_BYTES:
-            attached.append(array)
-        else:
+        if array.nbytes <= _INLINE_BYTES:
             return None
+        attached.append(array)
         return [len(attached) - 1]
 
     return encode(frame, refer), attached
@@ -140,20 +114,17 @@ def _unpack(packet: bytes, attached: list[Any]) -> Delivery:
 
 
 class _RpcClient:
-    """Calls to one server. State: those open, replies still being fetched, the time to poll, and
-    whether it is closed.
-    """
+    """Calls to one server. State: those open, the time to poll, and whether it is closed."""
 
     def __init__(self, server: Any, endpoint: Endpoint) -> None:
         self._server, self._wake = server, endpoint.wake
         self._caller = endpoint.address, endpoint.generation, endpoint.node
         self._calls: list[Future[list[EncodedFrame]]] = []
-        self._fetching: deque[tuple[bytes, list[Any]]] = deque()
         self.poll_at, self._is_closed = 0.0, False
 
     @property
     def is_over(self) -> bool:
-        return self._is_closed and not self._calls and not self._fetching
+        return self._is_closed and not self._calls
 
     def send(self, frame: Frame | None) -> None:
         packet, attached = _pack(frame) if frame else (b"", [])
@@ -169,22 +140,11 @@ class _RpcClient:
         for call in [call for call in self._calls if call.done()]:
             self._calls.remove(call)
             failed = call.exception() is not None  # a lost frame, which the protocol repairs
-            for packet, attached in [] if failed else call.result():
-                self._fetching.append((packet, list(map(self._fetch, attached))))
             if not self._calls and not self._is_closed:
                 delay = _RETRY_SECONDS if failed else _POLL_AFTER_SECONDS
                 self.poll_at = time.monotonic() + delay
-        while self._fetching and all(each.done() for each in self._fetching[0][1]):
-            packet, arrays = self._fetching.popleft()
-            if not any(each.exception() for each in arrays):
-                yield _unpack(packet, [each.result() for each in arrays])
-
-    def _fetch(self, attached: Any) -> Future[np.ndarray]:
-        if isinstance(attached, ray.ObjectRef):
-            return self._watch(attached)
-        present: Future[np.ndarray] = Future()
-        present.set_result(attached)
-        return present
+            for packet, attached in [] if failed else call.result():
+                yield _unpack(packet, attached)
 
     def _watch(self, reference: Any) -> Future[Any]:
         future: Future[Any] = reference.future()
@@ -196,16 +156,16 @@ class _Mailbox:
     """A server's frames for one client. State: those frames, and the number of the newest call."""
 
     def __init__(self) -> None:
-        self._frames: list[tuple[Frame, _Shared]] = []
+        self._frames: list[Frame] = []
         self._calls = 0
         self._changed = threading.Condition()
 
-    def put(self, frame: Frame, shared: _Shared) -> None:
+    def put(self, frame: Frame) -> None:
         with self._changed:
-            self._frames.append((frame, shared))
+            self._frames.append(frame)
             self._changed.notify_all()
 
-    def take(self, *, hold: bool) -> list[tuple[Frame, _Shared]]:
+    def take(self, *, hold: bool) -> list[Frame]:
         """With `hold`, wait for a frame, or for the client's next call to take over."""
         with self._changed:
             self._calls = call = self._calls + 1

@@ -15,7 +15,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from parameter_server.protocol import errors
-from parameter_server.protocol.messages import server_address
+from parameter_server.protocol.messages import is_relay, relay_address, server_address
 from parameter_server.transport.actor import HEARTBEAT_SECONDS
 from workers.backends.ray import internals, liveness, private
 from workers.backends.ray.actors import Actor, ActorConfig, ActorInfo
@@ -49,6 +49,10 @@ class PooledActor:
     identity: ActorInfo | None = None
     silence: float = 0.0
     lost: Lost | None = None
+
+    @property
+    def is_relay(self) -> bool:
+        return is_relay(self.address)
 
     @property
     def is_answering(self) -> bool:
@@ -85,14 +89,14 @@ class ActorPool:
         size: int,
         notify: Callable[[Joined | Lost | Exception | None], None],
     ) -> None:
-        """`notify` gets workers' arrivals and losses, errors, warnings, and None when a server
-        changes.
+        """`notify` gets the arrivals and losses of workers and relays, errors, warnings, and None
+        when a server changes.
         """
         self._actors: dict[str, PooledActor] = {}  # by address, the servers first
         self.has_room_for_snapshots = True
         self._plan, self._capacity, self._size, self._notify = plan, capacity, size, notify
         self._config = config
-        self._numbers = itertools.count()
+        self._numbers, self._relay_numbers = itertools.count(), itertools.count()
         self._suspects: dict[str, float] = {}
         self._remote_timeout = _REMOTE_SILENCE_SECONDS
         self._failed_starts: set[int] = set()  # the moments, as a lost node takes many at once
@@ -128,13 +132,24 @@ class ActorPool:
         return [member for member in self.members() if member.is_server]
 
     def workers(self) -> list[PooledActor]:
-        return [member for member in self.members() if not member.is_server]
+        return [member for member in self.members() if not (member.is_server or member.is_relay)]
+
+    def relays(self) -> list[PooledActor]:
+        return [member for member in self.members() if member.is_relay]
+
+    def spawn_relay(self, node: str) -> PooledActor:
+        with self._lock:
+            return self._spawn(self._start_timeout, relay_address(next(self._relay_numbers)), node)
+
+    def retire(self, relay: PooledActor) -> None:
+        """End a relay that has no more use, which is no loss to report."""
+        self.lose(relay, "was retired", is_news=False)
 
     def find(self, address: str) -> PooledActor | None:
         return next((member for member in self.members() if member.address == address), None)
 
-    def lose(self, member: PooledActor, cause: str) -> Lost:
-        """Kill the actor if it is alive, and spawn a replacement."""
+    def lose(self, member: PooledActor, cause: str, *, is_news: bool = True) -> Lost:
+        """Kill the actor if it is alive, and spawn a replacement for any but a relay."""
         with self._lock:
             if member.lost:
                 return member.lost
@@ -147,8 +162,9 @@ class ActorPool:
                 self._spawn(timeout, member.address, self._node_for_successor(member))
             else:
                 del self._actors[member.address]
-                self._spawn(timeout)
-        if member.identity:
+                if not member.is_relay:
+                    self._spawn(timeout)
+        if member.identity and is_news:
             self._notify(None if member.is_server else member.lost)
         return member.lost
 
@@ -175,13 +191,20 @@ class ActorPool:
         taken = [each.node for each in self.servers() if each.node and each is not member]
         return self._capacity.server_node(taken, suspects)
 
-    def _spawn(self, timeout: float, server: str | None = None, node: str | None = None) -> None:
-        """Start the server of that address, or else a new worker."""
-        address, is_server = server or f"worker-{next(self._numbers)}", bool(server)
-        custom = dict(self._capacity.server_needs if is_server else self._capacity.worker_needs)
-        payload = self._config.server_payload if is_server else self._config.worker_payload
-        # A server holds a call for each client, with as many on their way out, and the driver's.
-        threads = 8 + (2 * (self._size + self._plan.layout.shards) if is_server else 0)
+    def _spawn(
+        self, timeout: float, address: str | None = None, node: str | None = None
+    ) -> PooledActor:
+        """Start the server or relay of that address, or else a new worker."""
+        is_server = False
+        if address:
+            is_server = not is_relay(address)
+            custom = dict(self._capacity.server_needs) if is_server else {"CPU": 0.0}
+            payload = self._config.server_payload
+            # A call for each client and relay, as many on their way out, and the driver's.
+            threads = 8 + 2 * (self._size + self._size // 2 + self._plan.layout.shards)
+        else:
+            address, custom = f"worker-{next(self._numbers)}", dict(self._capacity.worker_needs)
+            payload, threads = self._config.worker_payload, 8
         actor = _RemoteActor.options(
             num_cpus=custom.pop("CPU"),
             num_gpus=custom.pop("GPU", None),
@@ -196,6 +219,7 @@ class ActorPool:
         handle = liveness.bounded(actor.remote)
         start = handle.start.remote(address, self._config.actor_config, payload)
         self._actors[address] = PooledActor(address, is_server, handle, start, node, timeout)
+        return self._actors[address]
 
     @staticmethod
     def _kill(members: list[PooledActor]) -> None:
@@ -230,7 +254,7 @@ class ActorPool:
         try:
             answer = ray.get(member.pending)
         except ray.exceptions.RayError as error:
-            if not member.identity and not self._is_over:
+            if not (member.identity or member.is_relay or self._is_over):
                 self._count_failed_start(member, error)
             is_starved = isinstance(error, ray.exceptions.OutOfMemoryError)
             self.lose(member, "was killed by Ray for lack of memory" if is_starved else "died")
@@ -244,7 +268,7 @@ class ActorPool:
             member.identity, member.node = answer, answer.node
             member.start_timeout = self._start_timeout
             self._failed_starts.clear()
-            self._notify(Joined(member.address) if member in self.workers() else None)
+            self._notify(None if member.is_server or member.lost else Joined(member.address))
 
     def _count_failed_start(self, member: PooledActor, error: Exception) -> None:
         self._failed_starts.add(int(time.monotonic()))
@@ -269,8 +293,11 @@ class ActorPool:
             return
         # On another node, busy and cut off look the same. So give up only where no other worker
         # could take over, and wait longer each time.
-        has_substitute = member in self.workers() and any(w.is_answering for w in self.workers())
-        is_needed = not has_substitute or self._plan.has_slot_state
+        answering = [worker for worker in self.workers() if worker.is_answering]
+        if member.is_relay:  # of no use while its whole node is silent
+            is_needed = any(worker.node == member.node for worker in answering)
+        else:
+            is_needed = member.is_server or not answering or self._plan.has_slot_state
         if is_needed and member.silence > self._remote_timeout:
             cause = f"did not answer for {member.silence:.0f} s"
             self._remote_timeout *= 1.5

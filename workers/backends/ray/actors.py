@@ -15,10 +15,16 @@ import psutil
 import ray
 
 from parameter_server.protocol import errors
-from parameter_server.protocol.messages import Frame, PullRows, Rows
+from parameter_server.protocol.messages import Frame, PullRows, Rows, is_relay
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.transport import segments
-from parameter_server.transport.actor import Channels, EventLoop, ServerLoop, between_steps
+from parameter_server.transport.actor import (
+    Channels,
+    EventLoop,
+    RelayLoop,
+    ServerLoop,
+    between_steps,
+)
 from parameter_server.transport.channel import PeerAddress
 from parameter_server.transport.ray_calls import EncodedFrame, RayChannel
 from parameter_server.transport.tcp import TcpSettings
@@ -60,12 +66,21 @@ class ActorInfo(NamedTuple):
     versions: dict[str, str]
 
 
+class RelayAddress(NamedTuple):
+    """How a worker reaches its node's relay. The one with the highest `number` counts."""
+
+    number: int
+    generation: int
+    address: str
+    peer: PeerAddress
+
+
 def library_versions() -> dict[str, str]:
     return {name: metadata.version(name) for name in LIBRARIES}
 
 
 class Actor:
-    """Ray's side of a server or a worker. Its calls run on several threads. State: its loop."""
+    """Ray's side of a server, relay or worker, called on several threads. State: its loop."""
 
     def start(self, address: str, config: ActorConfig, payload: Payload) -> ActorInfo | bytes:
         """The actor's description, or the packed error that stopped it from starting."""
@@ -110,7 +125,7 @@ class Actor:
         if isinstance(contents, Plan):
             self._loop: EventLoop = WorkerLoop(*place, contents, load_device(config.device))
         else:
-            self._loop = ServerLoop(*place, contents)
+            self._loop = (RelayLoop if is_relay(address) else ServerLoop)(*place, contents)
             listeners = self._loop.endpoint.listen()
         self._loop.thread.start()
         born = psutil.Process().create_time()
@@ -119,7 +134,9 @@ class Actor:
 
 
 class WorkerLoop(EventLoop):
-    """A worker's loop. Further state: the tables that it reads in place, by server and name."""
+    """A worker's loop. Further state: the tables that it reads in place, by server and name; and
+    its node's relay, with the generation that this has begun.
+    """
 
     def __init__(
         self, address: str, node: str, channels: Channels, plan: Plan, device: ArrayModule
@@ -127,6 +144,7 @@ class WorkerLoop(EventLoop):
         super().__init__(address, node, channels)
         self._plan, self._device = plan, device
         self._tables: dict[tuple[str, str], np.ndarray] = {}
+        self._relay: RelayAddress | None = None
 
     @between_steps
     def begin(
@@ -140,11 +158,23 @@ class WorkerLoop(EventLoop):
             self._leave()
             self._use(cpus)
             self.endpoint.begin(generation, servers)
+            self._connect_relay()
             for server, peer in servers.items():
                 if self._shares_memory and peer.node == self.endpoint.node:
                     self._attach_tables(server, peer)
             io = WorkerIO(self._allocate, self._pull, is_remote=True)
             self._machine = Worker(self._plan, generation, self._device, io, states)
+
+    @between_steps
+    def use_relay(self, relay: RelayAddress) -> None:
+        """This call may come before `begin`, or after a later one of its own kind."""
+        if (before := self._relay) and before.number > relay.number:
+            return
+        if before and before.generation == self.endpoint.generation and self._machine:
+            self.endpoint.disconnect(before.address)
+        self._relay = relay
+        if self._machine:
+            self._connect_relay()
 
     @between_steps
     def leave(self, generation: int) -> None:
@@ -198,6 +228,10 @@ class WorkerLoop(EventLoop):
     def _leave(self) -> None:
         self._tables = {}
         super()._leave()
+
+    def _connect_relay(self) -> None:
+        if (relay := self._relay) and relay.generation == self.endpoint.generation:
+            self.endpoint.connect(relay.address, relay.peer)
 
     def _attach_tables(self, server: str, peer: PeerAddress) -> None:
         """They are read in place, like the dense weights, so only a superseded step sees a tear."""

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 import ray
@@ -20,6 +21,7 @@ from workers.backends.ray import liveness
 from workers.backends.ray.actor_pool import ActorPool, PooledActor, SpawnConfig
 from workers.backends.ray.actors import library_versions
 from workers.backends.ray.capacity import Capacity
+from workers.backends.ray.relays import Relays
 from workers.driver import determinism
 from workers.driver.backend import Backend, Joined, Lost
 from workers.plan import Plan
@@ -27,7 +29,7 @@ from workers.worker import arithmetic
 from workers.worker.slot_state import State
 
 _CHECK_SECONDS = 0.25
-_GRACE_SECONDS = 5.0  # for the workers beyond the least, where there is room for them
+_GRACE_SECONDS = 5.0  # for the relays, and the workers beyond the least that have room
 _FIRST_NOTICE_SECONDS = 15.0
 _ABANDONED_SECONDS = 60.0  # in which a node may yet be added by hand
 
@@ -35,8 +37,9 @@ logger = logging.getLogger("tapefleet")
 
 
 class RayBackend(Backend):
-    """State: the actor pool, the driver's endpoint, this generation's servers and their addresses,
-    the pool's events, warnings and error that the driver has yet to see, and the warnings given.
+    """State: the actor pool and its relays, the driver's endpoint, this generation's servers and
+    their addresses, the pool's events, warnings and error that the driver has yet to see, and the
+    warnings given.
     """
 
     steps_ahead = 16
@@ -44,6 +47,7 @@ class RayBackend(Backend):
     def __init__(self, plan: Plan, placement: Placement, config: SpawnConfig) -> None:
         self._plan, self._placement, self._capacity = plan, placement, Capacity(placement)
         self._pool = ActorPool(plan, self._capacity, config, placement.most, self._on_pool_event)
+        self._relays = Relays(plan, self._pool)
         node = ray.get_runtime_context().get_node_id()
         self._problems: deque[str] = deque()
         channels = Channels(placement.transport == "auto", config.actor_config.tcp)
@@ -68,7 +72,12 @@ class RayBackend(Backend):
 
     @property
     def workers(self) -> list[str]:
-        return [actor.address for actor in self._pool.workers() if actor.identity]
+        up = [(info.node, each.address) for each in self._pool.workers() if (info := each.identity)]
+        return [address for _, address in sorted(up, key=itemgetter(0))]
+
+    @property
+    def relays(self) -> dict[str, list[str]]:
+        return self._relays.usable()
 
     def now(self) -> float:
         return time.monotonic()
@@ -81,10 +90,14 @@ class RayBackend(Backend):
         deadline = self.now() + _GRACE_SECONDS
         while len(self.workers) < wanted and self.now() < deadline:
             self._sleep()
+        self._relays.tend()
+        while is_first and self._relays.is_starting and self.now() < deadline:
+            self._sleep()
         if not self._has(1):  # lost just now
             self.wait_until_ready()
 
     def begin(self, start: Start) -> None:
+        self._relays.end()
         for worker in self._pool.workers() if self._serving else ():
             if worker.identity:
                 _invoke(worker, "leave", self._endpoint.generation)
@@ -108,6 +121,7 @@ class RayBackend(Backend):
             for actor, peer, own in zip(group, peers, tables, strict=True):
                 self._peers[actor.address] = peer._replace(tables=own)
         self._endpoint.begin(start.generation, {LEADER: self._peers[LEADER]})
+        self._relays.begin(start.generation, self._peers)
         arithmetic.return_free_memory()
 
     def add_worker(self, worker: str, slot_states: dict[int, State]) -> None:
@@ -143,6 +157,7 @@ class RayBackend(Backend):
                 break
         while self._events:
             events.append(self._events.popleft())
+        self._relays.tend()
         events += [actor.lost for actor in self._serving if actor.lost]
         if not next(self._worker_wait, False) and not self.workers:
             self._worker_wait = self._waiting(1)
@@ -153,7 +168,8 @@ class RayBackend(Backend):
             self._pool.lose(actor, cause)
 
     def processes(self) -> dict[str, list[dict[str, Any]]]:
-        kinds = {"workers": self._pool.workers(), "servers": self._pool.servers()}
+        pool = self._pool
+        kinds = {"workers": pool.workers(), "servers": pool.servers(), "relays": pool.relays()}
         return {
             kind: [
                 {"pid": info.pid, "node": info.node, "name": actor.address, "host": info.host}
@@ -180,7 +196,8 @@ class RayBackend(Backend):
 
     def _cpu_share(self, actor: PooledActor) -> CpuShare:
         """A node's servers work while its workers wait, so they divide those workers' CPUs."""
-        capacity, members = self._capacity, [each for each in self._pool.members() if each.identity]
+        capacity, members = self._capacity, self._pool.servers() + self._pool.workers()
+        members = [each for each in members if each.identity]
         near = Counter(each.is_server for each in members if each.node == actor.node)
         workers, servers = near[False], near[True]
         # Ray's calls between nodes need the CPU and Python's lock, which spinning would take.
