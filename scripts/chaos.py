@@ -3,6 +3,7 @@
 scripts/python scripts/chaos.py --faults 300
 
 Faults hit workers, servers, the raylet, the GCS and the driver, in training and at start-up.
+Over TCP, readers also stall, strangers come to the ports and, as root, connections are reset.
 A run that cannot survive one must leave no process or file behind, and is then resumed.
 """
 
@@ -28,6 +29,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
+from scripts import tcp_faults
+from scripts.tcp_faults import PORTS, TcpFault
 from tapes import nn
 from workers import Job, digits, load, train
 from workers.runs import RunDirectory
@@ -74,7 +77,7 @@ FAULTS = [
 
 @dataclass(frozen=True)
 class Recovery:
-    fault: Fault
+    fault: Fault | TcpFault
     stall: float  # the longest wait for a step after it, a resume included
     regained: float  # until the run was past the step that it had reached
 
@@ -127,10 +130,11 @@ class Driver:
     def __init__(self, run: RunDirectory, transport: str, steps: list[tuple[int, float]]) -> None:
         self._temporary = tempfile.TemporaryDirectory(prefix="c", dir="/tmp")
         self._errors = run.path.with_name("errors.txt")
+        settings = {"TMPDIR": self._temporary.name, "TAPEFLEET_PORTS": f"{PORTS[0]}-{PORTS[-1]}"}
         with self._errors.open("w") as errors:
             self.process = psutil.Popen(
                 [sys.executable, __file__, "--drive", str(run.path), "--transports", transport],
-                env=os.environ | {"TMPDIR": self._temporary.name},
+                env=os.environ | settings,
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 start_new_session=True,
@@ -190,7 +194,12 @@ class FaultInjector:
         self._steps = [(0, time.monotonic())]
         self.driver = Driver(run, transport, self._steps)
 
-    def inject(self, fault: Fault) -> Recovery:
+    def inject(self, fault: Fault | TcpFault) -> Recovery:
+        if isinstance(fault, TcpFault):
+            step, began = max(self._steps)[0], time.monotonic()
+            fault.inject(self._candidates("server"), self._candidates("worker"), self._rng)
+            self.await_health()
+            return self._recovery(fault, step, began)
         if fault.at_start:
             self.stop()
             self._restart()
@@ -213,6 +222,9 @@ class FaultInjector:
         elif fault.signal == signal.SIGSTOP:
             wait_for(lambda: not _is_stopped(pid), lambda: f"It stays frozen: {self.driver.errors}")
         self.await_health(without=pid if fault.target in ("worker", "server") else None)
+        return self._recovery(fault, step, began)
+
+    def _recovery(self, fault: Fault | TcpFault, step: int, began: float) -> Recovery:
         later = [(number, at) for number, at in self._steps if at > began]
         stall = max(after - before for before, after in pairwise([began, *(t for _, t in later)]))
         return Recovery(fault, stall, next(at for number, at in later if number > step) - began)
@@ -251,7 +263,7 @@ def _is_stopped(pid: int) -> bool:
     return False
 
 
-def disturb(transport: str, faults: list[Fault], seed: int) -> list[Recovery]:
+def disturb(transport: str, faults: list[Fault | TcpFault], seed: int) -> list[Recovery]:
     """Raises unless the run ends with the clean run's weights, and each step once."""
     with tempfile.TemporaryDirectory() as folder:
         run = RunDirectory(Path(folder, "run"))
@@ -281,7 +293,7 @@ def main() -> None:
         default=300,
         help="shared among the transports, which run side by side",
     )
-    parser.add_argument("--transports", nargs="+", default=["auto", "ray"])
+    parser.add_argument("--transports", nargs="+", default=["auto", "tcp", "ray"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--drive", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -292,7 +304,8 @@ def main() -> None:
     count = arguments.faults // len(arguments.transports)
 
     def disturb_at_random(transport: str) -> list[Recovery]:
-        mix = [fault for fault in FAULTS for _ in range(fault.frequency)]
+        kinds = [*FAULTS, *(tcp_faults.available() if transport == "tcp" else ())]
+        mix = [fault for fault in kinds for _ in range(fault.frequency)]
         faults = random.Random(f"{arguments.seed} {transport}").sample(
             mix * -(-count // len(mix)), count
         )
@@ -304,7 +317,7 @@ def main() -> None:
         recoveries = list(chain.from_iterable(threads.map(disturb_at_random, arguments.transports)))
     print("| Fault | Count | Next step: median, worst | Lost steps regained: worst |")
     print("|---|---|---|---|")
-    for fault in FAULTS:
+    for fault in *FAULTS, *TcpFault:
         if found := [each for each in recoveries if each.fault == fault]:
             stalls = [each.stall for each in found]
             print(

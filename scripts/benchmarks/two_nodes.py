@@ -2,7 +2,7 @@
 
 sudo TAPEFLEET_EXTRAS=peers scripts/python scripts/benchmarks/two_nodes.py
 
-Each node has one worker, or one rank of DDP. Ray moves objects with its default settings.
+Each node has one worker, or one rank of DDP. The figures are for `compile=True`.
 """
 
 import argparse
@@ -33,6 +33,10 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "Half()": {"compression": compression.Half()},
     "TopK(0.01)": {"compression": compression.TopK(0.01)},
     "LowRank(4)": {"compression": compression.LowRank(4)},
+    "both ways": {
+        "compression": compression.LowRank(2, half=True),
+        "pull_compression": compression.LowRank(16, half=True),
+    },
     "LocalSGD(8)": {"mode": LocalSGD(8)},
 }
 
@@ -87,7 +91,7 @@ def drive(variant: str, *fields: Any) -> None:
     """Our turn, on the head."""
     turn = Turn(*fields)
     job = replace(BY_NAME[turn.workload].job(turn.steps, turn.batches), **VARIANTS[variant])
-    history = train(job, workers=2, address="auto", progress=False).history
+    history = train(job, workers=2, address="auto", compile=True, progress=False).history
     print(json.dumps(asdict(Timing.of_history(turn, history))))
 
 
@@ -99,15 +103,22 @@ def fast_link(pair: Pair, turn: Turn, rounds: int) -> dict[str, str]:
     return {
         "ours": f"{statistics.median(ours):.1f}",
         "DDP": f"{statistics.median(theirs):.1f}",
-        "ours / DDP": ratio(ours, theirs),
+        "DDP / ours": ratio(theirs, ours),
     }
 
 
-def slow_link(pair: Pair, contender: str) -> dict[str, str]:
+def slow_link(pair: Pair, contenders: list[str]) -> dict[str, dict[str, str]]:
     """One round: here the link sets the pace, and it does not drift."""
-    taken = pair.play(contender, SLOW_TURN)
-    loss = statistics.fmean(taken.losses[-8:])
-    return {"ms a step": f"{taken.milliseconds:.1f}", "loss of the last 8 steps": f"{loss:.3f}"}
+    results = {contender: pair.play(contender, SLOW_TURN) for contender in contenders}
+    ddp = results.get("DDP")
+    return {
+        contender: {
+            "ms a step": f"{taken.milliseconds:.1f}",
+            "DDP / this": f"{ddp.milliseconds / taken.milliseconds:.2f}" if ddp else "",
+            "loss of the last 8 steps": f"{statistics.fmean(taken.losses[-8:]):.3f}",
+        }
+        for contender, taken in results.items()
+    }
 
 
 def main() -> None:
@@ -126,7 +137,7 @@ def main() -> None:
     if not find_spec("torch"):
         parser.error("PyTorch is not installed. Set TAPEFLEET_EXTRAS=peers for scripts/python.")
 
-    timing.print_machine("ray", "torch")
+    timing.print_machine("ray", "pyzmq", "torch")
     with LocalCluster(isolated=True) as cluster:
         pair = Pair(cluster)
         turns = (replace(TURNS[n], timed=flags.steps or TURNS[n].timed) for n in flags.workloads)
@@ -134,7 +145,7 @@ def main() -> None:
             timing.print_table(f"Milliseconds a step, median of {flags.rounds} round(s):", rows)
         for host in pair.hosts:
             host.throttle(flags.megabits)
-        if rows := {contender: slow_link(pair, contender) for contender in flags.slow}:
+        if rows := slow_link(pair, flags.slow):
             timing.print_table(f"mlp at {flags.megabits} Mbit/s each way:", rows)
 
 

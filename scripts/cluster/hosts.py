@@ -5,6 +5,7 @@ outlives the process that made them. Needs Linux, root, iproute2 and util-linux.
 """
 
 import os
+import re
 import shutil
 import subprocess
 from contextlib import ExitStack
@@ -71,15 +72,39 @@ class Host(Namespaces):
     def mend(self) -> None:
         self._switch.configure(f"link set {self._port} master bridge0")
 
+    def close_ports(self, ports: range) -> None:
+        """Answer nobody on those ports, as behind a firewall."""
+        self.configure(f"rule add {_blackhole(ports)}")
+
+    def open_ports(self, ports: range) -> None:
+        self.configure(f"rule delete {_blackhole(ports)}")
+
+    def bytes_sent(self, ports: range) -> int:
+        """On its open connections to those ports of other hosts."""
+        return sum(map(int, re.findall(r"bytes_acked:(\d+)", self._sockets("--info", ports))))
+
+    def reset(self, ports: range) -> int:
+        """Reset those connections. Returns how many had bytes on their way out."""
+        return sum(line.split()[2] != "0" for line in self._sockets("--kill", ports).splitlines())
+
     def throttle(self, megabits: int) -> None:
         """Limit what it sends in a second."""
         bucket = f"tbf rate {megabits}mbit burst 128kb latency 100ms".split()
         self.run("tc", "qdisc", "replace", "dev", INTERFACE, "root", *bucket)
 
+    def _sockets(self, flag: str, ports: range) -> str:
+        chosen = f"dport ge {ports[0]} and dport le {ports[-1]}"
+        command = [*self.enter(network_only=True), "ss", "--tcp", "-H", flag, chosen]
+        return subprocess.check_output(command, text=True)
+
+
+def _blackhole(ports: range) -> str:
+    return f"ipproto tcp sport {ports[0]}-{ports[-1]} blackhole"
+
 
 class Network:
     def __init__(self, stack: ExitStack, scratch: Path) -> None:
-        tools = "unshare", "nsenter", "ip", "tc"
+        tools = "unshare", "nsenter", "ip", "ss", "tc"
         if os.geteuid() or not all(map(shutil.which, tools)):
             raise PermissionError(f"Isolated nodes need root and the commands {', '.join(tools)}.")
         self._stack, self._scratch = stack, scratch

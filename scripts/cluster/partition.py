@@ -2,8 +2,10 @@
 
     sudo scripts/python scripts/cluster/partition.py
 
-Only the head has the job and Tapefleet. The script prints the longest pause in training, and fails
-if that passes 30 s or the fingerprint is not that of a run in one process.
+Only the head has the job and Tapefleet. The run starts with its TCP ports closed. They open, the
+node's connection is reset in mid-frame, and then comes the cut. The script prints the longest pause
+in training. It fails if that passes 30 s, if the node does not return to TCP each time, or if the
+fingerprint is not that of a run in one process.
 """
 
 import argparse
@@ -14,15 +16,20 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from scripts.cluster.hosts import Host
 from scripts.cluster.local import LocalCluster
 from workers.system.packages import OUR_PACKAGES
 
 PROMISED_SECONDS = 30
+PORTS = range(19_000, 19_010)
+RESETS = 3
 DRIVER = """
 import sys
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,6 +43,13 @@ def mark_node(batch, rng):
     return batch
 
 
+def show(message, *_):
+    print(f"Warning: {message}", file=sys.stderr)
+    if "TCP ports" in str(message):
+        (HOME / "warned").touch()
+
+
+warnings.showwarning = show
 plain = dict.fromkeys(["epochs", "validation", "metrics", "best"])
 job = replace(digits.job(), **plain, steps=10**6, micro_batches=2, transform=mark_node)
 cut = train(
@@ -63,26 +77,42 @@ def history(home: Path) -> list[dict[str, Any]]:
     return list(map(json.loads, whole_lines))
 
 
+def wait_for_tcp(host: Host, driver: subprocess.Popen[bytes]) -> None:
+    enough = host.bytes_sent(PORTS) + 1_000_000
+    wait_for("pushes over TCP", lambda: host.bytes_sent(PORTS) > enough, driver)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=22, help="for which the node is cut off")
     seconds = parser.parse_args().seconds
     with LocalCluster(isolated=True) as cluster:
         head, other, victim = (node.wait() for node in [cluster.add(cpus) for cpus in (0, 1, 1)])
-        assert other.host and victim.host
+        assert head.host and other.host and victim.host
         for host, name in itertools.product((other.host, victim.host), OUR_PACKAGES):
             host.hide(Path(__file__).resolve().parents[2] / name)
         (head.files / "driver.py").write_text(DRIVER)
         command = [*head.enter(), sys.executable, str(cluster.files / "driver.py")]
-        driver = subprocess.Popen(command, env=os.environ | cluster.environment)
+        ports = {"TAPEFLEET_PORTS": f"{PORTS[0]}-{PORTS[-1]}"}
+        head.host.close_ports(PORTS)
+        driver = subprocess.Popen(command, env=os.environ | cluster.environment | ports)
         marker = victim.files / "trained"
         wait_for("the node to train", marker.exists, driver)
-        wait_for("200 steps", lambda: len(history(head.files)) > 200, driver)
+        wait_for("100 steps by Ray calls", lambda: len(history(head.files)) > 100, driver)
+        wait_for("the warning of closed ports", (head.files / "warned").exists, driver)
 
         before = len(history(head.files))
+        head.host.open_ports(PORTS)
+        victim.host.throttle(20)  # so that it is mostly in mid-frame
+        for _ in range(RESETS):
+            wait_for_tcp(victim.host, driver)
+            wait_for("a reset in mid-frame", partial(victim.host.reset, PORTS), driver)
+        wait_for_tcp(victim.host, driver)
+
+        cut_at = len(history(head.files))
         victim.host.cut()
         time.sleep(seconds)
-        during = len(history(head.files)) - before
+        during = len(history(head.files)) - cut_at
         marker.unlink()
         victim.host.mend()
         back = wait_for("the node", lambda: marker.exists() or not victim.processes(), driver)
@@ -90,13 +120,13 @@ def main() -> None:
             print("Ray gave the node up for dead, so it is started there again.")
             cluster.add(instead_of=victim)
             back += wait_for("the node to train again", marker.exists, driver)
-        time.sleep(2)
+        wait_for_tcp(victim.host, driver)
         (head.files / "stop").touch()
         has_failed = driver.wait()
         ends = [row["seconds"] for row in history(head.files)[before - 1 :]]
 
     pause = max(later - earlier for earlier, later in itertools.pairwise(ends))
-    print(f"Longest pause from the cut on: {pause:.2f} s")
+    print(f"Longest pause from the first reset on: {pause:.2f} s")
     print(f"Steps in the {seconds:g} s without the node: {during}")
     print(f"The node trained again {back:.1f} s after its link came back")
     sys.exit(has_failed or pause > PROMISED_SECONDS)

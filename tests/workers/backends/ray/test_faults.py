@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from parameter_server import LocalSGD, compression
-from scripts import chaos
+from scripts import chaos, tcp_faults
 from scripts.chaos import Fault
 from tests.workers.jobs import FreezingOnArrival, loss, small_job
 from workers import train
@@ -49,6 +49,7 @@ def causes(result):
     [
         ("auto", [Fault("worker", signal.SIGKILL), Fault("server", signal.SIGSTOP)]),
         ("ray", [Fault("server", signal.SIGKILL), Fault("worker", signal.SIGSTOP)]),
+        ("tcp", [*tcp_faults.available(), Fault("server", signal.SIGKILL)]),
         pytest.param("auto", chaos.FAULTS, marks=pytest.mark.timeout(900)),
     ],
 )
