@@ -83,6 +83,11 @@ def make_job(kind: str) -> Job:
             }
         case "residuals":
             changes = {"compression": compression.TopK(0.3)}
+        case "pulls":
+            x[4] = np.nan
+            changes = {"pull_compression": compression.TopK(0.1), "on_nonfinite": "skip"}
+        case "damped async":
+            changes = {"mode": Async(max_staleness=5, damping=0.5)}
         case "local":
             changes = {"mode": LocalSGD(2, optim.SGD(0.7, momentum=0.9))}
         case "async":
@@ -98,6 +103,7 @@ def make_job(kind: str) -> Job:
 KINDS = (
     *("dropout", "batch norm", "two clips", "best", "skipped", "sparse"),
     *("residuals", "local", "async", "bounded async"),
+    *("pulls", "damped async"),
 )
 
 
@@ -270,7 +276,10 @@ def _serially(job: Job, updates: list[tuple[int, ...]]) -> dict[str, np.ndarray]
         rows = batches.rows(step - 1, slot)
         batch = batches.load(rows, step - 1, slot)
         _, deltas = value_and_grad(lambda m, b, count: _loss(m, b) * count)(model, batch, len(rows))
-        weights.apply(deltas, len(rows), step - 1)
+        damping = job.mode.damping
+        weights.apply(deltas, BATCH_SIZE / SLOTS if damping else len(rows), step - 1)
+        for name, old in versions[-1].items() if damping and staleness else ():
+            arrays[name][...] = old + (arrays[name] - old) * (1 / (1 + damping * staleness))
     return arrays
 
 

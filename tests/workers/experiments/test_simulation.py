@@ -87,6 +87,25 @@ def test_async_applies_each_delta_from_the_version_that_it_records():
     np.testing.assert_allclose(result.weights["w"], versions[-1], rtol=1e-12)
 
 
+def test_damping_shortens_a_stale_step_and_weighs_a_short_slot_by_its_rows():
+    result = simulate(regression(mode=Async(damping=0.5)), workers=3, stragglers={1: 3})
+    versions = [np.zeros(5)]
+    for step, slot, staleness in (each for row in result.history for each in row["updates"]):
+        rows = slots_by_step()[step - 1][slot]
+        delta = gradient(versions[-1 - staleness], rows) * len(rows) / 4
+        versions.append(versions[-1] - LR * delta / (1 + 0.5 * staleness))
+    np.testing.assert_allclose(result.weights["w"], versions[-1], rtol=1e-12)
+
+
+def test_a_straggler_does_not_make_the_others_wait_at_the_bound():
+    bounded, free = (
+        simulate(regression(mode=mode, epochs=20), workers=4, stragglers={0: 6}).history
+        for mode in (Async(max_staleness=8), Async())
+    )
+    assert max(row["staleness"] for row in bounded) <= 8 < max(row["staleness"] for row in free)
+    assert bounded[-1]["seconds"] < 1.2 * free[-1]["seconds"]  # simulated
+
+
 @pytest.mark.parametrize("changes", [{}, {"mode": LocalSGD(1)}, {"compression": TopK(1.0)}])
 def test_one_local_step_and_the_whole_top_k_are_sgd_on_the_whole_batch(changes):
     w = np.zeros(5)
