@@ -1,6 +1,7 @@
 """`tapefleet train` and `tapefleet resume`."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
@@ -12,7 +13,7 @@ import typer
 
 from workers.cli import options
 from workers.system.streams import forgiving_streams
-from workers.system.urls import locate
+from workers.system.urls import Location, locate
 
 if TYPE_CHECKING:
     from workers.result import Result
@@ -32,26 +33,34 @@ class TableFlags:
 
 
 def train(
-    what: Annotated[str, typer.Argument(help="A JOB.py file, a data file, or 'digits'.")],
+    what: Annotated[str, typer.Argument(help="A JOB.py, a data file or folder, or 'digits'.")],
     *,
     settings: options.Settings = None,
     run_dir: Annotated[Path | None, typer.Option(help="By default runs/NAME-N.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Resume a run in --run-dir.")] = False,
+    warm_start: Annotated[
+        Path | None, typer.Option(help="An earlier run to go on from, as on the next day's data.")
+    ] = None,
     as_json: options.Json = False,
     controls: options.ControlFlags,
     where: options.PlacementFlags,
     table: TableFlags,
     reading: options.ReadFlags,
 ) -> None:
-    """Train a job file, a table, or the embedded digits."""
-    from workers.runs.settings import split_settings
+    """Train a job file, a table, a folder of logs, or the embedded digits."""
+    from workers.runs.settings import overridden, parse_value, split_settings
 
     if resume and run_dir is None:
         raise ValueError("--resume needs the --run-dir to resume from.")
     placement = where.arguments()
     flags = options.given(table) | options.given(reading)
+    values = split_settings(settings or [])
+    earlier = warm_start or parse_value(values.get("warm_start", "None"))
+    if earlier := earlier and locate(str(earlier)).resolve():
+        values["warm_start"] = repr(str(earlier))
     with forgiving_streams():
-        source = _source_of(what, flags) | {"settings": split_settings(settings or [])}
+        source = _source_of(what, flags, earlier)
+    source["settings"] = overridden(source.get("settings", {}), values)
     with nullcontext(run_dir) if run_dir else _new_directory(what) as path:
         _run(source, placement, controls, path, resume=resume, as_json=as_json)
 
@@ -83,10 +92,12 @@ def resume(
 @contextmanager
 def _new_directory(what: str) -> Iterator[Path]:
     """runs/NAME-N, which is removed if the run is refused before it begins."""
+    stem = Path(re.split(r"[*?[]", what)[0]).name  # of a glob, what comes before it
+    name = stem.partition(".")[0].rstrip("-_=") or "run"
     Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):
         with suppress(FileExistsError):  # making the folder is what claims its number
-            (path := Path("runs", f"{Path(what).name.partition('.')[0]}-{number}")).mkdir()
+            (path := Path("runs", f"{name}-{number}")).mkdir()
             break
     try:
         yield path
@@ -98,8 +109,9 @@ def _new_directory(what: str) -> Iterator[Path]:
                 path.parent.rmdir()
 
 
-def _source_of(what: str, table: dict[str, Any]) -> dict[str, Any]:
-    """`table` holds the given flags for training on a table."""
+def _source_of(what: str, table: dict[str, Any], earlier: Location | None) -> dict[str, Any]:
+    """`table` holds the given flags for training on a table, and `earlier` the warm start."""
+    from workers.data.streams import is_stream_source
     from workers.runs.sources import file_source
 
     path = locate(what)
@@ -109,15 +121,30 @@ def _source_of(what: str, table: dict[str, Any]) -> dict[str, Any]:
             hint = f"If its job() or Job has such a setting, use --set {next(iter(table))}=VALUE."
             raise ValueError(f"--{flag} is for training on a table, and {what} is a job. {hint}")
         return {"kind": "digits"} if what == "digits" else file_source(path)
-    if not path.exists():
+    if not path.exists() and not is_stream_source(path):
         raise FileNotFoundError(f"There is no {what}. Name a JOB.py, a data file, or digits.")
+    before = _table_source(earlier) if earlier else {}
+    if before:
+        table = {"target": before["recipe"]["target"]["name"], "previous": before["recipe"]} | table
     if "target" not in table:
         raise ValueError(f"Say which column of {what} to predict: --target COLUMN.")
     from workers import tabular
 
     recipe = tabular.plan(path, **table)
     typer.echo(tabular.describe(recipe), err=True)
-    return {"kind": "table", "recipe": recipe}
+    return {"kind": "table", "recipe": recipe, "settings": before.get("settings", {})}
+
+
+def _table_source(run: Location) -> dict[str, Any]:
+    from workers.runs.directory import RunDirectory
+
+    source: dict[str, Any] = RunDirectory(run).settings().get("source") or {}
+    if source.get("kind") != "table":
+        raise ValueError(
+            f"The run in {run} was trained by a job, so it does not say how to encode columns. Go "
+            "on with that job: tapefleet train JOB.py --warm-start RUN."
+        )
+    return source
 
 
 def _run(

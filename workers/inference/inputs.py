@@ -1,5 +1,6 @@
 """A finished run's model, and a file's rows as that run's job takes them."""
 
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,12 +14,15 @@ from workers.data.columns import Arrays
 from workers.data.datasets import Dataset, as_dataset
 from workers.data.formats.files import naming, read_table
 from workers.data.formats.table import FileTable, Options, find_column, some_of
+from workers.data.streams import is_parquet, is_stream_source, stream
+from workers.data.streams.dataset import Stream
 from workers.digits import from_columns
 from workers.job import Job
 from workers.result import load
 from workers.runs import sources
 from workers.runs.directory import RunDirectory
-from workers.tabular.encoding import read_new_rows
+from workers.system.urls import locate
+from workers.tabular.versions import read_new_rows
 
 
 def open_run(
@@ -39,6 +43,13 @@ def _read_rows(run: Path, job: Job, data: Path, options: Options, *, labelled: b
     source = RunDirectory(run).settings().get("source") or {}
     if (kind := source.get("kind")) == "table":
         rows, notes = read_new_rows(source["recipe"], data, options, labelled=labelled)
+    elif is_stream_source(data) or (_is_streamed(job) and is_parquet(data)):
+        from workers.data.streams.peeking import column_types
+
+        names = list(options.select(column_types(data)))
+        if isinstance(job.train, Stream):  # which may leave out columns that cannot be read
+            names = [name for name in names if name in job.train.schema.names]
+        rows, notes = stream(data, names), []
     else:
         table = read_table(data, options)
         with naming(data):
@@ -47,6 +58,16 @@ def _read_rows(run: Path, job: Job, data: Path, options: Options, *, labelled: b
     for note in notes:
         print(note, file=sys.stderr)
     return rows
+
+
+def _is_streamed(job: Job) -> bool:
+    """Whether the job's batches are a stream's. Its files need not be here any more."""
+    is_gone = isinstance(job.train, str | os.PathLike) and not locate(job.train).exists()
+    return (
+        isinstance(job.train, Stream)
+        or is_stream_source(job.train)
+        or (is_gone and not locate(job.train).suffix)
+    )
 
 
 def _renamed(table: FileTable, job: Job) -> Arrays:

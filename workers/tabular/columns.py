@@ -22,6 +22,9 @@ _VALUES_AT_ONCE = 2**20
 _SAMPLED_ROWS = 100_000
 _NAN = "nan"  # what NumPy makes of a NaN in a list of strings
 _IDENTIFIER = re.compile(r"(.* )?id|index|row( ?(id|number))?|unnamed: 0|column 1")
+_ID_NAME = re.compile(
+    r"(.* )?(ids?|uid|uuid|guid|sku|(user|item|movie|product|ad|shop|customer|session) ?ids?)"
+)
 _AS_MISSING = "Such values count as missing"
 _DAYS_IN_CYCLES = (365.2425, 7, 1)
 
@@ -36,6 +39,15 @@ def _rows_where(column: np.ndarray, test: Callable[[np.ndarray], Any]) -> np.nda
     """The rows in which any value passes the test."""
     parts = chunks(column, np.arange(len(column)))
     return np.flatnonzero(np.concatenate([test(x).reshape(len(x), -1).any(axis=1) for x in parts]))
+
+
+def words_of(name: str) -> str:
+    """`userID`, `user.id` and `User_Id` are all `user id`."""
+    return fold_name(re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", " ", name))
+
+
+def is_named_as_id(name: str) -> bool:
+    return bool(_ID_NAME.fullmatch(words_of(name)))
 
 
 def label_of(value: Any) -> str | None:
@@ -194,13 +206,17 @@ def learn_column(
     if column.dtype.kind not in "biufmM":
         raise ValueError(f"Column {name!r} holds {column.dtype}. Pass --ignore {name!r}.")
     refuse_infinities(name, column, table)
-    if column.ndim == 1 and _IDENTIFIER.fullmatch(fold_name(name)):
+    is_id = is_named_as_id(name)
+    if column.ndim == 1 and (is_id or _IDENTIFIER.fullmatch(fold_name(name))):
         values = column[rows]
-        is_whole = column.dtype.kind in "iuf" and bool((values % 1 == 0).all())
+        values = values[values == values]
+        is_whole = column.dtype.kind in "iuf" and bool(values.size and (values % 1 == 0).all())
         # A first column without a name numbers the rows only if it has hardly any gaps.
         is_dense = is_whole and np.ptp(values) < len(column)
         if is_whole and len(np.unique(values)) == len(rows) and (is_dense or name != "column_1"):
             return "an identifier"
+        if is_whole and is_id:
+            return _learn_category(name, count_labels(column, rows))
     bounds = find_bounds(_sample(column, rows)) if column.dtype.kind in "iuf" else None
     note_outliers(name, column, bounds, table, _AS_MISSING)
     outcome = "They are kept, and may flatten the rest; if they stand for no value, empty them"

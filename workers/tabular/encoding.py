@@ -1,6 +1,7 @@
 """A table's rows as the model's batches."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -75,16 +76,7 @@ def read_new_rows(
 ) -> tuple[Dataset, list[str]]:
     """A file or columns in memory, encoded as the training file was; and notes on the reading."""
     encoder, trained = Encoder.of(recipe), recipe["options"]
-    needed = [*encoder.features, *[encoder.target] * labelled]
-    is_headless = options.header_line is None and trained["header_line"] == 0
-    options = replace(
-        options,
-        kinds={column.name: column.kind for column in needed},
-        dialect=recipe["habits"],
-        missing=[*trained["missing"], *options.missing],
-        text=[*trained["text"], *options.text],
-        header_line=0 if is_headless else options.header_line,
-    )
+    options = options_as_in_training(recipe, options, labelled=labelled)
     if is_file := isinstance(data, str | os.PathLike):
         table = read_table(data, options)
         has_point = table.dialect.get("decimal") == "."
@@ -97,15 +89,37 @@ def read_new_rows(
         given = as_dataset(data)
         table = table_of(given[np.arange(len(given))], options)
     with naming(data if is_file else "The data"):
-        _interpret_objects(table, options)
-        _match_names(table, [column.name for column in needed])
-        for column in encoder.features:
-            column.check(table.columns[column.name], table)
-        rows = np.arange(table.rows)
-        if labelled:
-            rows = labelled_rows(encoder.target.name, table)
-            encoder.target.check(table.columns[encoder.target.name], rows, table)
+        rows = check_table(encoder, table, options, labelled=labelled)
     return encoder.rows_of(table.columns, rows), table.notes
+
+
+def options_as_in_training(recipe: Recipe, options: Options, *, labelled: bool) -> Options:
+    encoder, trained = Encoder.of(recipe), recipe["options"]
+    needed = [*encoder.features, *[encoder.target] * labelled]
+    is_headless = options.header_line is None and trained["header_line"] == 0
+    return replace(
+        options,
+        kinds={column.name: column.kind for column in needed},
+        dialect=recipe["habits"],
+        missing=list(dict.fromkeys([*trained["missing"], *options.missing])),
+        text=list(dict.fromkeys([*trained["text"], *options.text])),
+        header_line=0 if is_headless else options.header_line,
+    )
+
+
+def check_table(
+    encoder: Encoder, table: FileTable, options: Options, *, labelled: bool
+) -> np.ndarray:
+    """Give the table training's names and kinds, or refuse it. Returns the rows to use."""
+    _interpret_objects(table, options)
+    match_names(table, list(options.kinds or ()))
+    for column in encoder.features:
+        column.check(table.columns[column.name], table)
+    if not labelled:
+        return np.arange(table.rows)
+    rows = labelled_rows(encoder.target.name, table)
+    encoder.target.check(table.columns[encoder.target.name], rows, table)
+    return rows
 
 
 def _interpret_objects(table: FileTable, options: Options) -> None:
@@ -122,11 +136,17 @@ def _interpret_objects(table: FileTable, options: Options) -> None:
             table.columns[name] = cells.read(",")
 
 
-def _match_names(table: FileTable, names: list[str]) -> None:
-    found = {name: find_column(name, table.columns) for name in names}
+def match_names(table: FileTable, names: list[str]) -> None:
+    found = matching_names(names, table.columns)
+    table.columns = {name: table.columns[other] for name, other in zip(names, found, strict=True)}
+
+
+def matching_names(names: list[str], present: Collection[str]) -> list[str]:
+    """What the data calls each of the columns that the model was trained with."""
+    found = {name: find_column(name, present) for name in names}
     if absent := [name for name in names if found[name] is None]:
         raise ValueError(f"It lacks columns that the model was trained with: {some_of(absent)}.")
     if len(set(found.values())) < len(names):
         merged = [name for name in names if list(found.values()).count(found[name]) > 1]
         raise ValueError(f"It has one column for {some_of(merged)}, which differed in training.")
-    table.columns = {name: table.columns[str(found[name])] for name in names}
+    return [str(found[name]) for name in names]

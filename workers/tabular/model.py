@@ -1,9 +1,11 @@
-"""The default network for a table, and its job."""
+"""The default networks for a table and for a log, and their jobs."""
 
 import math
+import re
 import warnings
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -14,40 +16,22 @@ from workers.data.columns import Arrays
 from workers.data.formats.files import for_python, keywords_for_flags
 from workers.data.formats.table import Options
 from workers.job import Best, Job
-from workers.tabular.encoding import Encoder, Recipe, read_new_rows
-from workers.tabular.split import training_data
+from workers.tabular.encoding import Encoder, Recipe
 from workers.tabular.targets import Classification
+from workers.tabular.versions import LOG, encoder_of, read_new_rows, training_data
 
 _ROWS_AT_ONCE = 4096
+_TABLE_LR = 0.05
 
 
-class TableNetwork(nn.Module):
-    """Dense layers over a row's standardised numbers and its categories' embeddings."""
+class _Network(nn.Module):
+    """A model that knows its recipe, and so can predict from raw data."""
 
-    def __init__(self, recipe: Recipe, dropout: float) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         super().__init__()
-        encoder, width = Encoder.of(recipe), recipe["sizes"]["embedding"]
-        self._target = encoder.target
-        self._read = partial(read_new_rows, recipe, options=Options(), labelled=False)
-        inputs = sum(column.width for column in encoder.numeric)
-        if encoder.categorical:
-            self.embedding = nn.Embedding(int(encoder.offsets[-1]), width)
-            # Starting at zero, a category has no effect until the data gives it one.
-            self.embedding.weight.data = np.zeros(self.embedding.weight.shape, np.float32)
-            inputs += width * len(encoder.categorical)
-        widths = [inputs, *recipe["hidden"]]
-        layers: list[nn.Module] = []
-        for before, after in pairwise(widths):
-            layers += [nn.Linear(before, after), nn.ReLU(), nn.Dropout(dropout)]
-        self.layers = nn.Sequential(*layers, nn.Linear(widths[-1], encoder.target.outputs))
-
-    def forward(self, batch: Arrays) -> Any:
-        inputs = [batch["numbers"]] if "numbers" in batch else []
-        if (codes := batch.get("categories")) is not None:
-            inputs.append(self.embedding(codes).reshape(len(codes), -1))
-        if not inputs:
-            raise ValueError("A table's rows must be encoded first: use model.predict(data).")
-        return self.layers(inputs[0] if len(inputs) == 1 else np.concatenate(inputs, axis=1))
+        self._target = encoder_of(recipe).target
+        needed = {name: value for name, value in recipe.items() if name != "files"}
+        self._read = partial(read_new_rows, needed, options=Options(), labelled=False)
 
     def predict(self, data: Any) -> Arrays:
         """The columns of `tapefleet predict`, for a file, a DataFrame or a mapping of columns."""
@@ -61,6 +45,77 @@ class TableNetwork(nn.Module):
         if isinstance(self._target, Classification):
             columns["prediction"] = self._target.as_read(columns["prediction"])
         return columns
+
+
+class TableNetwork(_Network):
+    """Dense layers over a row's standardised numbers and its categories' embeddings."""
+
+    def __init__(self, recipe: Recipe, dropout: float) -> None:
+        super().__init__(recipe)
+        encoder, width = Encoder.of(recipe), recipe["sizes"]["embedding"]
+        inputs = sum(column.width for column in encoder.numeric)
+        if encoder.categorical:
+            self.embedding = nn.Embedding(int(encoder.offsets[-1]), width)
+            # Starting at zero, a category has no effect until the data gives it one.
+            self.embedding.weight.data = np.zeros(self.embedding.weight.shape, np.float32)
+            inputs += width * len(encoder.categorical)
+        self.layers = _dense([inputs, *recipe["hidden"]], encoder.target.outputs, dropout)
+
+    def forward(self, batch: Arrays) -> Any:
+        inputs = [batch["numbers"]] if "numbers" in batch else []
+        if (codes := batch.get("categories")) is not None:
+            inputs.append(self.embedding(codes).reshape(len(codes), -1))
+        if not inputs:
+            raise ValueError("A table's rows must be encoded first: use model.predict(data).")
+        return self.layers(inputs[0] if len(inputs) == 1 else np.concatenate(inputs, axis=1))
+
+
+class LogNetwork(_Network):
+    """A DeepFM: dense layers over a row's numbers and its ids' rows, and those rows' products.
+
+    A row's first number is its id's own weight, and the others are its factors. Among more than
+    two classes, a layer weighs the products for each.
+    """
+
+    def __init__(self, recipe: Recipe, dropout: float, limits: dict[str, Any]) -> None:
+        super().__init__(recipe)
+        encoder, width = encoder_of(recipe), recipe["sizes"]["embedding"]
+        self.tables = nn.ModuleDict()
+        for ids in encoder.ids:
+            name = re.sub(r"\W", "_", ids.name)
+            while name in self.tables or hasattr(self.tables, name):
+                name += "_"
+            layer = nn.DynamicEmbeddingBag if ids.is_list else nn.DynamicEmbedding
+            self.tables[name] = layer(width, **limits)
+        inputs = width * len(encoder.ids) + sum(column.width for column in encoder.numeric)
+        outputs = encoder.target.outputs
+        self.layers = _dense([inputs, *recipe["hidden"]], outputs, dropout)
+        if encoder.ids:
+            self.products = nn.Linear(width, outputs, bias=False)
+            if outputs <= 2:
+                self.products.weight.data = np.eye(outputs, dtype=np.float32)[:, -1:].repeat(
+                    width, 1
+                )
+            self._is_factor = np.arange(width) > 0
+
+    def forward(self, batch: Arrays) -> Any:
+        if "numbers" not in batch and "ids 0" not in batch:
+            raise ValueError("A log's rows must be encoded first: use model.predict(data).")
+        fields = [table(batch[f"ids {n}"]) for n, table in enumerate(self.tables.values())]
+        if not fields:
+            return self.layers(batch["numbers"])
+        # The products of all pairs add up to half of the sum's square less the sum of squares.
+        total, squares = reduce(add, fields), reduce(add, [field * field for field in fields])
+        terms = np.where(self._is_factor, 0.5 * (total * total - squares), total)
+        numbers = [batch["numbers"]] if "numbers" in batch else []
+        return self.layers(np.concatenate([*fields, *numbers], axis=1)) + self.products(terms)
+
+
+def _dense(widths: list[int], outputs: int, dropout: float) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for before, after in pairwise(widths):
+        layers += [nn.Linear(before, after), nn.ReLU(), nn.Dropout(dropout)]
+    return nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
 
 
 def choose_sizes(encoder: Encoder, rows: int) -> dict[str, int]:
@@ -83,15 +138,39 @@ def job(
     dropout: float = 0.1,
     weight_decay: float = 0.01,
     patience: int | None = None,
+    *,
+    table_lr: float | None = None,
+    min_count: int | None = None,
+    steps_to_live: int | None = None,
+    max_rows: int | None = None,
 ) -> Job:
-    """The job that a recipe describes. It opens the data file only once rows are asked for."""
-    encoder, data, sizes = Encoder.of(recipe), training_data(recipe), recipe["sizes"]
+    """The job that a recipe describes. It opens the data only once rows are asked for.
+
+    The last four settings are those of a log's dynamic tables.
+    """
+    encoder, data, sizes = encoder_of(recipe), training_data(recipe), recipe["sizes"]
+    limits = {"min_count": min_count, "steps_to_live": steps_to_live, "max_rows": max_rows}
+    limits = {name: limit for name, limit in limits.items() if limit is not None}
+    optimizer: Any = optim.AdamW(lr, weight_decay=weight_decay)
+    model: nn.Module
+    if recipe["version"] == LOG:
+        model = LogNetwork(recipe, dropout, limits)
+        if encoder.ids:
+            for_tables = optim.RowWiseAdagrad(_TABLE_LR if table_lr is None else table_lr)
+            optimizer = optim.groups({"tables.*": for_tables, "*": optimizer})
+    elif limits or table_lr is not None:
+        raise ValueError(
+            f"{next(iter(limits), 'table_lr')} is for the dynamic tables of a folder of logs, and "
+            "a single file has none."
+        )
+    else:
+        model = TableNetwork(recipe, dropout)
     return Job(
-        model=TableNetwork(recipe, dropout),
+        model=model,
         loss=encoder.target.loss,
         metrics=encoder.target.metrics,
         predict=encoder.target.predict,
-        optimizer=optim.AdamW(lr, weight_decay=weight_decay),
+        optimizer=optimizer,
         train=data["train"],
         validation=data["validation"],
         batch_size=sizes["batch_size"],

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,16 @@ from workers.data.formats.table import (
     fold_name,
     require_column,
 )
-from workers.system.urls import locate
+from workers.data.streams import is_stream_source
+from workers.system.urls import Location, locate
 from workers.tabular.columns import learn_column
-from workers.tabular.encoding import Encoder, Recipe
+from workers.tabular.encoding import Encoder, Recipe, check_table, options_as_in_training
 from workers.tabular.model import choose_sizes
 from workers.tabular.split import content_hash, split_rows
 from workers.tabular.targets import TASKS, choose_task, labelled_rows, learn_target
+from workers.tabular.versions import LOG, TABLE, encoder_of
 
+_HIDDEN = (128, 64)
 _MOST_DESCRIBED = 200
 _DIALECT = ("encoding", "decimal", "date_order")
 
@@ -31,14 +34,16 @@ def plan(
     *,
     target: str,
     task: str | None = None,
-    hidden: str | Sequence[int] = (128, 64),
+    hidden: str | Sequence[int] = _HIDDEN,
     seed: int = 0,
     holdout: float | None = None,
+    previous: Recipe | None = None,
     **reading: Any,
 ) -> Recipe:
-    """The recipe for predicting `target` from a file's other columns.
+    """The recipe for predicting `target` from the other columns of a file, or of a folder of logs.
 
-    `reading` takes the options of `workers.readers.read`.
+    With `previous`, the columns and layers are those of that recipe, so that its run can be
+    continued on these rows. `reading` takes the options of `workers.readers.read`.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
@@ -58,23 +63,87 @@ def plan(
     file = locate(path)
     if isinstance(file, Path) and (file := file.absolute()).is_fifo():
         raise ValueError(f"{path} is a pipe, and training reads its data twice. Save it as a file.")
+    recipe: Recipe = {"path": str(file), "hidden": list(map(int, widths)), "seed": seed}
+    if previous is not None:
+        _require_same(previous, options, task, None if hidden is _HIDDEN else recipe["hidden"])
+        recipe = previous | recipe | {"hidden": previous["hidden"], "notes": []}
+        holdout = holdout or previous["split"]["holdout"]
+    is_log = is_stream_source(file) and not file.is_file()
+    if previous["version"] == LOG if previous else is_log:
+        return _plan_log(recipe, options, task, holdout)
+    if is_log:
+        raise ValueError(
+            f"That run was trained on one file and has no dynamic tables, so it cannot go on with "
+            f"the folder {path}. Name one file, or train on the folder without --warm-start."
+        )
+    if previous:
+        return _plan_next_table(recipe, options, holdout)
     table = read_table(path, options)
     with naming(path):
         learned = _learn(table, options, task, holdout, seed)
-    dialect = {name: reading.get(name) or table.dialect.get(name) for name in _DIALECT}
-    recipe = {
-        "version": 1,
-        "path": str(file),
+    recipe |= {"version": TABLE, **_reading_of(file, table, options), **learned}
+    return recipe | {"sizes": choose_sizes(Encoder.of(recipe), learned["split"]["train"])}
+
+
+def _require_same(
+    previous: Recipe, options: Options, task: str | None, hidden: list[int] | None
+) -> None:
+    """A flag may be repeated from day to day, but the model cannot follow a change."""
+    encoder = encoder_of(previous)
+    used = [each["name"] for each in previous["columns"]]
+    as_text = [each["name"] for each in previous["columns"] if each["kind"] in ("text", "id")]
+    is_changed = {
+        "target": not find_column(str(options.target), [encoder.target.name]),
+        "task": task not in (None, encoder.target.task),
+        "hidden": hidden not in (None, previous["hidden"]),
+        "ignore": any(find_column(name, set(used)) for name in options.ignore),
+        "text": any(find_column(name, set(used) - set(as_text)) for name in options.text),
+    }
+    if flags := [flag for flag in is_changed if is_changed[flag]]:
+        raise ValueError(
+            f"--{flags[0]} differs from that of the run to go on from, whose model is kept as it "
+            "is. Leave the flag out, or train without --warm-start."
+        )
+
+
+def _plan_log(recipe: Recipe, options: Options, task: str | None, holdout: float | None) -> Recipe:
+    from workers.tabular.logs.recipe import learn_columns, survey_rows
+
+    for name in (*_DIALECT, "delimiter", "header_line", "missing"):
+        if getattr(options, name) not in (None, []):
+            raise ValueError(f"--{name.replace('_', '-')} is for a text file, not for Parquet.")
+    if "columns" not in recipe:
+        recipe |= {"version": LOG, **learn_columns(recipe["path"], options, task, holdout)}
+    return recipe | survey_rows(recipe, holdout)
+
+
+def _plan_next_table(recipe: Recipe, options: Options, holdout: float | None) -> Recipe:
+    encoder, file = Encoder.of(recipe), locate(recipe["path"])
+    options, target = options_as_in_training(recipe, options, labelled=True), encoder.target
+    table = read_table(file, options)
+    with naming(file):
+        rows = check_table(encoder, table, options, labelled=True)
+        column = table.columns[target.name]
+        training, held_out = split_rows(column, rows, target.task, holdout, recipe["seed"])
+    sizes = choose_sizes(encoder, len(training)) | {"embedding": recipe["sizes"]["embedding"]}
+    return recipe | {
+        **_reading_of(file, table, replace(options, kinds=None, dialect={})),
+        "split": {"holdout": holdout, "train": len(training), "validation": len(held_out)},
+        "baseline": target.baseline(target.encode(column[held_out])),
+        "sizes": sizes,
+    }
+
+
+def _reading_of(file: Location, table: FileTable, options: Options) -> Recipe:
+    """What it takes to read the file again in the same way."""
+    dialect = {name: getattr(options, name) or table.dialect.get(name) for name in _DIALECT}
+    return {
         "sha256": content_hash(file),
         # The stored format calls a dialect "habits".
         "options": {"habits" if k == "dialect" else k: v for k, v in asdict(options).items()},
         "habits": {name: value for name, value in dialect.items() if value},
-        "hidden": [int(width) for width in widths],
-        "seed": seed,
         "notes": table.notes,
-        **learned,
     }
-    return recipe | {"sizes": choose_sizes(Encoder.of(recipe), learned["split"]["train"])}
 
 
 def _learn(
@@ -101,15 +170,18 @@ def _learn(
         "unused": unused | dict.fromkeys(options.ignore, "as asked"),
         "order": [*table.columns, *options.ignore],
         "split": {"holdout": holdout, "train": len(training), "validation": len(held_out)},
-        "baseline": target.baseline(table.columns[name][held_out]),
+        "baseline": target.baseline(target.encode(table.columns[name][held_out])),
     }
 
 
 def describe(recipe: Recipe) -> str:
     """How each column was read, in the file's order."""
-    encoder, split = Encoder.of(recipe), recipe["split"]
+    encoder, split = encoder_of(recipe), recipe["split"]
     target = encoder.target
-    readings = {column.name: column.describe() for column in encoder.features}
+    readings: dict[str, str] = {}
+    for column in encoder.features:
+        earlier = f"{readings[column.name]}; also as " if column.name in readings else ""
+        readings[column.name] = earlier + column.describe()
     readings |= {name: f"not used: {reason}" for name, reason in recipe["unused"].items()}
     names = [name for name in recipe["order"] if name != target.name]
     shown = [(name, readings[name]) for name in names[:_MOST_DESCRIBED]]
@@ -126,4 +198,4 @@ def describe(recipe: Recipe) -> str:
 
 def verdict(recipe: Recipe, metrics: Mapping[str, float]) -> str:
     """The held-out score beside that of a model that ignores its input."""
-    return Encoder.of(recipe).target.verdict(metrics, recipe["baseline"])
+    return str(encoder_of(recipe).target.verdict(metrics, recipe["baseline"]))

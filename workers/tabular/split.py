@@ -17,7 +17,7 @@ from workers.data.formats.table import Options
 from workers.data.shuffling import shuffled
 from workers.system.urls import Location, local_copy, locate
 from workers.tabular.columns import Vocabulary, count_labels
-from workers.tabular.encoding import Encoder, Recipe
+from workers.tabular.encoding import Encoder, Recipe, match_names
 from workers.tabular.targets import labelled_rows
 
 MOST_HELD_OUT = 100_000
@@ -79,6 +79,7 @@ def _read_parts(recipe: Recipe) -> dict[str, Dataset]:
     stored = {name: value for name, value in recipe["options"].items() if name != "habits"}
     stored["kinds"] = {column.name: column.kind for column in (target, *encoder.features)}
     table = read_table(path, Options(**stored, dialect=recipe["habits"]))
+    match_names(table, list(stored["kinds"]))
     rows = labelled_rows(target.name, table)
     holdout, seed = recipe["split"]["holdout"], recipe["seed"]
     parts = split_rows(table.columns[target.name], rows, target.task, holdout, seed)

@@ -1,4 +1,7 @@
-"""The two tasks. Each has its encoding, loss, metrics, predictions and baseline in one class."""
+"""The two tasks. Each has its encoding, loss, metrics, predictions and baseline in one class.
+
+A batch of a log also has the rows without a target, and `labelled` to tell them from the others.
+"""
 
 import math
 from collections.abc import Mapping
@@ -25,7 +28,7 @@ from workers.tabular.columns import (
     usual_range,
 )
 
-_MOST_NUMBERED_CLASSES = 20
+MOST_NUMBERED_CLASSES = 20
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,16 @@ class Classification:
         return self._vocabulary.codes(_as_labels(column))
 
     def loss(self, model: Any, batch: Arrays) -> Any:
-        return nn.cross_entropy(model(batch), batch["target"])
+        return nn.cross_entropy(model(batch), batch["target"], ignore_index=_ignored(batch))
 
     def metrics(self, model: Any, batch: Arrays) -> dict[str, Any]:
-        return {"accuracy": nn.accuracy(model(batch), batch["target"])}
+        logits, targets, ignored = model(batch), batch["target"], _ignored(batch)
+        scores = {"accuracy": nn.accuracy(logits, targets, ignore_index=ignored)}
+        if self.outputs == 2:
+            odds = logits[:, 1] - logits[:, 0]
+            scores["auc"] = tapes.metrics.auc(odds, targets.astype(np.int8), ignore_index=ignored)
+            scores["log_loss"] = nn.cross_entropy(logits, targets, ignore_index=ignored)
+        return scores
 
     def predict(self, model: Any, batch: Arrays) -> Arrays:
         probabilities = nn.softmax(model(batch), -1)
@@ -75,14 +84,22 @@ class Classification:
         numbers = to_array(self.name, list(map(_number, self.labels)))
         return np.take(numbers, Vocabulary(self.spellings).codes(predicted))
 
-    def baseline(self, column: np.ndarray) -> dict[str, float]:
-        return {"accuracy": float(np.mean(self.encode(column) == self.commonest))}
+    def baseline(self, targets: np.ndarray) -> dict[str, float]:
+        shares = np.unique(targets, return_counts=True)[1] / len(targets)
+        entropy = {"log_loss": abs(float(shares @ np.log(shares)))} if self.outputs == 2 else {}
+        return {"accuracy": float(np.mean(targets == self.commonest)), **entropy}
 
     def verdict(self, metrics: Mapping[str, float], baseline: Mapping[str, float]) -> str:
-        return (
+        text = (
             f"Accuracy {metrics['accuracy']:.3f}, against {baseline['accuracy']:.3f} for always "
             f"answering {self.spellings[self.commonest]!r}."
         )
+        if "log_loss" in baseline and "auc" in metrics:  # the first release stored neither
+            text += (
+                f"\nAUC {metrics['auc']:.4f} and log loss {metrics['log_loss']:.4f}, against 0.5 "
+                f"and {baseline['log_loss']:.4f} for always answering the classes' shares."
+            )
+        return text
 
     def describe(self) -> str:
         return f"target, {self.outputs:,} classes ({some_of(self.spellings, 6)})"
@@ -107,20 +124,23 @@ class Regression:
         return standard.astype(np.float32)
 
     def loss(self, model: Any, batch: Arrays) -> Any:
-        return nn.mse_loss(model(batch), batch["target"])
+        if (labelled := batch.get("labelled")) is None:
+            return nn.mse_loss(model(batch), batch["target"])
+        errors = np.where(labelled, model(batch) - batch["target"], 0)
+        return tapes.Mean((errors * errors).sum(), labelled.sum())
 
     def metrics(self, model: Any, batch: Arrays) -> dict[str, Any]:
         errors, targets = model(batch) - batch["target"], batch["target"]
+        labelled = batch.get("labelled", np.ones_like(targets, bool))
         return {
-            "r2": tapes.Collect(_r_squared, errors, targets),
-            "rmse": tapes.Collect(self._rmse, errors),
+            "r2": tapes.Collect(_r_squared, errors, targets, labelled),
+            "rmse": tapes.Collect(self._rmse, errors, labelled),
         }
 
     def predict(self, model: Any, batch: Arrays) -> Arrays:
         return {"prediction": model(batch)[:, 0].astype(np.float64) * self.deviation + self.mean}
 
-    def baseline(self, column: np.ndarray) -> dict[str, float]:
-        targets = self.encode(column)
+    def baseline(self, targets: np.ndarray) -> dict[str, float]:
         return {"r2": _r_squared(targets, targets), "rmse": self._rmse(targets)}
 
     def verdict(self, metrics: Mapping[str, float], baseline: Mapping[str, float]) -> str:
@@ -132,8 +152,8 @@ class Regression:
     def describe(self) -> str:
         return f"target, a number, mean {self.mean:.4g}, deviation {self.deviation:.4g}"
 
-    def _rmse(self, errors: np.ndarray) -> float:
-        return self.deviation * math.sqrt(np.square(errors, dtype=np.float64).mean())
+    def _rmse(self, errors: np.ndarray, rows: Any = ...) -> float:
+        return self.deviation * math.sqrt(np.square(errors[rows], dtype=np.float64).mean())
 
 
 Target = Classification | Regression
@@ -172,7 +192,7 @@ def choose_task(name: str, table: FileTable, rows: np.ndarray, asked: str | None
             )
         return "classification"
     distinct = np.unique(values)
-    are_few = len(distinct) <= min(_MOST_NUMBERED_CLASSES, len(rows) / 2)
+    are_few = len(distinct) <= min(MOST_NUMBERED_CLASSES, len(rows) / 2)
     are_classes = len(distinct) == 2 or (are_few and (distinct % 1 == 0).all())
     return asked or ("classification" if are_classes else "regression")
 
@@ -225,7 +245,11 @@ def _as_labels(column: np.ndarray) -> np.ndarray:
     return column.astype(np.int8) if column.dtype.kind == "b" else column.reshape(-1)
 
 
-def _r_squared(errors: np.ndarray, targets: np.ndarray) -> float:
-    unexplained = float(np.square(errors, dtype=np.float64).mean())
-    variance = float(targets.var(dtype=np.float64))
+def _ignored(batch: Arrays) -> int | None:
+    return UNKNOWN if "labelled" in batch else None
+
+
+def _r_squared(errors: np.ndarray, targets: np.ndarray, rows: Any = ...) -> float:
+    unexplained = float(np.square(errors[rows], dtype=np.float64).mean())
+    variance = float(targets[rows].var(dtype=np.float64))
     return 1 - unexplained / variance if variance > 0 else float(unexplained == 0)

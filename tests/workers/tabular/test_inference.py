@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from safetensors.numpy import load_file
-from sklearn.metrics import r2_score, root_mean_squared_error
+from sklearn.metrics import log_loss, r2_score, roc_auc_score, root_mean_squared_error
 
 import workers
 from tests.workers.inference.commands import predicted, scored, tapefleet, trained
@@ -173,3 +173,23 @@ def test_predict_reports_empty_rows_and_far_values(tmp_path):
     assert "1 empty row(s) are skipped, from line 3" in result.stderr
     assert "'a' is over 8 deviations from its training mean in 1 of" in result.stderr
     assert "'b'" not in result.stderr
+
+
+def test_ids_are_categories_and_two_classes_get_auc_and_log_loss(save, tmp_path):
+    rng = np.random.default_rng(0)
+    user = rng.integers(20, size=400)
+    frame = pd.DataFrame({"userId": user, "click": rng.random(400) < 0.1 + 0.8 * (user % 2)})
+    flags = "--target=click", "--set=lr=0.02", "--set=epochs=5", "--run-dir", tmp_path / "run"
+    result = tapefleet("train", path := save(frame), "--workers=0", *flags)
+    assert "category, 20 values" in result.stderr and "\nAUC 0." in result.stdout
+    scores, chances = scored(tmp_path / "run", path), predicted(tmp_path / "run", path).iloc[:, 2]
+    assert scores["auc"] == pytest.approx(roc_auc_score(frame.click, chances))
+    assert scores["log_loss"] == pytest.approx(log_loss(frame.click, chances), 1e-5)
+    assert scores["auc"] > 0.85
+
+
+def test_a_run_goes_on_with_another_file_and_its_own_encodings(customers, save, tmp_path):
+    first = trained(save(customers, "a.csv"), tmp_path / "first", "--target=plan", "--set=epochs=1")
+    path = save(customers[100:].rename(columns=str.upper), sep=";", decimal=",")
+    run = trained(path, tmp_path / "run", "--warm-start", first, "--set=lr=0")
+    assert predicted(run, path).equals(predicted(first, path))

@@ -44,3 +44,11 @@ def is_stream_source(data: Any) -> bool:
     if location.is_file():
         return location.suffix.lower() in (".parquet", ".parq", ".pq")
     return not any(name.endswith(".npy") and "/" not in name for name in location.files())
+
+
+def is_parquet(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is one local Parquet file, which can be read whole or streamed."""
+    if not isinstance(file := locate(path), Path) or not file.is_file():
+        return False
+    with file.open("rb") as content:
+        return content.read(5) == b"PAR1\x15"
