@@ -18,7 +18,7 @@ import ray
 
 from parameter_server.protocol import errors
 from parameter_server.protocol.config import ServerConfig, Start
-from parameter_server.protocol.messages import LEADER, server_address
+from parameter_server.protocol.messages import LEADER, by_bucket, server_address
 from parameter_server.protocol.relay import Relay
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.server import Server
@@ -142,7 +142,8 @@ class EventLoop:
             outbox = self._machine.step(deliveries, time.monotonic())
             if outbox:
                 self._waiter.note_cpu()
-                self.endpoint.send(outbox)
+                for part in by_bucket(outbox):
+                    self.endpoint.send(part)
             self._is_frame_due = bool(deliveries) and self._after_step(outbox)
 
     def _after_step(self, sent: Mapping[str, list[Any]]) -> bool:

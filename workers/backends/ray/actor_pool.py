@@ -109,7 +109,9 @@ class ActorPool:
     def start(self) -> None:
         nodes: list[str | None] = []
         for _ in range(self._plan.layout.shards):
-            nodes.append(self._capacity.server_node(filter(None, nodes), ()))
+            nodes.append(
+                self._capacity.server_node(filter(None, nodes), (), self._plan.layout.shards)
+            )
         require_server_memory(self._plan, nodes)
         try:
             require_server_memory(self._plan, nodes * 2)
@@ -189,7 +191,7 @@ class ActorPool:
             self._suspects[member.node] = now
         suspects = {node for node, at in self._suspects.items() if now - at < _SUSPECT_SECONDS}
         taken = [each.node for each in self.servers() if each.node and each is not member]
-        return self._capacity.server_node(taken, suspects)
+        return self._capacity.server_node(taken, suspects, self._plan.layout.shards)
 
     def _spawn(
         self, timeout: float, address: str | None = None, node: str | None = None

@@ -162,7 +162,7 @@ class WorkerLoop(EventLoop):
             for server, peer in servers.items():
                 if self._shares_memory and peer.node == self.endpoint.node:
                     self._attach_tables(server, peer)
-            io = WorkerIO(self._allocate, self._pull, is_remote=True)
+            io = WorkerIO(self._allocate, self._pull, True, self.endpoint.send, self._receive)
             self._machine = Worker(self._plan, generation, self._device, io, states)
 
     @between_steps
@@ -212,6 +212,15 @@ class WorkerLoop(EventLoop):
                     if each.request == requests[frame.sender].request:
                         answers[frame.sender] = Delivery(frame._replace(messages=[each]), size)
         return answers
+
+    def _receive(self, seconds: float) -> list[Delivery]:
+        until = time.monotonic() + seconds
+        deliveries, self._deferred = self._deferred, []
+        while not deliveries and time.monotonic() < until:
+            if self._callbacks:  # the driver has moved on
+                raise Superseded
+            deliveries = self.endpoint.receive(until)
+        return deliveries
 
     def _serve(self) -> None:
         # Otherwise a woken worker takes the server's core before that has woken the others.

@@ -50,6 +50,7 @@ class Capacity:
         self._worker_cpus = available_cpus() / placement.most if reserved is None else reserved
         if private.current:  # it has room for any number, as runs in other threads may share it
             self.server_needs["CPU"] = self.worker_needs["CPU"] = 0
+        self._least = placement.least
         self._first_asked_at = time.monotonic()
         self._asked_at = self._wait_until = -math.inf
 
@@ -110,10 +111,28 @@ class Capacity:
         self._asked_at = now
         return state is not Growth.NEVER and now < self._wait_until
 
-    def server_node(self, taken: Iterable[str], suspects: Collection[str]) -> str | None:
-        """The node with the fewest shards, of those that can take one."""
+    def worker_nodes(self) -> list[str]:
+        """The fewest nodes that hold the least workers, without those that can take no shard."""
+        nodes = {} if _trial_resources() is not None else live_nodes()
+        room = {node: _fitting(self.worker_needs, nodes[node]["Resources"]) for node in nodes}
+        found, left = [], self._least
+        for node in sorted(room, key=lambda node: -room[node]):
+            if left > 0 and room[node] and _fitting(self.server_needs, nodes[node]["Resources"]):
+                found.append(node)
+            left -= room[node]
+        return found
+
+    def server_node(self, taken: Iterable[str], suspects: Collection[str], of: int) -> str | None:
+        """For one `of` that many shards: the node with the fewest, of those that can take one.
+
+        Shards that are spread go beside the workers, whose links then carry pushes both ways. A
+        lone shard stays on the driver's node.
+        """
         shards, nodes = Counter(taken), live_nodes()
+        beside = self.worker_nodes() if of > 1 else []
         able = [n for n in nodes if _fitting(self.server_needs, nodes[n]["Resources"]) > shards[n]]
+        if len(beside) > 1:
+            able.sort(key=lambda node: node not in beside)
         return min(able, key=lambda node: (node in suspects, shards[node]), default=None)
 
 

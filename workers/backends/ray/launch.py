@@ -28,12 +28,15 @@ def prepare_on_ray(plan: Plan, placement: Placement) -> AbstractContextManager[B
         load_device(placement.device)
         require_memory(plan, {"this machine": (available_memory(), plan.layout.shards)})
     ports = users_ports()
+    return _launch(plan, placement, ports, *_pack(plan, placement))
+
+
+def _pack(plan: Plan, placement: Placement) -> tuple[pickling.Payload, pickling.Payload]:
     pack = partial(pickling.pack, across_nodes=not is_started_here(placement.address))
     try:
-        payloads = pack(plan), pack(plan.server_config)
+        return pack(plan), pack(plan.server_config)
     except Exception as error:
         raise pickling.unpicklable(plan.job, error) from None
-    return _launch(plan, placement, ports, *payloads)
 
 
 @contextmanager
@@ -51,10 +54,14 @@ def _launch(
         from workers.backends.ray.actor_pool import SpawnConfig
         from workers.backends.ray.actors import ActorConfig
         from workers.backends.ray.backend import RayBackend
-        from workers.backends.ray.capacity import live_nodes
+        from workers.backends.ray.capacity import Capacity, live_nodes
 
         if internals.puts_current_folder_first():
             refuse_shadows(Path.cwd())
+        if placement.transport == "tcp" or len(live_nodes()) > 1:
+            plan.lay_out_for_network(len(Capacity(placement).worker_nodes()))
+            del for_workers, for_servers  # they hold the layout for one machine
+            for_workers, for_servers = _pack(plan, placement)
         runtime_env, search_path = None, list(map(os.path.abspath, sys.path))
         if not internals.is_head() or len(live_nodes()) > 1:
             inherited = ray.get_runtime_context().runtime_env.get("py_modules", [])
