@@ -36,10 +36,10 @@ def _lines(info: dict[str, Any], is_simulated: bool) -> list[str]:
     if tables := info.get("table_rows"):
         lines.append(f"rows of tables: {', '.join(f'{name} {n:,}' for name, n in tables.items())}")
     lines.append(f"checkpoints at steps: {', '.join(map(str, info['checkpoints'])) or 'none'}")
-    for kind in "servers", "workers":
+    for kind in "servers", "relays", "workers":
         lines += [
             f"{each.get('name', kind[:-1])}: pid {each['pid']} on {each.get('host', each['node'])}"
-            for each in info[kind]
+            for each in info.get(kind, [])
         ]
     for each in info.get("recoveries", []):
         costs = [f"{each['steps_lost']:,} steps lost"]

@@ -20,7 +20,7 @@ from workers.system.urls import Location, Url, locate
 FORMAT = 1
 WEIGHTS_FILE = "weights.safetensors"
 LIVE_STATES = "starting", "running", "recovering"
-NO_PROCESSES: dict[str, Any] = {"workers": [], "servers": []}
+NO_PROCESSES: dict[str, Any] = {"workers": [], "servers": [], "relays": []}
 
 _SETTINGS = {"job": dict, "steps": int}
 _RESULT = {

@@ -58,6 +58,10 @@ class PooledActor:
     def is_answering(self) -> bool:
         return bool(self.identity) and self.silence < 2 * HEARTBEAT_SECONDS
 
+    @property
+    def successors_timeout(self) -> float:
+        return self.start_timeout * (2 if self.silence > self.start_timeout else 1)
+
     def process(self) -> psutil.Process | None:
         """Its process, if that is on this machine."""
         with suppress(psutil.Error):
@@ -139,9 +143,11 @@ class ActorPool:
     def relays(self) -> list[PooledActor]:
         return [member for member in self.members() if member.is_relay]
 
-    def spawn_relay(self, node: str) -> PooledActor:
+    def spawn_relay(self, node: str, before: PooledActor | None) -> PooledActor:
+        """`before` is the one that it replaces."""
+        timeout = before.successors_timeout if before else self._start_timeout
         with self._lock:
-            return self._spawn(self._start_timeout, relay_address(next(self._relay_numbers)), node)
+            return self._spawn(timeout, relay_address(next(self._relay_numbers)), node)
 
     def retire(self, relay: PooledActor) -> None:
         """End a relay that has no more use, which is no loss to report."""
@@ -159,7 +165,7 @@ class ActorPool:
             if self._is_over:
                 return member.lost
             liveness.bounded(partial(self._kill, [member]))
-            timeout = member.start_timeout * (2 if member.silence > member.start_timeout else 1)
+            timeout = member.successors_timeout
             if member.is_server:
                 self._spawn(timeout, member.address, self._node_for_successor(member))
             else:

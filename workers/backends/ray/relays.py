@@ -14,6 +14,7 @@ from parameter_server.transport.channel import PeerAddress
 from workers.backends.ray.actor_pool import ActorPool, PooledActor
 from workers.backends.ray.actors import RelayAddress
 from workers.plan import Plan
+from workers.system import logger
 
 _BEGIN_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 300.0
@@ -85,7 +86,9 @@ class Relays:
         if (now := time.monotonic()) >= self._next_spawn_at.get(node, now):
             self._next_spawn_at[node] = now + min(self._spawned[node] ** 2, _LONGEST_PAUSE_SECONDS)
             self._spawned[node] += 1
-            self._newest[node] = self._pool.spawn_relay(node)
+            if (before := self._newest.get(node)) and not before.identity:
+                logger.warning("%s, so its node's workers go on without one.", before.lost)
+            self._newest[node] = self._pool.spawn_relay(node, before)
 
     def _connect(self, relay: PooledActor, workers: Iterable[PooledActor]) -> None:
         if not (self._servers and (info := relay.identity)):

@@ -32,7 +32,7 @@ def bytes_received(node):
 
 @pytest.fixture(scope="module")
 def soak(cluster, tmp_path_factory):
-    """Two workers on one node and the server on another, for several times the store's size."""
+    """Two workers on one node and the server on another."""
     _, left, right = cluster.nodes[:3]
     sizes = itertools.pairwise([6, 360, 360, 3])  # in float64, so no node has kernels to compile
     model = nn.Sequential(*(nn.Linear(*pair, dtype=float) for pair in sizes))
@@ -45,20 +45,15 @@ def soak(cluster, tmp_path_factory):
         seen.status = nodes.status(run_dir)
         # The run goes some steps ahead of this call, then waits for it.
         nodes.eventually(lambda: settled(right))
-        nodes.eventually(store_is_drained)
         actors = nodes.actor_processes(left, right)
         samples.append(
             SimpleNamespace(
                 step=row["step"],
-                received=bytes_received(right) if shutil.which("ss") else None,
+                received=list(map(bytes_received, (right, left))) if shutil.which("ss") else None,
                 heap=sum(each.memory_info().rss - each.memory_info().shared for each in actors),
                 store=nodes.store_statistics(),
             )
         )
-
-    def store_is_drained():
-        """Ray frees objects a batch at a time, about once a second. A leak would never drain."""
-        return nodes.store_statistics().object_store_bytes_used < 15 * weight_bytes
 
     def settled(node):
         return all(each.cpu_percent(0.2) < 10 for each in nodes.actor_processes(node))
@@ -87,17 +82,19 @@ def test_custom_resources_place_workers_and_servers(soak):
 
 
 @pytest.mark.skipif(not shutil.which("ss"), reason="needs iproute2")
-def test_weights_cross_once_for_each_node_and_step(soak):
+@pytest.mark.parametrize("side", [0, 1], ids=["weights", "deltas"])
+def test_arrays_cross_once_for_each_node_and_step(soak, side):
     early, *_, late = soak.samples
-    crossings = (late.received - early.received) / (late.step - early.step) / soak.weight_bytes
-    print(f"{crossings:.3f} times the weights reach the node of two workers in a step")
+    received = late.received[side] - early.received[side]
+    crossings = received / (late.step - early.step) / soak.weight_bytes
+    print(f"{crossings:.3f} times the weights reach the {('workers', 'server')[side]} in a step")
     assert 0.85 < crossings < 1.2
 
 
-def test_a_small_object_store_does_not_fill(soak):
+def test_neither_the_object_store_nor_the_heaps_fill(soak):
     early, *_, late = soak.samples
     passed = late.store.cumulative_created_bytes - early.store.cumulative_created_bytes
-    assert passed > 1.5 * nodes.STORE_BYTES
+    assert passed < soak.weight_bytes
     assert late.store.object_store_bytes_used < 20 * soak.weight_bytes
     assert late.store.spilled_bytes_total == 0
     ends = [row["seconds"] for row in soak.result.history]

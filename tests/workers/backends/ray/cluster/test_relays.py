@@ -12,7 +12,7 @@ from tests.workers.jobs import small_job
 from workers import train
 from workers.backends.ray.session import ray_session
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 def job(steps):
