@@ -58,7 +58,7 @@ class Leader:
         self._offered: dict[int, Update] = {}  # those with slots to lease
         self._ready: dict[Work, Update] = {}  # those that could be committed
         self._applying: Update | None = None  # between the rounds of its commit
-        self._results: list[bytes] = []
+        self._results: list[Any] = []
         self._warnings: dict[str, None] = {}
         self._nonfinite: str | None = None
         self._error: bytes | None = None

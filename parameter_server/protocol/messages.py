@@ -139,7 +139,7 @@ class SlotResult(NamedTuple):
 class Done(NamedTuple):
     lease_id: int
     update: int
-    results: dict[int, Any]  # slot -> a SlotResult per step, or a validation's opaque bytes
+    results: dict[int, Any]  # slot -> a SlotResult per step, or a validation's packed metrics
     seconds: float
     bytes_pulled: int
     warnings: Sequence[str] = []  # all of this worker's so far, as a frame may be lost
@@ -249,7 +249,7 @@ class Pause(NamedTuple):
     step: int
     applied: int
     buffers: dict[str, Array]
-    results: list[bytes]
+    results: list[Any]
     nonfinite: str | None
 
 

@@ -1,11 +1,15 @@
 """The interface between the driver and its servers and workers. See `workers.backends`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from parameter_server.protocol import pickles
 from parameter_server.protocol.config import Start
 from parameter_server.protocol.messages import Control, Report
 from workers.worker.slot_state import State
+
+FETCH_SECONDS = 15.0
 
 
 class Joined(NamedTuple):
@@ -78,6 +82,12 @@ class Backend(ABC):
     @abstractmethod
     def processes(self) -> dict[str, list[dict[str, Any]]]:
         """The `pid` and `node` of each of the "workers" and "servers"."""
+
+    def find_pickles(
+        self, keys: Collection[bytes], seconds: float = FETCH_SECONDS
+    ) -> dict[bytes, bytes]:
+        """Those that a server or a worker has, and hands over in that time."""
+        return pickles.find(keys)
 
     def stack(self, address: str) -> str:
         """A worker's or server's stack trace, if one can be had."""

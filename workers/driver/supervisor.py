@@ -1,10 +1,10 @@
 """The driver's loop: train to the next pause, validate and save. Roll back on a failure."""
 
-import pickle
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 
 from parameter_server.checks import require_whole_number
@@ -14,7 +14,7 @@ from parameter_server.protocol.messages import Control, Pause, Report, Task
 from parameter_server.storage.checkpoints import BUFFERS, Checkpoint
 from parameter_server.storage.resharding import scatter
 from tapes.devices import to_host
-from workers.driver.backend import Backend, Joined, Lost
+from workers.driver.backend import FETCH_SECONDS, Backend, Joined, Lost
 from workers.driver.checkpointer import SLOTS, Checkpointer
 from workers.driver.reporter import OnStep, Reporter
 from workers.driver.resume import CheckpointSelector
@@ -24,6 +24,7 @@ from workers.driver.watchdog import Watchdog
 from workers.plan import Plan
 from workers.runs.directory import RunDirectory
 from workers.worker.evaluation import summarise
+from workers.worker.metrics_format import unpack_metrics
 
 POLL_SECONDS = 0.25
 MAX_ROLLBACKS = 5  # to the same step
@@ -159,8 +160,12 @@ class Supervisor:
         return reason
 
     def _validate(self) -> dict[str, float]:
-        pause = self._run_task(self._state.step, len(self._plan.batches.validation))
-        metrics, best = summarise(map(pickle.loads, pause.results)), self._plan.job.best
+        slots, seconds = None, FETCH_SECONDS
+        while slots is None:  # a worker may be lost before it has handed over a metric's function
+            pause = self._run_task(self._state.step, len(self._plan.batches.validation))
+            fetch = partial(self._backend.find_pickles, seconds=seconds)
+            slots, seconds = unpack_metrics(pause.results, fetch), 2 * seconds
+        metrics, best = summarise(slots), self._plan.job.best
         if best and not is_better(metrics, None, best) and not self._has_warned_of_metric:
             self._has_warned_of_metric = True
             value = str(metrics.get(best.metric, "missing")).replace("nan", "NaN")
@@ -187,7 +192,7 @@ class Supervisor:
                 self._reporter.record(event.rows)
                 self._warn_once(event.warnings)
                 if event.error:
-                    raise errors.unpack(event.error)
+                    raise errors.unpack(event.error, self._backend.find_pickles)
                 self._watchdog.check_overdue(event.overdue)
                 if event.pause and event.pause.task == self._task.number:
                     pause = event.pause

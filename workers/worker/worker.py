@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 
 from parameter_server.modes import LocalSGD
@@ -39,6 +38,7 @@ from tapes.kernels import ALL, move_rows
 from workers.models import OnDelta
 from workers.plan import Plan
 from workers.worker.buffers import DeltaBuffer, DeltaPool, WeightsBuffer
+from workers.worker.metrics_format import MetricsPacker
 from workers.worker.prefetch import DeviceReplica
 from workers.worker.pushes import Pusher, Sum
 from workers.worker.replica import Replica
@@ -99,7 +99,7 @@ class Worker:
             plan, device, self._pull_rows, compile=plan.compile, on_eager=self._warn
         )
         self._tables = row_stores(plan.layout)
-        self._states = SlotStates(slot_states)
+        self._states, self._packer = SlotStates(slot_states), MetricsPacker()
         self._weights = WeightsBuffer(plan.layout, device)
         self._decoder = PullDecoder(plan.server_config)
         self._pool = DeltaPool(lambda: DeltaBuffer(plan.layout, io.allocate, device))
@@ -187,7 +187,8 @@ class Worker:
                 self._replica.bind_buffers(lease.buffers)
                 if lease.work.is_validation:
                     for self._slot in lease.slots:
-                        results[self._slot] = cloudpickle.dumps(self._replica.validate(self._slot))
+                        metrics = self._replica.validate(self._slot)
+                        results[self._slot] = self._packer.pack(lease.update, metrics)
                 else:
                     self._train(lease, results, outbox)
         except Superseded:

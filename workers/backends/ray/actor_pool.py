@@ -20,6 +20,7 @@ from parameter_server.transport.actor import HEARTBEAT_SECONDS
 from workers.backends.ray import internals, liveness, private
 from workers.backends.ray.actors import Actor, ActorConfig, ActorInfo
 from workers.backends.ray.capacity import Capacity, live_nodes, require_server_memory
+from workers.backends.ray.fetching import fetch_pickles
 from workers.driver.backend import Joined, Lost
 from workers.plan import Plan
 
@@ -268,7 +269,7 @@ class ActorPool:
             self.lose(member, "was killed by Ray for lack of memory" if is_starved else "died")
             return
         if isinstance(answer, bytes):
-            raise errors.unpack(answer)
+            raise errors.unpack(answer, partial(fetch_pickles, [member.handle]))
         member.pending, member.silence = member.handle.invoke.remote("heartbeat"), 0.0
         if isinstance(answer, str):
             self._notify(UserWarning(answer))

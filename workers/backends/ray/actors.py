@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import ray
 
-from parameter_server.protocol import errors
+from parameter_server.protocol import errors, pickles
 from parameter_server.protocol.messages import Frame, PullRows, Rows, is_relay
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.transport import segments
@@ -100,6 +100,9 @@ class Actor:
         channel = self._loop.endpoint.fallback
         assert isinstance(channel, RayChannel)
         return channel.exchange(*arguments)
+
+    def find_pickles(self, keys: list[bytes]) -> dict[bytes, bytes]:
+        return pickles.find(keys)
 
     def invoke(self, method: str, *arguments: Any) -> Any:
         result = getattr(self._loop, method)(*arguments)

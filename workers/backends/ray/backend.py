@@ -4,7 +4,7 @@ import logging
 import time
 import warnings
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any
@@ -21,9 +21,10 @@ from workers.backends.ray import liveness
 from workers.backends.ray.actor_pool import ActorPool, PooledActor, SpawnConfig
 from workers.backends.ray.actors import library_versions
 from workers.backends.ray.capacity import Capacity
+from workers.backends.ray.fetching import fetch_pickles
 from workers.backends.ray.relays import Relays
 from workers.driver import determinism
-from workers.driver.backend import Backend, Joined, Lost
+from workers.driver.backend import FETCH_SECONDS, Backend, Joined, Lost
 from workers.plan import Plan
 from workers.worker import arithmetic
 from workers.worker.slot_state import State
@@ -178,6 +179,12 @@ class RayBackend(Backend):
             ]
             for kind, actors in kinds.items()
         }
+
+    def find_pickles(
+        self, keys: Collection[bytes], seconds: float = FETCH_SECONDS
+    ) -> dict[bytes, bytes]:
+        actors = [actor.handle for actor in self._pool.members() if actor.identity]
+        return fetch_pickles(actors, keys, seconds)
 
     def stack(self, address: str) -> str:
         with suppress(ray.exceptions.RayError):
