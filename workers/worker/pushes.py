@@ -1,7 +1,7 @@
 """From a worker's summed deltas to its pushes: one for each shard and bucket."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from parameter_server.protocol.messages import Lease, Outbox, Push, server_address
 from parameter_server.storage.sharding import Layout
@@ -9,19 +9,14 @@ from parameter_server.storage.tables import row_stores
 from tapes import SparseRows
 from tapes.devices import Array, to_host
 from workers.worker.buffers import DeltaBuffer
-
-
-class Sum(NamedTuple):
-    deltas: dict[str, Any]
-    weight: float  # the count that the deltas are to be divided by
-    compressed: dict[str, dict[str, Array]]
+from workers.worker.reduction import Sum
 
 
 class Pusher:
     """Pushes one node of the tree at a time.
 
-    State: that node with its lease, buffer and outbox; the deltas that have come early; and for
-    each bucket yet to be pushed, how many of its deltas have not.
+    State: that node with its lease, buffer and outbox; the deltas that came early; and for each
+    bucket yet to be pushed, how many of its deltas have not.
     """
 
     def __init__(self, layout: Layout, is_remote: bool) -> None:
@@ -35,17 +30,18 @@ class Pusher:
 
     def begin(self, lease: Lease, node: range, buffer: DeltaBuffer, outbox: Outbox) -> None:
         self._lease, self._node, self._buffer, self._outbox = lease, node, buffer, outbox
-        self._early: dict[str, Array] = {}
+        self._early = Sum({}, 0.0, {})
         self._missing = self._sizes.copy()
 
-    def add(self, name: str, delta: Array, count: float) -> bool:
-        """Take a final delta, which is in the buffer. Returns whether that pushed its bucket."""
-        bucket, self._early[name] = self._layout.bucket_of[name], delta
+    def add(self, name: str, delta: Array | dict[str, Array], count: float) -> bool:
+        """Take a final delta, in the buffer or compressed. Returns whether its bucket went."""
+        bucket, early = self._layout.bucket_of[name], self._early
+        (early.compressed if isinstance(delta, dict) else early.deltas)[name] = delta
         self._missing[bucket] -= 1
         if self._missing[bucket] or not bucket:  # the tables' rows go with the first, at the end
             return False
+        self._push([bucket], early._replace(weight=count), {})
         del self._missing[bucket]
-        self._push([bucket], Sum(self._early, count, {}), {})
         return True
 
     def finish(self, total: Sum) -> None:

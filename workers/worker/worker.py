@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parameter_server.modes import LocalSGD
-from parameter_server.optim.fusion.cpu import add
 from parameter_server.protocol import errors
 from parameter_server.protocol.messages import (
     LEADER,
@@ -28,11 +27,10 @@ from parameter_server.protocol.messages import (
 )
 from parameter_server.protocol.pulls import PullDecoder
 from parameter_server.protocol.serialization import Delivery
-from parameter_server.protocol.tree import halves, largest_nodes
+from parameter_server.protocol.tree import largest_nodes
 from parameter_server.protocol.update import describe
 from parameter_server.storage.sharding import Allocate
 from parameter_server.storage.tables import row_stores
-from tapes import SPARSE_ROWS, Named, Semigroup, SparseRows
 from tapes.devices import Array, ArrayModule, array_module, explaining_errors, to_host
 from tapes.kernels import ALL, move_rows
 from workers.models import OnDelta
@@ -40,7 +38,8 @@ from workers.plan import Plan
 from workers.worker.buffers import DeltaBuffer, DeltaPool, WeightsBuffer
 from workers.worker.metrics_format import MetricsPacker
 from workers.worker.prefetch import DeviceReplica
-from workers.worker.pushes import Pusher, Sum
+from workers.worker.pushes import Pusher
+from workers.worker.reduction import Sum, reduce
 from workers.worker.replica import Replica
 from workers.worker.slot_state import SlotStates, State, compress, take_local_steps
 
@@ -57,25 +56,11 @@ class WorkerIO(NamedTuple):
     allocate: Allocate
     pull: Callable[[dict[str, PullRows]], dict[str, Delivery]]  # by server; may raise `Superseded`
     is_remote: bool  # whether the user's exceptions are sent to the driver rather than raised
-    # These two work in mid-lease, so that buckets travel while the worker computes.
-    send: Callable[[Mapping[str, list[Any]]], None] | None = (
-        None  # it does not wait for the frames to leave
-    )
+    # These two work in mid-lease, so that buckets travel while the worker computes. Sending does
+    # not wait for the frames to leave.
+    send: Callable[[Mapping[str, list[Any]]], None] | None = None
     # What arrives first, or nothing after that many seconds. It may raise `Superseded`.
     receive: Callable[[float], list[Delivery]] | None = None
-
-
-class _IntoLeft(Semigroup[Any]):
-    """Addition that reuses the left operand, which is always in a buffer of this worker's."""
-
-    def combine(self, left: Any, right: Any) -> Any:
-        if isinstance(left, SparseRows):
-            return SPARSE_ROWS.combine(left, right)
-        return add(left, right, out=left)
-
-
-_DELTA = _IntoLeft()
-_DELTAS = Named(_DELTA)
 
 
 class Worker:
@@ -106,7 +91,7 @@ class Worker:
         self._buckets = range(plan.layout.buckets)
         self._pusher = Pusher(plan.layout, io.is_remote)
         self._starts_early = plan.layout.buckets > 1 and io.receive is not None
-        self._pushes_early = plan.layout.buckets > 1 and io.send and not plan.job.compression
+        self._pushes_early = plan.layout.buckets > 1 and io.send is not None
         self._needed = self._buckets[: 1 if self._starts_early else None]  # to start a lease
         self._waiting = threading.Lock()  # a user's threads may read weights too
         self._views: Mapping[str, Array] = {}
@@ -181,7 +166,7 @@ class Worker:
         try:
             with explaining_errors():
                 if self._starts_early and not self._has_weights(lease.version, self._buckets):
-                    self._replica.bind_late(partial(self._late_weight, lease))
+                    self._replica.bind_late(partial(self._weight, lease))
                 else:
                     self._bind(lease)
                 self._replica.bind_buffers(lease.buffers)
@@ -215,14 +200,14 @@ class Worker:
         self._views = self._weights.views(lease.version, self._buckets)
         self._replica.bind_weights(self._views)
 
-    def _late_weight(self, lease: Lease, name: str) -> Array:
+    def _weight(self, lease: Lease, name: str) -> Array:
         with self._waiting:
             return self._await(lease, self._layout.bucket_of[name])[name]
 
     def _await(self, lease: Lease, bucket: int) -> dict[str, Array]:
         """If the bucket was lost, `Idle` makes the leader lease the slots again."""
-        assert self._io.send and self._io.receive
         while not self._weights.has(lease.version, bucket):
+            assert self._io.send and self._io.receive
             if self._lease is not lease:
                 raise Superseded
             started = time.perf_counter()
@@ -237,68 +222,45 @@ class Worker:
         if compression := self._plan.job.compression:  # slots are compressed, so pushed, alone
             nodes = tuple(range(slot, slot + 1) for slot in lease.slots)
         on_delta = partial(self._push_early, outbox) if self._pushes_early else None
+        compute = partial(self._compute, lease, results)
         for node in nodes:
             buffer = self._pool.take(lease.update)
             self._pusher.begin(lease, node, buffer, outbox)
-            self._pusher.finish(self._reduce(lease, node, buffer, results, on_delta))
+            self._pusher.finish(reduce(node, compute, buffer, self._pool, on_delta))
             if compression and not self._layout.tables:  # nothing sent lies in it
                 buffer.update = None
 
-    def _push_early(self, outbox: Outbox, name: str, delta: Array, count: float) -> None:
+    def _push_early(self, outbox: Outbox, name: str, delta: Any, count: float) -> None:
         if self._pusher.add(name, delta, count):
             assert self._io.send
             self._io.send(outbox.copy())
             outbox.clear()
 
-    def _reduce(
+    def _compute(
         self,
         lease: Lease,
-        node: range,
+        finished: dict[int, Any],
+        slot: int,
         buffer: DeltaBuffer,
-        results: dict[int, Any],
         on_delta: OnDelta | None,
     ) -> Sum:
-        """The sum over a node of the tree, in `buffer`.
-
-        `on_delta` gets each weight's sum as the backward pass of the node's last slot finishes it.
-        """
-        if len(node) == 1:
-            self._slot = node.start
-            total, results[node.start] = self._compute(lease, node.start, buffer, on_delta)
-            return total
-        first, second = halves(node)
-        # With a listener for every slot, all of them replay one trace.
-        left = self._reduce(lease, first, buffer, results, on_delta and _ignore)
-        added: set[str] = set()
-
-        def add_early(name: str, delta: Array, count: float) -> None:
-            assert on_delta
-            if name in left.deltas:
-                delta = _DELTA.combine(left.deltas[name], delta)
-            left.deltas.update(buffer.hold({name: delta}))
-            added.add(name)
-            on_delta(name, left.deltas[name], left.weight + count)
-
-        spare = self._pool.take(lease.update)
-        right = self._reduce(lease, second, spare, results, on_delta and add_early)
-        for name in added:
-            del right.deltas[name]
-        deltas = buffer.hold(_DELTAS.combine(left.deltas, right.deltas))
-        spare.update = None
-        return Sum(deltas, left.weight + right.weight, {})
-
-    def _compute(
-        self, lease: Lease, slot: int, buffer: DeltaBuffer, on_delta: OnDelta | None
-    ) -> tuple[Sum, list[Any]]:
+        """One slot's deltas, in `buffer` or compressed. Its results go into `finished`."""
+        self._slot = slot
         job, work = self._plan.job, lease.work
-        state, early = self._states.draft(slot), dict[str, Array]()
+        state, held = self._states.draft(slot), dict[str, Array]()
+        compressed: dict[str, dict[str, Array]] = {}
         rows = len(self._plan.batches.rows(work.step, slot)) if job.mode.damping else 0
         stretch = job.batch_size / self._plan.slots / rows if rows else 1  # to a full slot's count
 
-        def hold_early(name: str, delta: Array, count: float) -> None:
+        def take_early(name: str, delta: Array, count: float) -> None:
             assert on_delta
-            early.update(buffer.hold({name: delta}))
-            on_delta(name, early[name], count * stretch)
+            if job.compression:
+                mean, weights = {name: delta / (count * stretch)}, {name: self._weight(lease, name)}
+                compressed.update(compress(job.compression, mean, weights, state))
+                on_delta(name, compressed[name], count * stretch)
+            else:
+                held.update(buffer.hold({name: delta}))
+                on_delta(name, held[name], count * stretch)
 
         if isinstance(job.mode, LocalSGD):
             deltas, results = take_local_steps(
@@ -306,19 +268,20 @@ class Worker:
             )
             count = sum(result.count for result in results)
         else:
-            listener = on_delta and hold_early
+            listener = on_delta and take_early
             deltas, result = self._replica.train(work.step, slot, buffer.views, listener)
-            deltas.update(early)
+            deltas.update(held)
             results, count = [result], result.count * stretch
             if self._starts_early:  # the pass need not have used every weight
                 self._bind(lease)
-        compressed = {}
         if job.compression:
+            deltas = {name: delta for name, delta in deltas.items() if name not in compressed}
             means = {name: deltas.pop(name) / count for name in self._views if name in deltas}
-            compressed = compress(job.compression, means, self._views, state)
+            compressed |= compress(job.compression, means, self._views, state)
         if state:
             self._states.propose(slot, work.step, state)
-        return Sum(buffer.hold(deltas), count, compressed), results
+        finished[slot] = results
+        return Sum(buffer.hold(deltas), count, compressed)
 
     def _pull_rows(self, table: str, ids: np.ndarray, training: bool = False) -> Array:
         assert self._lease
@@ -339,7 +302,3 @@ class Worker:
         for address, some in parts.items():
             move_rows(some, ALL, rows, spread[address][0])
         return rows
-
-
-def _ignore(*_: object) -> None:
-    pass

@@ -57,7 +57,8 @@ class Cluster(CheckedBackend):
         verdicts = set(map(self.fault, frame.messages)) - {False} if self.fault else ()
         if not verdicts:
             self.frames.append((self.now(), frame))
-            return super()._transmit(address, frame)
+            super()._transmit(address, frame)
+            return
         self.fault = None
         if "kill" in verdicts:
             self.replace(frame.sender, "was killed")
@@ -79,13 +80,16 @@ def serial():
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_buckets_leave_last_to_first_during_the_pass_and_return_first_to_last(serial, compile):
-    result, cluster = run(job(), workers=1, compile=compile)
+@pytest.mark.parametrize("compressor", [None, compression.TopK(0.3)])
+def test_buckets_leave_last_to_first_in_mid_pass_and_return_first_to_last(compressor, compile):
+    result, cluster = run(job(compression=compressor), workers=1, compile=compile)
+    serial = train_here(job(compression=compressor))
     assert result.fingerprint == serial.fingerprint
     assert result.history[-1]["validation"] == serial.history[-1]["validation"]
     assert cluster.waits
     sent = [(at, m) for at, frame in cluster.frames for m in frame.messages if hasattr(m, "bucket")]
-    pushes = [(at, m.bucket) for at, m in sent if type(m) is Push and (m.update, m.shard) == (2, 1)]
+    of_last_slot = [(at, m) for at, m in sent if type(m) is Push and (m.update, m.last) == (2, 5)]
+    pushes = [(at, m.bucket) for at, m in of_last_slot if m.shard == 1]
     times, buckets = zip(*pushes, strict=True)
     assert buckets == (3, 2, 1, 0) and len(set(times)) == 4
     weights = [m.bucket for _, m in sent if type(m) is Weights and (m.version, m.shard) == (1, 1)]
@@ -97,7 +101,7 @@ def test_buckets_leave_last_to_first_during_the_pass_and_return_first_to_last(se
     [
         {"model": Detours()},
         {"optimizer": optim.chain(optim.ClipByGlobalNorm(0.1), optim.Adam(0.1))},
-        {"compression": compression.TopK(0.3)},
+        {"compression": compression.LowRank(1), "pull_compression": compression.TopK(0.3)},
         {"mode": LocalSGD(2)},
         {"batch_size": 97},  # then three rows, which leave two slots empty
     ],
