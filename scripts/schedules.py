@@ -24,6 +24,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from parameter_server import Async, INDArrayWeights, LocalSGD, compression, optim
 from parameter_server.protocol.messages import Command, Commit, Frame, Idle, Lease, NodeLease, Work
@@ -57,6 +59,36 @@ def _clipped_twice() -> Any:
     return optim.chain(clips[0], optim.Adam(1.0), clips[1])
 
 
+class _Keyed(nn.Module):
+    def __init__(self) -> None:
+        self.sites = nn.DynamicEmbedding(2, std=1, min_count=2, steps_to_live=2)
+        self.tags = nn.DynamicEmbeddingBag(2, std=1, max_rows=8)
+        self.head = nn.Linear(2, 2)
+
+    def forward(self, site: Any, tags: Any) -> Any:
+        return self.head(self.sites(site) + self.tags(tags))
+
+
+def _keyed_loss(model: nn.Module, batch: Any) -> Any:
+    return np.square(model(batch["site"], batch["tags"]) - batch["y"]).mean()
+
+
+@cache
+def _logs() -> tempfile.TemporaryDirectory[str]:
+    """Three days of text, nulls and lists, in row groups of four. The cache keeps the folder."""
+    folder, rng = tempfile.TemporaryDirectory(), np.random.default_rng(0)
+    table = pa.table(
+        {
+            "site": rng.choice(np.array([None, *"abcde"]), ROWS),
+            "tags": [2**60 + rng.integers(12, size=size) for size in rng.integers(4, size=ROWS)],
+            "y": pa.FixedSizeListArray.from_arrays(rng.standard_normal(2 * ROWS, np.float32), 2),
+        }
+    )
+    for day in range(3):
+        pq.write_table(table[day::3], f"{folder.name}/day-{day}.parquet", row_group_size=4)
+    return folder
+
+
 def make_job(kind: str) -> Job:
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((ROWS, 3), np.float32), rng.standard_normal((ROWS, 2), np.float32)
@@ -81,6 +113,9 @@ def make_job(kind: str) -> Job:
                 "optimizer": optim.chain(optim.ClipByGlobalNorm(0.5), optim.Adagrad(0.1)),
                 "validation": {"x": x[:3], "y": y[:3]},
             }
+        case "stream":
+            logs = _logs().name
+            changes = {"model": _Keyed(), "loss": _keyed_loss, "train": logs, "validation": logs}
         case "residuals":
             changes = {"compression": compression.TopK(0.3)}
         case "pulls":
@@ -95,13 +130,12 @@ def make_job(kind: str) -> Job:
         case "bounded async":
             changes = {"mode": Async(max_staleness=2), "optimizer": _clipped_twice()}
     usual = {"model": _dense(), "optimizer": optim.Adam(0.05), "train": {"x": x, "y": y}}
-    return Job(
-        loss=_loss, batch_size=BATCH_SIZE, steps=STEPS, micro_batches=SLOTS, **usual | changes
-    )
+    sizes = {"batch_size": BATCH_SIZE, "steps": STEPS, "micro_batches": SLOTS}
+    return Job(**usual | sizes | {"loss": _loss} | changes)
 
 
 KINDS = (
-    *("dropout", "batch norm", "two clips", "best", "skipped", "sparse"),
+    *("dropout", "batch norm", "two clips", "best", "skipped", "sparse", "stream"),
     *("residuals", "local", "async", "bounded async"),
     *("pulls", "damped async"),
 )

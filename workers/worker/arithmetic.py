@@ -25,7 +25,8 @@ _ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL",
     "VECLIB_MAXIMUM_THREADS": "1"
 }
 ACTOR_VARIABLES = _ONE_THREAD | {
-    "MALLOC_ARENA_MAX": "1"  # or each of an actor's threads would keep its largest message
+    "MALLOC_ARENA_MAX": "1",  # or each of an actor's threads would keep its largest message
+    "ARROW_DEFAULT_MEMORY_POOL": "system",  # and each that reads a stream would keep its blocks
 }
 
 _pinned = SharedContext()
