@@ -97,27 +97,22 @@ def test_the_heat_equation_is_solved_on_two_workers():
     assert train(job_of("pinn"), workers=2, progress=False).metrics["max_error"] < 1e-3
 
 
-def test_the_recommender_finds_the_signal_in_skewed_clicks():
-    job = job_of("recommender", rows=30_000, users=2000, items=500)
-    assert np.mean(job.train["user"] < 100) > 0.5
-    assert train(job, workers=0, progress=False).metrics["auc"] > 0.75
+def test_the_generated_ids_are_skewed_and_some_are_new_each_day():
+    draw = function_of("click_logs", "draw_ids")
+    monday, tuesday = (draw(np.random.default_rng(0), "item_id", 50_000, day) for day in (0, 1))
+    counts = np.sort(np.unique(monday, return_counts=True)[1])[::-1]
+    assert counts[:999].sum() == pytest.approx(25_000, rel=0.02)  # log(1000) / log(1,000,000)
+    assert np.isin(np.unique(tuesday), monday).mean() == pytest.approx(0.95, abs=0.01)
 
 
-def test_the_recommender_reads_a_ratings_file(tmp_path):
-    pairs = np.random.default_rng(0).integers(20, size=(8000, 2))
-    lines = [f"user{user},{1000 + item},{4.5 if (user + item) % 2 else 1}" for user, item in pairs]
-    (path := tmp_path / "ratings.csv").write_text("\n".join(["who,what,stars", *lines, "x,1,"]))
-    result = trained("recommender", ratings=str(path))
-    assert len(result.weights["users.weight"]) == len(result.weights["items.weight"]) == 21
-    assert result.metrics["auc"] > 0.95
-    liked, disliked, _ = result.model(
-        np.array(["user3", "user3", "new"]), np.array([1010, 1011, 7])
-    )
-    assert liked > 0 > disliked
-
-
-def test_the_area_under_the_curve_is_scikit_learns():
-    peer = pytest.importorskip("sklearn.metrics").roc_auc_score
-    scores, liked = np.random.default_rng(0).integers([[5], [2]], size=(2, 101))
-    ours = function_of("recommender", "area_under_curve")
-    assert ours(scores, liked) == pytest.approx(peer(liked, scores))
+@pytest.mark.slow
+@pytest.mark.usefixtures("ray_session")
+def test_the_recommender_gains_from_yesterday_and_is_the_same_on_workers(tmp_path):
+    days = function_of("click_logs", "write_logs")(tmp_path, days=3, rows=30_000)
+    first = trained("recommender", train=days[0], validation=days[1], batch_size=512)
+    settings = {"train": days[1], "validation": days[2], "batch_size": 512}
+    cold = trained("recommender", **settings)
+    warm = trained("recommender", **settings, warm_start=first.run_dir)
+    assert warm.metrics["auc"] > cold.metrics["auc"] + 0.005 > 0.62
+    job = job_of("recommender", **settings, warm_start=first.run_dir)
+    assert train(job, workers=2, compile=True, progress=False).fingerprint == warm.fingerprint
