@@ -12,6 +12,9 @@ from tapes import nn
 from tests.workers.jobs import initial_weights, simulate_crashes, small_job, train_here
 from tests.workers.runs.files import alter, remove, snapshot
 from workers import simulate
+from workers.experiments.replay import replay
+
+ROW_WISE = optim.groups({"items.*": optim.RowWiseAdagrad(0.1), "*": optim.Adam()})
 
 
 class Clicks(nn.Module):
@@ -46,8 +49,11 @@ def today(tmp_path):
     [
         (lambda: nn.Embedding(400, 4, sparse=True), {}),
         (lambda: nn.Embedding(40, 4), {"mode": LocalSGD(2, optim.SGD(0.7, momentum=0.9))}),
+        (lambda: nn.DynamicEmbedding(4), {"optimizer": ROW_WISE}),
+        (lambda: nn.DynamicEmbedding(4, min_count=2, steps_to_live=3), {}),
+        (lambda: nn.DynamicEmbedding(4, max_rows=16), {}),
     ],
-    ids=["table", "inner and outer optimizer"],
+    ids=["table", "inner and outer optimizer", "raw ids", "counts and expiry", "eviction"],
 )
 def test_two_days_in_turn_are_one_run_over_both(tmp_path, table, changes):
     both = train_here(job_on(days(1, 2), table(), **changes))
@@ -103,7 +109,7 @@ def test_what_is_not_an_earlier_run_of_this_model_is_refused(today, tmp_path):
     with pytest.raises(TypeError, match="run_dir"):
         small_job(warm_start=today)
     alter(today.run_dir / "checkpoints/step-000000004/part-00000.safetensors")
-    with pytest.raises(ValueError, match=r"step-000000004.*altered.*Resume that run"):
+    with pytest.raises(ValueError, match=r"step-000000004.*altered.*Restore it"):
         train_here(job_on(days(2), warm_start=today.run_dir))
 
 
@@ -137,11 +143,13 @@ def test_a_run_without_checkpoints_gives_its_weights(today, caplog):
 
 
 def test_a_resume_needs_the_earlier_run_only_at_step_0(today, tmp_path):
-    job = job_on(days(2, 3), warm_start=today.run_dir)
+    job = job_on(days(2, 3, ids=45), nn.Embedding(45, 4), warm_start=today.run_dir)
     job.model.items.freeze()
     where = {"run_dir": tmp_path / "tomorrow", "resume": True}
     unbroken = train_here(job)
-    np.testing.assert_array_equal(unbroken.weights["items.weight"], today.weights["items.weight"])
+    np.testing.assert_array_equal(
+        unbroken.weights["items.weight"][:40], today.weights["items.weight"]
+    )
     train_here(replace(job, epochs=None, steps=2), **where)
     moved = shutil.move(today.run_dir, tmp_path / "moved")
     train_here(replace(job, epochs=None, steps=4), **where)
@@ -150,9 +158,46 @@ def test_a_resume_needs_the_earlier_run_only_at_step_0(today, tmp_path):
         train_here(job, **where)
     assert train_here(replace(job, warm_start=moved), **where).fingerprint == unbroken.fingerprint
 
-    thawed = job_on(days(4), optimizer=optim.SGD(0.0), warm_start=where["run_dir"])
+    assert replay(where["run_dir"], replace(job, warm_start=moved)) == unbroken.fingerprint
+
+    thawed = job_on(
+        days(4),
+        nn.Embedding(45, 4, sparse=True),
+        optimizer=optim.SGD(0.0),
+        warm_start=where["run_dir"],
+    )
     found = train_here(thawed, servers=2).weights["items.weight"]
-    np.testing.assert_array_equal(found, today.weights["items.weight"])
+    np.testing.assert_array_equal(found, unbroken.weights["items.weight"])
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 1)])
+def test_a_dynamic_table_keeps_its_rows_under_another_min_count(tmp_path, before, after):
+    first = train_here(
+        job_on(days(1, 2), nn.DynamicEmbedding(4, min_count=before)), run_dir=tmp_path
+    )
+    data = {"x": np.repeat([100, 101], [2, 6]), "y": np.zeros(8, int)}
+    job = job_on(data, nn.DynamicEmbedding(4, min_count=after), warm_start=tmp_path)
+    found, old = train_here(job, servers=2).weights, first.weights["items.keys"].tolist()
+    assert old and found["items.keys"].tolist() == old + ([100, 101] if after == 1 else [101])
+    np.testing.assert_array_equal(found["items.weight"][: len(old)], first.weights["items.weight"])
+
+
+@pytest.mark.parametrize("has_checkpoints", [True, False])
+def test_a_dynamic_table_can_be_frozen_and_thawed(tmp_path, has_checkpoints):
+    start = None
+    for day, is_frozen in enumerate([False, True, False]):
+        table, rate = nn.DynamicEmbedding(4), 0.0 if day else 0.1
+        job = job_on(days(1), table.freeze() if is_frozen else table, optimizer=optim.SGD(rate))
+        result = train_here(replace(job, warm_start=start), run_dir=tmp_path / str(day), servers=2)
+        start = result.run_dir
+        if not has_checkpoints:
+            remove(start / "checkpoints")
+        if not day:
+            first = result.weights
+        for name in "items.keys", "items.weight":
+            np.testing.assert_array_equal(result.weights[name], first[name], strict=True)
+    with pytest.raises(ValueError, match=r"items\.weight was keyed by raw ids"):
+        train_here(job_on(days(1), warm_start=start))
 
 
 def test_a_resume_keeps_to_its_warm_start(today, tmp_path):
