@@ -173,7 +173,7 @@ class ServerLoop(EventLoop):
     @between_steps
     def begin(
         self, start: Start, leader: PeerAddress, memory: segments.Name | None, cpus: CpuShare
-    ) -> dict[str, segments.Name]:
+    ) -> dict[str, list[segments.Name]]:
         """Returns where workers on this node can read the shard's rows of each table."""
         self._leave()
         self._use(cpus)
@@ -181,8 +181,12 @@ class ServerLoop(EventLoop):
         server = Server(self._config, self._index, start, weights, self._allocate, send)
         self.endpoint.begin(start.generation, {LEADER: leader} if self._index else {})
         self._machine = server
-        places = {name: segments.locate(table.rows) for name, table in server.shard.tables.items()}
-        return {name: place[0] for name, place in places.items() if place}
+        shared = {}
+        for name, table in server.shard.tables.items() if self._shares_memory else ():
+            places = list(map(segments.locate, table.share(segments.GrowingSegment)))
+            if all(places):
+                shared[name] = [place[0] for place in places if place]
+        return shared
 
     def call_shard(self, method: str, *arguments: Any) -> Any:
         """Runs on Ray's thread: either the shard is paused, or the method reads a snapshot."""

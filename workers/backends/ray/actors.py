@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ import ray
 from parameter_server.protocol import errors, pickles
 from parameter_server.protocol.messages import Frame, PullRows, Rows, is_relay
 from parameter_server.protocol.serialization import Delivery
+from parameter_server.storage.row_stores import RowStore
+from parameter_server.storage.tables import row_stores
 from parameter_server.transport import segments
 from parameter_server.transport.actor import (
     Channels,
@@ -30,7 +33,6 @@ from parameter_server.transport.ray_calls import EncodedFrame, RayChannel
 from parameter_server.transport.tcp import TcpSettings
 from parameter_server.transport.waiting import CpuShare
 from tapes.devices import ArrayModule, load_device
-from tapes.kernels import take_rows
 from workers.backends.ray.pickling import Payload
 from workers.plan import Plan
 from workers.worker import arithmetic
@@ -146,7 +148,7 @@ class WorkerLoop(EventLoop):
     ) -> None:
         super().__init__(address, node, channels)
         self._plan, self._device = plan, device
-        self._tables: dict[tuple[str, str], np.ndarray] = {}
+        self._tables: dict[tuple[str, str], RowStore] = {}
         self._relay: RelayAddress | None = None
 
     @between_steps
@@ -193,7 +195,11 @@ class WorkerLoop(EventLoop):
         answers: dict[str, Delivery] = {}
         for server, pull in requests.items():
             if (table := self._tables.get((server, pull.table))) is not None:
-                found = take_rows(table, pull.places)
+                try:
+                    found = table.look_up(pull.places, pull.training)
+                except OSError:  # it has grown and cannot be mapped anew, so its server is asked
+                    del self._tables[server, pull.table]
+                    continue
                 frame = Frame(server, self.endpoint.generation, [Rows(pull.request, found)])
                 answers[server] = Delivery(frame, found.nbytes)
         timeout, resend_at = _RESEND_SECONDS, 0.0
@@ -247,7 +253,12 @@ class WorkerLoop(EventLoop):
 
     def _attach_tables(self, server: str, peer: PeerAddress) -> None:
         """They are read in place, like the dense weights, so only a superseded step sees a tear."""
-        for name, segment in peer.tables.items():
+        stores = row_stores(self._plan.layout)
+        for name, names in peer.tables.items():
             with suppress(OSError):  # that server has just died
-                spec = self._plan.layout.table_spec(name)
-                self._tables[server, name] = spec.at(segments.attach(segment))
+                stores[name].attach(partial(_attach_all, names))
+                self._tables[server, name] = stores[name]
+
+
+def _attach_all(names: list[segments.Name]) -> list[np.ndarray]:
+    return [segments.attach_anew(name) for name in names]
