@@ -46,8 +46,14 @@ BUCKET_BYTES = None, 1, 1, 100  # one bucket, one for each weight, or one for ea
 DEADLINE = 3600.0  # virtual seconds, after which a run counts as hung
 
 
-def _loss(model: nn.Module, batch: Any) -> Any:
+def _loss(model: Any, batch: Any) -> Any:
     return np.square(model(batch["x"]) - batch["y"]).mean()
+
+
+def _loss_of_two_tables(model: Any, batch: Any) -> Any:
+    """One has a row limit, and so lies on one shard. The other is spread over all."""
+    limited, unlimited, head = model
+    return _loss(lambda x: head(limited(x) + unlimited(x)), batch)
 
 
 def _dense(*between: nn.Module) -> nn.Module:
@@ -116,6 +122,15 @@ def make_job(kind: str) -> Job:
         case "stream":
             logs = _logs().name
             changes = {"model": _Keyed(), "loss": _keyed_loss, "train": logs, "validation": logs}
+        case "dynamic":
+            x = (rng.integers(24, size=(ROWS, 3)) - 12) << 58
+            table = nn.DynamicEmbeddingBag(3, std=1, min_count=2, steps_to_live=2, max_rows=12)
+            changes = {
+                "model": nn.ModuleList([table, nn.DynamicEmbeddingBag(3), nn.Linear(3, 2)]),
+                "loss": _loss_of_two_tables,
+                "optimizer": optim.chain(optim.ClipByGlobalNorm(0.5), optim.RowWiseAdagrad(0.1)),
+                "validation": {"x": x[:3] + 1, "y": y[:3]},
+            }
         case "residuals":
             changes = {"compression": compression.TopK(0.3)}
         case "pulls":
@@ -137,7 +152,7 @@ def make_job(kind: str) -> Job:
 KINDS = (
     *("dropout", "batch norm", "two clips", "best", "skipped", "sparse", "stream"),
     *("residuals", "local", "async", "bounded async"),
-    *("pulls", "damped async"),
+    *("pulls", "damped async", "dynamic"),
 )
 
 
@@ -286,7 +301,8 @@ def _check_result(kind: str, job: Job, result: Result) -> None:
         return repr([row.get(name) for row in history])  # as text, since NaN is not NaN
 
     clean, is_async = _undisturbed(kind), isinstance(job.mode, Async)
-    for name in "step", "samples", *(() if is_async else ("loss", "validation", "skipped")):
+    in_order = () if is_async else ("loss", "validation", "skipped", "table_rows")
+    for name in "step", "samples", *in_order:
         assert column(result.history, name) == column(clean.history, name), f"{name} differs"
     if not is_async:
         assert result.fingerprint == clean.fingerprint, "the weights differ"
