@@ -2,6 +2,7 @@
 
 scripts/python scripts/chaos.py --faults 300
 
+Two jobs share the faults: the digits, and a stream of click logs with tables keyed by raw ids.
 Faults hit workers, servers, the raylet, the GCS and the driver, in training and at start-up.
 Over TCP, readers also stall, strangers come to the ports and, as root, connections are reset.
 A run that cannot survive one must leave no process or file behind, and is then resumed.
@@ -29,13 +30,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
+from parameter_server import optim
 from scripts import tcp_faults
+from scripts.examples.click_logs import write_logs
 from scripts.tcp_faults import PORTS, TcpFault
 from tapes import nn
 from workers import Job, digits, load, train
 from workers.runs import RunDirectory
 
 WORKERS, SERVERS = 2, 2
+JOBS = ["digits", "clicks"]
 HANG_SECONDS = 180
 _SLOT_SECONDS = 0.02
 _HEALTHY_STEPS = 30
@@ -82,13 +86,41 @@ class Recovery:
     regained: float  # until the run was past the step that it had reached
 
 
-def job(steps: int, *, slow: bool) -> Job:
-    """The digits with dropout. Slowing its slots down changes no weight, and spares the cores."""
+class Clicks(nn.Module):
+    """Its tables admit, expire and evict rows for as long as it trains."""
+
+    def __init__(self) -> None:
+        self.users = nn.DynamicEmbedding(4, min_count=2, steps_to_live=40)
+        self.devices = nn.DynamicEmbedding(4)
+        self.tags = nn.DynamicEmbeddingBag(4, max_rows=500)
+        self.head = nn.Linear(4, 2)
+
+    def forward(self, batch: Any) -> Any:
+        ids = self.users(batch["user_id"]) + self.devices(batch["device"])
+        return self.head(ids + self.tags(batch["tags"]))
+
+
+def job(steps: int, folder: Path, *, slow: bool) -> Job:
+    """The clicks if `folder` has logs, or else the digits with dropout.
+
+    Slowing its slots down changes no weight, and spares the cores.
+    """
 
     def sleep(batch: Any, _rng: Any) -> Any:
         time.sleep(_SLOT_SECONDS * slow)
         return batch
 
+    if (logs := folder / "logs").exists():
+        return Job(
+            model=Clicks(),
+            loss=lambda model, batch: nn.cross_entropy(model(batch), batch["click"]),
+            optimizer=optim.RowWiseAdagrad(0.05),
+            train=logs,
+            transform=sleep,
+            batch_size=128,
+            micro_batches=4,
+            steps=steps,
+        )
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.1), nn.Linear(128, 10))
     return replace(digits.job(), model=model, transform=sleep, epochs=None, steps=steps)
 
@@ -103,7 +135,7 @@ def drive(run_dir: str, transport: str) -> None:
         os.write(1, f"step {row['step']} at {origin + row['seconds']}\n".encode())
 
     train(
-        job(10**7, slow=True),
+        job(10**7, Path(run_dir).parent, slow=True),
         workers=WORKERS,
         servers=SERVERS,
         transport=transport,
@@ -263,9 +295,13 @@ def _is_stopped(pid: int) -> bool:
     return False
 
 
-def disturb(transport: str, faults: list[Fault | TcpFault], seed: int) -> list[Recovery]:
+def disturb(
+    transport: str, faults: list[Fault | TcpFault], seed: int, kind: str = "digits"
+) -> list[Recovery]:
     """Raises unless the run ends with the clean run's weights, and each step once."""
     with tempfile.TemporaryDirectory() as folder:
+        if kind == "clicks":
+            write_logs(Path(folder, "logs"), days=6, rows=4000)
         run = RunDirectory(Path(folder, "run"))
         injector, recoveries = FaultInjector(run, transport, random.Random(seed)), []
         try:
@@ -277,7 +313,7 @@ def disturb(transport: str, faults: list[Fault | TcpFault], seed: int) -> list[R
         finally:
             injector.driver.close()
         disturbed = load(run.path)
-        clean = train(job(disturbed.steps, slow=False), workers=0, progress=False)
+        clean = train(job(disturbed.steps, Path(folder), slow=False), workers=0, progress=False)
         if disturbed.fingerprint != clean.fingerprint:
             raise AssertionError(f"{disturbed.fingerprint} is not the clean {clean.fingerprint}")
         if [row["step"] for row in disturbed.history] != list(range(1, clean.steps + 1)):
@@ -294,6 +330,7 @@ def main() -> None:
         help="shared among the transports, which run side by side",
     )
     parser.add_argument("--transports", nargs="+", default=["auto", "tcp", "ray"])
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--drive", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -309,7 +346,9 @@ def main() -> None:
         faults = random.Random(f"{arguments.seed} {transport}").sample(
             mix * -(-count // len(mix)), count
         )
-        recoveries = disturb(transport, faults, arguments.seed)
+        recoveries, jobs = [], arguments.jobs
+        for place, kind in enumerate(jobs):
+            recoveries += disturb(transport, faults[place :: len(jobs)], arguments.seed, kind)
         print(f"{transport}: {count} faults, and the clean run's fingerprint", file=sys.stderr)
         return recoveries
 

@@ -57,6 +57,11 @@ def test_chaos_ends_with_the_clean_fingerprint(transport, faults):
     assert [each.fault for each in chaos.disturb(transport, faults, seed=1)] == faults
 
 
+def test_chaos_on_a_stream_into_dynamic_tables_ends_with_the_clean_fingerprint():
+    faults = [Fault(target, signal.SIGKILL) for target in ("worker", "server", "driver")]
+    assert [each.fault for each in chaos.disturb("auto", faults, 1, "clicks")] == faults
+
+
 def test_a_worker_that_is_stopped_in_mid_step_and_wakes_later_changes_nothing(tmp_path):
     frozen, seen = tmp_path / "frozen", []
 
