@@ -19,6 +19,7 @@ import traceback
 import warnings
 from collections import defaultdict
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -166,6 +167,8 @@ class CheckedBackend(SimulatedBackend):
     def __init__(self, plan: Plan, workers: int, conditions: Conditions, life: float) -> None:
         """The driver dies after `life` calls to the backend."""
         super().__init__(plan, workers, conditions, most_crashes=MOST_CRASHES)
+        # A lease is repeated whole if any of its frames is lost, and there is one for each bucket.
+        self._conditions = replace(conditions, drops=conditions.drops / plan.layout.buckets)
         self._life = life
         self._commands: dict[tuple[int, int], Any] = {}
         self._works: dict[tuple[int, int], Work] = {}

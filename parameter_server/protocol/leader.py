@@ -31,6 +31,7 @@ STRAGGLER_FACTOR = 2.5  # a lease this many times as old as usual is offered to 
 STRAGGLER_SECONDS = 0.1  # but never a younger one: the system's scheduling varies as much
 LOSS_SECONDS = 3.0  # how long a frame may take before it is presumed lost
 FATAL_DEATHS = 4
+_SUPERSEDED_SECONDS = 10.0  # an idle worker is freed by then, before the driver takes it for hung
 
 
 class Leader:
@@ -176,8 +177,10 @@ class Leader:
         if not (member and (lease := member.lease)):
             return
         # `Idle` comes directly, so it can overtake a result that is on its way through a relay.
-        detour = self._patience(lease) if lease.via else 0.0
-        if self._now - lease.since > self._timeout(lease.update) + detour:
+        limit = self._timeout(lease.update) + (self._patience(lease) if lease.via else 0.0)
+        if not lease.update.missing(lease.slots):
+            limit = min(limit, _SUPERSEDED_SECONDS)
+        if self._now - lease.since > limit:
             (lease.via or member).version = None
             self._end_lease(member)
 

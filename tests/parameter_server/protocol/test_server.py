@@ -16,7 +16,9 @@ from parameter_server.protocol.messages import (
     Done,
     Failed,
     Frame,
+    Idle,
     Lease,
+    NodeLease,
     Push,
     Report,
     SlotResult,
@@ -26,6 +28,7 @@ from parameter_server.protocol.messages import (
 from parameter_server.protocol.server import Server
 from parameter_server.storage.sharding import Layout, WeightSpec
 from tapes import Weight
+from workers.driver.watchdog import SILENT_SECONDS
 
 GENERATION = 2
 
@@ -33,7 +36,7 @@ GENERATION = 2
 class Cluster:
     """Two shards with a weight of eight zeros each. Under SGD(1), a weight is minus its deltas."""
 
-    def __init__(self, workers=("a", "b"), slots=2, steps=3, optimizer=None, skip=False):
+    def __init__(self, workers=("a", "b"), slots=2, steps=3, optimizer=None, skip=False, relays=()):
         weights = {name: Weight(np.zeros(8)) for name in "uv"}
         specs = {name: WeightSpec((8,), np.dtype(float)) for name in weights}
         self.layout = Layout(specs, {}, 2, split=True)
@@ -47,6 +50,7 @@ class Cluster:
         }
         self.inboxes, self.unreachable = defaultdict(list), set()
         self.now, self.serial, self.steps = 0.0, 0, steps
+        self.relays = dict(relays)
         self.control(workers)
 
     @property
@@ -71,9 +75,8 @@ class Cluster:
     def control(self, workers=None):
         self.workers, self.serial = list(workers or self.workers), self.serial + 1
         task = Task(1, self.steps)
-        self.send(
-            DRIVER, LEADER, Control(self.serial, task, False, self.workers, 0, None, 0.0, True)
-        )
+        control = Control(self.serial, task, False, self.workers, 0, None, 0.0, True, self.relays)
+        self.send(DRIVER, LEADER, control)
 
     def report(self):
         self.control()
@@ -184,6 +187,33 @@ def test_a_straggler_gets_a_backup_and_what_it_says_later_is_dropped():
     assert cluster.report().error is None
     assert cluster.finish("a", 2).work.step == 1
     assert cluster.weights == [-4, -4]
+
+
+def test_a_nodes_workers_get_adjacent_slots_and_a_retry_goes_directly():
+    cluster = Cluster("abcd", slots=4, relays={"relay-0": ["a", "c"], "relay-1": ["b", "d"]})
+    leases = [cluster.last(relay, NodeLease).shares for relay in cluster.relays]
+    slots = [{worker: own for worker, (_, own) in each.items()} for each in leases]
+    assert slots == [{"a": [0], "c": [1]}, {"b": [2], "d": [3]}]
+    assert not any(cluster.inboxes[worker] for worker in "abcd")
+    del cluster.relays["relay-1"]
+    cluster.control()
+    assert [(cluster.last(w).slots, cluster.last(w).via) for w in "bd"] == [
+        ([2], None),
+        ([3], None),
+    ]
+
+
+def test_an_idle_worker_behind_a_silent_relay_is_freed_before_it_counts_as_hung():
+    cluster = Cluster("abc", relays={"relay-0": ["a", "b"]})
+    cluster.wait(LOSS_SECONDS + 1)
+    cluster.send("a", LEADER, Idle())  # its result may be on its way
+    assert [each.worker for each in cluster.report().overdue] == ["a", "b"]
+    template, shares = cluster.last("relay-0", NodeLease)
+    cluster.finish("c", 2, template._replace(lease_id=0, slots=[0, 1]))
+    cluster.wait(SILENT_SECONDS / 2)
+    for worker in shares:
+        cluster.send(worker, LEADER, Idle())
+    assert not any(each.superseded for each in cluster.report().overdue)
 
 
 def test_a_step_of_minutes_is_no_failure():
