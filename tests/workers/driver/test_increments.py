@@ -97,6 +97,7 @@ def test_rows_that_change_during_a_write_are_saved_as_they_were(tmp_path, monkey
         assert_same(checkpoint.read(""), full.read(""))
 
 
+@pytest.mark.slow
 def test_a_write_during_training_makes_no_copy_of_the_table(tmp_path, monkeypatch):
     table, keep = nn.Embedding(250_000, 32, sparse=True), ShardState.keep
     job = job_with("fixed", 6, model=nn.Sequential(table, nn.Linear(32, 3)))
@@ -116,6 +117,7 @@ def test_a_write_during_training_makes_no_copy_of_the_table(tmp_path, monkeypatc
     assert peak < 3 * 250_000 * 32 * 4 / 8  # Adam has two arrays of state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["fixed", "expiring"])
 def test_rollbacks_to_increments_change_no_bit(kind):
     job = job_with(kind, 30)
@@ -225,6 +227,7 @@ def test_an_overflow_in_a_changed_row_is_named(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("ray_session")
 @pytest.mark.parametrize("kind", ["fixed", "expiring"])
 def test_on_ray_increments_and_a_warm_start_give_the_same_bits(tmp_path, kind):
     on_ray = {"workers": 2, "progress": False, "checkpoint_every": 2, "resume": True}
