@@ -2,7 +2,7 @@
 
     python scripts/studies/accuracy.py [DIRECTORY]
 
-Twelve runs of 15 epochs, in this process; a rerun goes on where the last one stopped. The bytes
+Fifteen runs of 15 epochs, in this process; a rerun goes on where the last one stopped. The bytes
 are counted in a shorter run of each method on Ray, with shared memory turned off.
 """
 
@@ -23,6 +23,13 @@ METHODS = {  # what each changes in the job, and how many times fewer bytes it m
     "Sync()": ({}, 0),
     "Async(max_staleness=4)": ({"mode": Async(max_staleness=4)}, 0),
     "LowRank(2, half=True)": ({"compression": compression.LowRank(2, half=True)}, 100),
+    "Both ways": (
+        {
+            "compression": compression.LowRank(4, half=True),
+            "pull_compression": compression.LowRank(8, half=True),
+        },
+        50,
+    ),
     "LocalSGD(60)": ({"mode": LocalSGD(60)}, 50),
 }
 
