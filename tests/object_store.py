@@ -67,6 +67,8 @@ class Server:
     def __init__(self, folder: Path) -> None:
         _require_private_network()
         self._folder = folder
+        # It names sockets in /tmp after its ports, and other networks share that folder.
+        self._ports = [20_000 + os.getpid() % 500 * 4 + each for each in range(4)]
         (folder / "s3.json").write_text(json.dumps({"identities": _IDENTITIES}))
         self.client = fs.S3FileSystem(
             access_key="admin",
@@ -78,7 +80,10 @@ class Server:
         )
 
     def start(self) -> None:
+        master, volume, filer, s3 = self._ports
         flags = (
+            f"-master.port={master} -volume.port={volume} -filer.port={filer} "
+            f"-s3.port.grpc={s3 + 10_000} "
             "-dir=. -ip=127.0.0.1 -master.telemetry=false -master.raftHashicorp "
             "-master.volumeSizeLimitMB=256 -volume.max=64 -volume.minFreeSpace=0 "
             f"-filer.localSocket=filer.sock -s3 -s3.port={PORT} -s3.config=s3.json "
@@ -86,7 +91,7 @@ class Server:
         )
         with (self._folder / "log").open("ab") as log:
             self.process = subprocess.Popen(
-                ["weed", "server", *flags.split()],
+                ["setpriv", "--pdeathsig=KILL", "weed", "server", *flags.split()],
                 cwd=self._folder,
                 env={"PATH": os.environ["PATH"], "HOME": str(self._folder)},
                 stdout=log,
@@ -106,6 +111,8 @@ class Server:
     def stop(self) -> None:
         self.process.kill()
         self.process.wait()
+        for name, port in zip(("master", "volume", "filer", "s3"), self._ports, strict=True):
+            Path(f"/tmp/seaweedfs-{name}-grpc-{port + 10_000}.sock").unlink(missing_ok=True)
 
     def write(self, key: str, content: bytes) -> None:
         with self.client.open_output_stream(key, compression=None) as stream:

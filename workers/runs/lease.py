@@ -66,12 +66,18 @@ class Lease:
 
     def require(self) -> None:
         """Call before each change to the store. Nobody can take over for half an expiry after."""
-        while not 0 <= time.time() - self._renewed_at < EXPIRY_SECONDS / 2:
+        if not self._is_fresh:
             self.renew()
+            if not self._is_fresh:
+                raise TimeoutError(f"The store of {self._run} is too slow to renew a lease in.")
 
     def release(self) -> None:
         """The object stays, empty, so that no term is used twice."""
         self._write(b"", patience=0)
+
+    @property
+    def _is_fresh(self) -> bool:
+        return 0 <= time.time() - self._renewed_at < EXPIRY_SECONDS / 2
 
     def _await_expiry(self, renewal: float) -> None:
         (clock := self._folder / "clock").upload(io.BytesIO())  # the store's time, not this host's

@@ -169,6 +169,8 @@ class Mirror:
         else:  # a result may be kept for long, and needs no checkpoint
             shutil.rmtree(self.folder / "checkpoints", ignore_errors=True)
             self._fetched.discard("checkpoints")
+        if self._failure:
+            return
         with suppress(OSError):  # the status follows from run.json, and a lease expires
             self._transfers.is_cancelled = False
             self._transfers.upload_status()

@@ -1,6 +1,7 @@
 """Paths and URLs: one way to tell them apart, and to reach a URL through `pyarrow.fs`."""
 
 import atexit
+import copy
 import ctypes
 import os
 import posixpath
@@ -99,12 +100,12 @@ class Url(str):
         return self._request(read)
 
     def download(self, target: Path) -> None:
-        def copy(store: Any, path: str) -> None:
+        def transfer(store: Any, path: str) -> None:
             with store.open_input_file(path) as source, target.open("wb") as file:
                 shutil.copyfileobj(source, file, _BLOCK_BYTES)
 
         target.parent.mkdir(parents=True, exist_ok=True)
-        self._request(copy)
+        self._request(transfer)
 
     def upload(
         self, source: IO[bytes], patience: float | None = None, check: Callable[[], object] = tuple
@@ -112,7 +113,7 @@ class Url(str):
         """Store the rest of `source`, whole or not at all. `check` may raise to call that off."""
         start = source.tell()
 
-        def copy(store: Any, path: str) -> None:
+        def transfer(store: Any, path: str) -> None:
             source.seek(start)
             stream = store.open_output_stream(path, compression=None)
             try:
@@ -126,7 +127,7 @@ class Url(str):
                 raise
             stream.close()
 
-        self._request(copy, patience)
+        self._request(transfer, patience)
 
     def unlink(self, missing_ok: bool = False, patience: float | None = None) -> None:
         with suppress(*[FileNotFoundError] * missing_ok):
@@ -205,7 +206,8 @@ def _connect(bucket: str) -> tuple[Any, str]:
         store, root = FileSystem.from_uri(bucket)
     except (ValueError, ImportError, NotImplementedError) as error:
         raise ValueError(f"{bucket} is a URL that pyarrow cannot open: {error}") from None
-    return store, root
+    # `from_uri` has S3 try a silent server for 100 s. A copy has the default, of three attempts.
+    return copy.copy(store), root
 
 
 def retrying(request: Callable[[], T], where: object, patience: float | None = None) -> T:

@@ -105,6 +105,16 @@ def held_driver(url, workers=0):
             shutil.rmtree(disk, ignore_errors=True)
 
 
+def command(environment, *words):
+    return subprocess.run(
+        [sys.executable, "-m", "workers", *words],
+        cwd=Path(__file__).parents[3],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+
+
 def contents(server, key):
     return {name: server.read(f"{key}/{name}") for name in server.names(key) if name[0] != "."}
 
@@ -143,12 +153,14 @@ def test_every_command_takes_urls_and_no_secret_is_stored(server, key, url):
     lines = (f"{n % 7},{n % 5},{'ab'[n % 7 > 3]}\n" for n in range(200))
     server.write(f"{key}/data.csv", ("x,z,y\n" + "".join(lines)).encode())
     data, run = f"{url}/data.csv", f"{url}/a run?endpoint_override=http://127.0.0.1:8333"
-    flags = "--target", "y", "--workers", 0, "--no-progress", "--set", "epochs=1"
+    flags = "--target", "y", "--workers", 0, "--no-compile", "--set", "epochs=1"
     assert f"{url}/a run/weights.safetensors" in tapefleet("train", data, *flags, "--run-dir", run)
     fingerprint = json.loads(tapefleet("resume", run, "--set", "epochs=2", "--json"))["fingerprint"]
     status = json.loads(tapefleet("status", run, "--json"))
     assert (status["state"], status["result"]["fingerprint"]) == ("finished", fingerprint)
     assert status["checkpoints"][-1] == status["steps"]
+    reader = {"AWS_ACCESS_KEY_ID": object_store.READER}
+    assert fingerprint in command(reader, "status", run).stdout
     assert "rows: 200" in tapefleet("evaluate", run, data)
     assert "bit for bit" in tapefleet("replay", run)
     tapefleet("predict", run, data, "--output", f"{url}/out.csv")
@@ -176,6 +188,19 @@ def test_a_stream_gives_the_weights_of_its_local_copy(server, key, url, data, wo
         server.write(f"{key}/{path}", path.read_bytes())
     there = train_here(small_job(train=f"{url}/{data}"), workers=workers)
     assert there.fingerprint == train_here(small_job(train=data)).fingerprint
+
+
+def test_a_warm_start_outlives_the_run_that_it_started_from(server, key, url):
+    def tomorrow(earlier, steps):
+        job = small_job(warm_start=earlier, train=rows(100, seed=5), steps=steps)
+        job.model[0].freeze()
+        return job
+
+    today, there = (train_here(small_job(steps=3), run_dir=at) for at in ("today", f"{url}/today"))
+    train_here(tomorrow(there.run_dir, 2), run_dir=f"{url}/tomorrow")
+    server.client.delete_dir(f"{key}/today")
+    result = train_here(tomorrow(there.run_dir, 4), run_dir=f"{url}/tomorrow", resume=True)
+    assert result.fingerprint == train_here(tomorrow(today.run_dir, 4)).fingerprint
 
 
 def test_a_sweep_skips_what_the_store_has(server, key, url):
@@ -240,7 +265,7 @@ def test_training_goes_on_while_the_store_is_out_of_reach(url, expected, caplog)
 def test_a_store_that_stays_down_costs_no_step(url, expected, caplog, monkeypatch):
     def cut(row):
         if row["step"] == 3:
-            monkeypatch.setattr(urls, "PATIENCE_SECONDS", 8)
+            monkeypatch.setattr(urls, "PATIENCE_SECONDS", 2)
             object_store.set_network("down")
 
     with pytest.raises(TimeoutError, match=f"The store of {url}.* does not respond"):
@@ -340,14 +365,7 @@ def test_an_upload_is_whole_or_absent(url):
     ],
 )
 def test_a_refusal_names_its_cause(changes, bucket, message):
-    words = "train", "digits", "--workers", "0", "--run-dir", f"s3://{bucket}/x"
-    done = subprocess.run(
-        [sys.executable, "-m", "workers", *words],
-        cwd=Path(__file__).parents[3],
-        env=os.environ | changes,
-        capture_output=True,
-        text=True,
-    )
+    done = command(changes, "train", "digits", "--workers", "0", "--run-dir", f"s3://{bucket}/x")
     assert message in done.stderr
     assert "Traceback" not in done.stderr
     assert "secret" not in done.stderr
