@@ -31,12 +31,20 @@ def keys_of(values: Array) -> np.ndarray:
         return _keys_of_floats(array)
     if array.dtype.kind not in "OSTU":
         raise TypeError(f"ids must be integers or text, not {array.dtype}.")
-    items = array.ravel().tolist()
+    items, known = array.ravel().tolist(), _KnownBits()
     try:
-        bits = np.fromiter(map(xxh3_64_intdigest, map(str.encode, items)), np.uint64, len(items))
-    except (TypeError, UnicodeError):  # not all are plain text
+        bits = np.fromiter(map(known.__getitem__, items), np.uint64, len(items))
+    except TypeError:  # Python's message for a list would not say what to do
         bits = np.fromiter(map(_bits_of, items), np.uint64, len(items))
     return bits.view(np.int64).reshape(array.shape)
+
+
+class _KnownBits(dict[Any, int]):
+    """Ids repeat, so each is converted only once."""
+
+    def __missing__(self, item: Any) -> int:
+        bits = self[item] = _bits_of(item)
+        return bits
 
 
 def _keys_of_floats(array: np.ndarray) -> np.ndarray:
@@ -50,14 +58,14 @@ def _keys_of_floats(array: np.ndarray) -> np.ndarray:
 
 
 def _bits_of(item: Any) -> int:
+    if isinstance(item, str):
+        return xxh3_64_intdigest(item.encode("utf-8", "surrogatepass"))
     if type(item) is int or isinstance(item, Integral | np.bool_):
         if not -(1 << 63) <= int(item) <= _BITS:
             raise ValueError(f"the id {item} does not fit in 64 bits. Keep such ids as text.")
         return int(item) & _BITS
     if item is None or type(item).__name__ == "NAType":  # the latter is pandas'
         return MISSING & _BITS
-    if isinstance(item, str):
-        return xxh3_64_intdigest(item.encode(errors="surrogatepass"))
     if isinstance(item, bytes):
         return xxh3_64_intdigest(item)
     if isinstance(item, float | np.floating):
