@@ -19,7 +19,6 @@ import traceback
 import warnings
 from collections import defaultdict
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from parameter_server import Async, INDArrayWeights, LocalSGD, compression, optim
-from parameter_server.protocol.messages import Command, Commit, Frame, Idle, Lease, NodeLease, Work
+from parameter_server.protocol.messages import Command, Commit, Frame, Lease, NodeLease, Push, Work
 from parameter_server.protocol.serialization import Delivery
 from tapes import nn, value_and_grad
 from workers import Best, Job, Result, train
@@ -38,7 +37,7 @@ from workers.data.sampling import BatchSampler
 from workers.driver.run import Launcher, run_job
 from workers.driver.supervisor import Controls
 from workers.plan import Plan
-from workers.worker.worker import Superseded, WorkerIO
+from workers.worker.worker import WorkerIO
 
 ROWS, BATCH_SIZE, SLOTS, STEPS = 25, 10, 5, 5  # an epoch's last batch is short
 MOST_CRASHES = 3  # in one driver's life; more of them in one place rightly end a run
@@ -167,8 +166,6 @@ class CheckedBackend(SimulatedBackend):
     def __init__(self, plan: Plan, workers: int, conditions: Conditions, life: float) -> None:
         """The driver dies after `life` calls to the backend."""
         super().__init__(plan, workers, conditions, most_crashes=MOST_CRASHES)
-        # A lease is repeated whole if any of its frames is lost, and there is one for each bucket.
-        self._conditions = replace(conditions, drops=conditions.drops / plan.layout.buckets)
         self._life = life
         self._commands: dict[tuple[int, int], Any] = {}
         self._works: dict[tuple[int, int], Work] = {}
@@ -201,30 +198,27 @@ class CheckedBackend(SimulatedBackend):
         io = super()._io(worker)
 
         def send(outbox: Any) -> None:
-            is_idle = any(Idle in map(type, messages) for messages in outbox.values())
-            self._post(worker, outbox) if is_idle else io.send(outbox)
+            if any(Push in map(type, messages) for messages in outbox.values()):
+                io.send(outbox)
+            else:
+                self._post(worker, outbox)
 
         receive = partial(self._receive, worker) if self._happens(0.75) else None
         return io._replace(send=send, receive=receive)
 
     def _receive(self, worker: str, seconds: float) -> list[Delivery]:
-        """Run the rest of the cluster from inside the worker's pass, until the driver is needed."""
-        machine, until = self._machines.get(worker), self._clock + seconds
-        assert self._clock < DEADLINE, f"{worker} waits for ever"
+        """Run the rest of the cluster from inside the worker's pass."""
+        until = self._clock + seconds
         self._computing.add(worker)
         try:
             while not self._inboxes[worker] and self._timeline and self._timeline[0][0] <= until:
                 contextvars.Context().run(self._advance)
         finally:
             self._computing.discard(worker)
-        if machine is None or self._machines.get(worker) is not machine:
-            raise Superseded
-        if deliveries := self._inboxes.pop(worker):
-            return deliveries
-        self._clock = max(self._clock, until)
-        if (self._events or self._dead_server) and self._happens(0.2):
-            raise Superseded
-        return []
+        if not (deliveries := self._inboxes.pop(worker)):
+            self._clock = max(self._clock, until)
+        self._at(self._clock, partial(self._run, worker))  # it may have missed its alarm
+        return deliveries
 
     def _age(self) -> None:
         self._life -= 1

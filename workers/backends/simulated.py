@@ -276,6 +276,7 @@ class SimulatedBackend(InProcessBackend):
 
     def _step(self, address: str) -> Outbox:
         started = time.process_time()
+        self._early.pop(address, None)  # of a pass that did not end
         outbox = self._machines[address].step(self._inboxes.pop(address, []), self._clock)
         if address.startswith("server"):
             self.server_seconds += time.process_time() - started

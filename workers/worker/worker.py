@@ -50,6 +50,10 @@ class Superseded(BaseException):
     """The current lease no longer matters. Not an Exception: it must get through a user's loss."""
 
 
+class _Stalled(BaseException):
+    """A pass has stopped waiting for its weights. It starts again when all of them are here."""
+
+
 class WorkerIO(NamedTuple):
     """What a worker needs from the process that it lives in."""
 
@@ -59,7 +63,7 @@ class WorkerIO(NamedTuple):
     # These two work in mid-lease, so that buckets travel while the worker computes. Sending does
     # not wait for the frames to leave.
     send: Callable[[Mapping[str, list[Any]]], None] | None = None
-    # What arrives first, or nothing after that many seconds. It may raise `Superseded`.
+    # What arrives first; nothing after that many seconds, or if the thread is needed elsewhere.
     receive: Callable[[float], list[Delivery]] | None = None
 
 
@@ -92,10 +96,10 @@ class Worker:
         self._pusher = Pusher(plan.layout, io.is_remote)
         self._starts_early = plan.layout.buckets > 1 and io.receive is not None
         self._pushes_early = plan.layout.buckets > 1 and io.send is not None
-        self._needed = self._buckets[: 1 if self._starts_early else None]  # to start a lease
         self._waiting = threading.Lock()  # a user's threads may read weights too
         self._views: Mapping[str, Array] = {}
         self._lease: Lease | None = None
+        self._stalled: Lease | None = None
         self._finished: Lease | None = None
         self._lease_id = self._bytes_pulled = self._slot = 0
         self._waited = 0.0  # for weights, in this lease
@@ -105,17 +109,20 @@ class Worker:
         """Take in what has arrived, and compute the newest lease if its first weights are here."""
         if outbox := self._take_in(deliveries):  # weights are missing: ask before anything else
             return outbox
-        if (lease := self._lease) and self._has_weights(lease.version, self._needed):
-            outbox = self._run_lease(lease)
-            if self._lease is not lease:  # the next one came meanwhile
+        while (lease := self._lease) and self._can_start(lease):
+            try:
+                outbox = self._run_lease(lease)
+            except _Stalled:
+                self._stalled, self.wake_at = lease, now
+                continue
+            if self._lease is lease:
+                self._lease, self._finished, self.wake_at = None, lease, now + IDLE_SECONDS
+            else:  # the next one came meanwhile
                 self.wake_at = now
-                return outbox
-            self._lease, self._finished = None, lease
-        elif now >= self.wake_at:
-            outbox[LEADER].append(Idle())
-        else:
             return outbox
-        self.wake_at = now + IDLE_SECONDS
+        if now >= self.wake_at:
+            outbox[LEADER].append(Idle())
+            self.wake_at = now + IDLE_SECONDS
         return outbox
 
     def prefetch(self) -> None:
@@ -152,6 +159,10 @@ class Worker:
     def _warn(self, message: str) -> None:
         if message not in self._warnings:
             self._warnings = [*self._warnings, message]
+
+    def _can_start(self, lease: Lease) -> bool:
+        is_early = self._starts_early and lease is not self._stalled
+        return self._has_weights(lease.version, self._buckets[:1] if is_early else self._buckets)
 
     def _has_weights(self, version: int, buckets: range) -> bool:
         return all(self._weights.has(version, bucket) for bucket in buckets)
@@ -205,14 +216,13 @@ class Worker:
             return self._await(lease, self._layout.bucket_of[name])[name]
 
     def _await(self, lease: Lease, bucket: int) -> dict[str, Array]:
-        """If the bucket was lost, `Idle` makes the leader lease the slots again."""
+        """The weights, once that bucket is here. If it is lost, `step` goes on to say `Idle`."""
         while not self._weights.has(lease.version, bucket):
             assert self._io.send and self._io.receive
-            if self._lease is not lease:
-                raise Superseded
             started = time.perf_counter()
-            deliveries = self._io.receive(IDLE_SECONDS)
-            if outbox := self._take_in(deliveries) if deliveries else {LEADER: [Idle()]}:
+            if self._lease is not lease or not (deliveries := self._io.receive(IDLE_SECONDS)):
+                raise _Stalled
+            if outbox := self._take_in(deliveries):
                 self._io.send(outbox)
             self._waited += time.perf_counter() - started
         return self._weights.views(lease.version, [bucket])

@@ -225,9 +225,7 @@ class WorkerLoop(EventLoop):
     def _receive(self, seconds: float) -> list[Delivery]:
         until = time.monotonic() + seconds
         deliveries, self._deferred = self._deferred, []
-        while not deliveries and time.monotonic() < until:
-            if self._callbacks:  # the driver has moved on
-                raise Superseded
+        while not (deliveries or self._callbacks) and time.monotonic() < until:
             deliveries = self.endpoint.receive(until)
         return deliveries
 
