@@ -15,80 +15,89 @@ from tapes.devices.parallel import parallel_for
 from tapes.devices.simd import prefetch
 from tapes.kernels import mix
 
-HEADER = 8
+LINE = HEADER = 8  # the buckets are whole lines
 BUCKETS, FIRST_TAG, SCALE, PLACES = range(4)  # the last is the length of the arrays by place
 
 _AHEAD = 16  # keys being prefetched at a time, as each one misses every cache
 _SHARE = 1 << 10  # keys that are worth a thread
 _ONE, _HALF, _LOW = np.uint64(1), np.uint64(32), np.uint64(0xFFFFFFFF)
+_ALL = ~np.uint64(0)
 _READ_INDEX, _READ_KEYS, _READ_ROWS = (
     f'Array({kind}, "C", readonly=True, aligned=False)'
     for kind in ("uint64, 1", "int64, 1", "float32, 2")
 )
 
+# Numba would count references to each array at each call, which takes longer than a probe.
+_inner = kernel(forceinline=True, no_cpython_wrapper=True, _nrt=False)
 _mix = inlined(mix)
 
 
-@inlined
+@_inner
 def _open(index: Array) -> tuple[Array, Array, Array]:
-    return index[HEADER : HEADER + max(np.int64(index[BUCKETS]), 1)], index[FIRST_TAG], index[SCALE]
+    size = max(min(np.int64(index[BUCKETS]), len(index) - HEADER) & -LINE, LINE)
+    return index[HEADER : HEADER + size], index[FIRST_TAG], index[SCALE]
 
 
-@inlined
+@_inner
 def _tag(key: int) -> Array:
     return _mix(np.uint64(key)) >> _HALF
 
 
-@inlined
+@_inner
 def _home(tag: Array, buckets: Array, first: Array, scale: Array) -> Array:
-    return min((tag - first) * scale >> _HALF, np.uint64(len(buckets) - 1))
+    """Where probing starts: at a cache line, which then nearly always settles the search."""
+    return min((tag - first) * scale >> _HALF, np.uint64(len(buckets) - 1)) & ~np.uint64(LINE - 1)
 
 
-@inlined
+@_inner
 def _next(at: Array, buckets: Array) -> Array:
     return at + _ONE if at + _ONE < np.uint64(len(buckets)) else np.uint64(0)
 
 
-@inlined
+@_inner
 def _prefetch(array: Array, row: int) -> None:
     prefetch(np.int64(array.ctypes.data) + np.int64(row) * array.strides[0])
 
 
-@inlined
-def _probe(key: int, at: Array, buckets: Array, keys: Array, is_sure: bool) -> int:
-    """The key's place, or -1. Unless `is_sure`, that of the first key with its tag."""
+@_inner
+def _probe(key: int, at: Array, buckets: Array, keys: Array) -> int:
+    """The key's place, or -1."""
     tag = _tag(key)
     for _ in range(len(buckets)):
         entry = buckets[at]
         if entry == 0:
             break
         place = (entry & _LOW) - _ONE
-        is_candidate = entry >> _HALF == tag and place < np.uint64(len(keys))
-        if is_candidate and (not is_sure or keys[place] == key):
+        if entry >> _HALF == tag and place < np.uint64(len(keys)) and keys[place] == key:
             return int(np.int64(place))
         at = _next(at, buckets)
     return -1
 
 
-@kernel(no_cpython_wrapper=True)
+@kernel(no_cpython_wrapper=True, _nrt=False)
 def _find_range(
     start: int, stop: int, index: Array, keys: Array, wanted: Array, places: Array
 ) -> None:
     """In passes, so that each can prefetch what the one before has located."""
     buckets, first, scale = _open(index)
-    for i in range(start, stop):
+    own, last = range(np.uint64(start), np.uint64(stop)), np.uint64(stop - 1)
+    for i in own:
         places[i] = _home(_tag(wanted[i]), buckets, first, scale)
-    for i in range(start, stop):
-        _prefetch(buckets, places[min(i + 2 * _AHEAD, stop - 1)])
-        places[i] = _probe(wanted[i], np.uint64(places[i]), buckets, keys, False)
-    for i in range(start, stop):
-        _prefetch(keys, places[min(i + 2 * _AHEAD, stop - 1)])
-        if places[i] >= 0 and keys[np.uint64(places[i])] != wanted[i]:
+    for i in own:  # a guess from the tags in one line, with no branch to mispredict
+        _prefetch(buckets, places[min(i + np.uint64(2 * _AHEAD), last)])
+        home, tag, guess = np.uint64(places[i]), _tag(wanted[i]) << _HALF, _ALL
+        for j in range(np.uint64(LINE)):
+            guess = min(guess, (buckets[home + j] ^ tag) - _ONE)
+        is_full = buckets[home + np.uint64(LINE - 1)] != 0
+        places[i] = np.int64(guess) if guess < np.uint64(len(keys)) else -1 - is_full
+    for i in own:
+        _prefetch(keys, places[min(i + np.uint64(2 * _AHEAD), last)])
+        if places[i] < -1 or (places[i] >= 0 and keys[np.uint64(places[i])] != wanted[i]):
             home = _home(_tag(wanted[i]), buckets, first, scale)
-            places[i] = _probe(wanted[i], home, buckets, keys, True)
+            places[i] = _probe(wanted[i], home, buckets, keys)
 
 
-@inlined
+@kernel(no_cpython_wrapper=True)
 def _absent(places: Array) -> Array:
     which, count = np.empty(len(places), np.int64), 0
     for i in range(len(places)):
@@ -105,7 +114,7 @@ def find(index: Array, keys: Array, wanted: Array) -> tuple[Array, Array]:
     return places, _absent(places)
 
 
-@kernel(no_cpython_wrapper=True)
+@kernel(no_cpython_wrapper=True, _nrt=False)
 def _read_range(
     start: int,
     stop: int,
@@ -119,10 +128,12 @@ def _read_range(
     _find_range(start, stop, index, keys, wanted, places)
     for i in range(np.uint64(start), np.uint64(stop)):
         ahead = places[min(np.int64(i) + _AHEAD, stop - 1)] * rows.strides[0]
-        for line in range(0, min(rows.strides[0] + 60, 512), 64):
-            prefetch(np.int64(rows.ctypes.data) + ahead + min(line, rows.strides[0] - 1))
+        ahead += np.int64(rows.ctypes.data)
+        for line in range(ahead & -64, ahead + min(rows.strides[0], 512), 64):
+            prefetch(line)
         if places[i] < 0:
-            out[i] = 0
+            for j in range(np.uint64(rows.shape[1])):
+                out[i, j] = 0
             continue
         place = np.uint64(places[i])
         for j in range(np.uint64(rows.shape[1])):
@@ -138,7 +149,7 @@ def read(index: Array, keys: Array, rows: Array, wanted: Array, out: Array) -> A
     return _absent(places)
 
 
-@inlined
+@_inner
 def _put(entry: Array, buckets: Array, first: Array, scale: Array) -> None:
     at = _home(entry >> _HALF, buckets, first, scale)
     while buckets[at]:
@@ -146,14 +157,14 @@ def _put(entry: Array, buckets: Array, first: Array, scale: Array) -> None:
     buckets[at] = entry
 
 
-@kernel(signature="void(uint64[::1], uint64[::1])")
+@kernel(signature="void(uint64[::1], uint64[::1])", _nrt=False)
 def refill(index: Array, entries: Array) -> None:
     buckets, first, scale = _open(index)
     for entry in entries:
         _put(entry, buckets, first, scale)
 
 
-@kernel(signature=f"void(uint64[::1], int64[::1], {_READ_KEYS}, {_READ_KEYS})")
+@kernel(signature=f"void(uint64[::1], int64[::1], {_READ_KEYS}, {_READ_KEYS})", _nrt=False)
 def insert(index: Array, keys: Array, new: Array, places: Array) -> None:
     """Give absent keys these vacant places. The index has room."""
     buckets, first, scale = _open(index)
@@ -163,7 +174,7 @@ def insert(index: Array, keys: Array, new: Array, places: Array) -> None:
         _put(_tag(new[i]) << _HALF | np.uint64(places[i] + 1), buckets, first, scale)
 
 
-@kernel(signature=f"void(uint64[::1], {_READ_KEYS}, {_READ_KEYS})")
+@kernel(signature=f"void(uint64[::1], {_READ_KEYS}, {_READ_KEYS})", _nrt=False)
 def remove(index: Array, keys: Array, places: Array) -> None:
     """Take out these keys, which are at these places. Later entries move up, leaving no gap."""
     buckets, first, scale = _open(index)

@@ -193,7 +193,7 @@ class KeyedRows(RowSet):
 
     def _reindex(self, size: int) -> None:
         kernels = index_kernels()
-        old = self.buckets[kernels.HEADER :]
+        old, size = self.buckets[kernels.HEADER :], size + -size % kernels.LINE
         entries = old[old != 0]
         self.buckets = index = self._growing["buckets"].reserve(kernels.HEADER + size)
         index[kernels.HEADER :] = 0

@@ -25,7 +25,7 @@ def distinct_keys(keys: Array) -> tuple[Array, Array]:
     return ordered, inverse
 
 
-@inlined
+@kernel(forceinline=True, no_cpython_wrapper=True, _nrt=False)  # so no references are counted
 def _slot_of(key: int, slots: Array, shift: int, found: Array) -> Array:
     """Where the key's number, from 1, is or belongs in a hash table with linear probing."""
     slot = mix(np.uint64(key)) >> np.uint64(shift)
@@ -64,15 +64,17 @@ def draw_rows(keys: Array, seed: int, std: float, rows: Array, places: Array) ->
 
 @kernel(signature=f"void({_KEYS}, int64, float32, float32[::1], float32[:, ::1], {_KEYS})")
 def _draw(keys: Array, seed: int, std: float, quantiles: Array, rows: Array, places: Array) -> None:
+    width = np.uint64(rows.shape[1])
+    pairs, values = np.empty((rows.shape[1] + 1) // 2, np.uint64), np.empty(width, np.float32)
+    bits = pairs.view(np.uint32)
     for i in range(len(keys)):
-        counter, row, pair = mix(np.uint64(keys[i] ^ seed)), rows[places[i]], np.uint64(0)
-        for column in range(np.uint64(len(row))):
-            if column & np.uint64(1):
-                pair >>= np.uint64(32)
-            else:
-                counter += GAMMA
-                pair = mix(counter)
-            below = (pair & np.uint64(0xFFFFFFFF)) >> np.uint64(FRACTION_BITS)
+        start, place = mix(np.uint64(keys[i] ^ seed)), np.uint64(places[i])
+        for j in range(np.uint64(len(pairs))):
+            pairs[j] = mix(start + (j + np.uint64(1)) * GAMMA)
+        for j in range(width):  # not straight into `rows`, which for all LLVM knows are `quantiles`
+            below = np.uint64(bits[j]) >> np.uint64(FRACTION_BITS)
             low, high = quantiles[below], quantiles[below + np.uint64(1)]
-            fraction = np.float32(np.int64(pair) & ((1 << FRACTION_BITS) - 1))
-            row[column] = (low + (high - low) * (fraction * np.float32(2.0**-FRACTION_BITS))) * std
+            fraction = np.float32(np.int32(bits[j] & ((1 << FRACTION_BITS) - 1)))
+            values[j] = (low + (high - low) * (fraction * np.float32(2.0**-FRACTION_BITS))) * std
+        for j in range(width):
+            rows[place, j] = values[j]
