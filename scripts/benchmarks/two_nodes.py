@@ -34,8 +34,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "TopK(0.01)": {"compression": compression.TopK(0.01)},
     "LowRank(4)": {"compression": compression.LowRank(4)},
     "both ways": {
-        "compression": compression.LowRank(2, half=True),
-        "pull_compression": compression.LowRank(16, half=True),
+        "compression": compression.LowRank(4, half=True),
+        "pull_compression": compression.LowRank(8, half=True),
     },
     "LocalSGD(8)": {"mode": LocalSGD(8)},
 }
