@@ -28,6 +28,7 @@ _READ_INDEX, _READ_KEYS, _READ_ROWS = (
 )
 
 # Numba would count references to each array at each call, which takes longer than a probe.
+# Whatever calls `_open` must not count them either, or it would free the array.
 _inner = kernel(forceinline=True, no_cpython_wrapper=True, _nrt=False)
 _mix = inlined(mix)
 
@@ -193,13 +194,12 @@ def remove(index: Array, keys: Array, places: Array) -> None:
         buckets[gap] = 0
 
 
-@kernel(signature="(uint64[::1], uint64, uint64, int64)")
-def places_between(index: Array, least: Array, greatest: Array, count: int) -> Array:
-    """The places of the `count` keys whose tags are in that range."""
+@kernel(signature="void(uint64[::1], uint64, uint64, int64[::1])", _nrt=False)
+def places_between(index: Array, least: Array, greatest: Array, places: Array) -> None:
+    """List the places of the keys whose tags are in that range. `places` has just the room."""
     buckets, first, scale = _open(index)
-    places, found, at = np.empty(count, np.int64), 0, _home(least, buckets, first, scale)
-    while found < count:
+    found, at = 0, _home(least, buckets, first, scale)
+    while found < len(places):
         places[found] = np.int64(buckets[at] & _LOW) - 1
         found += (buckets[at] != 0) & (least <= buckets[at] >> _HALF <= greatest)
         at = _next(at, buckets)
-    return places

@@ -159,8 +159,8 @@ class KeyedRows(RowSet):
         return evicted
 
     def _places_in(self, partition: int) -> np.ndarray:
-        tags, count = self._partitions.tags(partition), self._sizes[partition]
-        places: np.ndarray = index_kernels().places_between(self.buckets, tags[0], tags[-1], count)
+        tags, places = self._partitions.tags(partition), np.empty(self._sizes[partition], np.int64)
+        index_kernels().places_between(self.buckets, tags[0], tags[-1], places)
         return places
 
     def _among(self, places: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
