@@ -160,7 +160,7 @@ def _gradient_of(deltas: dict[Weight, Any], leaf: Any, dense: bool) -> Any:
         return {name: _gradient_of(deltas, w, dense) for name, w in weights if w.is_trainable}
     delta = deltas.get(leaf)
     if dense and isinstance(delta, SparseRows):
-        delta = delta.to_dense(len(leaf))
+        delta = leaf._dense(delta)
     if isinstance(delta, SparseRows | ArrayTape):
         return delta
     if delta is not None:

@@ -66,7 +66,7 @@ def gradcheck(
         if not weight.is_trainable:
             continue
         delta = deltas.get(weight, np.zeros(weight.shape))
-        delta = to_host(delta.to_dense(len(weight)) if isinstance(delta, SparseRows) else delta)
+        delta = to_host(weight._dense(delta) if isinstance(delta, SparseRows) else delta)
         for index, slope in _slopes(weight, lambda: float(run(backward=False).value), eps):
             if not abs(delta[index] - slope) <= atol + rtol * abs(slope):
                 raise AssertionError(

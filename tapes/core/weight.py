@@ -14,7 +14,7 @@ from tapes.core.array_tape import ArrayTape, tape_on
 from tapes.core.methods import ArrayMethods
 from tapes.core.nodes import Leaf, Node, SparseLeaf, require_floating
 from tapes.core.scope import Scope, active
-from tapes.core.semigroups import ARRAYS
+from tapes.core.semigroups import ARRAYS, SparseRows
 from tapes.core.tape import Duplicate
 from tapes.devices import Array, as_array, to_host
 from tapes.devices.recording import recorder, refuse
@@ -219,6 +219,10 @@ class Weight(ArrayMethods):
         """Take the whole delta of one pass. Subclasses update `data` here."""
         semigroup = SparseLeaf.semigroup if self.is_sparse else ARRAYS
         self.delta = delta if self.delta is None else semigroup.combine(self.delta, delta)
+
+    def _dense(self, delta: SparseRows) -> Array:
+        """A sparse delta, in the shape of `data`."""
+        return delta.to_dense(len(self))
 
     def _needs_delta(self, scope: Scope | None) -> bool:
         return scope is not None and scope.is_recording and self._graph_node(scope) is not None

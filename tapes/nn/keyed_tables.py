@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tapes.core.semigroups import SparseRows
 from tapes.core.tables import NormalRows, Table
 from tapes.core.weight import seed_for
 from tapes.devices import Array, array_module, to_device, to_host
@@ -73,15 +74,23 @@ class KeyedTable(Table):
 
     def _read_own(self, seed: int, name: str, keys: np.ndarray, training: bool) -> np.ndarray:
         rows = np.zeros((len(keys), self.shape[1]), np.float32)
-        is_found = np.zeros(len(keys), bool)
-        if len(self.keys):
-            places = np.minimum(self.keys.searchsorted(keys), len(self.keys) - 1)
-            is_found = self.keys[places] == keys
-            places = to_device(places[is_found], array_module(self._data))
-            rows[is_found] = to_host(take_rows(self._data, places))
+        is_found, places = self._find(keys)
         if training and not self.retention.counts_keys:
             self.initial_rows(seed, name).fill(keys[~is_found], rows, np.flatnonzero(~is_found))
+        rows = rows.astype(self.dtype, copy=False)  # `gradcheck` widens it
+        rows[is_found] = to_host(take_rows(self._data, to_device(places, array_module(self._data))))
         return rows
+
+    def _find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each key has a row, and the places of those that have."""
+        places = self.keys.searchsorted(keys)
+        is_found = places < len(self.keys)
+        is_found[is_found] = self.keys[places[is_found]] == keys[is_found]
+        return is_found, places[is_found]
+
+    def _dense(self, delta: SparseRows) -> Array:
+        is_found, places = self._find(delta.ids)
+        return SparseRows(places, delta.rows[np.flatnonzero(is_found)]).to_dense(len(self))
 
     def __repr__(self) -> str:
         frozen = "" if self.is_trainable else ", frozen"

@@ -176,3 +176,9 @@ def test_bags_may_be_empty_and_looked_up_under_a_nested_gradient():
 
     nested, plain = (tapes.grad(each)(layer)["weight"] for each in (slope, squares))
     np.testing.assert_allclose(nested.rows, plain.rows, 1e-6)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_finite_differences_agree_for_the_keys_that_have_rows(mode):
+    layer = loaded(nn.DynamicEmbeddingBag(2, mode=mode), [-9, 2**60, 4])[0].train()
+    assert tapes.gradcheck(lambda layer: layer([4, 77, -9, 4], np.array([0, 3])) ** 2, layer)

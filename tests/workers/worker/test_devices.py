@@ -50,6 +50,17 @@ class Lookup(nn.Module):
         return self.head(x + self.table((abs(x) * 9).astype(np.int64) % 40).mean(axis=1))
 
 
+class Keyed(nn.Module):
+    def __init__(self):
+        self.table, self.head = nn.DynamicEmbedding(6, std=1, min_count=2), nn.Linear(6, 3)
+        self.bags = nn.DynamicEmbeddingBag(6, std=1)
+
+    def forward(self, x):
+        ids = (x * 9).astype(np.int64)
+        pooled = self.bags(ids.ravel(), np.arange(len(x)) * 6)
+        return self.head(x + self.table(ids).mean(axis=1) + pooled)
+
+
 def jitter(batch, rng):
     batch["x"] += rng.normal(0, 0.1, batch["x"].shape).astype(np.float32)
     return batch
@@ -79,6 +90,10 @@ JOBS = {
     "top-k": {"compression": compression.TopK(0.3)},
     "low-rank": {"compression": compression.LowRank(1), "mode": LocalSGD(2)},
     "table": {"model": Lookup(), "optimizer": optim.Adagrad(0.1)},
+    "dynamic table": {
+        "model": Keyed(),
+        "optimizer": optim.chain(optim.ClipByGlobalNorm(0.1), optim.RowWiseAdagrad(0.1)),
+    },
     "batch-norm": {"model": Scaled(), "metrics": every_kind_of_metric},
     "transform": {"transform": jitter, "loss": masked_loss},
     "text-column": {"train": rows(100) | {"name": np.arange(100).astype(str)}},
