@@ -1,7 +1,7 @@
 """Columns whose rows are lists of any length."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -52,9 +52,15 @@ def join(parts: Sequence[Column]) -> Column:
     """The rows of all the parts, which are of one kind."""
     lists = [part for part in parts if isinstance(part, Ragged)]
     if not lists:
-        return np.concatenate(parts)
+        return _concatenate(parts)
     offsets, start = [], 0
     for part in lists:
         offsets.append(part.offsets + start)
         start += len(part.values)
-    return Ragged(np.concatenate([part.values for part in lists]), np.concatenate(offsets))
+    return Ragged(_concatenate([part.values for part in lists]), np.concatenate(offsets))
+
+
+def _concatenate(arrays: Sequence[Any]) -> np.ndarray:
+    """Unlike dtypes are joined as objects, where NumPy might make floats of ids."""
+    is_mixed = len({array.dtype for array in arrays}) > 1
+    return np.concatenate(arrays, dtype=object if is_mixed else None)

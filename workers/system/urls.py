@@ -227,7 +227,7 @@ def retrying(request: Callable[[], T], where: object, patience: float | None = N
                 ) from None
             if _NO_BUCKET.search(str(error)):
                 raise FileNotFoundError(f"The bucket of {where} does not exist.") from None
-            if isinstance(error, FileNotFoundError):
+            if isinstance(error, FileNotFoundError) and error.errno:  # or it is explained already
                 raise FileNotFoundError(f"There is no {where}.") from None
             if error.errno or not _PASSING.search(str(error)):
                 raise

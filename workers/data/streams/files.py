@@ -135,7 +135,9 @@ class Cursor:
         finally:
             self._file.checked_metadata()  # it may have been written to while it was open
         self._batches = batches
-        return pa.Table.from_batches(parts)
+        table = pa.Table.from_batches(parts)
+        table.validate(full=True)  # Parquet's reader takes any bytes for UTF-8
+        return table
 
 
 def _batches(file: File, group: int, columns: list[str], rows: int) -> Iterator[Any]:

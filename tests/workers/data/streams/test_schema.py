@@ -65,6 +65,17 @@ def test_lists_are_ragged(tmp_path, items):
     assert lists(data[np.array([4, 3, 0, 5, 0])])["x"] == [[], items[2:], items[:2], [], items[:2]]
 
 
+def test_ids_keep_their_bits_beside_a_block_of_small_decimals(tmp_path):
+    first, second = (pa.ListArray.from_arrays([0, 1], decimals(each)) for each in (1, BIG))
+    assert whole(two_files(tmp_path, first, second))["x"] == [[1], [BIG]]
+
+
+def test_text_that_is_not_utf_8_is_named(tmp_path):
+    data = two_files(tmp_path, ["a"], pa.array([b"\xff"]).view(pa.string()))
+    with pytest.raises(ValueError, match=r"b\.parquet.*UTF-?8"):
+        whole(data)
+
+
 def test_an_empty_list_does_not_make_floats_of_ids(tmp_path):
     data = two_files(tmp_path, [[1], [], None], [[2, 3]])
     assert data[np.arange(4)]["x"].values.dtype == np.int64

@@ -81,7 +81,7 @@ def test_a_bag_takes_a_column_of_lists(bags, in_memory):
 
 
 @pytest.mark.slow
-def test_workers_on_ray_reach_the_same_bits(logs, bags):
+def test_workers_on_ray_reach_the_same_bits(logs, bags, ray_session):
     for job in small_job(train=logs, validation=logs, epochs=3), bags_job(bags):
         alone, together = run(job), run(job, workers=2, compile=True)
         assert (together.fingerprint, together.metrics) == (alone.fingerprint, alone.metrics)
