@@ -95,7 +95,7 @@ class Leader:
                 continue
             if now - lease.since > self._patience(lease) * update.backoff:
                 lease.has_backup = True
-                self._offer(update, update.missing(lease.slots))
+                self._offer(update, update.missing(lease.slots), lease)
         for update in self._updates.values():
             lacks_votes = not update.round and len(update.votes) < self._shards
             is_unvoted = update.is_computed and lacks_votes
@@ -221,10 +221,11 @@ class Leader:
         self._attempts.setdefault(work, []).append(update)
         return update
 
-    def _offer(self, update: Update, slots: Iterable[int]) -> None:
+    def _offer(self, update: Update, slots: Iterable[int], late: ActiveLease | None = None) -> None:
+        """Leases that were granted together and are `late` together count as one retry."""
         if not update.is_closed and (new := set(slots) - update.unleased):
             update.unleased |= new
-            update.retries += 1
+            update.retries = max(update.retries, (late or update).retries + 1)
             update.progress_at = self._now
             self._offered[update.number] = update
 
@@ -238,7 +239,7 @@ class Leader:
     def _end_lease(self, member: Member) -> None:
         assert member.lease
         if missing := member.lease.update.missing(member.lease.slots):
-            self._offer(member.lease.update, missing)
+            self._offer(member.lease.update, missing, member.lease)
         self._workers.release(member)
 
     def _next_to_lease(self) -> Update | None:

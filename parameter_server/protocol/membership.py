@@ -25,6 +25,7 @@ class ActiveLease:
     update: Update
     slots: list[int]
     since: float
+    retries: int  # of its update by then
     via: Receiver | None = None  # the relay that it went through
     has_backup: bool = False  # its slots have been offered to other workers too
 
@@ -107,7 +108,7 @@ class Membership:
         self, member: Member, update: Update, slots: list[int], now: float, via: Receiver | None
     ) -> ActiveLease:
         self._last_lease_id += 1
-        member.lease = ActiveLease(self._last_lease_id, update, slots, now, via)
+        member.lease = ActiveLease(self._last_lease_id, update, slots, now, update.retries, via)
         member.pushed_to = [each for each in member.pushed_to if not each.is_closed] + [update]
         del self.free[member.address]
         return member.lease

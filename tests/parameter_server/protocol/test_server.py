@@ -216,6 +216,16 @@ def test_an_idle_worker_behind_a_silent_relay_is_freed_before_it_counts_as_hung(
     assert not any(each.superseded for each in cluster.report().overdue)
 
 
+def test_leases_that_are_lost_together_double_the_timeout_once():
+    cluster = Cluster(workers="abcd", slots=4)
+    for seconds in 3.1, 6.1:
+        before = cluster.last("d").lease_id
+        cluster.wait(seconds)
+        for worker in "abcd":
+            cluster.send(worker, LEADER, Idle())
+        assert cluster.last("d").lease_id == before + 4
+
+
 def test_a_step_of_minutes_is_no_failure():
     cluster = Cluster()
     for _ in range(300):
