@@ -76,7 +76,7 @@ class TcpChannel(Channel):
     def shut_down(self) -> None:
         if self._listener:
             self._listener.wire.close()
-        self._context.term()
+        self._context.destroy(linger=0)
 
     def _serves(self, node: str) -> bool:
         return self._settings.within_node or node != self._endpoint.node

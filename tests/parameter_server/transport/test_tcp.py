@@ -238,11 +238,21 @@ def test_nothing_is_parsed_from_a_connection_without_the_secret(network, monkeyp
     assert len(seen) == 1
 
 
-@pytest.mark.parametrize("data", [b"", b"GET / HTTP/1.1\r\n\r\n", bytes(range(256)) * 9, b"\1\0"])
+def without_handshake():
+    """A good frame in ZeroMQ's first protocol, which had no authentication."""
+    parts = listener.identity("bare", 1), packet(weights(1, 1))
+    return b"".join(bytes([len(part) + 1, 0]) + part for part in parts)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"", b"GET / HTTP/1.1\r\n\r\n", bytes(range(256)) * 9, without_handshake()],
+    ids=["silence", "HTTP", "noise", "no handshake"],
+)
 def test_another_protocol_on_the_port_disturbs_nothing(network, data):
     server, credentials = network.server()
     with socket.create_connection((LOOPBACK, port_of(credentials))) as stranger:
-        stranger.sendall(data + packet(weights(1, 1)) * bool(data))
+        stranger.sendall(data)
         network.client(credentials).send({"server": [weights(2, 1)]})
         assert network.next_message(server).version == 2
         assert not network.received[server]
