@@ -25,7 +25,7 @@ from parameter_server.protocol.membership import ActiveLease, Member, Membership
 from parameter_server.protocol.messages import DRIVER, Outbox, Work
 from parameter_server.protocol.scheduler import scheduler_for
 from parameter_server.protocol.step_log import StepLog
-from parameter_server.protocol.update import Update, describe
+from parameter_server.protocol.update import Update, backoff, describe
 
 STRAGGLER_FACTOR = 2.5  # a lease this many times as old as usual is offered to idle workers
 STRAGGLER_SECONDS = 0.1  # but never a younger one: the system's scheduling varies as much
@@ -93,13 +93,13 @@ class Leader:
             update = lease.update
             if lease.has_backup or not (self._workers.free and self._workers.can_move(update)):
                 continue
-            if now - lease.since > self._patience(lease) * update.backoff:
+            if now - lease.since > self._patience(lease) * backoff(update.retries):
                 lease.has_backup = True
                 self._offer(update, update.missing(lease.slots), lease)
         for update in self._updates.values():
             lacks_votes = not update.round and len(update.votes) < self._shards
             is_unvoted = update.is_computed and lacks_votes
-            if is_unvoted and now - update.progress_at > self._timeout(update):
+            if is_unvoted and now - update.progress_at > self._timeout(update.retries):
                 self._offer(update, update.work.slots)
         awaits_shards = self._applying or not self._log.is_acked
         if awaits_shards and now - self._log.progress_at > LOSS_SECONDS:
@@ -177,7 +177,7 @@ class Leader:
         if not (member and (lease := member.lease)):
             return
         # `Idle` comes directly, so it can overtake a result that is on its way through a relay.
-        limit = self._timeout(lease.update) + (self._patience(lease) if lease.via else 0.0)
+        limit = self._timeout(lease.retries) + (self._patience(lease) if lease.via else 0.0)
         if not lease.update.missing(lease.slots):
             limit = min(limit, _SUPERSEDED_SECONDS)
         if self._now - lease.since > limit:
@@ -312,8 +312,8 @@ class Leader:
         limit = LOSS_SECONDS * 10 if expected is None else STRAGGLER_FACTOR * expected
         return max(limit, STRAGGLER_SECONDS)
 
-    def _timeout(self, update: Update) -> float:
-        return max(LOSS_SECONDS, 4 * self._workers.slot_seconds) * update.backoff
+    def _timeout(self, retries: int) -> float:
+        return max(LOSS_SECONDS, 4 * self._workers.slot_seconds) * backoff(retries)
 
     # Committing
 

@@ -34,11 +34,6 @@ class Update:
     def is_computed(self) -> bool:
         return len(self.results) == self.work.last - self.work.first
 
-    @property
-    def backoff(self) -> int:
-        """Each retry doubles the timeouts, so that a slow link is not taken for a lossy one."""
-        return 1 << min(self.retries, 6)
-
     def missing(self, slots: Iterable[int]) -> list[int]:
         return [] if self.is_closed else [slot for slot in slots if slot not in self.results]
 
@@ -63,6 +58,11 @@ class Update:
             return None
         slots = sorted({slot for some in blamed for slot in some}) or list(self.work.slots)
         return f"the gradient is not finite in {place(self.work.step, slots)}"
+
+
+def backoff(retries: int) -> int:
+    """Each retry doubles the timeouts, so that a slow link is not taken for a lossy one."""
+    return 1 << min(retries, 6)
 
 
 def place(step: int, slots: list[int]) -> str:
