@@ -20,7 +20,7 @@ from parameter_server.storage.checkpoints import (
     in_batches,
 )
 from parameter_server.storage.merging import RowBatch, merged
-from parameter_server.storage.row_sets import IDS
+from parameter_server.storage.row_sets import IDS, RowSet
 from parameter_server.storage.shard_state import Contents, Kept, Shapes
 from parameter_server.storage.sharding import Layout, Piece, WeightSpec
 from parameter_server.storage.tables import row_stores
@@ -120,22 +120,21 @@ def scatter_what_fits(layout: Layout, source: Source, call: Call) -> list[str]:
     contents = [call(shard, "contents") for shard in range(layout.shards)]
     lacking = _lacking(layout, contents, source)
     for shard, held in enumerate(contents):
-        for batch in in_batches(_shares(layout.pieces[shard], held, source, lacking)):
-            call(shard, "write", batch)
-    for rows in (each for table in row_stores(layout).values() for each in table.row_sets()):
-        if keys := [key for key in contents[0].rows[rows.index] if key not in lacking]:
-            for batch in source.rows(rows.index, keys):
-                for shard, (which, _) in enumerate(rows.spread(batch.ids)):
-                    ids, arrays = batch.select(which)
-                    if arrays and len(ids):
-                        call(
-                            shard,
-                            "write_rows",
-                            rows.index,
-                            ids,
-                            dict(zip(keys, arrays, strict=True)),
-                        )
+        for chunks in in_batches(_shares(layout.pieces[shard], held, source, lacking)):
+            call(shard, "write", chunks)
+    for table in row_stores(layout).values():
+        for rows in table.row_sets():
+            if keys := [key for key in contents[0].rows[rows.index] if key not in lacking]:
+                _scatter_rows(rows, keys, source, call)
     return sorted(lacking)
+
+
+def _scatter_rows(rows: RowSet, keys: list[str], source: Source, call: Call) -> None:
+    for batch in source.rows(rows.index, keys):
+        for shard, (which, _) in enumerate(rows.spread(batch.ids)):
+            ids, arrays = batch.select(which)
+            if arrays and len(ids):
+                call(shard, "write_rows", rows.index, ids, dict(zip(keys, arrays, strict=True)))
 
 
 def _lacking(layout: Layout, contents: list[Contents], source: Source) -> set[str]:

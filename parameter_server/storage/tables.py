@@ -80,7 +80,8 @@ class FixedTable(RowStore, RowSet):
         return range(len(self)) if places is None else places
 
     def place(self, ids: np.ndarray) -> np.ndarray:
-        return ids // self._layout.shards
+        places: np.ndarray = ids // self._layout.shards
+        return places
 
 
 def row_stores(layout: Layout) -> dict[str, RowStore]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class _WeightsFile:
         arrays, self._path = map_weights(run.weights_path, "r"), run.weights_path
         self.digest, self._is_verified = fingerprint, False
         self._values = {kind + name: x for name, x in arrays.items() for kind in (WEIGHTS, BUFFERS)}
-        self.arrays = {
+        self.arrays: dict[str, dict[str, Any]] = {
             k: {"shape": x.shape, "dtype": x.dtype.name} for k, x in self._values.items()
         }
 
