@@ -7,6 +7,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tapes.devices import Array, to_host
+from tapes.kernels.keys import distinct_keys
 
 MISSING = -2973241909731272914
 """The hash of the byte 0xFF, which is no text's UTF-8."""
@@ -31,20 +32,13 @@ def keys_of(values: Array) -> np.ndarray:
         return _keys_of_floats(array)
     if array.dtype.kind not in "OSTU":
         raise TypeError(f"ids must be integers or text, not {array.dtype}.")
-    items, known = array.ravel().tolist(), _KnownBits()
-    try:
-        bits = np.fromiter(map(known.__getitem__, items), np.uint64, len(items))
-    except TypeError:  # Python's message for a list would not say what to do
-        bits = np.fromiter(map(_bits_of, items), np.uint64, len(items))
-    return bits.view(np.int64).reshape(array.shape)
-
-
-class _KnownBits(dict[Any, int]):
-    """Ids repeat, so each is converted only once."""
-
-    def __missing__(self, item: Any) -> int:
-        bits = self[item] = _bits_of(item)
-        return bits
+    items = np.ascontiguousarray(array, object).ravel()
+    # A reader makes one object of each distinct text, so only the distinct objects are converted.
+    addresses, which = distinct_keys(np.frombuffer(items.tobytes(), np.intp))
+    places = np.empty(len(addresses), np.intp)
+    places[which] = np.arange(len(items))
+    bits = np.fromiter(map(_bits_of, items[places].tolist()), np.uint64, len(places))
+    return bits.view(np.int64)[which].reshape(array.shape)
 
 
 def _keys_of_floats(array: np.ndarray) -> np.ndarray:
