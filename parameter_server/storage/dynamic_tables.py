@@ -154,7 +154,7 @@ class DynamicTable(RowStore):
         counts = sightings + waiting.columns[self._counts_key][places] * is_known
         is_admitted = counts >= self._retention.min_count
         is_new = ~is_known & ~is_admitted
-        places[is_new] = new_places = waiting.vacancies(np.count_nonzero(is_new))
+        places[is_new] = new_places = waiting.vacancies(int(is_new.sum()))
         leaving = places[is_known & is_admitted]
         change = waiting.plan(step, places[~is_admitted], keys[is_new], new_places, leaving)
         return keys[is_admitted], change, counts[~is_admitted]

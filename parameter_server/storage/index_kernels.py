@@ -35,7 +35,7 @@ _mix = inlined(mix)
 
 @_inner
 def _open(index: Array) -> tuple[Array, Array, Array]:
-    size = max(min(np.int64(index[BUCKETS]), len(index) - HEADER) & -LINE, LINE)
+    size = max(min(int(np.int64(index[BUCKETS])), len(index) - HEADER) & -LINE, LINE)
     return index[HEADER : HEADER + size], index[FIRST_TAG], index[SCALE]
 
 

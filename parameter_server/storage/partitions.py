@@ -27,7 +27,8 @@ class Partitions:
         self._shards = shards
 
     def of(self, keys: np.ndarray) -> np.ndarray:
-        return (hashes(keys) >> 32).view(np.int64) * self.count >> 32
+        partitions: np.ndarray = (hashes(keys) >> 32).view(np.int64) * self.count >> 32
+        return partitions
 
     def tags(self, partition: int) -> range:
         return range(*(-(-(each << 32) // self.count) for each in (partition, partition + 1)))

@@ -10,6 +10,7 @@ from parameter_server.storage.regions import Region
 from parameter_server.storage.row_sets import IDS, RowChanges, RowSet
 from parameter_server.storage.row_stores import RowStore, TableChange
 from parameter_server.storage.sharding import Allocate, Layout, Spread
+from parameter_server.storage.weights import INDArrayWeight
 from tapes.core.semigroups import SparseRows
 from tapes.core.tables import Table
 from tapes.devices import Array, array_module, to_device
@@ -33,6 +34,9 @@ class FixedTable(RowStore, RowSet):
 
     def open(self, shard: int, allocate: Allocate) -> None:
         self._shard, self.rows = shard, self._shard_spec.at(allocate(self._shard_spec.nbytes))
+
+    def bind(self, weight: INDArrayWeight) -> None:
+        """Its rows never move."""
 
     def initialise(self, weight: Table, seed: int) -> None:
         initial_rows = weight.initial_lookup(seed, self.name)

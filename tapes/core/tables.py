@@ -60,6 +60,7 @@ class Table(Weight):
     is_sparse = True
     source: Callable[[Array], Array] | None = None
     """From sorted, unique ids to their current rows, on the host. A run sets it."""
+    _instead = ", or build the layer with sparse=False"  # for one who needs it whole
     _was_dense = False  # a plain `Weight`, until a sparse layer was given it
 
     @property
@@ -67,7 +68,7 @@ class Table(Weight):
         if self.source is not None:
             raise TypeError(
                 f"The sparse table {self.name!r} lives on the servers, so it cannot be used as a "
-                "whole. Look rows up through its layer, or build the layer with sparse=False."
+                f"whole. Look rows up through its layer{self._instead}."
             )
         return super().data
 

@@ -26,6 +26,7 @@ class DynamicEmbedding(Module):
     table would pass `max_rows`.
     """
 
+    weight: KeyedTable
     _looks_up_rows = True
 
     def __init__(

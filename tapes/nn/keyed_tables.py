@@ -50,9 +50,11 @@ class KeyedTable(Table):
 
     source: Callable[..., Array] | None  # it also takes `read`'s `training`
 
+    _instead = ""
+
     def __init__(self, width: int, std: float, retention: Retention) -> None:
         self._declare((0, width), np.float32)
-        self._initialiser, self.std, self.retention = NormalRows(), std, retention
+        self._initialiser, self.initial_std, self.retention = NormalRows(), std, retention
         self.assign(np.zeros(0, np.int64), np.zeros((0, width), np.float32))
 
     def assign(self, keys: np.ndarray, rows: np.ndarray) -> None:
@@ -61,7 +63,7 @@ class KeyedTable(Table):
         self.keys, self.data = keys, rows
 
     def initial_rows(self, seed: int, name: str) -> InitialRows:
-        return InitialRows(seed_for(seed, name) >> 65, self.std)
+        return InitialRows(seed_for(seed, name) >> 65, self.initial_std)
 
     def read(self, keys: np.ndarray, training: bool) -> Array:
         """The rows of sorted, distinct keys. One that has none may start in training."""

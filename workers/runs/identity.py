@@ -129,7 +129,7 @@ def _describe_job(plan: Plan) -> dict[str, Any]:
 
 
 def _describe_keyed(table: KeyedTable) -> str:
-    settings = {"std": table.std, **table.retention._asdict()}
+    settings = {"std": table.initial_std, **table.retention._asdict()}
     if not table.is_trainable:
         settings = {"keys": f"{checksum(table.keys):08x}"}
     return f"rows of {table.shape[1]} with {', '.join(f'{k}={v}' for k, v in settings.items())}"
