@@ -44,7 +44,8 @@ class Listener:
         self.endpoint, self._ports = endpoint, settings.ports
         self.password, self.countersign = secrets.token_bytes(32), secrets.token_bytes(16)
         self.clients: dict[bytes, _Client] = {}
-        requests = zmq.Context.shadow(context).socket(zmq.REP)  # only its thread may close it
+        # The context does not close a shadow's socket, which only its own thread may do.
+        requests: zmq.Socket[bytes] = zmq.Context.shadow(context).socket(zmq.REP)
         requests.linger = 0
         requests.bind("inproc://zeromq.zap.01")
         threading.Thread(target=self._authenticate, args=[requests], daemon=True).start()
