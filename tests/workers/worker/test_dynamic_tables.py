@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from parameter_server import Async, optim
 from tapes import nn
-from tapes.nn.keys import keys_of
+from tapes.nn.keys import MISSING, keys_of
 from tests.workers.jobs import assert_close, column, simulate_crashes, small_job, train_here
 from workers import Best, Job, load, simulate, train
 from workers.cli import app
@@ -232,6 +232,48 @@ def test_given_frozen_shared_and_unused_tables(expected):
     assert len(resting) and np.array_equal(
         result.model.twin(resting), expected.model.users(resting)
     )
+
+
+JOB_FILE = """
+import numpy as np
+from parameter_server import optim
+from tapes import nn
+from workers import Job, readers
+
+def scores(model, batch):
+    return model["user"](batch["user"])[:, 0] + model["site"](batch["site"])[:, 0]
+
+def job():
+    return Job(
+        model=nn.ModuleDict({name: nn.DynamicEmbedding(1, std=0) for name in ("user", "site")}),
+        loss=lambda model, batch: np.square(scores(model, batch) - batch["y"]).mean(),
+        predict=lambda model, batch: {"score": scores(model, batch)},
+        optimizer=optim.SGD(1.0),
+        train=readers.read("log.csv"),
+        batch_size=4,
+        steps=1,
+    )
+"""
+
+
+def test_the_commands_train_on_raw_ids_and_use_the_run(tmp_path, monkeypatch, project):
+    def command(line):
+        result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    monkeypatch.chdir(project(clicks=JOB_FILE))
+    big = 10**17  # too large for a float; a CSV column with longer ids is read as text
+    (tmp_path / "log.csv").write_text(f"user,site,y\n{big},a,2\n{big + 1},b,4\n,c,6\n5,d,8\n")
+    (tmp_path / "new.csv").write_text(f"user,site,y\n{big + 1},z,2\n{big + 2},z,0\n5,a,5\n")
+    (tmp_path / "gaps.csv").write_text("user,site,y\n,z,3\n5,z,4\n")  # these ids come as floats
+    command("train clicks.py --workers 0 --run-dir run")
+    for name, scores in ("new", [2, 0, 5]), ("gaps", [3, 4]):
+        command(f"predict run {name}.csv --output {name}-scores.csv")
+        assert np.loadtxt(f"{name}-scores.csv", skiprows=1).tolist() == scores
+        assert json.loads(command(f"evaluate run {name}.csv --json"))["metrics"] == {"loss": 0}
+    command("export run --output weights.npz")
+    assert np.load("weights.npz")["user.keys"].tolist() == [MISSING, 5, big, big + 1]
 
 
 def test_it_needs_synchronous_steps():
