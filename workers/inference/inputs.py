@@ -22,6 +22,7 @@ from workers.result import load
 from workers.runs import sources
 from workers.runs.directory import RunDirectory
 from workers.system.urls import locate
+from workers.tabular.model import LogNetwork
 from workers.tabular.versions import read_new_rows
 
 
@@ -32,14 +33,22 @@ def open_run(
     result, job = load(run), sources.rebuild(run, job_file)
     model = result.restore(job.model)
     if data:
-        return job, model, _read_rows(run, job, data, Options(**flags), labelled=labelled)
+        rows, notes = _read_rows(run, job, data, Options(**flags), labelled=labelled)
+        for note in [
+            *notes,
+            *(model.describe_new_ids(rows) if isinstance(model, LogNetwork) else ()),
+        ]:
+            print(note, file=sys.stderr)
+        return job, model, rows
     if job.validation is None:
         raise ValueError("This job has no validation data. Name a file: evaluate RUN DATA.")
     return job, model, as_dataset(job.validation)
 
 
-def _read_rows(run: Path, job: Job, data: Path, options: Options, *, labelled: bool) -> Dataset:
-    """Notes on how the file was read go to standard error."""
+def _read_rows(
+    run: Path, job: Job, data: Path, options: Options, *, labelled: bool
+) -> tuple[Dataset, list[str]]:
+    """The rows, and notes on how they were read."""
     source = RunDirectory(run).settings().get("source") or {}
     if (kind := source.get("kind")) == "table":
         rows, notes = read_new_rows(source["recipe"], data, options, labelled=labelled)
@@ -55,9 +64,7 @@ def _read_rows(run: Path, job: Job, data: Path, options: Options, *, labelled: b
         with naming(data):
             columns = from_columns(table.columns) if kind == "digits" else _renamed(table, job)
         rows, notes = as_dataset(columns), table.notes
-    for note in notes:
-        print(note, file=sys.stderr)
-    return rows
+    return rows, notes
 
 
 def _is_streamed(job: Job) -> bool:

@@ -13,8 +13,10 @@ import numpy as np
 from parameter_server import optim
 from tapes import nn
 from workers.data.columns import Arrays
+from workers.data.datasets import Dataset
 from workers.data.formats.files import for_python, keywords_for_flags
 from workers.data.formats.table import Options
+from workers.data.ragged import Ragged
 from workers.job import Best, Job
 from workers.tabular.encoding import Encoder, Recipe
 from workers.tabular.targets import Classification
@@ -109,6 +111,17 @@ class LogNetwork(_Network):
         terms = np.where(self._is_factor, 0.5 * (total * total - squares), total)
         numbers = [batch["numbers"]] if "numbers" in batch else []
         return self.layers(np.concatenate([*fields, *numbers], axis=1)) + self.products(terms)
+
+    def describe_new_ids(self, rows: Dataset) -> list[str]:
+        """Some new ids are normal. A column of them has usually changed its spelling."""
+        batch, shares = rows[np.arange(count := min(len(rows), _ROWS_AT_ONCE))], []
+        for place, (name, table) in enumerate(self.tables.items()):
+            column, known = batch[f"ids {place}"], table.keys
+            keys = column.values if isinstance(column, Ragged) else column
+            if new := np.sum(known.searchsorted(keys) == known.searchsorted(keys, "right")):
+                shares.append(f"{name} {100 * new / len(keys):.3g}%")
+        title = f"Ids that the model has no row for, in the first {count:,} rows"
+        return [f"{title}: {', '.join(shares)}."] if shares else []
 
 
 def _dense(widths: list[int], outputs: int, dropout: float) -> nn.Sequential:

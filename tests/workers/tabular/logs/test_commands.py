@@ -10,11 +10,13 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score, root_mean_squared_error
 
 import workers
+from scripts.examples.click_logs import write_logs
 from tapes.nn.keys import MISSING
 from tests.workers.inference.commands import predicted, scored, tapefleet, trained
 from tests.workers.tabular.logs.clicks import FIRST_ID, QUICKLY, changed, clicks, write
 
-STORED = Path(__file__).parents[3] / "fixtures" / "version_2_log"
+ROOT = Path(__file__).parents[4]
+STORED = ROOT / "tests" / "fixtures" / "version_2_log"
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +54,27 @@ def test_the_same_rows_in_any_form_get_the_same_predictions(monday, tmp_path):
         np.testing.assert_allclose(predicted(monday, tmp_path / name).probability_1, expected, 1e-5)
     for data in table, table.to_pydict(), frame.astype({"site": "category"}), tmp_path / "log":
         np.testing.assert_allclose(model.predict(data)["probability_1"], expected, 1e-5)
+
+
+def test_ids_without_a_row_are_reported(monday, tmp_path):
+    table = changed(clicks(4, seed=5), site=["news", "NEWS", "shop", None])
+    notes = tapefleet("predict", monday, write(table, tmp_path / "log")).stderr
+    assert notes == "Ids that the model has no row for, in the first 4 rows: site 25%.\n"
+
+
+@pytest.mark.slow
+def test_a_job_file_goes_on_and_predicts_for_a_folder_or_one_of_its_files(tmp_path):
+    days, example = write_logs(tmp_path, days=2, rows=400), ROOT / "scripts/examples/recommender.py"
+    first = trained(example, tmp_path / "first", f"--set=train={days[0]}")
+    second = trained(example, tmp_path / "second", f"--set=train={days[1]}", "--warm-start", first)
+    users = {user for day in days for user in pq.read_table(day)["user_id"].to_pylist()}
+    assert set(workers.load(second).weights["tables.user_id.keys"].tolist()) == users
+    shutil.rmtree(days[1])
+    chances, clicked = predicted(second, days[0]).chance, pq.read_table(days[0])["click"]
+    assert scored(second, days[0])["auc"] == pytest.approx(roc_auc_score(clicked, chances))
+    np.testing.assert_allclose(
+        predicted(second, min(days[0].iterdir())).chance, chances[:100], 1e-5
+    )
 
 
 def test_the_next_day_keeps_old_ids_and_the_recipe_and_adds_new_ids(monday, tmp_path):
