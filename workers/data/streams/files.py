@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -104,12 +104,8 @@ class Cursor:
     def __init__(self, file: File, group: int, columns: Sequence[str], block_rows: int) -> None:
         self.position = 0
         self._file, self._group = file, group
-        self._what = (
-            file,
-            group,
-            [name for name in columns if name not in file.partition],
-            block_rows,
-        )
+        stored = [name for name in columns if name not in file.partition]
+        self._open = partial(_batches, file, group, stored, block_rows)
         self._batches: Iterator[Any] | None = None
 
     def read(self, first: int, last: int) -> Any:
@@ -123,7 +119,7 @@ class Cursor:
     def _attempt(self, first: int, last: int) -> Any:
         batches, self._batches = self._batches, None  # a reader that has failed is not used again
         if batches is None:
-            batches, self.position = _batches(*self._what), 0
+            batches, self.position = self._open(), 0
         parts = []
         try:
             while self.position < last:

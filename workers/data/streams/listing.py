@@ -6,9 +6,11 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import pyarrow as pa
 from pyarrow.fs import FileSelector, FileType
@@ -18,6 +20,7 @@ from workers.system.urls import Location, Url, filesystem, locate, retrying
 
 _WILDCARD = re.compile(r"[*?[]")
 _PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)\b", re.IGNORECASE)
+_HIVE_KEY = re.compile(r"([^/=]+)=[^/]*/")
 _HIDDEN = re.compile(r"(^|/)(\.|_(?![^/]*=))")  # _SUCCESS, _temporary and .crc, but not _day=1
 
 
@@ -39,19 +42,19 @@ def list_files(source: Any) -> list[Listed]:
 
 def partitions(files: Sequence[Listed]) -> list[dict[str, Any]]:
     """What each file's `key=value` folders say, as Arrow scalars of one type for each key."""
-    if not any("=" in posixpath.dirname(file.name) for file in files):
+    names = [file.name for file in files]
+    keys = dict.fromkeys(unquote(key) for name in names for key in _HIVE_KEY.findall(name))
+    if not keys:
         return [{} for _ in files]
     import pyarrow.dataset as ds  # which takes a while, as it imports pandas
 
-    names, (store, _) = [file.name for file in files], filesystem("/")
-    options = ds.FileSystemFactoryOptions(
-        partitioning=ds.HivePartitioning.discover(), selector_ignore_prefixes=[]
-    )
-    factory = ds.FileSystemDatasetFactory(store, names, ds.ParquetFileFormat(), options)
-    schema = factory.inspect(fragments=0)
-    hive = ds.HivePartitioning(schema)
-    keys = [ds.get_partition_keys(hive.parse(name)) for name in names]
-    return [{f.name: pa.scalar(each.get(f.name), f.type) for f in schema} for each in keys]
+    hive = ds.HivePartitioning(pa.schema(dict.fromkeys(keys, pa.string())))
+    values = [ds.get_partition_keys(hive.parse(name)) for name in names]
+    columns = {key: pa.array([each.get(key) for each in values], pa.string()) for key in keys}
+    for key, column in columns.items():
+        with suppress(pa.ArrowInvalid):
+            columns[key] = column.cast(pa.int32())
+    return [{key: column[file] for key, column in columns.items()} for file in range(len(files))]
 
 
 def _expand(source: Location) -> tuple[str, list[Location]]:
