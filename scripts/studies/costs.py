@@ -3,7 +3,7 @@
 import multiprocessing
 import statistics
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -18,7 +18,8 @@ from parameter_server.transport.tcp import TcpChannel, TcpSettings
 from workers import train
 
 _LARGE_BYTES = 4 << 20
-_SLOTS = 100
+_SPAN_BYTES, _BURST = 75_000, 32  # what a shard of the study sends, and to how many nodes at once
+_SLOTS = _ROUNDS = 100
 
 
 class Costs(NamedTuple):
@@ -38,10 +39,13 @@ class Costs(NamedTuple):
 
 
 def measure(job, slot_seconds):
-    near, _ = round_trip("here", 0, 2000)
-    far, small = round_trip("elsewhere", 0, 2000)
-    _, large = round_trip("elsewhere", _LARGE_BYTES, 50)
-    latency, bandwidth = max(small / 2 - far, 0.0), 2 * _LARGE_BYTES / (large - small)
+    with _client("here") as client:
+        near, _ = round_trip(client, 0, _BURST)
+    with _client("elsewhere") as client:
+        far, _ = round_trip(client, _SPAN_BYTES, _BURST)
+        _, small = round_trip(client, 0, 1)
+        _, large = round_trip(client, _LARGE_BYTES, 1)
+    latency, bandwidth = max(small / 2 - far, 0.0), 2 * _LARGE_BYTES / large
     return Costs(near / 2, far / 2, latency, bandwidth, jitter(job, slot_seconds))
 
 
@@ -58,27 +62,34 @@ def jitter(job, slot_seconds):
     return float(np.log(times(rows, _SLOTS)).std())
 
 
-def round_trip(node, nbytes, count):
-    """The median CPU and wall seconds of a frame's way to another process and back."""
+def round_trip(client, nbytes, burst):
+    """The median CPU and wall seconds for each of `burst` frames to go out and come back."""
+    frame, cpu, wall = {"echo": [Weights(0, 0, np.zeros(nbytes, np.uint8))]}, [], []
+    for _ in range(_ROUNDS):
+        used, started, echoes = time.thread_time(), time.monotonic(), 0
+        for _ in range(burst):
+            client.send(frame)
+        while (echoes := echoes + len(client.receive(started + 10))) < burst:
+            if time.monotonic() > started + 10:
+                raise TimeoutError("The process that echoes frames does not answer.")
+        cpu.append(time.thread_time() - used)
+        wall.append(time.monotonic() - started)
+    return statistics.median(cpu) / burst, statistics.median(wall) / burst
+
+
+@contextmanager
+def _client(node):
+    """An endpoint on that node, connected to a process on the node "here" that echoes frames."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     (echo := context.Process(target=_echo, args=[theirs], daemon=True)).start()
     theirs.close()  # so that its death ends the wait below
-    frame, cpu, wall = {"echo": [Weights(0, 0, np.zeros(nbytes, np.uint8))]}, [], []
     try:
         with closing(_endpoint("client", node)) as client:
             client.begin(1, {"echo": PeerAddress(None, "here", ours.recv())})
-            for _ in range(count):
-                used, started = time.thread_time(), time.monotonic()
-                client.send(frame)
-                while not client.receive(started + 10):
-                    if time.monotonic() > started + 10:
-                        raise TimeoutError("The process that echoes frames does not answer.")
-                cpu.append(time.thread_time() - used)
-                wall.append(time.monotonic() - started)
+            yield client
     finally:
         echo.kill()
-    return statistics.median(cpu), statistics.median(wall)
 
 
 def _endpoint(address, node):
