@@ -80,7 +80,7 @@ def wait_until(condition):
     deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.1)
+        time.sleep(0.5)
 
 
 @contextmanager
@@ -188,6 +188,22 @@ def test_a_stream_gives_the_weights_of_its_local_copy(server, key, url, data, wo
         server.write(f"{key}/{path}", path.read_bytes())
     there = train_here(small_job(train=f"{url}/{data}"), workers=workers)
     assert there.fingerprint == train_here(small_job(train=data)).fingerprint
+
+
+def test_the_command_line_trains_on_two_days_of_logs(server, key, url):
+    for day in 1, 2:
+        users = np.random.default_rng(day).integers(1 << 40, (1 << 40) + 50, 2000)
+        columns = {"user_id": users, "click": users % 2}
+        for path in write_parts(Path(f"day{day}"), columns, files=2).iterdir():
+            server.write(f"{key}/{path}", path.read_bytes())
+    flags = "--workers", 0, "--no-compile", "--json", "--set", "epochs=1"
+    found = []
+    for at in url, ".":
+        tapefleet("train", f"{at}/day1", "--target", "click", *flags, "--run-dir", f"{at}/first")
+        runs = "--warm-start", f"{at}/first", "--run-dir", f"{at}/second"
+        result = json.loads(tapefleet("train", f"{at}/day2", *flags, *runs))
+        found.append((result["fingerprint"], tapefleet("predict", f"{at}/second", f"{at}/day1")))
+    assert found[0] == found[1]
 
 
 def test_a_warm_start_outlives_the_run_that_it_started_from(server, key, url):
