@@ -49,7 +49,6 @@ class DynamicTable(RowStore):
                 "", f"{prefix}keys", prefix, counts, partitions, lifetime, limit
             )
         self._weight: INDArrayWeight | None = None
-        self._state: dict[str, GrowingArray] = {}
         self._attach: Callable[[], list[np.ndarray]] | None = None
 
     @property
@@ -65,15 +64,17 @@ class DynamicTable(RowStore):
     def open(self, shard: int, allocate: Allocate) -> None:
         """The table is on the host, and private until it is shared."""
         self._shard = shard
-        self._admitted.open(shard, self._resize_weight)
+        self._admitted.open(shard)
         if self._waiting is not None:
             self._waiting.open(shard)
 
     def bind(self, weight: INDArrayWeight) -> None:
         """Have the optimizer's state of `rows` grow with them."""
         self._weight = weight
-        self._state = {key: GrowingArray(x) for key, x in weight.state.items() if x.ndim}
-        self._resize_weight()
+        state = {key: GrowingArray(array) for key, array in weight.state.items() if array.ndim}
+        # Not a method: a cycle would keep a dead generation's table until the collector came by.
+        self._admitted.on_growth = partial(_resize, weight, state)
+        _resize(weight, state, self.rows)
 
     def initialise(self, weight: KeyedTable, seed: int) -> None:
         """Take the rows that the model was given."""
@@ -171,7 +172,6 @@ class DynamicTable(RowStore):
         assert self._weight is not None
         self._weight._restart_rows(places)
 
-    def _resize_weight(self) -> None:
-        if self._weight is not None:
-            state = {key: each.reserve(len(self.rows)) for key, each in self._state.items()}
-            self._weight._move_to(self.rows, state)
+
+def _resize(weight: INDArrayWeight, state: dict[str, GrowingArray], rows: np.ndarray) -> None:
+    weight._move_to(rows, {key: each.reserve(len(rows)) for key, each in state.items()})

@@ -60,8 +60,9 @@ class KeyedRows(RowSet):
         self.columns, self._prefix, self._partitions = columns, prefix, partitions
         self._steps_to_live, self._quota = steps_to_live, limit and limit // partitions.count
 
-    def open(self, shard: int, on_growth: Callable[[], None] = lambda: None) -> None:
-        self._tags, self._on_growth = self._partitions.tags_on(shard), on_growth
+    def open(self, shard: int) -> None:
+        self._tags = self._partitions.tags_on(shard)
+        self.on_growth: Callable[..., None] = lambda *columns: None
         self.keys, self._last_seen = NOTHING, np.zeros(0, np.int32)
         self._growing = {
             "keys": GrowingArray(self.keys),
@@ -211,7 +212,7 @@ class KeyedRows(RowSet):
             self._last_seen[self._used :] = _VACANT
             self.columns = {key: self._growing[key].reserve(length) for key in self.columns}
             self.buckets[index_kernels().PLACES] = length
-            self._on_growth()
+            self.on_growth(*self.columns.values())
 
     # For checkpoints
 

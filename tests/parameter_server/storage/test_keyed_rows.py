@@ -1,6 +1,7 @@
 """The hash index and its memory, against a dict."""
 
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -88,3 +89,6 @@ def test_an_attached_table_follows_the_shard_as_it_grows():
         weights.apply({"t": change.delta}, 1, step)
         change.finish()
         assert np.array_equal(view.look_up(keys), before - 1)
+    freed = weakref.ref(table.rows)
+    del table, weights, change
+    assert freed() is None  # at once, or a rollback would hold two tables
