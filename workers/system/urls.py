@@ -141,7 +141,7 @@ class Url(str):
         from pyarrow.fs import FileSelector
 
         select = partial(FileSelector, allow_not_found=True, recursive=recursive)
-        return self._request(lambda store, path: store.get_file_info(select(path)), patience)
+        return list(self._request(lambda store, path: store.get_file_info(select(path)), patience))
 
     def _request(self, request: Callable[[Any, str], T], patience: float | None = None) -> T:
         store, path = filesystem(self)

@@ -228,8 +228,9 @@ def test_a_sweep_skips_what_the_store_has(server, key, url):
     assert {"results.csv", "report.html", "sweep.json", "error.txt"} <= names
 
 
-def test_a_run_outlives_its_driver_and_its_disk(url, expected):
-    with held_driver(url, workers=2) as (driver, _):
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_run_outlives_its_driver_and_its_disk(url, expected, workers):
+    with held_driver(url, workers) as (driver, _):
         wait_until(lambda: tapefleet("status", url).startswith("running"))
         with pytest.raises(RuntimeError, match="in use by another run"):
             train_here(small_job(steps=30), run_dir=url, resume=True)
