@@ -15,6 +15,7 @@ from workers.system.urls import Location, filesystem, retrying
 
 _TAIL_BYTES = 1 << 16
 _BUFFER_BYTES = 1 << 18  # for each column of a large row group
+_BLOCKS_AT_ONCE = 8  # a row group of so few takes less memory decoded than its open reader does
 _FETCHED_AT_ONCE = 1 << 24  # a row group up to this size takes one request to a store
 
 
@@ -147,4 +148,10 @@ def _batches(file: File, group: int, columns: list[str], rows: int) -> Iterator[
             buffer_size=_BUFFER_BYTES,
             page_checksum_verification=True,
         )
-        yield from reader.iter_batches(rows, [group], columns, use_threads=False)
+        if (count := metadata.row_group(group).num_rows) > _BLOCKS_AT_ONCE * rows:
+            yield from reader.iter_batches(rows, [group], columns, use_threads=False)
+            return
+        table = reader.read_row_group(group, columns, use_threads=False)
+        del reader
+    for start in range(0, count, rows):
+        yield from table.slice(start, min(rows, count - start)).to_batches()
