@@ -33,7 +33,8 @@ def largest_nodes(root: range, slots: tuple[int, ...]) -> tuple[range, ...]:
 @lru_cache(16)
 def siblings(root: range, slots: tuple[int, ...]) -> dict[range, range]:
     """For each node whose parent lies within the sorted `slots`, that parent's other half."""
-    pairs, nodes = {}, list(largest_nodes(root, slots))
+    pairs: dict[range, range] = {}
+    nodes = list(largest_nodes(root, slots))
     while nodes:
         if len(node := nodes.pop()) > 1:
             left, right = halves(node)

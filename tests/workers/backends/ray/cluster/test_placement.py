@@ -36,12 +36,15 @@ def soak(cluster, tmp_path_factory):
     _, left, right = cluster.nodes[:3]
     sizes = itertools.pairwise([6, 360, 360, 3])  # in float64, so no node has kernels to compile
     model = nn.Sequential(*(nn.Linear(*pair, dtype=float) for pair in sizes))
-    job = small_job(model=model, steps=STEPS, micro_batches=2, validation=None, metrics=None)
+    job = small_job(model=model, steps=100 * STEPS, micro_batches=2, validation=None, metrics=None)
     run_dir, samples = tmp_path_factory.mktemp("runs") / "soak", []
 
     def sample(row):
-        if row["step"] not in range(50, STEPS - 49, (STEPS - 100) // 4):
-            return
+        if not (seen.steps or nodes.status(run_dir)["relays"]):  # training does not wait for it
+            return True
+        seen.steps += 1
+        if seen.steps not in range(50, STEPS - 49, (STEPS - 100) // 4):
+            return seen.steps < STEPS
         seen.status = nodes.status(run_dir)
         # The run goes some steps ahead of this call, then waits for it.
         nodes.eventually(lambda: settled(right))
@@ -54,12 +57,13 @@ def soak(cluster, tmp_path_factory):
                 store=nodes.store_statistics(),
             )
         )
+        return True
 
     def settled(node):
         return all(each.cpu_percent(0.2) < 10 for each in nodes.actor_processes(node))
 
     weight_bytes = sum(weight.nbytes for weight in model.state_dict().values())
-    seen = SimpleNamespace(samples=samples, weight_bytes=weight_bytes)
+    seen = SimpleNamespace(steps=0, samples=samples, weight_bytes=weight_bytes)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_AUTH_TOKEN_PATH", cluster.environment["RAY_AUTH_TOKEN_PATH"])
         with ray_session(cluster.address):
