@@ -48,9 +48,9 @@ def open_endpoint(
 ) -> Endpoint:
     kinds: list[Callable[[Endpoint], Any]] = [SharedMemoryChannel] if channels.shares_memory else []
     if channels.tcp:
-        host = ray.util.get_node_ip_address()
-        kinds.append(partial(TcpChannel, settings=channels.tcp, host=host, warn=warn))
-    return Endpoint(address, node, *kinds, RayChannel)
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        kinds.append(partial(TcpChannel, settings=channels.tcp, host=host))
+    return Endpoint(address, node, *kinds, RayChannel, warn=warn)
 
 
 def between_steps(method: Callable[..., T]) -> Callable[..., T]:

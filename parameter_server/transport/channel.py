@@ -6,6 +6,7 @@ import os
 import selectors
 import socket
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -91,9 +92,16 @@ class Endpoint:
     connection, and the handlers to run before the next wait.
     """
 
-    def __init__(self, address: str, node: str, *kinds: Callable[["Endpoint"], Any]) -> None:
+    def __init__(
+        self,
+        address: str,
+        node: str,
+        *kinds: Callable[["Endpoint"], Any],
+        warn: Callable[[str], None] = warnings.warn,
+    ) -> None:
         """`kinds` make the channels, in order of preference. The last makes a `Fallback`."""
         self.address, self.node, self.generation = address, node, 0
+        self.warn = warn  # the user
         self.selector = selectors.DefaultSelector()
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_writer.setblocking(False)

@@ -21,6 +21,8 @@ _HOLD_SECONDS = 10.0
 _POLL_AFTER_SECONDS = 0.02  # by then a client has usually sent a frame, and needs no empty call
 _RETRY_SECONDS = 0.5
 
+# A client's address, generation and node. A single call has no node: it changes no route.
+Caller: TypeAlias = tuple[str, int, str | None]
 EncodedFrame: TypeAlias = tuple[bytes, list[np.ndarray]]  # a packet, and its large arrays
 
 
@@ -35,18 +37,18 @@ class RayChannel(Fallback):
         self._endpoint = endpoint
         self._clients: list[_RpcClient] = []
         self._mailboxes: dict[tuple[str, int], _Mailbox] = {}  # by client and generation
-        self._callers: deque[tuple[str, int, str]] = deque()
+        self._callers: deque[Caller] = deque()
         self._received: deque[Delivery] = deque()
 
     def listen(self) -> None:
         """Ray does so for every actor."""
 
     def connect(self, address: str, server: PeerAddress) -> "_RpcClient":
-        self._clients.append(_RpcClient(server.actor, self._endpoint))
+        self._clients.append(_RpcClient(server.actor, self._endpoint, self._endpoint.node))
         return self._clients[-1]
 
     def call(self, server: PeerAddress, frame: Frame | None) -> None:
-        self._clients.append(client := _RpcClient(server.actor, self._endpoint))
+        self._clients.append(client := _RpcClient(server.actor, self._endpoint, None))
         client.send(frame)
         client.close()
 
@@ -68,7 +70,7 @@ class RayChannel(Fallback):
         self._clients = [client for client in self._clients if not client.is_over]
         while self._callers:
             address, generation, node = self._callers.popleft()
-            if generation == self._endpoint.generation:
+            if node and generation == self._endpoint.generation:
                 self._endpoint.on_call(address, node)
         while self._received:
             yield self._received.popleft()
@@ -79,9 +81,7 @@ class RayChannel(Fallback):
     def reset(self) -> None:
         self._clients, self._mailboxes = [], {}
 
-    def exchange(
-        self, caller: tuple[str, int, str], packet: bytes, *attached: Any
-    ) -> list[EncodedFrame]:
+    def exchange(self, caller: Caller, packet: bytes, *attached: Any) -> list[EncodedFrame]:
         """The server's side of a client's call. It runs on one of Ray's threads."""
         address, generation, _ = caller
         mailbox = self._mailbox(address, generation)
@@ -116,9 +116,9 @@ def _unpack(packet: bytes, attached: list[Any]) -> Delivery:
 class _RpcClient:
     """Calls to one server. State: those open, the time to poll, and whether it is closed."""
 
-    def __init__(self, server: Any, endpoint: Endpoint) -> None:
+    def __init__(self, server: Any, endpoint: Endpoint, node: str | None) -> None:
         self._server, self._wake = server, endpoint.wake
-        self._caller = endpoint.address, endpoint.generation, endpoint.node
+        self._caller = endpoint.address, endpoint.generation, node
         self._calls: list[Future[list[EncodedFrame]]] = []
         self.poll_at, self._is_closed = 0.0, False
 

@@ -94,7 +94,7 @@ def _client(node):
 
 def _endpoint(address, node):
     settings = TcpSettings.for_model(_LARGE_BYTES, 1)
-    tcp = partial(TcpChannel, settings=settings, host="127.0.0.1", warn=print)
+    tcp = partial(TcpChannel, settings=settings, host="127.0.0.1")
     return Endpoint(address, node, SharedMemoryChannel, tcp, RayChannel)
 
 

@@ -1,7 +1,6 @@
 """The TCP channel of one endpoint: its listener, if it is a server, and its links to servers."""
 
 import math
-from collections.abc import Callable
 
 import zmq
 
@@ -16,11 +15,9 @@ class TcpChannel(Channel):
 
     name = "tcp"
 
-    def __init__(
-        self, endpoint: Endpoint, settings: TcpSettings, host: str, warn: Callable[[str], None]
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, settings: TcpSettings, host: str) -> None:
         """`host` is the only address on which it will listen."""
-        self._endpoint, self._settings, self._host, self._warn = endpoint, settings, host, warn
+        self._endpoint, self._settings, self._host = endpoint, settings, host
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
         # The first socket starts ZeroMQ's thread, which must not inherit a worker's scheduling.
@@ -34,7 +31,7 @@ class TcpChannel(Channel):
             credentials = listener.bind(self._host)
         except OSError as error:
             listener.wire.close()
-            self._warn(
+            self._endpoint.warn(
                 f"A server cannot listen on {self._host} ({error.strerror}), so it is reached by "
                 f"Ray calls, which are slower. {PORTS_VARIABLE} needs a port for each server there."
             )
@@ -61,7 +58,7 @@ class TcpChannel(Channel):
         if known := self._listener.clients.get(identity(client, self._endpoint.generation)):
             self._endpoint.unroute(known)
         else:  # it is alive, and Ray gets through
-            self._warn(
+            self._endpoint.warn(
                 f"The run's TCP ports on {self._host} cannot be reached, so it uses Ray calls, "
                 "which are slower. Open a range of ports between the nodes and name it, as in "
                 f"{PORTS_VARIABLE}=29000-29099, or choose transport='ray'."

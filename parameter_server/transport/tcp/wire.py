@@ -20,13 +20,13 @@ from parameter_server.transport.tcp.settings import TcpSettings
 Parts: TypeAlias = list[zmq.Frame]
 
 _INLINE_BYTES = 32 << 10  # below this, a copy costs less than tracking the array
-_ALIGNMENT = 8  # of ZeroMQ's large buffers, and enough for NumPy to take its usual code paths
+_ALIGNMENT = 8  # ZeroMQ's buffers have no more. NumPy asks only for that of an element
 _MESSAGES_A_TURN = 256  # so that a flood does not keep the state machine from stepping
 _OPTIONS = {
     zmq.LINGER: 0,
     zmq.SNDHWM: 8192,  # in messages. `Backlog` counts the bytes of large ones
     zmq.RCVHWM: 64,
-    zmq.HANDSHAKE_IVL: 10_000,
+    zmq.HANDSHAKE_IVL: 3_000,  # ZeroMQ holds a stranger's bytes for that long
     zmq.CONNECT_TIMEOUT: 2_000,
     zmq.RECONNECT_IVL_MAX: 1_000,
     # After a cut, TCP would back off for minutes. A new connection is quicker.
@@ -63,7 +63,10 @@ class Backlog:
 
 
 class Wire:
-    """A ZeroMQ socket in an endpoint's selector. State: the arrays of the frame being encoded."""
+    """A ZeroMQ socket in an endpoint's selector.
+
+    State: the arrays of the frame being encoded, and whether a bad frame has been reported.
+    """
 
     def __init__(
         self,
@@ -75,6 +78,7 @@ class Wire:
         self.socket = socket
         self._endpoint, self._settings, self._on_message = endpoint, settings, on_message
         self._arrays: list[np.ndarray] = []
+        self._has_warned = False
         self._encode = encoder(self._refer)
         for option, value in (_OPTIONS | {zmq.MAXMSGSIZE: settings.frame_bytes}).items():
             socket.set(option, value)
@@ -107,21 +111,16 @@ class Wire:
             self.socket.send(parts[-1], _LAST)
 
     def unpack(self, parts: Parts) -> Delivery | None:
-        """None unless they are a frame within the limit."""
-        if sum(map(len, parts)) > self._settings.frame_bytes:
-            return None
-
-        def resolve(where: list[int], dtype: str, shape: list[int]) -> np.ndarray:
-            array = np.frombuffer(parts[where[0]].buffer.toreadonly(), dtype).reshape(shape)
-            return array if array.ctypes.data % _ALIGNMENT == 0 else array.copy()
-
-        try:
-            delivery = decode(parts[0].bytes, resolve)
-            frame = delivery.frame
-            is_frame = type(frame) is Frame and _KINDS.issuperset(map(type, frame.messages))
-        except Exception:  # msgpack, struct and NumPy each have their own
-            return None
-        return delivery if is_frame and frame.messages else None
+        """None, and a warning the first time, unless they are a frame within the limit."""
+        is_small = sum(map(len, parts)) <= self._settings.frame_bytes
+        delivery = _decode(parts) if is_small else None
+        if not (delivery or self._has_warned):
+            self._has_warned = True
+            self._endpoint.warn(
+                f"{self._endpoint.address} dropped a TCP frame that it could not read. If the run "
+                "stalls, choose transport='ray'."
+            )
+        return delivery
 
     def close(self) -> None:
         self._endpoint.selector.unregister(self.socket.fileno())
@@ -147,3 +146,17 @@ class Wire:
                 deliveries.append(delivery)
         self._endpoint.revisit(self.serve)
         return deliveries
+
+
+def _decode(parts: Parts) -> Delivery | None:
+    def resolve(where: list[int], dtype: str, shape: list[int]) -> np.ndarray:
+        array = np.frombuffer(parts[where[0]].buffer.toreadonly(), dtype).reshape(shape)
+        return array if array.ctypes.data % _ALIGNMENT == 0 else array.copy()
+
+    try:
+        delivery = decode(parts[0].bytes, resolve)
+        frame = delivery.frame
+        is_frame = type(frame) is Frame and _KINDS.issuperset(map(type, frame.messages))
+    except Exception:  # msgpack, struct and NumPy each have their own
+        return None
+    return delivery if is_frame and frame.messages else None

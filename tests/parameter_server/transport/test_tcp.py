@@ -17,7 +17,14 @@ import zmq
 from parameter_server.protocol.messages import Frame, Idle, Weights
 from parameter_server.protocol.serialization import encode
 from parameter_server.transport.channel import Endpoint, PeerAddress
-from parameter_server.transport.tcp import TcpChannel, TcpSettings, link, listener, users_ports
+from parameter_server.transport.tcp import (
+    TcpChannel,
+    TcpSettings,
+    link,
+    listener,
+    users_ports,
+    wire,
+)
 from scripts.cluster.local import free_port
 from tests.parameter_server.transport.test_channel import Recorder
 
@@ -35,8 +42,9 @@ class Network(ExitStack):
 
     def endpoint(self, address, node=None, **settings):
         settings = TcpSettings(20 * MB, 30 * MB)._replace(**settings)
-        tcp = partial(TcpChannel, settings=settings, host=LOOPBACK, warn=self.warnings.append)
-        endpoint = self.enter_context(closing(Endpoint(address, node or address, tcp, Recorder)))
+        tcp = partial(TcpChannel, settings=settings, host=LOOPBACK)
+        endpoint = Endpoint(address, node or address, tcp, Recorder, warn=self.warnings.append)
+        self.enter_context(closing(endpoint))
         endpoint.begin(1, {})
         self.received[endpoint] = []
         return endpoint
@@ -258,6 +266,16 @@ def test_another_protocol_on_the_port_disturbs_nothing(network, data):
         assert not network.received[server]
 
 
+def test_a_handshake_that_never_ends_is_cut_off(network, monkeypatch):
+    monkeypatch.setitem(wire._OPTIONS, zmq.HANDSHAKE_IVL, 100)
+    _, credentials = network.server()
+    greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"PLAIN".ljust(52, b"\0")
+    with socket.create_connection((LOOPBACK, port_of(credentials)), timeout=30) as stranger:
+        stranger.sendall(greeting + b"\x06" + struct.pack(">Q", 10 * MB))
+        with stranger.makefile("rb") as replies:
+            assert len(replies.read()) <= len(greeting)
+
+
 def test_a_client_parses_nothing_from_a_listener_without_the_countersign(network, monkeypatch):
     server, credentials = network.server()
     answered, on_message = [], link.Link._on_message
@@ -268,7 +286,7 @@ def test_a_client_parses_nothing_from_a_listener_without_the_countersign(network
     assert answered == [None]
 
 
-def test_malformed_frames_are_dropped(network):
+def test_malformed_frames_are_dropped_with_one_warning(network):
     server, credentials = network.server()
     dealer, _ = network.dealer(credentials, credentials.password)
     good, outside = packet(weights(1, 100)), packet(weights(1, 100), refer=lambda array: [1])
@@ -287,6 +305,8 @@ def test_malformed_frames_are_dropped(network):
     for parts in [*malformed, [packet(weights(2, 1))]]:
         dealer.send_multipart(parts)
     assert network.next_message(server).version == 2
+    (warning,) = network.warnings
+    assert "server dropped a TCP frame" in warning
 
 
 def test_frames_over_the_limit_are_refused(network):
