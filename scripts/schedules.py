@@ -37,7 +37,7 @@ from workers.data.sampling import BatchSampler
 from workers.driver.run import Launcher, run_job
 from workers.driver.supervisor import Controls
 from workers.plan import Plan
-from workers.worker.worker import WorkerIO
+from workers.worker.worker_io import WorkerIO
 
 ROWS, BATCH_SIZE, SLOTS, STEPS = 25, 10, 5, 5  # an epoch's last batch is short
 MOST_CRASHES = 3  # in one driver's life; more of them in one place rightly end a run

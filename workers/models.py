@@ -211,7 +211,7 @@ class _EarlyDeltas:
 
     def options(self, into: Mapping[Weight, Array]) -> dict[str, Any]:
         """For `differentiate`. A pass that is run again must spare the arrays handed out."""
-        counts = []
+        counts: list[Any] = []
 
         def on_delta(weight: Weight, delta: Any) -> None:
             if weight in into:

@@ -64,7 +64,8 @@ class Plan:
             )
             shards = max(1, min(wanted, workers, _MOST_DEFAULT_SHARDS))
         # A compressed delta can only be decoded whole.
-        split = can_split(optimizer, dense) and job.compression is job.pull_compression is None
+        is_compressed = job.compression is not None or job.pull_compression is not None
+        split = can_split(optimizer, dense) and not is_compressed
         self.layout = Layout(dense, tables, shards, split=split, dynamic=dynamic)
         self.server_config = ServerConfig(
             layout=self.layout,

@@ -67,7 +67,8 @@ class Shard:
             table.bind(self.weights[name])
         row_sets = [each for table in self.tables.values() for each in table.row_sets()]
         self._encoder = config.pull_compression and PullEncoder(config, index, memory)
-        self.state = ShardState(self.weights, row_sets, self._encoder and self._encoder.saved())
+        saved = self._encoder.saved() if self._encoder else None
+        self.state = ShardState(self.weights, row_sets, saved)
 
         self._version = self._executed = 0
         self._out_of_order: dict[int, messages.Command] = {}

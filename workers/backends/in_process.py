@@ -19,7 +19,8 @@ from workers.driver.backend import Backend, Joined, Lost
 from workers.plan import Plan
 from workers.worker.seeding import borrowed_globals
 from workers.worker.slot_state import State
-from workers.worker.worker import Superseded, Worker, WorkerIO
+from workers.worker.worker import Worker
+from workers.worker.worker_io import Superseded, WorkerIO
 
 _TURN_SECONDS = 0.01
 

@@ -36,7 +36,7 @@ from workers.backends.pass_timing import FORWARD_SHARE, head_start, seconds_left
 from workers.driver.backend import Joined, Lost
 from workers.plan import Plan
 from workers.worker.slot_state import State
-from workers.worker.worker import WorkerIO
+from workers.worker.worker_io import WorkerIO
 
 _CHANCES = "worker_failures", "server_failures", "freezes", "drops", "repeats", "delays"
 _NOT_AMOUNTS = "nodes", "stragglers"
@@ -254,9 +254,9 @@ class SimulatedBackend(InProcessBackend):
         if machine is None or address in self._computing:
             return
         outbox = self._step(address)
-        if self._machines.get(address) is not machine:  # it died as it waited for weights
+        if self._machines.get(address) is not machine:  # it died in `WorkerIO.receive`
             return
-        last = next(reversed(outbox.values()), [None])  # the frame that ends a worker's lease
+        last: list[Any] = next(reversed(outbox.values()), [None])  # it ends a worker's lease
         if address.startswith("server"):
             self._send(address, outbox, self._conditions.server_failures)
         elif is_relay(address) and outbox:

@@ -1,12 +1,11 @@
 """The worker's side of the protocol."""
 
-import itertools
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,19 +19,14 @@ from parameter_server.protocol.messages import (
     Idle,
     Lease,
     Outbox,
-    PullRows,
     Weights,
     is_relay,
-    server_address,
 )
 from parameter_server.protocol.pulls import PullDecoder
 from parameter_server.protocol.serialization import Delivery
 from parameter_server.protocol.tree import largest_nodes
 from parameter_server.protocol.update import describe
-from parameter_server.storage.sharding import Allocate
-from parameter_server.storage.tables import row_stores
-from tapes.devices import Array, ArrayModule, array_module, explaining_errors, to_host
-from tapes.kernels import ALL, move_rows
+from tapes.devices import Array, ArrayModule, explaining_errors, to_host
 from workers.models import OnDelta
 from workers.plan import Plan
 from workers.worker.buffers import DeltaBuffer, DeltaPool, WeightsBuffer
@@ -41,30 +35,15 @@ from workers.worker.prefetch import DeviceReplica
 from workers.worker.pushes import Pusher
 from workers.worker.reduction import Sum, reduce
 from workers.worker.replica import Replica
+from workers.worker.row_pulls import RowPuller
 from workers.worker.slot_state import SlotStates, State, compress, take_local_steps
+from workers.worker.worker_io import Superseded, WorkerIO
 
 IDLE_SECONDS = 2.0
 
 
-class Superseded(BaseException):
-    """The current lease no longer matters. Not an Exception: it must get through a user's loss."""
-
-
 class _Stalled(BaseException):
     """A pass has stopped waiting for its weights. It starts again when all of them are here."""
-
-
-class WorkerIO(NamedTuple):
-    """What a worker needs from the process that it lives in."""
-
-    allocate: Allocate
-    pull: Callable[[dict[str, PullRows]], dict[str, Delivery]]  # by server; may raise `Superseded`
-    is_remote: bool  # whether the user's exceptions are sent to the driver rather than raised
-    # These two work in mid-lease, so that buckets travel while the worker computes. Sending does
-    # not wait for the frames to leave.
-    send: Callable[[Mapping[str, list[Any]]], None] | None = None
-    # What arrives first; nothing after that many seconds, or if the thread is needed elsewhere.
-    receive: Callable[[float], list[Delivery]] | None = None
 
 
 class Worker:
@@ -84,10 +63,10 @@ class Worker:
         self.wake_at = 0.0
         self._plan, self._layout, self._io = plan, plan.layout, io
         self._warnings: list[str] = []
+        self._rows = RowPuller(plan.layout, io)
         self._replica = (Replica if device is np else DeviceReplica)(
-            plan, device, self._pull_rows, compile=plan.compile, on_eager=self._warn
+            plan, device, self._rows.pull, compile=plan.compile, on_eager=self._warn
         )
-        self._tables = row_stores(plan.layout)
         self._states, self._packer = SlotStates(slot_states), MetricsPacker()
         self._weights = WeightsBuffer(plan.layout, device)
         self._decoder = PullDecoder(plan.server_config)
@@ -103,7 +82,6 @@ class Worker:
         self._finished: Lease | None = None
         self._lease_id = self._bytes_pulled = self._slot = 0
         self._waited = 0.0  # for weights, in this lease
-        self._requests = itertools.count()
 
     def step(self, deliveries: list[Delivery], now: float) -> Outbox:
         """Take in what has arrived, and compute the newest lease if its first weights are here."""
@@ -173,7 +151,7 @@ class Worker:
         results: dict[int, Any] = {}
         self._pool.free_all_but(lease.pending)
         self._states.commit(lease.applied)
-        self._slot, self._waited = lease.slots[0], 0.0
+        self._slot, self._waited, self._rows.version = lease.slots[0], 0.0, lease.version
         try:
             with explaining_errors():
                 if self._starts_early and not self._has_weights(lease.version, self._buckets):
@@ -195,6 +173,7 @@ class Worker:
                 raise
             outbox, results = defaultdict(list), {}
             outbox[LEADER].append(Failed(lease.update, self._slot, errors.pack(error)))
+        self._bytes_pulled += self._rows.take_bytes()
         pulled = 0 if lease.work.is_validation else self._bytes_pulled  # counted with a step
         self._bytes_pulled -= pulled
         seconds = time.perf_counter() - started - self._waited
@@ -259,18 +238,18 @@ class Worker:
         job, work = self._plan.job, lease.work
         state, held = self._states.draft(slot), dict[str, Array]()
         compressed: dict[str, dict[str, Array]] = {}
-        rows = len(self._plan.batches.rows(work.step, slot)) if job.mode.damping else 0
-        stretch = job.batch_size / self._plan.slots / rows if rows else 1  # to a full slot's count
+        shortfall = self._shortfall(work.step, slot)
 
         def take_early(name: str, delta: Array, count: float) -> None:
             assert on_delta
+            count *= shortfall
             if job.compression:
-                mean, weights = {name: delta / (count * stretch)}, {name: self._weight(lease, name)}
+                mean, weights = {name: delta / count}, {name: self._weight(lease, name)}
                 compressed.update(compress(job.compression, mean, weights, state))
-                on_delta(name, compressed[name], count * stretch)
+                on_delta(name, compressed[name], count)
             else:
                 held.update(buffer.hold({name: delta}))
-                on_delta(name, held[name], count * stretch)
+                on_delta(name, held[name], count)
 
         if isinstance(job.mode, LocalSGD):
             deltas, results = take_local_steps(
@@ -281,7 +260,7 @@ class Worker:
             listener = on_delta and take_early
             deltas, result = self._replica.train(work.step, slot, buffer.views, listener)
             deltas.update(held)
-            results, count = [result], result.count * stretch
+            results, count = [result], result.count * shortfall
             if self._starts_early:  # the pass need not have used every weight
                 self._bind(lease)
         if job.compression:
@@ -293,22 +272,8 @@ class Worker:
         finished[slot] = results
         return Sum(buffer.hold(deltas), count, compressed)
 
-    def _pull_rows(self, table: str, ids: np.ndarray, training: bool = False) -> Array:
-        assert self._lease
-        header = next(self._requests), self._lease.version, table
-        shares = enumerate(self._tables[table].spread(ids))
-        spread = {server_address(n): x for n, x in shares if len(x[1]) or not (n or len(ids))}
-        answers = self._io.pull(
-            {to: PullRows(*header, places, training) for to, (_, places) in spread.items()}
-        )
-        (_, *width), dtype = self._layout.tables[table]
-        parts = {address: frame.messages[0].rows for address, (frame, _) in answers.items()}
-        self._bytes_pulled += sum(size for _, size in answers.values())
-        if any(some is None for some in parts.values()):
-            raise Superseded
-        if len(parts) == 1:
-            return parts.popitem()[1]
-        rows = array_module(*parts.values()).empty((len(ids), *width), dtype)
-        for address, some in parts.items():
-            move_rows(some, ALL, rows, spread[address][0])
-        return rows
+    def _shortfall(self, step: int, slot: int) -> float:
+        """A full slot's rows over this one's, if a short slot is to count for less; or else 1."""
+        plan = self._plan
+        rows = len(plan.batches.rows(step, slot)) if plan.job.mode.damping else 0
+        return plan.job.batch_size / plan.slots / rows if rows else 1

@@ -19,7 +19,7 @@ from tests.workers.jobs import loss, rows, small_job
 from workers import train
 from workers.backends import in_process
 from workers.worker import prefetch
-from workers.worker.worker import WorkerIO
+from workers.worker.worker_io import WorkerIO
 
 STAND_IN = "tests.strict_array"
 

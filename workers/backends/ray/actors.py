@@ -38,7 +38,8 @@ from workers.plan import Plan
 from workers.worker import arithmetic
 from workers.worker.seeding import borrowed_globals
 from workers.worker.slot_state import State
-from workers.worker.worker import Superseded, Worker, WorkerIO
+from workers.worker.worker import Worker
+from workers.worker.worker_io import Superseded, WorkerIO
 
 LIBRARIES = "numpy", "numba"  # whose versions can change bits
 _RESEND_SECONDS = 3.0
@@ -218,7 +219,7 @@ class WorkerLoop(EventLoop):
                         Delivery(frame._replace(messages=others), 0 if rows else size)
                     )
                 for each in rows:
-                    if each.request == requests[frame.sender].request:
+                    if (asked := requests.get(frame.sender)) and each.request == asked.request:
                         answers[frame.sender] = Delivery(frame._replace(messages=[each]), size)
         return answers
 
