@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from parameter_server import Async, optim
+from parameter_server import Async, Sync, optim
 from tests.workers.experiments.commands import tapefleet, write_job
 from tests.workers.jobs import small_job
-from workers import load, simulate, sweep, train
+from workers import digits, load, simulate, sweep, train
 from workers.experiments import sweeps
 from workers.runs import RunDirectory
 
@@ -148,3 +148,13 @@ def test_names_stay_text_and_inside_the_directory(tmp_path):
     assert {line["status"] for line in lines} == {"finished"}
     assert {Path(row["run_dir"]).resolve().parent for row in rows} == {tmp_path.resolve()}
     assert len({row["run_dir"].lower() for row in rows}) == len(notes)
+
+
+@pytest.mark.slow
+def test_damped_async_ends_within_a_point_of_sync_beside_a_straggler(tmp_path):
+    grid = {"mode": [Sync(), Async(max_staleness=16, damping=1.5)], "seed": [0, 1, 2]}
+    job, cluster = replace(digits.job(), micro_batches=8), {"workers": 8, "stragglers": {0: 5}}
+    rows = sweep(job, grid, run_dir=tmp_path, simulate=True, progress=False, **cluster)
+    for synchronous, damped in zip(rows[:3], rows[3:], strict=True):
+        assert synchronous["seed"] == damped["seed"]
+        assert damped["accuracy"] > synchronous["accuracy"] - 0.01 > 0.96
