@@ -171,7 +171,8 @@ def _describe_columns(rows: int, columns: Mapping[str, Any]) -> tuple[str, dict[
     total, objects = 0, {}
     for name, column in sorted(columns.items()):
         if isinstance(column, Ragged):
-            column, total = column.values, checksum(column.offsets, total)
+            total = checksum(column.offsets, total)
+            column = column.values
         total = zlib.crc32(f"{name} {column.dtype} {column.shape[1:]}".encode(), total)
         if column.dtype.hasobject:
             objects[f"column {name!r}"] = f"values with checksum {checksum(column):08x}"
