@@ -32,7 +32,7 @@ Call: TypeAlias = Callable[..., Any]
 """`(shard, method, *arguments)`: calls a method of that shard's `ShardState`."""
 
 
-class Source(Protocol):
+class SavedArrays(Protocol):
     """Arrays to load into shards, as a `Checkpoint` gives them."""
 
     arrays: dict[str, dict[str, Any]]
@@ -115,7 +115,7 @@ def scatter(layout: Layout, checkpoint: Checkpoint, call: Call) -> None:
         raise ValueError(f"{checkpoint.path} has no {lacking[0]}: the optimizer has changed.")
 
 
-def scatter_what_fits(layout: Layout, source: Source, call: Call) -> list[str]:
+def scatter_what_fits(layout: Layout, source: SavedArrays, call: Call) -> list[str]:
     """Returns the keys for which `source` has no array that fits. Those keep their values."""
     contents = [call(shard, "contents") for shard in range(layout.shards)]
     lacking = _lacking(layout, contents, source)
@@ -129,7 +129,7 @@ def scatter_what_fits(layout: Layout, source: Source, call: Call) -> list[str]:
     return sorted(lacking)
 
 
-def _scatter_rows(rows: RowSet, keys: list[str], source: Source, call: Call) -> None:
+def _scatter_rows(rows: RowSet, keys: list[str], source: SavedArrays, call: Call) -> None:
     for batch in source.rows(rows.index, keys):
         for shard, (which, _) in enumerate(rows.spread(batch.ids)):
             ids, arrays = batch.select(which)
@@ -137,7 +137,7 @@ def _scatter_rows(rows: RowSet, keys: list[str], source: Source, call: Call) -> 
                 call(shard, "write_rows", rows.index, ids, dict(zip(keys, arrays, strict=True)))
 
 
-def _lacking(layout: Layout, contents: list[Contents], source: Source) -> set[str]:
+def _lacking(layout: Layout, contents: list[Contents], source: SavedArrays) -> set[str]:
     """Each link of an optimizer gets all of its state for a weight, or none."""
     stored = {key: tuple(entry["shape"]) for key, entry in source.arrays.items()}
     fits: dict[str, bool] = {}
@@ -158,7 +158,7 @@ def _link_of(key: str) -> str:
 
 
 def _shares(
-    pieces: list[Piece], held: Contents, source: Source, lacking: Set[str]
+    pieces: list[Piece], held: Contents, source: SavedArrays, lacking: Set[str]
 ) -> Iterator[Chunk]:
     by_name = {piece.name: piece for piece in pieces}
     for name, shapes in held.arrays.items():

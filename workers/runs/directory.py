@@ -13,8 +13,8 @@ from typing import Any
 import filelock
 
 from parameter_server.storage.checkpoints import Store, sync
-from workers.runs.lease import in_use_error
 from workers.runs.mirror import Mirror
+from workers.runs.run_lock import in_use_error
 from workers.system.urls import Location, Url, locate
 
 FORMAT = 1
@@ -77,7 +77,7 @@ class RunDirectory:
     @property
     def is_in_use(self) -> bool:
         if self._mirror:
-            return self._mirror.lease.is_held
+            return self._mirror.lock.is_held
         if not (self.path / ".lock").exists():
             return False
         try:
@@ -89,7 +89,7 @@ class RunDirectory:
             return False
 
     def locked(self) -> AbstractContextManager[object]:
-        """The system drops a folder's lock when its holder dies. A URL's lease expires."""
+        """The system drops a folder's lock when its holder dies. A URL's lock expires."""
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"The run directory {self.path} is a file.")
         if self._mirror:

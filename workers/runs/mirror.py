@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from workers.runs import lease
+from workers.runs import run_lock
 from workers.runs.transfers import Transfers
 from workers.system import logger, urls
 
@@ -17,7 +17,7 @@ _RETRY_SECONDS = 1.0
 
 
 class Mirror:
-    """Downloads files on first use and, while it has the lease, uploads them in the background.
+    """Downloads files on first use and, while it has the lock, uploads them in the background.
 
     State: the names fetched; the newest snapshot that waits for its upload; how many snapshots have
     been taken and stored; the latest error of the uploads, and whether an outage was announced;
@@ -27,8 +27,8 @@ class Mirror:
     def __init__(self, url: urls.Url) -> None:
         self._url, self._root = url, Path(tempfile.mkdtemp(prefix="tapefleet-"))
         self._cleanup = weakref.finalize(self, shutil.rmtree, self._root, ignore_errors=True)
-        self.folder, self.lease = self._root / url.name, lease.Lease(url)
-        self._transfers = Transfers(url, self.folder, self.lease.require)
+        self.folder, self.lock = self._root / url.name, run_lock.RunLock(url)
+        self._transfers = Transfers(url, self.folder, self.lock.require)
         self._fetched: set[str] = set()
         self._changed = threading.Condition()
         self._waiting: Path | None = None
@@ -51,8 +51,8 @@ class Mirror:
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
-        """Hold the lease. On the way out, wait until the store has everything."""
-        self.lease.acquire()
+        """Hold the lock. On the way out, wait until the store has everything."""
+        self.lock.acquire()
         loops = self._keep_uploading, self._keep_renewing
         threads = [threading.Thread(target=loop, name="mirror", daemon=True) for loop in loops]
         for thread in threads:
@@ -109,7 +109,7 @@ class Mirror:
                 self._changed.wait_for(lambda: self._stored < self._taken or self._ended.is_set())
 
     def _keep_renewing(self) -> None:
-        while not (self._ended.wait(lease.RENEW_SECONDS) or self._failure):
+        while not (self._ended.wait(run_lock.RENEW_SECONDS) or self._failure):
             self._attempt(self._heartbeat)
 
     def _attempt(self, action: Callable[[], None]) -> TimeoutError | None:
@@ -143,7 +143,7 @@ class Mirror:
                 self._changed.notify_all()
 
     def _heartbeat(self) -> None:
-        self.lease.renew()
+        self.lock.renew()
         self._transfers.upload_status()
 
     def _fail(self, error: Exception) -> None:
@@ -158,7 +158,7 @@ class Mirror:
             self._changed.notify_all()
         for thread in threads:
             thread.join()
-        if isinstance(self._failure, lease.FencedError):
+        if isinstance(self._failure, run_lock.FencedError):
             return
         if self._stored < self._taken and any(self.folder.glob("checkpoints/step-*")):
             self._cleanup.detach()
@@ -171,7 +171,7 @@ class Mirror:
             self._fetched.discard("checkpoints")
         if self._failure:
             return
-        with suppress(OSError):  # the status follows from run.json, and a lease expires
+        with suppress(OSError):  # the status follows from run.json, and a lock expires
             self._transfers.is_cancelled = False
             self._transfers.upload_status()
-            self.lease.release()
+            self.lock.release()

@@ -31,8 +31,8 @@ class Transfers:
     history.jsonl, and how that ends; a count of the requests that succeeded.
     """
 
-    def __init__(self, url: Url, folder: Path, require_lease: Callable[[], None]) -> None:
-        self._url, self._folder, self._require_lease = url, folder, require_lease
+    def __init__(self, url: Url, folder: Path, require_lock: Callable[[], None]) -> None:
+        self._url, self._folder, self._require_lock = url, folder, require_lock
         self._stored: dict[str, Stamp] = {}
         self._head_bytes, self._head_end = 0, b""
         self.progress = 0
@@ -154,7 +154,7 @@ class Transfers:
     def _check(self) -> None:
         if self.is_cancelled:
             raise InterruptedError(f"The upload to {self._url} was called off.")
-        self._require_lease()
+        self._require_lock()
 
 
 def _stamp(file: Path | int) -> Stamp:

@@ -20,7 +20,7 @@ from tests.workers.data.streams.logs import write_parts
 from tests.workers.jobs import column, rows, small_job, train_here
 from tests.workers.runs.files import tapefleet
 from workers import load, sweep
-from workers.runs import RunDirectory, lease, transfers
+from workers.runs import RunDirectory, run_lock, transfers
 from workers.runs.history import read_history
 from workers.system import urls
 
@@ -28,9 +28,9 @@ from workers.system import urls
 DRIVER = """
 import os, sys, time
 from tests.workers.jobs import small_job, train_here
-from workers.runs import lease
+from workers.runs import run_lock
 
-lease.RENEW_SECONDS, lease.EXPIRY_SECONDS = {}, {}
+run_lock.RENEW_SECONDS, run_lock.EXPIRY_SECONDS = {}, {}
 url, hold, workers = sys.argv[1:]
 
 def wait(row):
@@ -52,9 +52,9 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _short_lease_and_own_folders(monkeypatch, tmp_path):
-    monkeypatch.setattr(lease, "RENEW_SECONDS", RENEW_SECONDS)
-    monkeypatch.setattr(lease, "EXPIRY_SECONDS", EXPIRY_SECONDS)
+def _short_lock_and_own_folders(monkeypatch, tmp_path):
+    monkeypatch.setattr(run_lock, "RENEW_SECONDS", RENEW_SECONDS)
+    monkeypatch.setattr(run_lock, "EXPIRY_SECONDS", EXPIRY_SECONDS)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     yield
@@ -256,8 +256,8 @@ def test_a_driver_that_wakes_after_a_takeover_changes_nothing(server, key, url):
     assert after == before
 
 
-def test_of_two_drivers_that_start_at_once_only_one_gets_the_lease(url, monkeypatch):
-    first, second = lease.Lease(urls.Url(url)), lease.Lease(urls.Url(url))
+def test_of_two_drivers_that_start_at_once_only_one_gets_the_lock(url, monkeypatch):
+    first, second = run_lock.RunLock(urls.Url(url)), run_lock.RunLock(urls.Url(url))
     write = second._write
     monkeypatch.setattr(second, "_write", lambda *a, **k: (first.acquire(), write(*a, **k)))
     with pytest.raises(RuntimeError, match="in use"):
@@ -364,11 +364,11 @@ def test_a_long_history_is_not_sent_whole_each_time(server, key, url, monkeypatc
 
 def test_an_upload_is_whole_or_absent(url):
     def refuse():
-        raise lease.FencedError
+        raise run_lock.FencedError
 
     file, content = urls.Url(url) / "big.gz", os.urandom(40 << 20)
     file.upload(io.BytesIO(content))
-    with pytest.raises(lease.FencedError):
+    with pytest.raises(run_lock.FencedError):
         file.upload(io.BytesIO(b"half"), check=refuse)
     assert file.read_bytes() == content
 

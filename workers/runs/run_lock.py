@@ -28,7 +28,7 @@ def in_use_error(run: Location) -> RuntimeError:
     )
 
 
-class Lease:
+class RunLock:
     """State: the name of this driver's object, and when its last renewal began."""
 
     def __init__(self, run: Url) -> None:
@@ -69,7 +69,9 @@ class Lease:
         if not self._is_fresh:
             self.renew()
             if not self._is_fresh:
-                raise TimeoutError(f"The store of {self._run} is too slow to renew a lease in.")
+                raise TimeoutError(
+                    f"The store of {self._run} is too slow to renew the run's lock in."
+                )
 
     def release(self) -> None:
         """The object stays, empty, so that no term is used twice."""
