@@ -23,10 +23,13 @@ from parameter_server.storage.merging import RowBatch, merged
 
 FORMAT = 2
 WEIGHTS, BUFFERS, OPTIMIZER = "weights/", "buffers/", "optimizer/"
+TABLES = "tables/"  # begins the keys of what a dynamic table knows of its ids
+LAST_SEEN = "last_seen"  # ends the key of the steps at which it last saw them
 CHANGED, REMOVED = "changed/", "removed/"  # begin the keys that only an increment has
 PART_BYTES = 2 << 20  # small, so that no process holds much of a checkpoint at once
-_MANIFEST = "manifest.msgpack"
-_NAME = re.compile(r"step-(\d+)")
+MANIFEST = "manifest.msgpack"
+STEP_FOLDER = re.compile(r"step-(\d+)")
+FROZEN = "frozen"  # the folder of the frozen weights that a run took from another
 
 
 class Chunk(NamedTuple):
@@ -86,7 +89,7 @@ class Checkpoint:
         chain = [self]
         while base := chain[0]._base:
             with _as_a_base():
-                earlier = Checkpoint(self.path.with_name(_folder_name(base["step"])))
+                earlier = Checkpoint(self.path.with_name(folder_name(base["step"])))
                 if earlier.digest != base["sha256"]:
                     raise DamagedCheckpointError(f"{earlier.path} was replaced by another")
             chain.insert(0, earlier)
@@ -191,19 +194,19 @@ class Checkpoint:
 def _read_manifest(folder: Path) -> tuple[str, dict[str, Any]]:
     """Its checksum and its body."""
     try:
-        envelope = msgpack.unpackb((folder / _MANIFEST).read_bytes())
+        envelope = msgpack.unpackb((folder / MANIFEST).read_bytes())
         version = int(envelope["format"])  # the one field that every format has
         body = envelope["body"] if 1 <= version <= FORMAT else b""
         digest = hashlib.sha256(body).hexdigest()
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DamagedCheckpointError(f"{folder / _MANIFEST} is missing or unreadable") from error
+        raise DamagedCheckpointError(f"{folder / MANIFEST} is missing or unreadable") from error
     if version > FORMAT:
         raise ValueError(
             f"{folder} is in checkpoint format {version}, newer than the format {FORMAT} that "
             "this Tapefleet reads. Upgrade Tapefleet."
         )
     if digest != envelope.get("sha256"):
-        raise DamagedCheckpointError(f"{folder / _MANIFEST} does not match its checksum")
+        raise DamagedCheckpointError(f"{folder / MANIFEST} does not match its checksum")
     return digest, msgpack.unpackb(body)
 
 
@@ -211,7 +214,7 @@ def _nbytes(entry: dict[str, Any]) -> int:
     return int(math.prod(entry["shape"]) * np.dtype(entry["dtype"]).itemsize)
 
 
-def _folder_name(step: int) -> str:
+def folder_name(step: int) -> str:
     return f"step-{step:09d}"
 
 
@@ -231,11 +234,11 @@ class Store:
 
     def steps(self) -> list[int]:
         """Newest first."""
-        matches = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
+        matches = (STEP_FOLDER.fullmatch(path.name) for path in self.folder.glob("*"))
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     def path(self, step: int) -> Path:
-        return self.folder / _folder_name(step)
+        return self.folder / folder_name(step)
 
     def write(
         self,
@@ -251,7 +254,7 @@ class Store:
         With a `base`, the chunks hold what has changed in the `row_sets` since then.
         A checkpoint with a `name` of its own is not among the steps, and is never pruned.
         """
-        partial, final = self.folder / "partial", self.folder / (name or _folder_name(step))
+        partial, final = self.folder / "partial", self.folder / (name or folder_name(step))
         link = base and {"step": base.step, "sha256": base.digest}
         about = {"step": step, "base": link, "row_sets": row_sets or {}}
         shutil.rmtree(partial, ignore_errors=True)
@@ -260,8 +263,8 @@ class Store:
             parts = self._write_parts(partial, chunks)
             body = msgpack.packb({**about, "facts": metadata, **parts})
             envelope = {"format": FORMAT, "body": body, "sha256": hashlib.sha256(body).hexdigest()}
-            (partial / _MANIFEST).write_bytes(msgpack.packb(envelope))
-            self._sync(partial / _MANIFEST)
+            (partial / MANIFEST).write_bytes(msgpack.packb(envelope))
+            self._sync(partial / MANIFEST)
             self._sync(partial)
             if final.exists():
                 _set_aside(final, "replaced")

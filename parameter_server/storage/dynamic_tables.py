@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from parameter_server.optim.update import DistinctRows
-from parameter_server.storage.checkpoints import WEIGHTS
+from parameter_server.storage.checkpoints import TABLES, WEIGHTS
 from parameter_server.storage.keyed_rows import NOTHING, KeyChange, KeyedRows, index_kernels
 from parameter_server.storage.partitions import Partitions
 from parameter_server.storage.regions import GrowingArray, Region
@@ -36,7 +36,7 @@ class DynamicTable(RowStore):
         self._retention, self._initial = layout.dynamic[name]
         self._width, self._rows_key = layout.tables[name].shape[1], WEIGHTS + name
         _, lifetime, limit = self._retention
-        partitions, prefix = Partitions(name, limit, layout.shards), f"tables/{name}/"
+        partitions, prefix = Partitions(name, limit, layout.shards), f"{TABLES}{name}/"
         rows = {self._rows_key: np.zeros((0, self._width), np.float32)}
         index = WEIGHTS + keys_name(name)
         self._admitted = KeyedRows(name, index, prefix, rows, partitions, lifetime, limit)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from parameter_server.storage.checkpoints import LAST_SEEN
 from parameter_server.storage.partitions import Partitions, hashes
 from parameter_server.storage.regions import GrowingArray, Region
 from parameter_server.storage.row_sets import RowChanges, RowSet
@@ -223,7 +224,7 @@ class KeyedRows(RowSet):
         return self._partitions.spread(ids)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return self.columns | {f"{self._prefix}last_seen": self._last_seen}
+        return self.columns | {self._prefix + LAST_SEEN: self._last_seen}
 
     def ids_at(self, places: np.ndarray) -> np.ndarray:
         keys: np.ndarray = self.keys[places]

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from parameter_server.modes import LocalSGD
-from parameter_server.storage.checkpoints import BUFFERS, OPTIMIZER, WEIGHTS
+from parameter_server.storage.checkpoints import BUFFERS, OPTIMIZER, TABLES, WEIGHTS
 from tapes import nn
 from tapes.nn.keyed_tables import KeyedTable, keys_name
 from workers.driver.checkpointer import SLOTS
 from workers.job import Job
 from workers.runs.last_state import LastState
 
-_TABLES = "tables/"  # what a dynamic table knows of its keys
 _MOST_LISTED = 8
 
 
@@ -92,7 +91,7 @@ def match_model(job: Job, earlier: LastState, path: str) -> Match:
 
 def _is_wanted_state(key: str, job: Job, unchanged: Collection[str]) -> bool:
     if not key.startswith(SLOTS):
-        return key.startswith((OPTIMIZER, _TABLES))  # of which the shards take what fits
+        return key.startswith((OPTIMIZER, TABLES))  # of which the shards take what fits
     name = key.split("/", 2)[2].rpartition("/")[0]
     is_inner = isinstance(job.mode, LocalSGD) and name.startswith(OPTIMIZER)
     return is_inner and name.removeprefix(OPTIMIZER) in unchanged

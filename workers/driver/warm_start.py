@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from parameter_server.storage.checkpoints import (
+    FROZEN,
+    LAST_SEEN,
     OPTIMIZER,
     WEIGHTS,
     Checkpoint,
@@ -27,10 +29,8 @@ from workers.driver.matching import Match, listed, match_model
 from workers.job import Job
 from workers.plan import snapshot
 from workers.runs.directory import RunDirectory
-from workers.runs.last_state import FROZEN, LastState
+from workers.runs.last_state import LastState
 from workers.system import logger
-
-_LAST_SEEN = "/last_seen"  # ends the key of a dynamic table's array of steps
 
 
 class WarmStart:
@@ -111,8 +111,8 @@ class WarmStart:
         assert holder
         for ids, arrays in holder.rows(index, keys):
             pairs = zip(keys, arrays or (), strict=True)
-            step = self._earlier.step
-            yield RowBatch(ids, [x - step if key.endswith(_LAST_SEEN) else x for key, x in pairs])
+            step, suffix = self._earlier.step, f"/{LAST_SEEN}"
+            yield RowBatch(ids, [x - step if key.endswith(suffix) else x for key, x in pairs])
 
     @cached_property
     def _earlier(self) -> LastState:

@@ -15,6 +15,7 @@ import filelock
 from parameter_server.storage.checkpoints import Store, sync
 from workers.runs.mirror import Mirror
 from workers.runs.run_lock import in_use_error
+from workers.runs.transfers import CHECKPOINTS
 from workers.system.urls import Location, Url, locate
 
 FORMAT = 1
@@ -56,7 +57,7 @@ class RunDirectory:
 
     @property
     def checkpoints(self) -> Store:
-        return Store(self._local("checkpoints"), durable=self.durable and not self._mirror)
+        return Store(self._local(CHECKPOINTS), durable=self.durable and not self._mirror)
 
     def checkpoint_steps(self) -> list[int]:
         """Oldest first. Nothing is downloaded."""
@@ -66,9 +67,7 @@ class RunDirectory:
     def own_paths(self) -> list[Location]:
         """The files that hold results: all but the status and the lock."""
         folder = self.path if self._mirror else self._folder
-        return [
-            folder / name for name in ("run.json", "history.jsonl", WEIGHTS_FILE, "checkpoints")
-        ]
+        return [folder / name for name in ("run.json", "history.jsonl", WEIGHTS_FILE, CHECKPOINTS)]
 
     @property
     def holds_a_run(self) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from parameter_server.storage.checkpoints import (
     BUFFERS,
+    FROZEN,
     WEIGHTS,
     Checkpoint,
     Chunk,
@@ -19,8 +20,6 @@ from workers.runs.directory import LIVE_STATES, RunDirectory
 from workers.runs.weights_file import fingerprint_of, map_weights
 from workers.system import logger
 
-FROZEN = "frozen"
-"""Beside a run's checkpoints: the frozen weights that it took from another run."""
 _ROWS_AT_ONCE = 1 << 12
 
 

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from parameter_server.storage.checkpoints import Store
 from workers.runs import run_lock
-from workers.runs.transfers import Transfers
+from workers.runs.transfers import CHECKPOINTS, Transfers
 from workers.system import logger, urls
 
 _RETRY_SECONDS = 1.0
@@ -160,15 +161,16 @@ class Mirror:
             thread.join()
         if isinstance(self._failure, run_lock.FencedError):
             return
-        if self._stored < self._taken and any(self.folder.glob("checkpoints/step-*")):
+        checkpoints = Store(self.folder / CHECKPOINTS, durable=False)
+        if self._stored < self._taken and checkpoints.steps():
             self._cleanup.detach()
             logger.warning(
                 "%s lacks the run's last steps. They are in %s, which is a run directory too.",
                 *(self._url, self.folder),
             )
         else:  # a result may be kept for long, and needs no checkpoint
-            shutil.rmtree(self.folder / "checkpoints", ignore_errors=True)
-            self._fetched.discard("checkpoints")
+            shutil.rmtree(checkpoints.folder, ignore_errors=True)
+            self._fetched.discard(CHECKPOINTS)
         if self._failure:
             return
         with suppress(OSError):  # the status follows from run.json, and a lock expires

@@ -12,15 +12,16 @@ from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import IO, TypeAlias
 
+from parameter_server.storage.checkpoints import FROZEN, MANIFEST, STEP_FOLDER
 from workers.system.urls import Url
 
 Stamp: TypeAlias = tuple[int, int, int]
 
-_HISTORY, _STATUS, _CHECKPOINTS = "history.jsonl", "status.json", "checkpoints"
+CHECKPOINTS = "checkpoints"
+_HISTORY, _STATUS = "history.jsonl", "status.json"
 _RESULT = "weights.safetensors.damaged", "weights.safetensors", "run.json"  # in this order
-_MANIFEST = "manifest.msgpack"
-_STEP = re.compile(rf"step-(\d+)/{_MANIFEST}")
-_OF_A_CHECKPOINT = re.compile(rf"{_CHECKPOINTS}/(step-\d+(\.damaged)?|frozen)/[^/]+")
+_STEP = re.compile(rf"{STEP_FOLDER.pattern}/{MANIFEST}")
+_OF_A_CHECKPOINT = re.compile(rf"{CHECKPOINTS}/({STEP_FOLDER.pattern}(\.damaged)?|{FROZEN})/[^/]+")
 _THREADS = 8  # a request to a store takes long, however little it carries
 _TAIL_BYTES = 1 << 20
 _NOT_FETCHED = 0, 0, 0
@@ -39,14 +40,14 @@ class Transfers:
         self.is_cancelled = False
 
     def stored_steps(self) -> list[int]:
-        matches = map(_STEP.fullmatch, (self._url / _CHECKPOINTS).files())
+        matches = map(_STEP.fullmatch, (self._url / CHECKPOINTS).files())
         return [int(match[1]) for match in matches if match]
 
     def download(self, name: str) -> None:
         """It appears only when whole: an upload deletes what a local `checkpoints` lacks."""
         with tempfile.TemporaryDirectory(dir=self._folder.parent) as temporary:
             staging = Path(temporary)
-            if name == _CHECKPOINTS:
+            if name == CHECKPOINTS:
                 self._download_checkpoints(staging)
             else:
                 with suppress(FileNotFoundError):
@@ -68,7 +69,7 @@ class Transfers:
             self._put(snapshot, manifest)
         for name in _RESULT:
             self._put(snapshot, name)
-        if (snapshot / _CHECKPOINTS).exists():
+        if (snapshot / CHECKPOINTS).exists():
             self._prune(files)
 
     def upload_status(self) -> None:
@@ -89,7 +90,7 @@ class Transfers:
 
     def _download_checkpoints(self, staging: Path) -> None:
         """Parts without a manifest are what a dead driver left. The next upload deletes them."""
-        listed = (f"{_CHECKPOINTS}/{name}" for name in (self._url / _CHECKPOINTS).files())
+        listed = (f"{CHECKPOINTS}/{name}" for name in (self._url / CHECKPOINTS).files())
         names = set(filter(_OF_A_CHECKPOINT.fullmatch, listed))
         self._stored |= dict.fromkeys(names, _NOT_FETCHED)
         whole = [[last, *parts] for last, parts in _by_checkpoint(names) if last in names]
@@ -172,7 +173,7 @@ def _before(file: IO[bytes], end: int) -> bytes:
 
 
 def _checkpoint_files(folder: Path) -> set[str]:
-    names = (each.relative_to(folder).as_posix() for each in folder.glob(f"{_CHECKPOINTS}/*/*"))
+    names = (each.relative_to(folder).as_posix() for each in folder.glob(f"{CHECKPOINTS}/*/*"))
     return set(filter(_OF_A_CHECKPOINT.fullmatch, names))
 
 
@@ -180,7 +181,7 @@ def _by_checkpoint(names: Iterable[str]) -> list[tuple[str, list[str]]]:
     """The manifest's name and the parts of each folder. One may need those before it."""
     folders = groupby(sorted(map(PurePosixPath, names)), lambda path: path.parent)
     return [
-        (str(folder / _MANIFEST), [str(path) for path in paths if path.name != _MANIFEST])
+        (str(folder / MANIFEST), [str(path) for path in paths if path.name != MANIFEST])
         for folder, paths in folders
     ]
 
