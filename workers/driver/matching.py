@@ -13,11 +13,12 @@ from parameter_server.modes import LocalSGD
 from parameter_server.storage.checkpoints import BUFFERS, OPTIMIZER, TABLES, WEIGHTS
 from tapes import nn
 from tapes.nn.keyed_tables import KeyedTable, keys_name
+from workers.data.formats.table import some_of
 from workers.driver.checkpointer import SLOTS
 from workers.job import Job
 from workers.runs.last_state import LastState
 
-_MOST_LISTED = 8
+MOST_LISTED = 8
 
 
 @dataclass
@@ -32,15 +33,11 @@ class Match:
             f"{name} has {n:,} new rows, with initial values" for name, n in self.new_rows.items()
         ]
         if self.new:
-            lines.append(f"that run has no {listed(self.new)}, which start from initial values")
+            names = some_of(self.new, MOST_LISTED)
+            lines.append(f"that run has no {names}, which start from initial values")
         if self.unused:
-            lines.append(f"this model has no place for {listed(self.unused)}")
+            lines.append(f"this model has no place for {some_of(self.unused, MOST_LISTED)}")
         return lines
-
-
-def listed(names: Collection[str]) -> str:
-    more = len(names) - _MOST_LISTED
-    return ", ".join(list(names)[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def match_model(job: Job, earlier: LastState, path: str) -> Match:
@@ -72,13 +69,13 @@ def match_model(job: Job, earlier: LastState, path: str) -> Match:
     if misfits:
         raise ValueError(
             f"The model cannot start from the run in {path}:\n"
-            + "".join(f"  - {each}\n" for each in misfits[:_MOST_LISTED])
+            + "".join(f"  - {each}\n" for each in misfits[:MOST_LISTED])
             + "Only an embedding's rows may grow. Give a layer another name to start it afresh."
         )
     if set(match.new) >= set(weights):
         raise ValueError(
-            f"The run in {path} has none of this model's weights, such as {listed(weights)}. "
-            "They are matched by name: is it the right run?"
+            f"The run in {path} has none of this model's weights, such as "
+            f"{some_of(weights, MOST_LISTED)}. They are matched by name: is it the right run?"
         )
     stored = earlier.main.arrays
     names = {key.removeprefix(WEIGHTS) for key in stored if key.startswith(WEIGHTS)}

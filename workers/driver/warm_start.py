@@ -25,7 +25,8 @@ from parameter_server.storage.resharding import Call, scatter_what_fits
 from parameter_server.storage.sharding import Layout
 from tapes import nn
 from tapes.nn.keyed_tables import KeyedTable, keys_name
-from workers.driver.matching import Match, listed, match_model
+from workers.data.formats.table import some_of
+from workers.driver.matching import MOST_LISTED, Match, match_model
 from workers.job import Job
 from workers.plan import snapshot
 from workers.runs.directory import RunDirectory
@@ -92,7 +93,7 @@ class WarmStart:
             self._has_reported = True
             logger.warning(
                 "%s has no state of this optimizer for %s, so that starts afresh.",
-                *(self._earlier_run.path, listed(names)),
+                *(self._earlier_run.path, some_of(names, MOST_LISTED)),
             )
 
     def read(self, prefix: str) -> dict[str, np.ndarray]:

@@ -80,7 +80,12 @@ def test_new_rows_and_weights_get_initial_values_and_are_reported(today, caplog,
     np.testing.assert_array_equal(found["items.weight"][40:], initial["items.weight"][40:])
     np.testing.assert_array_equal(found["other.weight"], initial["other.weight"])
     np.testing.assert_array_equal(found["norm.weight"], today.weights["norm.weight"])
-    for words in "10 new rows", "no other.weight, other.bias", "place for head.bias", "afresh":
+    for words in (
+        "10 new rows",
+        "no 'other.weight', 'other.bias'",
+        "place for 'head.bias'",
+        "afresh",
+    ):
         assert words in caplog.text
     record = json.loads((result.run_dir / "run.json").read_text())["warm_start"]
     assert (record["step"], record["new_rows"]) == (4, {"items.weight": 10})
