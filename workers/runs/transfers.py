@@ -29,13 +29,15 @@ _NOT_FETCHED = 0, 0, 0
 
 class Transfers:
     """State: the stamp of each local file that the store has too; how much of the history it has in
-    history.jsonl, and how that ends; a count of the requests that succeeded.
+    history.jsonl, and how that ends; the names changed since the last whole upload, and a count of
+    all such changes.
     """
 
     def __init__(self, url: Url, folder: Path, require_lock: Callable[[], None]) -> None:
         self._url, self._folder, self._require_lock = url, folder, require_lock
         self._stored: dict[str, Stamp] = {}
         self._head_bytes, self._head_end = 0, b""
+        self._changed: set[str] = set()
         self.progress = 0
         self.is_cancelled = False
 
@@ -71,6 +73,7 @@ class Transfers:
             self._put(snapshot, name)
         if (snapshot / CHECKPOINTS).exists():
             self._prune(files)
+        self._changed.clear()
 
     def upload_status(self) -> None:
         self._put(self._folder, _STATUS)
@@ -115,7 +118,9 @@ class Transfers:
             is_rewound = _before(file, head) != self._head_end
             is_short = 0 <= stamp[1] - head <= max(_TAIL_BYTES, head // 16)
             if head > _TAIL_BYTES and is_short and not is_rewound and not is_last:
-                self._send(file, _tail(head))
+                if stamp != self._stored.get(_tail(head)):
+                    self._send(file, _tail(head))
+                    self._stored[_tail(head)] = stamp
             elif stamp != self._stored.get(_HISTORY):
                 self._head_bytes = 0
                 file.seek(0)
@@ -144,13 +149,19 @@ class Transfers:
     def _send(self, file: IO[bytes], name: str) -> None:
         self._check()
         (self._url / name).upload(file, patience=0, check=self._check)
-        self.progress += 1
+        self._count(name)
 
     def _delete(self, name: str) -> None:
         self._check()
         (self._url / name).unlink(missing_ok=True, patience=0)
         self._stored.pop(name, None)
-        self.progress += 1
+        self._count(name)
+
+    def _count(self, name: str) -> None:
+        """Neither a request that a retry repeats nor the status brings an upload's end nearer."""
+        if name != _STATUS and name not in self._changed:
+            self._changed.add(name)
+            self.progress += 1
 
     def _check(self) -> None:
         if self.is_cancelled:

@@ -1,0 +1,74 @@
+"""Runs at a URL, with a local folder in place of the store. on_s3.py has a real one."""
+
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+from pyarrow.fs import LocalFileSystem
+
+from workers.runs import mirror, run_lock, transfers
+from workers.system import urls
+
+URL = urls.Url("s3://bucket/run")
+
+
+class FolderStore:
+    """Records its requests, and fails those that `fails` picks."""
+
+    def __init__(self, root):
+        self.root, self.requests, self.fails = root, [], lambda method, path: False
+
+    def __getattr__(self, method):
+        def request(path, **options):
+            self.requests.append((method, str(path)))
+            if self.fails(method, str(path)):
+                raise OSError("AWS Error NETWORK_CONNECTION")
+            if method == "open_output_stream":
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+            return getattr(LocalFileSystem(), method)(path, **options)
+
+        return request
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    store = FolderStore(tmp_path / "bucket")
+    monkeypatch.setattr(urls, "_connect", lambda bucket: (store, str(store.root)))
+    monkeypatch.setattr(urls, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(mirror, "_RETRY_SECONDS", 0.02)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return store
+
+
+def add_checkpoint(folder, step):
+    (path := folder / f"checkpoints/step-{step:09d}").mkdir(parents=True)
+    for name in "part-00000.safetensors", "manifest.msgpack":
+        (path / name).touch()
+    return path
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("failing", ["part-", "delete_dir"])
+def test_a_store_that_takes_only_some_requests_is_given_up(store, monkeypatch, failing):
+    monkeypatch.setattr(transfers, "_TAIL_BYTES", 100)
+    monkeypatch.setattr(run_lock, "RENEW_SECONDS", 0.02)
+    copy, ended = mirror.Mirror(URL), threading.Event()
+
+    def write_status():
+        while not ended.wait(0.02):
+            (copy.folder / "status.json").write_text("{}")
+
+    (thread := threading.Thread(target=write_status)).start()
+    try:
+        with pytest.raises(TimeoutError), copy.uploading():
+            (copy.folder / "history.jsonl").write_bytes(b"a" * 200)
+            first = add_checkpoint(copy.folder, 1)
+            copy.flush()
+            store.fails = lambda method, path: failing in method + path
+            first.rename(first.with_name("step-000000002"))
+            (copy.folder / "history.jsonl").write_bytes(b"a" * 250)
+    finally:
+        ended.set()
+        thread.join()
+    assert sum(path.endswith(".from-200") for _, path in store.requests) == 1
