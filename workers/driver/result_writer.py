@@ -34,10 +34,11 @@ class ResultWriter:
     def __init__(self, run: RunDirectory, plan: Plan, settings: dict[str, Any]) -> None:
         self.record: dict[str, Any] = settings.get("result", {})
         self._run, self._plan, self._settings = run, plan, settings
+        self._path = run.weights_path  # downloads it now: the store may be down at the end
 
     @cached_property
     def _fingerprint(self) -> str | None:
-        return fingerprint_of(self._run.weights_path)
+        return fingerprint_of(self._path)
 
     @property
     def is_intact(self) -> bool:
@@ -96,10 +97,10 @@ class ResultWriter:
                 return str(self._fingerprint)
             error.add_note("Resume the run to go on from an earlier checkpoint.")
             raise
-        with replacing(run.weights_path, durable=run.durable) as partial:
+        with replacing(self._path, durable=run.durable) as partial:
             fingerprint = write_weights(partial, self._arrays(checkpoint))
             if self._fingerprint not in (None, fingerprint) and not self.is_intact:
-                aside = run.weights_path.replace(f"{run.weights_path}.damaged")
+                aside = self._path.replace(f"{self._path}.damaged")
                 logger.warning("The weights were not those of run.json. They are now in %s.", aside)
         return fingerprint
 

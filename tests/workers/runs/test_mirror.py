@@ -1,5 +1,6 @@
 """Runs at a URL, with a local folder in place of the store. on_s3.py has a real one."""
 
+import json
 import tempfile
 import threading
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import pytest
 from pyarrow.fs import LocalFileSystem
 
+from tests.workers.jobs import small_job, train_here
+from workers import load
 from workers.runs import mirror, run_lock, transfers
 from workers.system import urls
 
@@ -72,3 +75,21 @@ def test_a_store_that_takes_only_some_requests_is_given_up(store, monkeypatch, f
         ended.set()
         thread.join()
     assert sum(path.endswith(".from-200") for _, path in store.requests) == 1
+
+
+def test_a_resumed_run_writes_its_weights_although_the_store_is_down(store, caplog):
+    job, stored = small_job(steps=8), store.root / "run"
+    train_here(job, run_dir=stored, on_step=lambda row: row["step"] == 4)
+    settings = json.loads((stored / "run.json").read_text())
+    del settings["result"]  # as if the driver had been killed
+    (stored / "run.json").write_text(json.dumps(settings))
+    for name in "weights.safetensors", ".lock":
+        (stored / name).unlink(missing_ok=True)
+
+    def cut(row):
+        store.fails = lambda method, path: True
+
+    with pytest.raises(TimeoutError):
+        train_here(job, run_dir=URL, resume=True, on_step=cut)
+    kept = caplog.text.partition("They are in ")[2].partition(",")[0]
+    assert load(kept).fingerprint == train_here(job).fingerprint
