@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from parameter_server.optim.description import describe, is_default
+from workers.system.urls import refuse_credentials
 
 Grid: TypeAlias = dict[str, dict[str, Any]]  # setting -> a value's label -> the value
 
@@ -40,11 +41,13 @@ def trials_of(grid: Grid, context: Mapping[str, Any]) -> list[Trial]:
 
 
 def labelled(name: str, values: Iterable[Any]) -> dict[str, Any]:
+    subject = f"A URL in the grid's {name!r}"
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        refuse_credentials(repr(values), subject)
         raise TypeError(f"A grid has a list of values for each name: write {name!r}: [{values!r}].")
     found: dict[str, Any] = {}
     for value in values:
-        text = label(value)
+        refuse_credentials(text := label(value), subject)
         candidates = itertools.chain([text], (f"{text} #{n}" for n in itertools.count(2)))
         found[next(each for each in candidates if each not in found)] = value
     if not found:

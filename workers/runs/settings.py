@@ -11,6 +11,7 @@ from typing import Any
 import parameter_server
 from parameter_server import compression, optim
 from workers.job import Best, Job
+from workers.system.urls import refuse_credentials
 
 _CALLABLE: dict[str, Callable[..., Any]] = {
     "Best": Best,
@@ -25,6 +26,7 @@ def split_settings(assignments: Iterable[str]) -> dict[str, str]:
     """The values stay text, which is how run.json keeps them."""
     settings = {}
     for assignment in assignments:
+        refuse_credentials(assignment, "A URL given to --set")
         name, equals, value = assignment.partition("=")
         if not (equals and name.strip()):
             raise ValueError(f"--set takes name=value, as in --set lr=0.01, not {assignment!r}.")

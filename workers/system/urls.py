@@ -27,7 +27,12 @@ _LONGEST_PAUSE_SECONDS = 5.0
 _BLOCK_BYTES = 16 << 20
 
 _URL = re.compile(r"([a-z][a-z0-9+.-]+):(?://?|$|(?=:[a-z]+:))", re.IGNORECASE)  # `Path` folds //
-_SECRET = re.compile(r"://[^/@]*:(?!\d+(/|$))[^@]*@|[?&][^=&]*(sig|secret|token|key|pass)", re.I)
+_SECRET = re.compile(
+    r"""\b(?!(https?|hdfs|viewfs):/+[^/@:]*:\d+[/&])  # a host has a port, and a bucket has none
+    [a-z][a-z0-9+.-]+:/+
+    ([^/@,'"]*:[^@]*@ | .*[?&][\w.-]*(sig|secret|token|key|pass)[\w.-]*=)""",
+    re.IGNORECASE | re.VERBOSE,
+)
 # pyarrow raises a plain OSError for every failure of a store, so only its text tells them apart.
 _DENIED = re.compile(
     r"ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|status 40[13]\b|PERMISSION_DENIED"
@@ -164,12 +169,7 @@ def locate(value: str | os.PathLike[str]) -> Location:
     scheme, rest = match[1].lower(), text[match.end() :]
     if scheme == "file":
         return Path("/", unquote(rest.removeprefix("localhost/")))
-    if _SECRET.search(f"://{rest}"):
-        raise ValueError(
-            f"That {scheme}:// URL holds a credential, which would be written to run.json and to "
-            "logs. Leave it out, and give it in the environment, as in AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY."
-        )
+    refuse_credentials(f"{scheme}://{rest}", f"That {scheme}:// URL")
     if not isinstance(value, Url) and os.path.exists(local):  # the first release made such folders
         warnings.warn(
             f"{scheme}://{rest} is taken as the local path {local.resolve()}.", stacklevel=1
@@ -180,6 +180,16 @@ def locate(value: str | os.PathLike[str]) -> Location:
         raise ValueError(f"{text} is not a URL with a bucket, such as s3://BUCKET/FOLDER.")
     options = re.sub(r":/(?!/)", "://", options)
     return Url(f"{scheme}://{posixpath.normpath(place)}{mark}{options}")
+
+
+def refuse_credentials(text: str, subject: str) -> None:
+    """Check every URL in a text that will be recorded. The error names only the `subject`."""
+    if _SECRET.search(text):
+        raise ValueError(
+            f"{subject} holds a credential, which would be written to run.json and to logs. Leave "
+            "it out, and give it in the environment, as in AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY."
+        )
 
 
 def filesystem(value: str | os.PathLike[str]) -> tuple[Any, str]:

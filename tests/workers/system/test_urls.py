@@ -32,12 +32,23 @@ def test_a_file_url_is_a_path():
 
 @pytest.mark.parametrize(
     "text",
-    ["s3://id:hush@bucket/run", "s3://id:a/hush@bucket", "abfs://box/run?sv=1&sig=hush"],
+    [
+        "s3://id:hush@bucket/run",
+        "s3://id:a/hush@bucket",
+        "s3://id:7/hush@bucket/run",
+        "s3://bucket?endpoint_override=http://id:hush@host",
+        "abfs://box/run?sv=1&sig=hush",
+    ],
 )
 def test_a_url_with_a_credential_is_refused_and_not_repeated(text):
     with pytest.raises(ValueError, match="holds a credential") as caught:
         locate(text)
     assert "hush" not in str(caught.value)
+
+
+@pytest.mark.parametrize("text", ["s3://bucket/a:b@c", "hdfs://host:8020/me@work"])
+def test_an_at_sign_in_a_name_is_no_credential(text):
+    assert locate(text) == text
 
 
 @pytest.mark.parametrize(
