@@ -27,6 +27,7 @@ _LONGEST_PAUSE_SECONDS = 5.0
 _BLOCK_BYTES = 16 << 20
 
 _URL = re.compile(r"([a-z][a-z0-9+.-]+):(?://?|$|(?=:[a-z]+:))", re.IGNORECASE)  # `Path` folds //
+_OPTION = re.compile(r"\w[\w.-]*=")
 _SECRET = re.compile(
     r"""\b(?!(https?|hdfs|viewfs):/+[^/@:]*:\d+[/&])  # a host has a port, and a bucket has none
     [a-z][a-z0-9+.-]+:/+
@@ -178,6 +179,11 @@ def locate(value: str | os.PathLike[str]) -> Location:
     place, mark, options = rest.partition("?")
     if not place.strip("/") or place.startswith(":"):
         raise ValueError(f"{text} is not a URL with a bucket, such as s3://BUCKET/FOLDER.")
+    if mark and not all(map(_OPTION.match, options.split("&"))):
+        raise ValueError(
+            f"In {scheme}://{place}?..., the ? begins options, each of the form NAME=VALUE. To "
+            "match file names in a URL, use * or [...]."
+        )
     options = re.sub(r":/(?!/)", "://", options)
     return Url(f"{scheme}://{posixpath.normpath(place)}{mark}{options}")
 

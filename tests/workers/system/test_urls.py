@@ -26,6 +26,12 @@ def test_a_colon_does_not_make_a_url(text):
     assert locate(text) == Path(text)
 
 
+@pytest.mark.parametrize("name", ["part-?.parquet", "part-?", "day=0?/key=1", "a?region=b&c"])
+def test_a_question_mark_is_no_wildcard(name):
+    with pytest.raises(ValueError, match=r"use \* or \[\.\.\.\]"):
+        locate(f"s3://bucket/logs/{name}")
+
+
 def test_a_file_url_is_a_path():
     assert locate("file:///runs/a%20b") == Path("/runs/a b")
 
