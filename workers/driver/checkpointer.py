@@ -113,10 +113,14 @@ class Checkpointer:
         self, arrays: dict[str, np.ndarray], kept: list[Kept], *, is_full: bool
     ) -> Iterator[Chunk]:
         yield from gather(self._plan.layout, kept, self._backend.call, is_full=is_full)
-        for shard in range(len(kept)):
-            self._backend.call(shard, "release")
+        self._release()
         for key, array in arrays.items():
             yield from chunks_of(key, to_host(array))
+
+    def _release(self) -> None:
+        """Until then, the shards copy each row that changes."""
+        for shard in range(self._plan.layout.shards):
+            self._backend.call(shard, "release")
 
     def _write(
         self,
@@ -134,6 +138,7 @@ class Checkpointer:
         except FloatingPointError as error:
             if state.update_best(self._plan.job.best).best_step in (None, state.step):
                 raise
+            self._release()  # the run goes on, and the chunks were not read to their end
             self._warn_once("weights", f"{error} The best weights are from before that.")
         else:
             self._has_base = True

@@ -9,6 +9,7 @@ import pytest
 
 from parameter_server import Async, LocalSGD, Sync, optim
 from parameter_server.storage.checkpoints import Checkpoint
+from parameter_server.storage.shard_state import ShardState
 from tapes import Weight, nn
 from tests.workers.jobs import train_here
 from workers import Best, Job
@@ -116,13 +117,18 @@ def test_a_mask_may_hold_the_infinity_that_it_began_with():
     assert result.weights["place"].tolist() == [-5, -np.inf]
 
 
-def test_best_still_gives_the_weights_from_before_an_overflow(tmp_path, caplog):
+def test_best_still_gives_the_weights_from_before_an_overflow(tmp_path, caplog, monkeypatch):
+    released, release = [], ShardState.release
+    monkeypatch.setattr(ShardState, "release", lambda shard: released.append(release(shard)))
+    kept, keep = [], ShardState.keep
+    monkeypatch.setattr(ShardState, "keep", lambda *given: kept.append(None) or keep(*given))
     job = job_for(Point([0]), lambda m, _: m.place.sum() * 0.1, optim.SGD(1e38), 40)
     job.validation, job.on_nonfinite = job.train, "skip"
     job.metrics, job.best = lambda m, _: {"size": abs(float(m.place.data[0]))}, Best("size")
     with pytest.warns(UserWarning, match="'size', which is inf"):
         first = train_here(job, run_dir=tmp_path)
     assert "'place' is not finite" in caplog.text
+    assert len(released) == len(kept) > 0
     assert first.weights["place"] == pytest.approx(-1e37)
     assert train_here(job, run_dir=tmp_path, resume=True).summary() == first.summary()
 
