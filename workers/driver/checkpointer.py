@@ -1,6 +1,6 @@
 """When checkpoints are written, what goes into them, and which are kept."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
@@ -46,7 +46,15 @@ class Checkpointer:
     a checkpoint of that step; when the next is due; and the warnings given.
     """
 
-    def __init__(self, plan: Plan, backend: Backend, run: RunDirectory, every: int | None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        backend: Backend,
+        run: RunDirectory,
+        every: int | None,
+        on_saved: Callable[[], None] | None = None,
+    ) -> None:
+        self._on_saved = on_saved
         self._plan, self._backend, self._run, self._every = plan, backend, run, every
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
@@ -144,6 +152,8 @@ class Checkpointer:
             self._has_base = True
             self._prune(state.step)
             self._run.publish()
+            if self._on_saved:
+                self._on_saved()
         ended = self._backend.now()
         self._due_at = ended + max(self._interval, _IDLE_TIME_FACTOR * (ended - started))
 

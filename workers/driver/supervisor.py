@@ -68,7 +68,8 @@ class Supervisor:
     ) -> None:
         self._warm_start = warm_start
         self._plan, self._backend, self._reporter = plan, backend, reporter
-        self._checkpointer = Checkpointer(plan, backend, run, controls.checkpoint_every)
+        on_saved = warm_start.close if warm_start else None
+        self._checkpointer = Checkpointer(plan, backend, run, controls.checkpoint_every, on_saved)
         self._watchdog = Watchdog(backend, controls.slot_timeout, plan.layout.shards)
         self._window = backend.steps_ahead if controls.on_step else None
         self._state = TrainerState()

@@ -32,6 +32,7 @@ from workers.plan import snapshot
 from workers.runs.directory import RunDirectory
 from workers.runs.last_state import LastState
 from workers.system import logger
+from workers.system.urls import locate
 
 
 class WarmStart:
@@ -43,9 +44,9 @@ class WarmStart:
         """`record` is the one that `run` has stored, if it is being resumed."""
         assert job.warm_start is not None
         self._job, self._run, self._stored = job, run, record
-        self._earlier_run = RunDirectory(job.warm_start)
+        self._path = locate(job.warm_start)
         self._has_reported = self._is_frozen_saved = False
-        path = str(self._earlier_run.path)
+        path = str(self._path)
         if record is None or record["path"] != path:
             self.open()
         self.record = {**(record or self._describe()), "path": path}
@@ -54,6 +55,11 @@ class WarmStart:
     def open(self) -> None:
         """Read and check the earlier run now, so that a refusal comes before any process starts."""
         self.arrays: dict[str, dict[str, Any]] = self._match.arrays
+
+    def close(self) -> None:
+        """Drop the earlier run, and so its download. Any later use opens the same state again."""
+        self._stored = self.record
+        vars(self).pop("_earlier", None)
 
     def model(self) -> nn.Module:
         """The job's, with the earlier run's values in its frozen weights.
@@ -93,7 +99,7 @@ class WarmStart:
             self._has_reported = True
             logger.warning(
                 "%s has no state of this optimizer for %s, so that starts afresh.",
-                *(self._earlier_run.path, some_of(names, MOST_LISTED)),
+                *(self._path, some_of(names, MOST_LISTED)),
             )
 
     def read(self, prefix: str) -> dict[str, np.ndarray]:
@@ -119,26 +125,26 @@ class WarmStart:
     def _earlier(self) -> LastState:
         stored = self._stored
         try:
-            earlier = LastState(self._earlier_run, stored["step"] if stored else None)
+            earlier = LastState(RunDirectory(self._path), stored["step"] if stored else None)
         except (OSError, ValueError, RuntimeError) as error:
             error.add_note("That is the Job's `warm_start`.")
             raise
         if stored and earlier.main.digest != stored["sha256"]:
             raise ValueError(
                 f"The run in {self._run.path} started from step {stored['step']:,} of "
-                f"{stored['path']}, and {self._earlier_run.path} does not hold that state. Change "
+                f"{stored['path']}, and {self._path} does not hold that state. Change "
                 "warm_start back, or use a new run directory."
             )
         return earlier
 
     @cached_property
     def _match(self) -> Match:
-        return match_model(self._job, self._earlier, str(self._earlier_run.path))
+        return match_model(self._job, self._earlier, str(self._path))
 
     def _describe(self) -> dict[str, Any]:
         match = self._match
         for line in match.report():
-            logger.warning("Starting from %s: %s.", self._earlier_run.path, line)
+            logger.warning("Starting from %s: %s.", self._path, line)
         origin = {"step": self._earlier.step, "sha256": self._earlier.main.digest}
         return origin | {"new": match.new, "new_rows": match.new_rows, "unused": match.unused}
 

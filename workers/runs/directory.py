@@ -59,6 +59,10 @@ class RunDirectory:
     def checkpoints(self) -> Store:
         return Store(self._local(CHECKPOINTS), durable=self.durable and not self._mirror)
 
+    def store_with(self, name: str) -> Store:
+        """For reading the checkpoint in the folder `name`. Of a URL, only its chain is fetched."""
+        return self._mirror.fetch_checkpoint(name) if self._mirror else self.checkpoints
+
     def checkpoint_steps(self) -> list[int]:
         """Oldest first. Nothing is downloaded."""
         return sorted(self._mirror.steps() if self._mirror else self.checkpoints.steps())

@@ -14,6 +14,7 @@ from parameter_server.storage.checkpoints import (
     Chunk,
     DamagedCheckpointError,
     chunks_of,
+    folder_name,
 )
 from parameter_server.storage.merging import RowBatch
 from workers.runs.directory import LIVE_STATES, RunDirectory
@@ -71,7 +72,7 @@ class LastState:
         self.main: Checkpoint | _WeightsFile
         if step in steps:
             try:
-                self.main = run.checkpoints.verified(step)
+                self.main = run.store_with(folder_name(step)).verified(step)
             except DamagedCheckpointError as error:
                 raise DamagedCheckpointError(
                     f"{error}. Restore it, or remove the checkpoint of step {step:,} from "
@@ -102,10 +103,15 @@ class LastState:
 
     @cached_property
     def _frozen(self) -> Checkpoint | _WeightsFile | None:
-        folder = self._run.checkpoints.folder / FROZEN
-        if not (self._has_frozen and (self._result or folder.exists())):
+        if not self._has_frozen:
             return None
-        found = self._weights_file if self._result else Checkpoint(folder)
+        found: Checkpoint | _WeightsFile
+        if self._result:
+            found = self._weights_file
+        elif (folder := self._run.store_with(FROZEN).folder / FROZEN).exists():
+            found = Checkpoint(folder)
+        else:
+            return None
         found.verify()
         return found
 

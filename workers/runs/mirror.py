@@ -9,7 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from parameter_server.storage.checkpoints import Store
+from parameter_server.storage.checkpoints import (
+    Checkpoint,
+    DamagedCheckpointError,
+    Store,
+    folder_name,
+)
 from workers.runs import run_lock
 from workers.runs.transfers import CHECKPOINTS, Transfers
 from workers.system import logger, urls
@@ -46,6 +51,16 @@ class Mirror:
             self._transfers.download(name)
             self._fetched.add(name)
         return self.folder / name
+
+    def fetch_checkpoint(self, name: str) -> Store:
+        """A store with only that checkpoint and those that it builds on. It is never uploaded."""
+        store = Store(Path(tempfile.mkdtemp(dir=self._root)), durable=False)
+        with suppress(DamagedCheckpointError):  # the reader finds that when it verifies
+            while not (store.folder / name).exists():
+                self._transfers.download_checkpoint(name, store.folder)
+                if (base := Checkpoint(store.folder / name).base_step) is not None:
+                    name = folder_name(base)
+        return store
 
     def steps(self) -> list[int]:
         return self._transfers.stored_steps()

@@ -4,9 +4,9 @@ import os
 import posixpath
 import re
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import groupby
 from pathlib import Path, PurePosixPath
@@ -59,6 +59,13 @@ class Transfers:
             if (staging / name).exists():
                 (staging / name).rename(self._folder / name)
 
+    def download_checkpoint(self, name: str, folder: Path) -> None:
+        """Into a `folder` outside the working copy. Without a manifest, nothing is fetched."""
+        source = self._url / CHECKPOINTS / name
+        if MANIFEST in (files := source.files()):
+            with self._explaining_deletion():
+                _in_parallel(lambda file: (source / file).download(folder / name / file), [*files])
+
     def upload(self, snapshot: Path) -> None:
         """Make the store equal to a snapshot of the folder. After an error, call it again."""
         files = _checkpoint_files(snapshot)
@@ -97,8 +104,13 @@ class Transfers:
         names = set(filter(_OF_A_CHECKPOINT.fullmatch, listed))
         self._stored |= dict.fromkeys(names, _NOT_FETCHED)
         whole = [[last, *parts] for last, parts in _by_checkpoint(names) if last in names]
-        try:
+        with self._explaining_deletion():
             _in_parallel(partial(self._get, staging), [name for each in whole for name in each])
+
+    @contextmanager
+    def _explaining_deletion(self) -> Iterator[None]:
+        try:
+            yield
         except FileNotFoundError:
             raise FileNotFoundError(
                 f"A checkpoint in {self._url} was deleted while it was being read. If that run is "
