@@ -59,7 +59,7 @@ def train(
     if earlier := earlier and locate(str(earlier)).resolve():
         values["warm_start"] = repr(str(earlier))
     with forgiving_streams():
-        source = _source_of(what, flags, earlier)
+        source = _source_of(what, flags, earlier, run_dir if resume else None)
     source["settings"] = overridden(source.get("settings", {}), values)
     with nullcontext(run_dir) if run_dir else _new_directory(what) as path:
         _run(source, placement, controls, path, resume=resume, as_json=as_json)
@@ -109,7 +109,9 @@ def _new_directory(what: str) -> Iterator[Path]:
                 path.parent.rmdir()
 
 
-def _source_of(what: str, table: dict[str, Any], earlier: Location | None) -> dict[str, Any]:
+def _source_of(
+    what: str, table: dict[str, Any], earlier: Location | None, resumed: Location | None
+) -> dict[str, Any]:
     """`table` holds the given flags for training on a table, and `earlier` the warm start."""
     from workers.data.streams import is_stream_source
     from workers.runs.sources import file_source
@@ -123,7 +125,7 @@ def _source_of(what: str, table: dict[str, Any], earlier: Location | None) -> di
         return {"kind": "digits"} if what == "digits" else file_source(path)
     if not path.exists() and not is_stream_source(path):
         raise FileNotFoundError(f"There is no {what}. Name a JOB.py, a data file, or digits.")
-    before = _table_source(earlier) if earlier else {}
+    before = (_begun_source(resumed) or _table_source(earlier)) if earlier else {}
     if before:
         table = {"target": before["recipe"]["target"]["name"], "previous": before["recipe"]} | table
     if "target" not in table:
@@ -133,6 +135,17 @@ def _source_of(what: str, table: dict[str, Any], earlier: Location | None) -> di
     recipe = tabular.plan(path, **table)
     typer.echo(tabular.describe(recipe), err=True)
     return {"kind": "table", "recipe": recipe, "settings": before.get("settings", {})}
+
+
+def _begun_source(run_dir: Location | None) -> dict[str, Any]:
+    """A run's own copy of what it took from its warm start, which may be gone by now."""
+    from workers.runs.directory import RunDirectory
+
+    if run_dir is None or not (run := RunDirectory(run_dir)).holds_a_run:
+        return {}
+    settings = run.settings()
+    source: dict[str, Any] = settings.get("source") or {}
+    return source if "warm_start" in settings and source.get("kind") == "table" else {}
 
 
 def _table_source(run: Location) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`tapefleet train`, `resume` and `status`, in this process unless a signal is involved."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import time
 import warnings
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from parameter_server import optim
@@ -200,3 +203,23 @@ def test_help_loads_nothing_heavy():
     loaded = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
     assert "typer" in loaded
     assert not loaded & {"numpy", "ray", "numba"}
+
+
+@pytest.mark.parametrize("data", ["day2", "day2/a.parquet"])
+def test_a_requeued_command_does_not_need_its_warm_start(tapefleet, data):
+    for day in 1, 2:
+        users = np.random.default_rng(day).integers(20 * day, size=300)
+        Path(f"day{day}").mkdir()
+        columns = {"user_id": users, "price": users * 0.37 + day, "click": users % 2}
+        pd.DataFrame(columns).to_parquet(f"day{day}/a.parquet")
+    flags = "--workers 0 --no-compile --json"
+    tapefleet(f"train {data.replace('2', '1')} {flags} --target click --run-dir a --set steps=2")
+    line = f"train {data} {flags} --warm-start a --resume --run-dir"
+    unbroken = tapefleet(f"{line} unbroken --set steps=4").out
+    tapefleet(f"{line} b")
+    recipe = json.loads(Path("b/run.json").read_text())["source"]["recipe"]
+    shutil.rmtree("a")
+    resumed = tapefleet(f"{line} b --set steps=4").out
+    assert json.loads(resumed)["fingerprint"] == json.loads(unbroken)["fingerprint"]
+    assert json.loads(Path("b/run.json").read_text())["source"]["recipe"] == recipe
+    assert "not the job" in tapefleet(f"{line} b --seed 5", fails=True)
