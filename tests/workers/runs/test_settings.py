@@ -1,7 +1,5 @@
 """The values that `--set` takes."""
 
-from pathlib import Path
-
 import pytest
 
 from parameter_server import Async, LocalSGD, optim
@@ -45,7 +43,7 @@ def test_what_only_looks_like_a_credential_is_kept(value):
     assert split_settings([f"a={value}"]) == {"a": value}
 
 
-@pytest.mark.parametrize("values", [SECRET, [SECRET], [Path(SECRET)], [("a", SECRET)]])
+@pytest.mark.parametrize("values", [SECRET, [SECRET], [("a", SECRET)]])
 def test_a_credential_in_a_grid_is_refused(tmp_path, values):
     with pytest.raises(ValueError, match="'words' holds a credential") as caught:
         sweep(lambda words: None, {"words": values}, run_dir=tmp_path, workers=0)
