@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from parameter_server import LocalSGD, optim
 from tapes import nn
 from tests.workers.jobs import initial_weights, simulate_crashes, small_job, train_here
 from tests.workers.runs.files import alter, remove, snapshot
-from workers import simulate
+from workers import simulate, train
 from workers.experiments.replay import replay
 
 ROW_WISE = optim.groups({"items.*": optim.RowWiseAdagrad(0.1), "*": optim.Adam()})
@@ -217,3 +218,29 @@ def test_a_resume_keeps_to_its_warm_start(today, tmp_path):
 def test_a_refused_resume_suggests_it(today):
     with pytest.raises(ValueError, match=r"(?s)training data was.*Job\(warm_start='.*today'\)"):
         train_here(job_on(days(2)), run_dir=today.run_dir, resume=True)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("ray_session")
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_no_table_passes_through_the_drivers_memory(tmp_path, is_dynamic):
+    """On Ray the shards are in other processes, so all that is traced is the driver's."""
+    rows, width = 1 << 16, 256
+
+    def job(**changes):
+        table = nn.DynamicEmbedding(width) if is_dynamic else nn.Embedding(rows, width, sparse=True)
+        model = nn.Sequential(table, nn.Linear(width, 3))
+        return job_on(days(1), model=model, optimizer=optim.SGD(0.1, momentum=0.9), **changes)
+
+    first = job()
+    if is_dynamic:
+        first.model[0].weight.assign(np.arange(rows), np.ones((rows, width), np.float32))
+    today = train_here(first, run_dir=tmp_path / "today")
+    tracemalloc.start()
+    try:
+        tomorrow = train(job(warm_start=today.run_dir), workers=1, servers=2, progress=False)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < today.weights["0.weight"].nbytes / 2
+    np.testing.assert_array_equal(tomorrow.weights["0.weight"][40:], today.weights["0.weight"][40:])
