@@ -21,6 +21,7 @@ from workers.system.urls import Location, Url, filesystem, locate, retrying
 _WILDCARD = re.compile(r"[*?[]")
 _PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)\b", re.IGNORECASE)
 _HIVE_KEY = re.compile(r"([^/=]+)=[^/]*/")
+_LAST_PARTITIONS = re.compile(r"(/[^/=]+=[^/]*)*/?$")
 _HIDDEN = re.compile(r"(^|/)(\.|_(?![^/]*=))")  # _SUCCESS, _temporary and .crc, but not _day=1
 
 
@@ -36,7 +37,8 @@ def list_files(source: Any) -> list[Listed]:
     locations = [location for _, files in found for location in files]
     if repeated := [each for each, count in Counter(locations).items() if count > 1]:
         raise ValueError(f"{repeated[0]} is listed more than once.")
-    root = posixpath.commonpath([f"/{folder}" for folder, _ in found])
+    # Names start above the partitions, so that one day's files have the columns of all days.
+    root = posixpath.commonpath([_LAST_PARTITIONS.sub("", f"/{folder}") or "/" for folder, _ in found])
     return [Listed(each, posixpath.relpath(f"/{_path(each)}", root)) for each in locations]
 
 
@@ -58,12 +60,11 @@ def partitions(files: Sequence[Listed]) -> list[dict[str, Any]]:
 
 
 def _expand(source: Location) -> tuple[str, list[Location]]:
-    """The folder that the files' names start from, and the files."""
+    """The folder that holds all of a source's files, and the files."""
     store, path = filesystem(source)
     info = retrying(lambda: store.get_file_info(path), source)
     if info.type == FileType.File:
-        # Up to the top of its partitions, which a list of one day's files must not lose.
-        return re.sub(r"(/[^/]*=[^/]*)*/[^/]*$", "", path), [_at(source, path)]
+        return posixpath.dirname(path), [_at(source, path)]
     if info.type == FileType.Directory:
         folder, matches = path, [info]
     elif wildcard := _WILDCARD.search(path):

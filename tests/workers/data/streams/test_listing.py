@@ -65,7 +65,9 @@ def test_hive_partitions_are_columns(tmp_path):
     np.testing.assert_equal(whole(stream(folder)), table.to_pydict() | {"day": [2, 10, np.nan]})
     assert whole(stream(folder / "day=1*")) == {"row": [1], "day": [10], "site": ["c d"]}
     assert whole(stream(folder, ["site"])) == {"site": ["a/b", "c d", None]}
-    assert whole(stream([*folder.glob("day=2/*/*")])) == {"row": [0], "day": [2], "site": ["a/b"]}
+    day, (file,) = folder / "day=2", folder.glob("day=2/*/*")
+    for source in [file], day, f"{day}/", day.as_uri(), file.parent, day / "*", [day / "*/*"]:
+        assert whole(stream(source)) == {"row": [0], "day": [2], "site": ["a/b"]}
 
 
 def test_a_folder_that_pandas_wrote(tmp_path):

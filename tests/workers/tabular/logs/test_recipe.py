@@ -100,6 +100,17 @@ def test_partitions_are_columns_and_all_of_them_are_held_out_from(tmp_path):
     assert held_out.mean() == pytest.approx(np.mean(table["click"]), abs=0.05)
 
 
+@pytest.mark.parametrize("first", ["", "dt=2025-03-01"])
+def test_one_days_partition_follows_the_whole_log_or_another_day(tmp_path, first):
+    for day in range(1, 8):
+        write(clicks(50, day), tmp_path / f"dt=2025-03-0{day}", files=1)
+    recipe = tabular.plan(tmp_path / first, target="click")
+    assert ("dt" in recipe["unused"]) == bool(first)
+    tomorrow = write(clicks(50), tmp_path / "dt=2025-03-08")
+    job = tabular.job(tabular.plan(tomorrow, target="click", previous=recipe))
+    assert len(job.train[np.arange(45)]["numbers"]) == 45
+
+
 @pytest.mark.parametrize(
     ("columns", "flags", "message"),
     [
