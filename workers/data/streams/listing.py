@@ -55,7 +55,8 @@ def partitions(files: Sequence[Listed]) -> list[dict[str, Any]]:
     columns = {key: pa.array([each.get(key) for each in values], pa.string()) for key in keys}
     for key, column in columns.items():
         with suppress(pa.ArrowInvalid):
-            columns[key] = column.cast(pa.int32())
+            if (numbers := column.cast(pa.int64())).cast(pa.string()) == column:  # unlike 007
+                columns[key] = numbers
     return [{key: column[file] for key, column in columns.items()} for file in range(len(files))]
 
 

@@ -106,7 +106,8 @@ def _survey(listed: Listed, partition: dict[str, Any], columns: Sequence[str] | 
 
     with_nulls = {name for name, kind in types.items() if pa.types.is_null(kind)}
     with_nulls |= {name for name, value in partition.items() if not value.is_valid}
-    ends, nbytes = {}, 8 * len(partition) * file.rows
+    ends = {name: [value.as_py()] for name, value in partition.items() if value.is_valid}
+    nbytes = 8 * len(partition) * file.rows
     for leaf, name in enumerate(f.name for f in stored for _ in range(_leaves(f.type))):
         if name not in types:
             continue

@@ -70,6 +70,16 @@ def test_hive_partitions_are_columns(tmp_path):
         assert whole(stream(source)) == {"row": [0], "day": [2], "site": ["a/b"]}
 
 
+@pytest.mark.parametrize(
+    "shops",
+    [["007", "7"], ["0x10", "16"], ["-0", "0"], [-7, 3 * 10**9], [2**60 + 1, None], [str(2**63)]],
+)
+def test_a_partition_keeps_its_value(tmp_path, shops):
+    names = ["__HIVE_DEFAULT_PARTITION__" if shop is None else shop for shop in shops]
+    files = [write(tmp_path / f"shop={name}" / "a.parquet", {"row": [0]}) for name in names]
+    assert whole(stream(files))["shop"] == shops
+
+
 def test_a_folder_that_pandas_wrote(tmp_path):
     frame = pd.DataFrame({"kind": pd.Categorical(["x", "y"]), "day": ["a", "b"]}, index=[7, 3])
     frame.to_parquet(tmp_path / "logs", partition_cols=["day"])
