@@ -1,6 +1,7 @@
 """What a column of a log is, judged by its name, its type and a sample of its rows."""
 
 import re
+import shlex
 from contextlib import suppress
 from typing import Any
 
@@ -24,9 +25,14 @@ from workers.tabular.logs.features import (
 from workers.tabular.outliers import find_bounds
 
 _TIME = re.compile(r".*\b(time|timestamp|ts|date|datetime|dt|ds|day|week|month|year|at)( \w?s)?")
+_ID_NOUN = re.compile(
+    r"user|item|ad|movie|product|shop|customer|session|campaign|creative|advertiser|publisher"
+    r"|device|site|app|author|seller|(.* )?hash"
+)
 _ISO_DATE = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d|$)"
 _UNIX_SECONDS = 5e8, 4e9  # 1985 to 2096
 _HASHES = 2**53  # no count or amount is as large
+_WIDE = 100_000  # from the least whole number to the greatest
 _LONG_TAIL = 8  # deviations
 
 Found = list[Feature] | str  # a column's features, or the reason why it is of no use
@@ -38,7 +44,7 @@ def learn_features(name: str, column: Any, sample: FileTable, *, as_id: bool) ->
     kind = values.type
     if values.null_count == len(values):
         return "empty in the sample"
-    is_id = as_id or is_named_as_id(name)
+    is_id = as_id or is_named_as_id(name) or bool(_ID_NOUN.fullmatch(words_of(name)))
     if not as_id and not is_list(column.type) and (found := _as_time(name, column)):
         return found
     if as_id or is_text(getattr(kind, "storage_type", kind)):
@@ -110,7 +116,15 @@ def _as_whole_numbers(name: str, column: Any, sample: FileTable) -> Found:
     """They may be counts or codes. Those that repeat are used as both, and the model chooses."""
     found, values = _as_quantity(name, column, sample), column.drop_null()
     counts = pc.value_counts(values).field("counts").to_numpy()
-    if isinstance(found, str) or len(counts) <= 2 or counts[counts > 1].sum() < len(values) / 10:
+    if isinstance(found, str) or len(counts) <= 2:
+        return found
+    least, most = pc.min_max(values).as_py().values()
+    if most - least >= _WIDE and len(counts) > len(values) / 2:
+        sample.notes.append(
+            f"Column {name!r} is used as a number, but its values are far apart and seldom "
+            f"repeat. If they are ids, add --text {shlex.quote(name)}."
+        )
+    if counts[counts > 1].sum() < len(values) / 10:
         return found
     return [*found, Ids(name, "id", "integer", False, len(counts))]
 

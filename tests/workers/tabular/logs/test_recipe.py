@@ -19,6 +19,10 @@ COLUMNS = {
     "itemID": (CODES, "id"),
     "shop_id": (np.where(CODES, CODES, np.nan), "id"),
     "C1": (CODES.astype(np.uint64) + 2**63, "id"),
+    "Ad": (CODES * 2**25, "id"),
+    "url_hash": (CODES * 2**25, "id"),
+    "per_user": (CODES, "number id"),
+    "C2": (RNG.integers(2**32, size=ROWS), "number"),
     "position": (CODES % 10, "number id"),
     "paid": (RNG.permutation(ROWS), "number"),
     "is_new": (CODES > 9, "number"),
@@ -52,6 +56,11 @@ def test_what_each_column_is_taken_for(recipe, name):
     expected = COLUMNS[name][1]
     assert kinds == expected if kinds else expected in recipe["unused"][name]
     assert f"\n  {name} " in tabular.describe(recipe)
+
+
+def test_only_wide_numbers_that_seldom_repeat_are_suggested_as_ids(recipe):
+    (note,) = (note for note in recipe["notes"] if "--text" in note)
+    assert note.endswith("add --text C2.")
 
 
 def test_every_kind_of_column_gives_the_model_finite_input(recipe):
