@@ -10,7 +10,7 @@ from tapes.core.scope import MakeRng
 from workers.data.shuffling import EpochOrders
 from workers.data.source import DataSource, ValidationSource
 from workers.data.streams.dataset import Stream
-from workers.data.streams.order import Lanes
+from workers.data.streams.order import StreamOrder
 
 _ORDER, _TRANSFORM, _MODEL, _VALIDATION = range(4)
 
@@ -77,11 +77,11 @@ class StreamSampler(BatchSampler):
 
     def __init__(self, job: SamplingSettings, slots: int) -> None:
         super().__init__(job, slots)
-        self._lanes = Lanes(job.train, job.batch_size, slots, partial(_order_seed, job.seed))
+        self._order = StreamOrder(job.train, job.batch_size, slots, partial(_order_seed, job.seed))
         self._last = np.empty(0), 0, 0  # the latest answer of `rows`, which need not be checked
 
     def rows(self, step: int, slot: int) -> np.ndarray:
-        rows = self._lanes.rows(*self._places(step, slot))
+        rows = self._order.rows(*self._places(step, slot))
         self._last = rows, step, slot
         return rows
 
@@ -90,7 +90,7 @@ class StreamSampler(BatchSampler):
         if not (is_last or np.array_equal(rows, self.rows(step, slot))):
             return super()._read(rows, step, slot)
         # The driver tries step 0, and no other.
-        return self._lanes.read(slot, *self._places(step, slot), ahead=step > 0)
+        return self._order.read(slot, *self._places(step, slot), ahead=step > 0)
 
 
 class ValidationSlots(ValidationSource):

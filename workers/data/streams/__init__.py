@@ -10,10 +10,10 @@ from workers.data.formats.npy import array_files
 from workers.data.streams.dataset import Stream
 from workers.system.urls import locate
 
-Source: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+_Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-def stream(source: Source, columns: Sequence[str] | None = None) -> Stream:
+def stream(source: _Paths, columns: Sequence[str] | None = None) -> Stream:
     """The rows of a folder, glob, list or URL of Parquet files. This reads only their footers."""
     from workers.data.streams.opening import open_stream
 

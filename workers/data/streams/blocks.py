@@ -15,7 +15,7 @@ from workers.data.ragged import Column
 _THREADS = 4  # they mostly wait for a store
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """The rows from `first` up to `last` of a row group, which is decoded `size` rows at a time."""
 
     file: int
@@ -30,7 +30,7 @@ class Block(NamedTuple):
         return self.last - self.first
 
 
-class Key(NamedTuple):
+class BlockKey(NamedTuple):
     number: int  # of a block in its stream
     epoch: int = -1  # for which it is shuffled, if any
 
@@ -51,12 +51,14 @@ class Decoded:
         self.layout = {dtype: tuple(some) for dtype, some in flat.items()}
         self.matrices = [np.stack(list(some.values())) for some in flat.values()]
 
-    def take(self, rows: np.ndarray | slice) -> "Part":
+    def take(self, rows: np.ndarray | slice) -> "DecodedRows":
         others = [ragged.take(column, rows) for column in self.others.values()]
-        return Part(self.names, self.layout, [matrix[:, rows] for matrix in self.matrices], others)
+        return DecodedRows(
+            self.names, self.layout, [matrix[:, rows] for matrix in self.matrices], others
+        )
 
 
-class Part(NamedTuple):
+class DecodedRows(NamedTuple):
     """Some rows of a decoded block."""
 
     names: tuple[str, ...]
@@ -65,7 +67,7 @@ class Part(NamedTuple):
     others: list[Column]
 
 
-def join(parts: Sequence[Part]) -> dict[str, Any]:
+def join(parts: Sequence[DecodedRows]) -> dict[str, Any]:
     """A batch of new arrays."""
     (names, layout, *_), (_, layouts, matrices, others) = parts[0], zip(*parts, strict=True)
     if odd := [each for each in layouts if each != layout]:
@@ -85,14 +87,14 @@ class BlockCache:
     State: `_wanted`, the keys of each slot, and `_held`, the block of each of those keys.
     """
 
-    def __init__(self, decode: Callable[[Key], Decoded], blocks: Sequence[Block]) -> None:
+    def __init__(self, decode: Callable[[BlockKey], Decoded], blocks: Sequence[RowBlock]) -> None:
         self._decode, self._blocks = decode, blocks
-        self._wanted: dict[int, list[Key]] = {}
-        self._held: dict[Key, Future[Decoded]] = {}
+        self._wanted: dict[int, list[BlockKey]] = {}
+        self._held: dict[BlockKey, Future[Decoded]] = {}
         self._lock = threading.Lock()
         self._threads = [ThreadPoolExecutor(1, "tapefleet-reader") for _ in range(_THREADS)]
 
-    def get(self, slot: int, needed: list[Key], ahead: list[Key]) -> list[Decoded]:
+    def get(self, slot: int, needed: list[BlockKey], ahead: list[BlockKey]) -> list[Decoded]:
         """The `needed` blocks. Those `ahead` are started, and the slot's others are let go."""
         with self._lock:
             if self._wanted.get(slot) != (keys := needed + ahead):
@@ -105,6 +107,6 @@ class BlockCache:
             futures = [self._held[key] for key in needed]
         return [future.result() for future in futures]
 
-    def _start(self, key: Key) -> Future[Decoded]:
+    def _start(self, key: BlockKey) -> Future[Decoded]:
         block = self._blocks[key.number]
         return self._threads[(block.file + block.group) % _THREADS].submit(self._decode, key)

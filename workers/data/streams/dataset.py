@@ -9,7 +9,7 @@ import numpy as np
 from workers.data import ragged
 from workers.data.formats.files import naming
 from workers.data.source import Dataset
-from workers.data.streams.blocks import Block, BlockCache, Decoded, Key, join
+from workers.data.streams.blocks import BlockCache, BlockKey, Decoded, RowBlock, join
 
 Convert: TypeAlias = Callable[[Any], Mapping[str, ragged.Column]]  # from an Arrow table
 
@@ -22,9 +22,9 @@ class Reader(Protocol):
 
     def for_lanes(self, lanes: int) -> "Reader": ...
 
-    def read(self, block: Block) -> Any: ...
+    def read(self, block: RowBlock) -> Any: ...
 
-    def stop_after(self, block: Block) -> None: ...
+    def stop_after(self, block: RowBlock) -> None: ...
 
 
 class Stream(Dataset):
@@ -35,7 +35,7 @@ class Stream(Dataset):
 
     runs_users_code = False
 
-    def __init__(self, reader: Reader, blocks: list[Block], convert: Convert) -> None:
+    def __init__(self, reader: Reader, blocks: list[RowBlock], convert: Convert) -> None:
         self.files, self.schema, self.blocks = reader.files, reader.schema, blocks
         self.starts = np.cumsum([0, *(block.rows for block in blocks)])  # and the end of the last
         self.length = int(self.starts[-1])
@@ -66,7 +66,9 @@ class Stream(Dataset):
             places = rows[start:stop] - self.starts[number]
             # A run is likely to go on, unless it is a look at the first rows.
             goes_on = is_run and rows[0] > 0 and number + 1 < len(self.blocks)
-            (block,) = self._cache.get(0, [Key(number)], [Key(number + 1)] if goes_on else [])
+            (block,) = self._cache.get(
+                0, [BlockKey(number)], [BlockKey(number + 1)] if goes_on else []
+            )
             parts.append(block.take(slice(places[0], places[-1] + 1) if is_run else places))
             start = stop
         return join(parts)
@@ -104,11 +106,11 @@ class Stream(Dataset):
         }
 
 
-def read_columns(reader: Reader, convert: Convert, block: Block) -> Mapping[str, ragged.Column]:
+def read_columns(reader: Reader, convert: Convert, block: RowBlock) -> Mapping[str, ragged.Column]:
     table = reader.read(block)
     with naming(reader.files[block.file].location):
         return convert(table)
 
 
-def _decode(reader: Reader, convert: Convert, blocks: list[Block], key: Key) -> Decoded:
+def _decode(reader: Reader, convert: Convert, blocks: list[RowBlock], key: BlockKey) -> Decoded:
     return Decoded(read_columns(reader, convert, blocks[key.number]))

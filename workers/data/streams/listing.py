@@ -38,7 +38,9 @@ def list_files(source: Any) -> list[Listed]:
     if repeated := [each for each, count in Counter(locations).items() if count > 1]:
         raise ValueError(f"{repeated[0]} is listed more than once.")
     # Names start above the partitions, so that one day's files have the columns of all days.
-    root = posixpath.commonpath([_LAST_PARTITIONS.sub("", f"/{folder}") or "/" for folder, _ in found])
+    root = posixpath.commonpath(
+        [_LAST_PARTITIONS.sub("", f"/{folder}") or "/" for folder, _ in found]
+    )
     return [Listed(each, posixpath.relpath(f"/{_path(each)}", root)) for each in locations]
 
 

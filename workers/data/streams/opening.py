@@ -14,7 +14,7 @@ from workers.data.formats.files import naming
 from workers.data.formats.table import some_of
 from workers.data.gaps import FLOATS_EXACT_TO
 from workers.data.streams import schema
-from workers.data.streams.blocks import Block
+from workers.data.streams.blocks import RowBlock
 from workers.data.streams.dataset import Stream
 from workers.data.streams.files import File, naming_damage, open_parquet, read_footer
 from workers.data.streams.listing import Listed, list_files, partitions
@@ -74,14 +74,14 @@ def open_stream(source: Any, columns: Sequence[str] | None) -> Stream:
     return Stream(reader, _blocks(surveys, block_rows), partial(schema.to_columns, gap_dtypes))
 
 
-def _blocks(surveys: list[_Survey], most_rows: int) -> list[Block]:
+def _blocks(surveys: list[_Survey], most_rows: int) -> list[RowBlock]:
     """Each row group is cut into blocks of about one size."""
     blocks = []
     for file, survey in enumerate(surveys):
         for group, rows in enumerate(survey.groups):
             size = -(-rows // -(-rows // most_rows)) if rows else 1
             for first in range(0, rows, size):
-                blocks.append(Block(file, group, rows, size, first, min(first + size, rows)))
+                blocks.append(RowBlock(file, group, rows, size, first, min(first + size, rows)))
     return blocks
 
 

@@ -15,14 +15,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from workers.data.shuffling import shuffled
-from workers.data.streams.blocks import BlockCache, Decoded, Key, join
+from workers.data.streams.blocks import BlockCache, BlockKey, Decoded, join
 from workers.data.streams.dataset import Reader, Stream, read_columns
 
 _LANES = 16  # with up to this many slots, the batches do not depend on their number
 
 # From an epoch, and 0 for its ring or else the number of a block, counted from 1.
 _SeedOf: TypeAlias = Callable[[int, int], np.random.SeedSequence]
-_Piece: TypeAlias = tuple[Key, slice]  # a shuffled block, and some of its places
+_Piece: TypeAlias = tuple[BlockKey, slice]  # a shuffled block, and some of its places
 
 
 class _Span(NamedTuple):
@@ -38,9 +38,9 @@ class _Ring:
     """One epoch's blocks."""
 
     def __init__(self, stream: Stream, seed_of: _SeedOf, epoch: int) -> None:
-        groups: dict[tuple[int, int], list[Key]] = {}
+        groups: dict[tuple[int, int], list[BlockKey]] = {}
         for number, block in enumerate(stream.blocks):
-            groups.setdefault((block.file, block.group), []).append(Key(number, epoch))
+            groups.setdefault((block.file, block.group), []).append(BlockKey(number, epoch))
         (order, turn), runs = seed_of(epoch, 0).spawn(2), list(groups.values())
         self._keys = [key for group in shuffled(len(runs), order) for key in runs[group]]
         self._starts = [0, *accumulate(stream.blocks[key.number].rows for key in self._keys)]
@@ -57,7 +57,7 @@ class _Ring:
         return pieces
 
 
-class Lanes:
+class StreamOrder:
     """Any part of any epoch's order, known from the footers alone, and its batch.
 
     A part is an epoch and its places from `first` up to `last`, which lie in one batch.
@@ -82,7 +82,7 @@ class Lanes:
         self._cache = BlockCache(decode, stream.blocks)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Lanes, self._arguments
+        return StreamOrder, self._arguments
 
     def rows(self, epoch: int, first: int, last: int) -> np.ndarray:
         ring, starts = self._ring(epoch), self._stream.starts
@@ -124,11 +124,11 @@ class Lanes:
         return spans
 
 
-def _block_order(stream: Stream, seed_of: _SeedOf, key: Key) -> np.ndarray:
+def _block_order(stream: Stream, seed_of: _SeedOf, key: BlockKey) -> np.ndarray:
     return shuffled(stream.blocks[key.number].rows, seed_of(key.epoch, key.number + 1))
 
 
 def _decode(
-    stream: Stream, reader: Reader, order: Callable[[Key], np.ndarray], key: Key
+    stream: Stream, reader: Reader, order: Callable[[BlockKey], np.ndarray], key: BlockKey
 ) -> Decoded:
     return Decoded(read_columns(reader, stream.convert, stream.blocks[key.number]), order(key))

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from workers.data.streams.blocks import Block
+from workers.data.streams.blocks import RowBlock
 from workers.data.streams.files import Cursor, File
 from workers.data.streams.schema import conform
 
@@ -27,7 +27,7 @@ class BlockReader:
         """A reader with cursors of its own."""
         return BlockReader(self.files, self.schema, lanes)
 
-    def read(self, block: Block) -> Any:
+    def read(self, block: RowBlock) -> Any:
         """The block as an Arrow table."""
         file, group = self.files[block.file], (block.file, block.group)
         first = block.first - block.first % block.size
@@ -50,7 +50,7 @@ class BlockReader:
         except pa.ArrowInvalid as error:
             raise ValueError(f"{file.location} does not fit the stream's schema: {error}") from None
 
-    def stop_after(self, block: Block) -> None:
+    def stop_after(self, block: RowBlock) -> None:
         """Close the cursor that has read `block`, so that it takes the room of none in use."""
         group, position = (block.file, block.group), (block.first // block.size + 1) * block.size
         with self._lock:

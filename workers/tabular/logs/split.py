@@ -12,7 +12,7 @@ from workers.tabular.split import MOST_HELD_OUT
 
 Ranges = list[tuple[int, int]]
 
-_STRETCHES = 24  # it decides the held-out rows of stored runs
+_SLICES = 24  # it decides the held-out rows of stored runs
 _SAMPLED_ROWS = 120_000
 
 
@@ -24,11 +24,11 @@ def held_out_rows(rows: int, holdout: float | None) -> int:
 
 
 def split_ranges(rows: int, held: int) -> tuple[Ranges, Ranges]:
-    """The log is cut into equal stretches, and the end of each is held out.
+    """The log is cut into equal slices, and the end of each is held out.
 
     So the held-out rows come from every hour and partition, and are still quick to read.
     """
-    count = min(_STRETCHES, held, rows - held)
+    count = min(_SLICES, held, rows - held)
     edges = [((rows - held) * n // count, held * n // count) for n in range(count + 1)]
     training, validation = [], []
     for (kept, gone), (kept_next, gone_next) in pairwise(edges):

@@ -106,7 +106,7 @@ def test_lanes_that_share_a_long_row_group_each_skip_once(tmp_path, decoded):
 
 def test_the_next_block_is_read_before_it_is_needed_and_few_are_held(tmp_path):
     source = sampler(numbered(tmp_path, 8000, 5, 400), 160, 2)
-    held = source._lanes._cache
+    held = source._order._cache
     load(source, [1], [1])
     for step in range(2, 70):  # into the next epoch
         needed = source._job.train.starts.searchsorted(source.rows(step, 1), "right") - 1
