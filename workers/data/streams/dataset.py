@@ -1,8 +1,8 @@
 """The rows of many Parquet files as one data set, of which a few blocks are in memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any, Protocol, TypeAlias
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -27,23 +27,57 @@ class Reader(Protocol):
     def stop_after(self, block: RowBlock) -> None: ...
 
 
+class StreamContents(NamedTuple):
+    """A stream's open files, the rows that it has of them, and how those become columns."""
+
+    reader: Reader
+    blocks: list[RowBlock]
+    convert: Convert
+
+    def stream(self) -> "Stream":
+        return Stream(sum(block.rows for block in self.blocks), lambda: self)
+
+
 class Stream(Dataset):
     """Rows are numbered in the order of the files. Any can be read, but a run of them is cheap.
 
-    State: the cache of decoded blocks, which is not pickled.
+    State: `contents`, loaded when more than the length is first needed, and the cache of decoded
+    blocks, which is not pickled.
     """
 
     runs_users_code = False
 
-    def __init__(self, reader: Reader, blocks: list[RowBlock], convert: Convert) -> None:
-        self.files, self.schema, self.blocks = reader.files, reader.schema, blocks
-        self.starts = np.cumsum([0, *(block.rows for block in blocks)])  # and the end of the last
-        self.length = int(self.starts[-1])
-        self.reader, self.convert = reader.for_lanes(1), convert
-        self._cache = BlockCache(partial(_decode, self.reader, convert, blocks), blocks)
+    def __init__(self, length: int, load: Callable[[], StreamContents]) -> None:
+        self.length, self._load = length, load
+
+    @cached_property
+    def contents(self) -> StreamContents:
+        reader, blocks, convert = self._load()
+        return StreamContents(reader.for_lanes(1), blocks, convert)
+
+    @property
+    def files(self) -> Sequence[Any]:
+        return self.contents.reader.files
+
+    @property
+    def schema(self) -> Any:
+        return self.contents.reader.schema
+
+    @property
+    def blocks(self) -> list[RowBlock]:
+        return self.contents.blocks
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The first row of each block, and the end of the last."""
+        return np.cumsum([0, *(block.rows for block in self.blocks)])
+
+    @cached_property
+    def _cache(self) -> BlockCache:
+        return BlockCache(partial(_decode, *self.contents), self.blocks)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stream, (self.reader, self.blocks, self.convert)
+        return StreamContents.stream, (self.contents,)
 
     def __repr__(self) -> str:
         return f"Stream({self.length:,} rows in {len(self.files):,} files: {self.schema.names})"
@@ -85,18 +119,18 @@ class Stream(Dataset):
                 shift = block.first - int(self.starts[number])
                 ends = max(block.first, int(start) + shift), min(block.last, int(stop) + shift)
                 blocks.append(block._replace(first=ends[0], last=ends[1]))
-        return Stream(self.reader, blocks, self.convert)
+        return self.contents._replace(blocks=blocks).stream()
 
     def map(self, convert: Convert) -> "Stream":
         """The same rows, with another function from a block's Arrow table to its columns.
 
         It runs on the reading threads, treats each row on its own, and keeps to one set of dtypes.
         """
-        return Stream(self.reader, self.blocks, convert)
+        return self.contents._replace(convert=convert).stream()
 
     def tables(self) -> Iterator[Any]:
         """Each block as an Arrow table."""
-        return (self.reader.read(block) for block in self.blocks)
+        return (self.contents.reader.read(block) for block in self.blocks)
 
     def describe(self) -> dict[str, str]:
         """What tells each file from a changed one, by its name."""
@@ -112,5 +146,5 @@ def read_columns(reader: Reader, convert: Convert, block: RowBlock) -> Mapping[s
         return convert(table)
 
 
-def _decode(reader: Reader, convert: Convert, blocks: list[RowBlock], key: BlockKey) -> Decoded:
+def _decode(reader: Reader, blocks: list[RowBlock], convert: Convert, key: BlockKey) -> Decoded:
     return Decoded(read_columns(reader, convert, blocks[key.number]))

@@ -15,7 +15,7 @@ from workers.data.formats.table import some_of
 from workers.data.gaps import FLOATS_EXACT_TO
 from workers.data.streams import schema
 from workers.data.streams.blocks import RowBlock
-from workers.data.streams.dataset import Stream
+from workers.data.streams.dataset import Stream, StreamContents
 from workers.data.streams.files import File, naming_damage, open_parquet, read_footer
 from workers.data.streams.listing import Listed, list_files, partitions
 from workers.data.streams.reader import BlockReader
@@ -71,7 +71,8 @@ def open_stream(source: Any, columns: Sequence[str] | None) -> Stream:
     row_bytes = max(sum(each.nbytes for each in surveys) // sum(file.rows for file in files), 1)
     block_rows = min(max(_BLOCK_BYTES // row_bytes, 1), _MOST_BLOCK_ROWS)
     reader = BlockReader(files, pa.schema({name: types[name] for name in names}))
-    return Stream(reader, _blocks(surveys, block_rows), partial(schema.to_columns, gap_dtypes))
+    convert = partial(schema.to_columns, gap_dtypes)
+    return StreamContents(reader, _blocks(surveys, block_rows), convert).stream()
 
 
 def _blocks(surveys: list[_Survey], most_rows: int) -> list[RowBlock]:

@@ -77,7 +77,7 @@ class StreamOrder:
         self._lane_starts = [self._full_steps * cut + last_cut for cut, last_cut in cuts]
         self._ring = lru_cache(3)(partial(_Ring, stream, seed_of))
         self._order = lru_cache(3 * lanes)(partial(_block_order, stream, seed_of))
-        self._reader = stream.reader.for_lanes(lanes)
+        self._reader = stream.contents.reader.for_lanes(lanes)
         decode = partial(_decode, stream, self._reader, self._order)
         self._cache = BlockCache(decode, stream.blocks)
 
@@ -131,4 +131,6 @@ def _block_order(stream: Stream, seed_of: _SeedOf, key: BlockKey) -> np.ndarray:
 def _decode(
     stream: Stream, reader: Reader, order: Callable[[BlockKey], np.ndarray], key: BlockKey
 ) -> Decoded:
-    return Decoded(read_columns(reader, stream.convert, stream.blocks[key.number]), order(key))
+    return Decoded(
+        read_columns(reader, stream.contents.convert, stream.blocks[key.number]), order(key)
+    )

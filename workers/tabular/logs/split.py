@@ -1,9 +1,7 @@
 """A log's training rows, its held-out rows, and the sample that its recipe is learned from."""
 
-from collections.abc import Callable
 from functools import cache, partial
 from itertools import pairwise
-from typing import Any
 
 from workers.data.streams.dataset import Stream
 from workers.tabular.encoding import Recipe
@@ -44,7 +42,11 @@ def sample_ranges(training: Ranges) -> Ranges:
 def training_data(recipe: Recipe) -> dict[str, Stream]:
     """The files are opened only when rows are wanted, so a model can be rebuilt without them."""
     load, sizes = cache(partial(_open_parts, recipe)), recipe["split"]
-    return {part: _Unopened(sizes[part], load, part) for part in ("train", "validation")}
+
+    def unopened(part: str) -> Stream:
+        return Stream(sizes[part], lambda: load()[part].contents)
+
+    return {part: unopened(part) for part in ("train", "validation")}
 
 
 def _open_parts(recipe: Recipe) -> dict[str, Stream]:
@@ -61,15 +63,3 @@ def _open_parts(recipe: Recipe) -> dict[str, Stream]:
             )
     training, validation = split_ranges(len(log), recipe["split"]["validation"])
     return {"train": log.select(training), "validation": log.select(validation)}
-
-
-class _Unopened(Stream):
-    """It knows its length, and takes all else from the stream that `load` opens."""
-
-    def __init__(self, length: int, load: Callable[[], dict[str, Stream]], part: str) -> None:
-        self.length, self._load, self._part = length, load, part
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self._load()[self._part], name)
