@@ -107,14 +107,12 @@ def _require_same(
 
 
 def _plan_log(recipe: Recipe, options: Options, task: str | None, holdout: float | None) -> Recipe:
-    from workers.tabular.logs.recipe import learn_columns, survey_rows
+    from workers.tabular.logs.recipe import plan_log
 
     for name in (*_DIALECT, "delimiter", "header_line", "missing"):
         if getattr(options, name) not in (None, []):
             raise ValueError(f"--{name.replace('_', '-')} is for a text file, not for Parquet.")
-    if "columns" not in recipe:
-        recipe |= {"version": LOG, **learn_columns(recipe["path"], options, task, holdout)}
-    return recipe | survey_rows(recipe, holdout)
+    return plan_log(recipe | {"version": LOG}, options, task, holdout)
 
 
 def _plan_next_table(recipe: Recipe, options: Options, holdout: float | None) -> Recipe:

@@ -15,13 +15,14 @@ _Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 def stream(source: _Paths, columns: Sequence[str] | None = None) -> Stream:
     """The rows of a folder, glob, list or URL of Parquet files. This reads only their footers."""
-    from workers.data.streams.opening import open_stream
+    from workers.data.streams.opening import Footers
 
     if not names_files(source):
         raise TypeError(
             f"stream takes a folder, a glob, a URL or a list of files, not {source!r:.80}."
         )
-    return open_stream(source, [columns] if isinstance(columns, str) else columns)
+    columns = [columns] if isinstance(columns, str) else columns
+    return Footers(source, columns).stream(columns)
 
 
 def names_files(data: Any) -> bool:

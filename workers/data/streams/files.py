@@ -104,7 +104,7 @@ class Cursor:
 
     def __init__(self, file: File, group: int, columns: Sequence[str], block_rows: int) -> None:
         self.position = 0
-        self._file, self._group = file, group
+        self._file, self._group, self._columns = file, group, columns
         stored = [name for name in columns if name not in file.partition]
         self._open = partial(_batches, file, group, stored, block_rows)
         self._batches: Iterator[Any] | None = None
@@ -114,7 +114,8 @@ class Cursor:
         with naming_damage(self._file.location):
             table = retrying(lambda: self._attempt(first, last), self._file.location)
         for name, value in self._file.partition.items():
-            table = table.append_column(name, pa.repeat(value, last - first))
+            if name in self._columns:
+                table = table.append_column(name, pa.repeat(value, last - first))
         return table
 
     def _attempt(self, first: int, last: int) -> Any:

@@ -1,9 +1,10 @@
 """From the footers of Parquet files to a stream: its schema, its dtypes and its blocks."""
 
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -27,55 +28,68 @@ _MOST_BLOCK_ROWS = 1 << 16
 
 _FOOTERS_AT_ONCE = 8
 
+_Statistics: TypeAlias = tuple[bool, list[Any]]  # whether a column has nulls, and its ends
 
-class _Survey(NamedTuple):
+
+class Survey(NamedTuple):
     """What is kept of a footer, which can be large."""
 
     file: File
     types: dict[str, Any]
     groups: list[int]  # the rows of each row group
-    nbytes: int  # about how much its columns take in memory
-    with_nulls: set[str]  # of the columns of whole numbers
-    ends: dict[str, list[Any]]  # the least and the greatest of each of those
+    nbytes: Counter[str]  # about how much each column takes in memory
+    statistics: dict[str, _Statistics]  # of the columns of whole numbers, where they are known
 
 
-def open_stream(source: Any, columns: Sequence[str] | None) -> Stream:
-    listed = list_files(source)
-    values = partitions(listed)
+class Footers:
+    """A source's files, surveyed once for any number of streams of their columns.
 
-    def survey(file: Listed, partition: dict[str, Any]) -> _Survey:
-        with naming_damage(file.location):
-            return retrying(lambda: _survey(file, partition, columns), file.location)
+    `types` are those of the first file that has rows. Each stream compares the others with it.
+    """
 
-    with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as threads:
-        surveys = list(threads.map(survey, listed, values))
-    # Spark and Dask write files without rows, and Dask's may have other types.
-    if not (surveys := [each for each in surveys if each.file.rows]):
-        raise ValueError(f"{source} has no rows of data.")
+    def __init__(self, source: Any, columns: Sequence[str] | None = None) -> None:
+        """With `columns`, no others are surveyed."""
+        listed = list_files(source)
+        with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as threads:
+            surveys = threads.map(partial(survey_file, columns=columns), listed, partitions(listed))
+            # Spark and Dask write files without rows, and Dask's may have other types.
+            self._surveys = [each for each in surveys if each.file.rows]
+        if not self._surveys:
+            raise ValueError(f"{source} has no rows of data.")
+        self.source, self.types = source, self._surveys[0].types
+
+    def stream(self, columns: Sequence[str] | None) -> Stream:
+        with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as threads:
+            return _stream_of(list(threads.map(partial(_narrowed, columns), self._surveys)))
+
+
+def _stream_of(surveys: list[Survey]) -> Stream:
     types = schema.common_types({each.file.location: each.types for each in surveys})
-    names = list(types if columns is None else dict.fromkeys(columns))
+    names = list(types)
     if not names:
         raise ValueError("The data has no columns.")
     schema.require_readable(names, types)
     gap_dtypes = {}
     for name in filter(lambda name: _is_whole(types[name]), names):
-        ends = [end for each in surveys for end in each.ends.get(name, ())] or [0]
+        found = [each.statistics[name] for each in surveys]
+        ends = [end for _, some in found for end in some] or [0]
         is_large = max(map(abs, ends)) > FLOATS_EXACT_TO
         if pa.types.is_decimal(types[name]):
             types[name] = _type_for_ids(min(ends), max(ends)) if is_large else pa.float64()
-        if _is_whole(types[name]) and any(name in each.with_nulls for each in surveys):
+        if _is_whole(types[name]) and any(has_nulls for has_nulls, _ in found):
             gap_dtypes[name] = np.dtype(object if is_large else np.float64)
     types |= {name: pa.float64() for name in names if pa.types.is_decimal(types[name])}
 
     files = [each.file for each in surveys]
-    row_bytes = max(sum(each.nbytes for each in surveys) // sum(file.rows for file in files), 1)
+    nbytes = sum(each.nbytes[name] for each in surveys for name in names)
+    row_bytes = max(nbytes // sum(file.rows for file in files), 1)
     block_rows = min(max(_BLOCK_BYTES // row_bytes, 1), _MOST_BLOCK_ROWS)
     reader = BlockReader(files, pa.schema({name: types[name] for name in names}))
     convert = partial(schema.to_columns, gap_dtypes)
     return StreamContents(reader, _blocks(surveys, block_rows), convert).stream()
 
 
-def _blocks(surveys: list[_Survey], most_rows: int) -> list[RowBlock]:
+def _blocks(surveys: list[Survey], most_rows: int) -> list[RowBlock]:
     """Each row group is cut into blocks of about one size."""
     blocks = []
     for file, survey in enumerate(surveys):
@@ -86,7 +100,14 @@ def _blocks(surveys: list[_Survey], most_rows: int) -> list[RowBlock]:
     return blocks
 
 
-def _survey(listed: Listed, partition: dict[str, Any], columns: Sequence[str] | None) -> _Survey:
+def survey_file(
+    listed: Listed, partition: dict[str, Any], columns: Sequence[str] | None = None
+) -> Survey:
+    with naming_damage(listed.location):
+        return retrying(partial(_survey, listed, partition, columns), listed.location)
+
+
+def _survey(listed: Listed, partition: dict[str, Any], columns: Sequence[str] | None) -> Survey:
     location = listed.location
     metadata, size, checksum = read_footer(location)
     stored = open_parquet(pa.BufferReader(b""), metadata).schema_arrow
@@ -96,28 +117,38 @@ def _survey(listed: Listed, partition: dict[str, Any], columns: Sequence[str] | 
     types |= {name: value.type for name, value in partition.items()}
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     rows = [group.num_rows for group in groups]
-    if columns is not None and sum(rows):
-        if absent := [name for name in columns if name not in types]:
-            raise ValueError(
-                f"{location} has no column {absent[0]!r}. Its columns are {some_of(types)}."
-            )
-        types = {name: types[name] for name in columns}
-    partition = {name: value for name, value in partition.items() if name in types}
     file = File(location, listed.name, size, checksum, sum(rows), partition)
 
-    with_nulls = {name for name, kind in types.items() if pa.types.is_null(kind)}
-    with_nulls |= {name for name, value in partition.items() if not value.is_valid}
-    ends = {name: [value.as_py()] for name, value in partition.items() if value.is_valid}
-    nbytes = 8 * len(partition) * file.rows
+    nbytes = Counter(dict.fromkeys(partition, 8 * file.rows))
+    statistics: dict[str, _Statistics]
+    statistics = {name: (True, []) for name, kind in types.items() if pa.types.is_null(kind)}
+    for name, value in partition.items():
+        statistics[name] = (False, [value.as_py()]) if value.is_valid else (True, [])
+    wanted = set(types if columns is None else columns) & types.keys() - partition.keys()
     for leaf, name in enumerate(f.name for f in stored for _ in range(_leaves(f.type))):
-        if name not in types:
+        if name not in wanted:
             continue
         chunks = [group.column(leaf) for group in groups]
-        nbytes += sum(max(8 * each.num_values, each.total_uncompressed_size) for each in chunks)
-        if _is_whole(types[name]):
-            has_nulls, ends[name] = _statistics(chunks) or _scan(file, metadata, name)
-            with_nulls |= {name} if has_nulls else set()
-    return _Survey(file, types, rows, nbytes, with_nulls, ends)
+        nbytes[name] += sum(max(8 * c.num_values, c.total_uncompressed_size) for c in chunks)
+        if _is_whole(types[name]) and (found := _statistics(chunks)):
+            statistics[name] = found
+    return Survey(file, types, rows, nbytes, statistics)
+
+
+def _narrowed(columns: Sequence[str] | None, survey: Survey) -> Survey:
+    """Only those columns. Statistics that the footer lacks are read, and kept in `survey` too."""
+    file, types = survey.file, survey.types
+    if columns is not None:
+        if absent := [name for name in columns if name not in types]:
+            raise ValueError(
+                f"{file.location} has no column {absent[0]!r}. Its columns are {some_of(types)}."
+            )
+        types = {name: types[name] for name in columns}
+    for name, kind in types.items():
+        if _is_whole(kind) and name not in survey.statistics:
+            with naming_damage(file.location):
+                survey.statistics[name] = retrying(partial(_scan, file, name), file.location)
+    return survey._replace(types=types)
 
 
 def _leaves(kind: Any) -> int:
@@ -126,8 +157,8 @@ def _leaves(kind: Any) -> int:
     return sum(_leaves(kind.field(each).type) for each in range(kind.num_fields)) or 1
 
 
-def _statistics(chunks: list[Any]) -> tuple[bool, list[Any]] | None:
-    """Whether a column has nulls, and its ends, if the footer tells."""
+def _statistics(chunks: list[Any]) -> _Statistics | None:
+    """None unless the footer tells."""
     nulls, ends = 0, []
     for chunk in filter(lambda chunk: chunk.num_values, chunks):
         if (found := chunk.statistics) is None or not found.has_null_count:
@@ -140,8 +171,8 @@ def _statistics(chunks: list[Any]) -> tuple[bool, list[Any]] | None:
     return nulls > 0, [min(ends), max(ends)] if ends else []
 
 
-def _scan(file: File, metadata: Any, name: str) -> tuple[bool, list[Any]]:
-    store, path = filesystem(file.location)
+def _scan(file: File, name: str) -> _Statistics:
+    metadata, (store, path) = file.checked_metadata(), filesystem(file.location)
     nulls, ends = 0, []
     with store.open_input_file(path) as source:
         for batch in open_parquet(source, metadata).iter_batches(columns=[name]):

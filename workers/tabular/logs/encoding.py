@@ -14,9 +14,9 @@ from workers.data.datasets import Columns, Dataset
 from workers.data.formats.files import naming, read_table
 from workers.data.formats.table import Options, some_of
 from workers.data.ragged import Column, Ragged
-from workers.data.streams import is_parquet, is_stream_source, names_files, stream
+from workers.data.streams import is_parquet, is_stream_source, names_files
 from workers.data.streams.dataset import Stream
-from workers.data.streams.peeking import column_types
+from workers.data.streams.opening import Footers
 from workers.data.streams.schema import plain_type
 from workers.tabular.columns import UNKNOWN, label_of
 from workers.tabular.encoding import Recipe, matching_names
@@ -84,12 +84,11 @@ class LogEncoder:
         codes = codes[encoded.indices.to_numpy()]
         return codes, codes != UNKNOWN
 
-    def stream(self, source: Any, *, labelled: bool) -> Stream:
+    def stream(self, footers: Footers, *, labelled: bool) -> Stream:
         names = self.names(labelled=labelled)
-        types = column_types(source)
-        with naming(source):
-            found = matching_names(names, types)
-        return stream(source, found).map(partial(self.encode, names))
+        with naming(footers.source):
+            found = matching_names(names, footers.types)
+        return footers.stream(found).map(partial(self.encode, names))
 
 
 def plain(column: Any) -> Any:
@@ -115,7 +114,7 @@ def read_new_rows(
     """Files or columns in memory, encoded as the log was; and notes on the reading."""
     encoder = LogEncoder.of(recipe)
     if is_stream_source(data) or (names_files(data) and is_parquet(data)):
-        return encoder.stream(data, labelled=labelled), []
+        return encoder.stream(Footers(data), labelled=labelled), []
     names, notes = encoder.names(labelled=labelled), []
     place = data if names_files(data) else "The data"
     if names_files(data):

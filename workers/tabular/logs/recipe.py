@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 
 from workers.data.formats.files import naming
 from workers.data.formats.table import FileTable, Options, fold_name, require_column
-from workers.data.streams import stream
 from workers.data.streams.dataset import Stream
-from workers.data.streams.peeking import column_types, is_readable
+from workers.data.streams.opening import Footers
+from workers.data.streams.peeking import is_readable
 from workers.tabular.columns import MOST_CATEGORIES, label_of
 from workers.tabular.encoding import Recipe
 from workers.tabular.logs.encoding import LogEncoder, naming_column, plain
@@ -33,9 +33,19 @@ from workers.tabular.targets import (
 _FEWEST_STEPS = 1000
 
 
-def learn_columns(source: str, options: Options, task: str | None, holdout: float | None) -> Recipe:
+def plan_log(recipe: Recipe, options: Options, task: str | None, holdout: float | None) -> Recipe:
+    """A recipe that has its columns from an earlier day keeps them."""
+    footers = Footers(recipe["path"])
+    if "columns" not in recipe:
+        recipe = recipe | _learn_columns(footers, options, task, holdout)
+    return recipe | _survey_rows(footers, recipe, holdout)
+
+
+def _learn_columns(
+    footers: Footers, options: Options, task: str | None, holdout: float | None
+) -> Recipe:
     """What stays the same from day to day: the target, and what each other column is."""
-    types = column_types(source)
+    source, types = footers.source, footers.types
     with naming(source):
         name, kinds = require_column(str(options.target), types), options.select(types)
         if name not in kinds:
@@ -43,13 +53,13 @@ def learn_columns(source: str, options: Options, task: str | None, holdout: floa
     unused = {other: "as asked" for other in types if other not in kinds}
     nested = [other for other in kinds if other != name and not is_readable(types[other])]
     unused |= dict.fromkeys(nested, "nested; flatten it to use it")
-    log = stream(source, [other for other in kinds if other not in unused])
+    log = footers.stream([other for other in kinds if other not in unused])
     with naming(source):
         ranges = sample_ranges(split_ranges(len(log), held_out_rows(len(log), holdout))[0])
     table = pa.concat_tables(log.select(ranges).tables())
     sample = FileTable({}, len(table), locate=partial(_locate, log, ranges))
     found: dict[str, Found] = {}
-    targets = stream(source, [name])
+    targets = footers.stream([name])
     with naming(source):
         target = _learn_target(targets, plain(table[name]), sample, task)
         # Sorted, so that neither the order of the columns nor their case changes the model.
@@ -73,13 +83,13 @@ def learn_columns(source: str, options: Options, task: str | None, holdout: floa
     }
 
 
-def survey_rows(recipe: Recipe, holdout: float | None) -> Recipe:
+def _survey_rows(footers: Footers, recipe: Recipe, holdout: float | None) -> Recipe:
     """What is new each day: the files, their split, the length of the run and the baseline."""
     encoder, source = LogEncoder.of(recipe), recipe["path"]
-    log = encoder.stream(source, labelled=True)
+    log = encoder.stream(footers, labelled=True)
     with naming(source):
         held = held_out_rows(len(log), holdout)
-    only_target = LogEncoder([], [], encoder.target).stream(source, labelled=True)
+    only_target = LogEncoder([], [], encoder.target).stream(footers, labelled=True)
     batch = only_target.select(split_ranges(len(log), held)[1])[np.arange(held)]
     targets, notes = batch["target"][batch["labelled"].ravel()], list(recipe["notes"])
     if not len(targets):

@@ -4,6 +4,7 @@ from functools import cache, partial
 from itertools import pairwise
 
 from workers.data.streams.dataset import Stream
+from workers.data.streams.opening import Footers
 from workers.tabular.encoding import Recipe
 from workers.tabular.logs.encoding import LogEncoder
 from workers.tabular.split import MOST_HELD_OUT
@@ -50,7 +51,7 @@ def training_data(recipe: Recipe) -> dict[str, Stream]:
 
 
 def _open_parts(recipe: Recipe) -> dict[str, Stream]:
-    log = LogEncoder.of(recipe).stream(recipe["path"], labelled=True)
+    log = LogEncoder.of(recipe).stream(Footers(recipe["path"]), labelled=True)
     was, now = recipe["files"], log.describe()
     for name in was | now:
         if was.get(name) != now.get(name):

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +9,7 @@ import pytest
 from tapes.nn.keys import MISSING, keys_of
 from tests.workers.tabular.logs.clicks import changed, clicks, write
 from workers import tabular
+from workers.data.streams import opening
 from workers.tabular.logs.features import Ids
 from workers.tabular.logs.split import split_ranges
 
@@ -100,6 +102,14 @@ def test_a_class_outside_the_sample_is_known(tmp_path):
     click[-1] = 1
     log = write(pa.table({"x": RNG.random(len(click)), "click": click}), tmp_path / "log")
     assert tabular.plan(log, target="click")["target"]["labels"] == ["0", "1"]
+
+
+def test_a_recipe_opens_the_log_once_and_its_job_once_more_when_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(opening, "list_files", listing := Mock(wraps=opening.list_files))
+    job = tabular.job(tabular.plan(write(clicks(), tmp_path / "log"), target="click"))
+    assert (len(job.train), listing.call_count) == (1080, 1)
+    job.train[np.arange(9)], job.validation[np.arange(9)]
+    assert listing.call_count == 2
 
 
 def test_partitions_are_columns_and_all_of_them_are_held_out_from(tmp_path):
