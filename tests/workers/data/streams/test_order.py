@@ -10,7 +10,7 @@ import pytest
 from tests.workers.data.streams.logs import write_parts
 from workers.data.sampling import sampler_for
 from workers.data.streams import files
-from workers.data.streams.blocks import Key
+from workers.data.streams.blocks import BlockKey
 from workers.readers import stream
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -110,7 +110,7 @@ def test_the_next_block_is_read_before_it_is_needed_and_few_are_held(tmp_path):
     load(source, [1], [1])
     for step in range(2, 70):  # into the next epoch
         needed = source._job.train.starts.searchsorted(source.rows(step, 1), "right") - 1
-        assert {Key(number, source.epoch(step)) for number in needed} <= held._held.keys()
+        assert {BlockKey(number, source.epoch(step)) for number in needed} <= held._held.keys()
         load(source, [step], [1])
         assert len(held._held) <= 4 * 8  # a lane may be between two blocks, and so may the next
 
