@@ -3,7 +3,7 @@
 import socket
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -94,6 +94,25 @@ def naming_damage(location: Location) -> Iterator[None]:
 def open_parquet(file: Any, metadata: Any, **options: Any) -> Any:
     """Spark's INT96 times are read in microseconds, as nanoseconds would end in the year 2262."""
     return pq.ParquetFile(file, metadata=metadata, coerce_int96_timestamp_unit="us", **options)
+
+
+def column_chunks(metadata: Any, size: int, leaves: list[int]) -> dict[int, list[Any]]:
+    """The metadata of these Parquet columns, in each row group that has rows.
+
+    pyarrow's accessors abort the process on a chunk that contradicts the schema, where its reader
+    raises. So a reader plans its requests first, on a closed stand-in for the file's `size` bytes.
+    """
+    groups = {n: g for n in range(metadata.num_row_groups) if (g := metadata.row_group(n)).num_rows}
+    with pa.BufferReader(pa.foreign_buffer(0, size)) as stand_in:
+        reader = open_parquet(stand_in, metadata, pre_buffer=True).reader
+    with suppress(pa.ArrowInvalid):  # for the closed file; a bad chunk is an OSError
+        next(reader.iter_batches(1, list(groups), leaves, use_threads=False), None)
+    chunks = {leaf: [group.column(leaf) for group in groups.values()] for leaf in leaves}
+    for leaf, some in chunks.items():
+        column = metadata.schema.column(leaf)
+        if any(chunk.physical_type != column.physical_type for chunk in some):
+            raise pa.ArrowInvalid(f"its footer gives the column {column.path!r} two types")
+    return chunks
 
 
 class Cursor:

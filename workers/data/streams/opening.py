@@ -17,7 +17,7 @@ from workers.data.gaps import FLOATS_EXACT_TO
 from workers.data.streams import schema
 from workers.data.streams.blocks import RowBlock
 from workers.data.streams.dataset import Stream, StreamContents
-from workers.data.streams.files import File, naming_damage, open_parquet, read_footer
+from workers.data.streams.files import File, column_chunks, naming_damage, open_parquet, read_footer
 from workers.data.streams.listing import Listed, list_files, partitions
 from workers.data.streams.reader import BlockReader
 from workers.system.urls import filesystem, retrying
@@ -115,8 +115,7 @@ def _survey(listed: Listed, partition: dict[str, Any], columns: Sequence[str] | 
         types = {name: schema.plain_type(stored.field(name).type) for name in data_columns(stored)}
     partition = {name: value for name, value in partition.items() if name not in types}
     types |= {name: value.type for name, value in partition.items()}
-    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-    rows = [group.num_rows for group in groups]
+    rows = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
     file = File(location, listed.name, size, checksum, sum(rows), partition)
 
     nbytes = Counter(dict.fromkeys(partition, 8 * file.rows))
@@ -125,10 +124,10 @@ def _survey(listed: Listed, partition: dict[str, Any], columns: Sequence[str] | 
     for name, value in partition.items():
         statistics[name] = (False, [value.as_py()]) if value.is_valid else (True, [])
     wanted = set(types if columns is None else columns) & types.keys() - partition.keys()
-    for leaf, name in enumerate(f.name for f in stored for _ in range(_leaves(f.type))):
-        if name not in wanted:
-            continue
-        chunks = [group.column(leaf) for group in groups]
+    names = [field.name for field in stored for _ in range(_leaves(field.type))]
+    leaves = [leaf for leaf, name in enumerate(names) if name in wanted]
+    for leaf, chunks in column_chunks(metadata, size, leaves).items():
+        name = names[leaf]
         nbytes[name] += sum(max(8 * c.num_values, c.total_uncompressed_size) for c in chunks)
         if _is_whole(types[name]) and (found := _statistics(chunks)):
             statistics[name] = found

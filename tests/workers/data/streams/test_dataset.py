@@ -91,3 +91,15 @@ def test_damage_is_named_and_a_checked_page_never_misread(tmp_path):
         else:
             assert place >= footer or found == {"row": list(range(99))}
     assert refused > 20
+
+
+@pytest.mark.parametrize("field", [b"\x15\x04\x25", b"\x25\x02\x18", b"\x1c\x15\x04"])
+def test_a_footer_that_contradicts_itself_never_aborts(tmp_path, field):
+    """The fields are Thrift's for a column's type, its being nullable, and a chunk's type."""
+    path = write(tmp_path / "a.parquet", {"row": np.arange(99)}, row_group_size=50)
+    before, found, after = path.read_bytes().rpartition(field)
+    path.write_bytes(before + found.replace(b"\x04", b"\0").replace(b"\x02", b"\0") + after)
+    try:  # an old pyarrow notices less
+        whole(stream(path))
+    except ValueError as error:
+        assert "a.parquet" in str(error)
