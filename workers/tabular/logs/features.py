@@ -113,7 +113,8 @@ class Clock:
         seconds = seconds_of(column, self.ticks)
         turns = [seconds % SECONDS[cycle] / SECONDS[cycle] for cycle in self.cycles]
         angles = (2 * np.pi * np.column_stack(turns)).astype(np.float32)
-        return np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
+        waves: NDArray[np.float32] = np.hstack([np.sin(angles), np.cos(angles)])
+        return np.nan_to_num(waves)
 
     def describe(self) -> str:
         return f"time, as the time of {' and '.join(self.cycles)}"
