@@ -225,12 +225,12 @@ def replacing(path: Path, *, durable: bool) -> Iterator[Path]:
 
 
 def write_json(path: Location, value: Any, durable: bool, indent: int | None = None) -> None:
-    content = f"{to_json(value, indent)}\n".encode()
+    text = to_json(value, indent) + "\n"
     if isinstance(path, Url):
-        path.upload(io.BytesIO(content))
+        path.upload(io.BytesIO(text.encode()))
         return
     with replacing(path, durable=durable) as partial:
-        partial.write_bytes(content)
+        partial.write_text(text, encoding="utf-8")
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
