@@ -10,14 +10,22 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from parameter_server.checks import check_count, check_floats
-from tapes.devices import Array, array_module, to_device
-from tapes.kernels import product
+from tapes.devices import Array, array_module, read_only, to_device
+from tapes.kernels import (
+    add_product,
+    from_bfloat16,
+    orthonormal,
+    product,
+    saturate,
+    scale_columns,
+    to_bfloat16,
+)
 
 __all__ = ["Compressor", "Half", "LowRank", "TopK"]
 
 Arrays: TypeAlias = dict[str, Array]
 
-_LARGEST = {"float16": 65504.0, "bfloat16": (2 - 2**-7) * 2.0**127}
+_LARGEST_FLOAT16 = 65504.0
 
 
 class Compressor(ABC):
@@ -37,7 +45,12 @@ class Compressor(ABC):
 
 
 def encoded(compressor: Any, delta: Array, state: Arrays) -> Arrays:
-    """What a compressor, which may be the user's, makes of `delta`."""
+    """What a compressor, which may be the user's, makes of `delta`.
+
+    It gives `state` new arrays, and leaves the old ones as they were.
+    """
+    if type(compressor) not in (Half, TopK, LowRank):  # which only replace entries
+        state.update({key: array.copy() for key, array in state.items()})
     payload = compressor.encode(delta, state)
     if not isinstance(payload, Mapping):
         raise TypeError(
@@ -45,6 +58,18 @@ def encoded(compressor: Any, delta: Array, state: Arrays) -> Arrays:
             f"{{'values': array}}, not a {type(payload).__name__}."
         )
     return {key: array_module(each).asarray(each) for key, each in payload.items()}
+
+
+def decoded(compressor: Any, payload: Arrays, like: Array) -> Array:
+    """What a compressor makes of `payload`, with the shape, dtype and device of `like`."""
+    protected = {key: read_only(array) for key, array in payload.items()}
+    delta = to_device(compressor.decode(protected, like.shape, like.dtype), array_module(like))
+    if delta.shape != like.shape:
+        raise ValueError(
+            f"{type(compressor).__name__}.decode returned an array of shape {delta.shape}, but the "
+            f"weight needs {like.shape}."
+        )
+    return delta.astype(like.dtype, copy=False)
 
 
 @dataclass
@@ -55,28 +80,17 @@ class Half(Compressor):
 
     def __post_init__(self) -> None:
         self.dtype = getattr(self.dtype, "__name__", str(self.dtype))
-        if self.dtype not in _LARGEST:
+        if self.dtype not in ("float16", "bfloat16"):
             raise ValueError(f"Half's dtype must be 'float16' or 'bfloat16', not {self.dtype!r}")
 
     def encode(self, delta: Array, state: Arrays) -> Arrays:
-        module, largest = array_module(delta), _LARGEST[self.dtype]
-        flat = delta.reshape(-1).astype(np.promote_types(delta.dtype, np.float32), copy=False)
-        flat = module.where(module.isinf(flat), flat, flat.clip(-largest, largest))
-        if self.dtype == "float16":
-            return {"v": flat.astype(np.float16)}
-        # A bfloat16 is the upper half of a float32; integers round it on any device, ties to even.
-        bits = flat.astype(np.float32, copy=False).view(np.uint32)
-        upper = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        return {"v": module.where(module.isnan(flat), 0x7FC0, upper).astype(np.uint16)}
+        if self.dtype == "bfloat16":
+            return {"v": to_bfloat16(delta.reshape(-1))}
+        return {"v": saturate(delta.reshape(-1), _LARGEST_FLOAT16).astype(np.float16)}
 
     def decode(self, payload: Arrays, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        values = payload["v"]
-        if self.dtype == "bfloat16":
-            values = (values.astype(np.uint32) << 16).view(np.float32)
+        values = from_bfloat16(payload["v"]) if self.dtype == "bfloat16" else payload["v"]
         return values.astype(dtype).reshape(shape)
-
-
-_BFLOAT16 = Half("bfloat16")
 
 
 @dataclass
@@ -157,56 +171,31 @@ class LowRank(Compressor):
     def encode(self, delta: Array, state: Arrays) -> Arrays:
         if not state:
             return {"v": delta.copy()}
-        module = array_module(delta)
         corrected = (state["residual"] + delta).reshape(delta.shape[0], -1)
         with np.errstate(invalid="ignore"):  # a non-finite delta is for the servers to report
-            left = _orthonormal(product(corrected, state["basis"]))
-            right = product(corrected.T, left)
+            # Both products are taken transposed, which reads the large matrix in its own order.
+            left = orthonormal(product(state["basis"].T, corrected.T).T)
+            right = product(left.T, corrected).T
             payload = {"p": self._pack(left), "q": self._pack(right)}
-            corrected -= self.decode(payload, corrected.shape, corrected.dtype)
-            # A column of zeros would stay zero for ever, so it keeps its old direction.
-            peaks = abs(right).max(axis=0)
-            state["basis"] = module.where(peaks > 0, right / peaks, state["basis"])
+            sent_left, sent_right = self._unpack(payload, corrected.dtype)
+            add_product(-sent_left, sent_right.T, corrected)
+        # A column of zeros would stay zero for ever, so it keeps its old direction.
+        state["basis"] = scale_columns(right, state["basis"])
         state["residual"] = corrected.reshape(delta.shape)
         return payload
-
-    def _pack(self, factor: Array) -> Array:
-        return _BFLOAT16.encode(factor, {})["v"].reshape(factor.shape) if self.half else factor
 
     def decode(self, payload: Arrays, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         if "v" in payload:
             return payload["v"].astype(dtype).reshape(shape)
-        left, right = payload["p"], payload["q"]
-        if self.half:
-            left, right = (_BFLOAT16.decode({"v": x}, x.shape, dtype) for x in (left, right))
+        left, right = self._unpack(payload, dtype)
         with np.errstate(invalid="ignore"):
             return product(left, right.T).astype(dtype, copy=False).reshape(shape)
 
+    def _pack(self, factor: Array) -> Array:
+        return to_bfloat16(factor) if self.half else array_module(factor).ascontiguousarray(factor)
 
-def _orthonormal(sketch: Array) -> Array:
-    """The Q of a tall matrix's QR decomposition.
-
-    LAPACK's last bits follow the processor, so float32 gets Householder's reflections from here.
-    """
-    module = array_module(sketch)
-    if module is not np or sketch.dtype != np.float32:
-        found = module.linalg.qr(sketch.astype(np.float64))[0]
-        return module.ascontiguousarray(found, dtype=sketch.dtype)
-    columns, normals = sketch.T.astype(np.float64, order="C"), []
-    for k, column in enumerate(columns):
-        normal = column[k:]
-        normal[0] += math.copysign(_length(normal), normal[0])
-        normals.append(normal / (_length(normal) or 1.0))
-        _reflect(columns[k + 1 :, k:], normals[k])
-    basis = np.eye(*columns.shape)
-    for k in reversed(range(len(basis))):
-        _reflect(basis[k:, k:], normals[k])
-    return basis.T.astype(np.float32, order="C")
-
-
-def _length(vector: Array) -> float:
-    return math.sqrt(np.square(vector).sum())
-
-
-def _reflect(vectors: Array, normal: Array) -> None:
-    vectors -= 2 * (vectors * normal).sum(axis=1, keepdims=True) * normal
+    def _unpack(self, payload: Arrays, dtype: DTypeLike) -> list[Array]:
+        factors = [payload["p"], payload["q"]]
+        if self.half:
+            return [from_bfloat16(each).astype(dtype, copy=False) for each in factors]
+        return factors

@@ -9,12 +9,12 @@ Invariants:
 """
 
 from collections import deque
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from parameter_server.compression import Arrays, encoded
+from parameter_server.compression import Arrays, decoded, encoded
 from parameter_server.protocol.config import ServerConfig
 from parameter_server.protocol.messages import Changes, Outbox, PullWhole, Weights, server_address
-from tapes.devices import Array, array_module, read_only, to_device
+from tapes.devices import Array, array_module, read_only
 
 Payloads: TypeAlias = dict[str, Arrays]  # by weight
 
@@ -52,14 +52,14 @@ class PullEncoder:
 
     def encode(self, changes: dict[str, Array]) -> dict[str, Array]:
         """Record the next version, and return what it really adds to each weight."""
-        payloads, decoded = {}, {}
+        payloads, added = {}, {}
         for name, change in changes.items():
-            payloads[name], decoded[name] = self._encode(name, change)
+            payloads[name], added[name] = self._encode(name, change)
         size = sum(array.nbytes for payload in payloads.values() for array in payload.values())
         self._recent.append((payloads, size))
         while len(self._recent) > 1 and sum(size for _, size in self._recent) > self._nbytes:
             self._recent.popleft()
-        return decoded
+        return added
 
     def changes_for(self, receiver: str, version: int) -> list[Changes] | None:
         """One for each bucket, or None if `receiver` is to be sent the weights whole."""
@@ -82,9 +82,9 @@ class PullEncoder:
             change = change + state[_RESIDUAL]
         draft = {} if name in self._without_feedback else dict(state)
         payload = {key: x.copy() for key, x in encoded(compressor, change, draft).items()}
-        decoded = _decoded(compressor, payload, change)
+        added = decoded(compressor, payload, change)
         if name in self._without_feedback:
-            draft[_RESIDUAL] = change - decoded
+            draft[_RESIDUAL] = change - added
         if _shapes(draft) != _shapes(state):
             raise ValueError(
                 f"{type(compressor).__name__}.encode turned the state {_shapes(state)} into "
@@ -92,7 +92,7 @@ class PullEncoder:
             )
         for key, array in state.items():  # in place, as a checkpoint reads and restores these
             array[...] = draft[key]
-        return payload, decoded
+        return payload, added
 
 
 class PullDecoder:
@@ -127,13 +127,7 @@ class PullDecoder:
         for piece in self._layout.pieces[shard]:
             if (payload := payloads.get(piece.name)) is not None:
                 weight = piece.spec.at(data, piece.offset - origin)
-                weight += _decoded(self._compressor, payload, weight)
-
-
-def _decoded(compressor: Any, payload: Arrays, like: Array) -> Array:
-    protected = {key: read_only(array) for key, array in payload.items()}
-    decoded = to_device(compressor.decode(protected, like.shape, like.dtype), array_module(like))
-    return decoded.astype(like.dtype, copy=False).reshape(like.shape)
+                weight += decoded(self._compressor, payload, weight)
 
 
 def _only(names: list[str], payloads: Payloads) -> Payloads:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, TypeAlias
 
+from parameter_server.compression import decoded
 from parameter_server.optim.fusion.cpu import add
 from parameter_server.optim.stepping import DeltaStats, Stepping
 from parameter_server.protocol import messages
@@ -121,24 +122,31 @@ class Shard:
         deltas: Deltas = {}
         for name, (places, rows) in push.sparse.items():
             deltas[name] = self.tables[name].delta(places, rows)
-        if push.dense is not None:
-            dense, untouched = read_only(push.dense), set(push.untouched)
+        if (dense := self._decoded(push) if push.compressed else push.dense) is not None:
+            dense, untouched = read_only(dense), set(push.untouched)
             origin = self._spans[push.bucket].start
             for name, _, offset, spec, bucket in pieces:
                 if bucket == push.bucket and name not in untouched:
                     deltas[name] = spec.at(dense, offset - origin)
-        for name, payload in push.compressed.items():
-            mean = self._config.compression.decode(payload, *self._config.layout.dense[name])
-            dtype = self.weights[name].data.dtype
-            deltas[name] = array_module(self._memory).asarray(mean * push.count, dtype, order="C")
         return deltas
+
+    def _decoded(self, push: messages.Push) -> Array:
+        """The bytes that it would have carried uncompressed, for one pass of the optimizer."""
+        span, module = self._spans[push.bucket], array_module(self._memory)
+        dense = module.zeros(span.stop - span.start, "uint8")
+        compressor = self._config.compression
+        for name, _, offset, spec, _ in self._pieces:
+            if (payload := push.compressed.get(name)) is not None:
+                delta = spec.at(dense, offset - span.start)
+                module.multiply(decoded(compressor, payload, delta), push.count, out=delta)
+        return dense
 
     def _stepping(self, pending: _Pending, step: int) -> Stepping:
         covers = pending.covers
         apart: set[str] = set()
         for cover in covers:
             for push in cover.nodes.values():
-                apart.update(push.untouched, push.compressed)
+                apart.update(push.untouched)
         pieces = self.weights.pieces(apart)
         deltas: dict[str, Any] = {}
         for cover in covers:

@@ -56,11 +56,12 @@ class Pusher:
         lease, node, layout = self._lease, self._node, self._layout
         untouched = layout.dense.keys() - total.deltas
         spans = self._buffer.outgoing() if len(untouched) < len(layout.dense) else None
+        untouched = untouched - total.compressed.keys() if spans or total.compressed else set()
         header = lease.update, lease.work, node.start, node.stop, total.weight
         for bucket in buckets:
             for shard, server in enumerate(self._servers):
                 names, dense = self._names[shard][bucket], spans[shard][bucket] if spans else None
-                left_out = [n for n in names if n in untouched] if spans and untouched else []
+                left_out = [n for n in names if n in untouched] if untouched else []
                 push = Push(*header, dense, left_out, {}, {}, bucket, shard)
                 for name in names if total.compressed else ():
                     if (payload := total.compressed.get(name)) is not None:

@@ -81,7 +81,7 @@ def compress(
     for name, delta in deltas.items():
         prefix, module = f"compression/{name}/", array_module(delta)
         first, last = bisect_left(keys, prefix), bisect_left(keys, f"{prefix}\U0010ffff")
-        own = {key.removeprefix(prefix): module.array(state[key]) for key in keys[first:last]}
+        own = {key.removeprefix(prefix): module.asarray(state[key]) for key in keys[first:last]}
         own = own or dict(compressor.init(weights[name]))
         payloads[name] = encoded(compressor, delta, own)
         state.update((prefix + key, module.asarray(array)) for key, array in own.items())

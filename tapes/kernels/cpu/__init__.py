@@ -3,6 +3,26 @@
 The other files hold the kernels. They import Numba or llvmlite, so each is loaded at its first use.
 """
 
-from tapes.kernels.cpu import exponentials, keys, maps, masks, moments, products, rows, windows
+from tapes.kernels.cpu import (
+    compression,
+    exponentials,
+    keys,
+    maps,
+    masks,
+    moments,
+    products,
+    rows,
+    windows,
+)
 
-__all__ = ["exponentials", "keys", "maps", "masks", "moments", "products", "rows", "windows"]
+__all__ = [
+    "compression",
+    "exponentials",
+    "keys",
+    "maps",
+    "masks",
+    "moments",
+    "products",
+    "rows",
+    "windows",
+]

@@ -8,15 +8,23 @@ import sys
 import numpy as np
 import pytest
 
-from tapes.kernels import columns, exponentials, layout, masks, moments, products, rows, windows
+from tapes.kernels import (
+    columns,
+    compression,
+    exponentials,
+    layout,
+    masks,
+    moments,
+    products,
+    rows,
+    windows,
+)
 from tapes.kernels.routine import Routine
 from tapes.kernels.windows import Window
 
+FAMILIES = columns, compression, exponentials, layout, masks, moments, products, rows, windows
 ROUTINES = [
-    value
-    for family in (columns, exponentials, layout, masks, moments, products, rows, windows)
-    for value in vars(family).values()
-    if isinstance(value, Routine)
+    value for family in FAMILIES for value in vars(family).values() if isinstance(value, Routine)
 ]
 WINDOWS = [
     Window((3, 2), (3, 2), (0, 0), (1, 1), (3, 4)),
@@ -48,6 +56,13 @@ def cases():
     yield columns.column_sums, (matrix, other, row)
     yield columns.map_columns, (matrix, row, row[::-1], -row)
     yield columns.mix_columns, (matrix, row, row[::-1], -row, other, 2 * row)
+    yield compression.to_bfloat16, (matrix,)
+    yield (
+        compression.to_bfloat16,
+        (np.resize(np.float32([3.4e38, -np.inf, 1e-40, 1 + 2**-8]), 200),),
+    )
+    yield compression.orthonormal, (other[:, :6],)
+    yield compression.scale_columns, (matrix * (row > 0), other)
     yield layout.transposed, (normal(3, 70, 21),)
     yield rows.sum_by_id, (matrix, np.arange(37) ** 2 % 11, 12)
     yield rows.take_rows, (matrix, np.arange(60).reshape(3, 20) ** 2 % 37)
