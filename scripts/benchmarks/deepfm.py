@@ -3,7 +3,8 @@
     scripts/python scripts/benchmarks/deepfm.py
 
 All train the same model with the same optimizers for one pass over a day's log, and are scored on
-the next day's. The time runs from the first read to the last update.
+the next day's. The time runs from the first read to the last update, so it includes the loading of
+kernels in our new actors. The second half of the steps is also timed alone.
 
 TorchRec asks for FBGEMM's CUDA build, so it is no extra of ours. Beside the `peers` extra:
 
@@ -34,22 +35,27 @@ READ = [*recommender.IDS, "tags", "price", "position", "click"]
 
 class Outcome(NamedTuple):
     rows_a_second: float
+    late_rows_a_second: float  # in the second half of the steps
     other_seconds: float  # to start and to end, not counting the scoring
     auc: float
     log_loss: float
 
 
 def ours(logs: Path, test: Path, batch_size: int, *, slots: int, **where: Any) -> Outcome:
-    began, job = (
-        time.perf_counter(),
-        recommender.job(readers.stream(logs, READ), batch_size=batch_size),
-    )
+    began = time.perf_counter()
+    job = recommender.job(readers.stream(logs, READ), batch_size=batch_size)
     job.micro_batches = slots
     with tempfile.TemporaryDirectory() as folder:
         result = train(job, run_dir=Path(folder, "run"), compile=True, progress=False, **where)
-        whole, seconds = time.perf_counter() - began, result.history[-1]["seconds"]
+        whole, ends = time.perf_counter() - began, [row["seconds"] for row in result.history]
         scores = evaluate(job, result.model, test)
-    return Outcome(len(job.train) / seconds, whole - seconds, scores["auc"], scores["loss"])
+    return Outcome(*rates(ends, batch_size), whole - ends[-1], scores["auc"], scores["loss"])
+
+
+def rates(ends: list[float], batch_size: int) -> tuple[float, float]:
+    """Rows a second in all the steps and in the second half, from the time that each ended."""
+    half = len(ends) // 2
+    return len(ends) * batch_size / ends[-1], half * batch_size / (ends[-1] - ends[-1 - half])
 
 
 def theirs(*arguments: Any, **options: Any) -> Outcome:
@@ -83,15 +89,20 @@ CONTENDERS = OURS | PEERS
 
 
 def report(outcomes: dict[str, list[Outcome]]) -> None:
-    speeds = {name: [each.rows_a_second for each in turns] for name, turns in outcomes.items()}
-    peers = [name for name in outcomes if name in PEERS]
-    best = max(peers, key=lambda name: statistics.median(speeds[name]), default=None)
+    def compared(name: str, field: str, heading: str) -> dict[str, str]:
+        speeds = {who: [getattr(each, field) for each in turns] for who, turns in outcomes.items()}
+        cells = {heading: f"{statistics.median(speeds[name]):,.0f}"}
+        if peers := [speeds[who] for who in outcomes if who in PEERS]:
+            best = max(peers, key=statistics.median)
+            cells[f"{heading}, over the best peer"] = timing.ratio(speeds[name], best)
+        return cells
+
     rows = {}
     for name, turns in outcomes.items():
         median = Outcome(*map(statistics.median, zip(*turns, strict=True)))
         rows[CONTENDERS[name].heading] = {
-            "rows a second": f"{median.rows_a_second:,.0f}",
-            **({"over the best peer": timing.ratio(speeds[name], speeds[best])} if best else {}),
+            **compared(name, "rows_a_second", "rows a second"),
+            **compared(name, "late_rows_a_second", "second half"),
             "AUC": f"{median.auc:.4f}",
             "log loss": f"{median.log_loss:.4f}",
             "start and end, s": f"{median.other_seconds:.1f}",

@@ -25,7 +25,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
-from scripts.benchmarks.deepfm import READ, Outcome
+from scripts.benchmarks.deepfm import READ, Outcome, rates
 from scripts.examples import click_logs
 from scripts.examples import recommender as ours
 
@@ -170,20 +170,19 @@ def take_turn(train: Path, test: Path, batch_size: int, is_compiled: bool = Fals
     rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if is_joined else (0, 1)
     began = time.perf_counter()
     model, optimizer = build(is_compiled)
-    start, rows = time.perf_counter(), 0
+    start, ends = time.perf_counter(), []
     for batch in batches_of(train, batch_size, rank, ranks):
         model(batch)[1].backward()  # which also updates the tables
         optimizer.step()
         optimizer.zero_grad()
-        rows += ranks * len(batch.clicks)
-    end = time.perf_counter()
+        ends.append(time.perf_counter() - start)
 
     with torch.no_grad():
         pairs = [(model(each)[0], each.clicks) for each in batches_of(test, batch_size, 0, 1)]
     logits, clicks = map(torch.cat, zip(*pairs, strict=True))
     chances = logits.double().sigmoid()
     return Outcome(
-        rows / (end - start),
+        *rates(ends, batch_size),
         start - began,
         roc_auc_score(clicks, chances),
         log_loss(clicks, chances),
