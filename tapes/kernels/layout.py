@@ -1,4 +1,7 @@
-"""Copies that change the order of an array's axes in memory."""
+"""Copies that change the order of elements in memory."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 from tapes.devices import Array, array_module
 from tapes.kernels.routine import Routine
@@ -21,3 +24,15 @@ def dense(images: Array) -> Array:
     if planes.flags.c_contiguous:
         return transposed(planes.reshape(*planes.shape[:2], -1)).reshape(images.shape)
     return array_module(images).ascontiguousarray(images)
+
+
+@Routine
+def join_columns(*matrices: Array) -> Array:
+    """The matrices side by side."""
+    return array_module(*matrices).concatenate(matrices, 1)
+
+
+@Routine
+def split_columns(matrix: Array, widths: Sequence[int]) -> tuple[Array, ...]:
+    """The parts that would join to `matrix`, as views or as copies."""
+    return tuple(matrix[:, start:stop] for start, stop in pairwise(accumulate(widths, initial=0)))

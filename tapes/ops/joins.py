@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from tapes.core.dispatch import arrays_of, implements, needs_delta, value_of, without_rule
 from tapes.core.primitive import defines
 from tapes.devices import Array, array_module, to_device, to_host
+from tapes.kernels.layout import join_columns, split_columns
 from tapes.ops.elementwise import cast, promote
 from tapes.ops.indexing import along
 from tapes.ops.shapes import ravel, reshape
@@ -28,12 +29,16 @@ def _arrays(*operands: Any) -> list[Array]:
 
 @defines(_arrays)
 def _concatenate(*arrays: Array, axis: int) -> Array:
+    if axis in (1, -1) and arrays and arrays[0].ndim == 2:
+        return join_columns(*arrays)
     return array_module(*arrays).concatenate(arrays, axis)
 
 
 @_concatenate.joint_backward
 def _concatenate_rule(delta: Array, arrays_shape: list[Any], axis: int) -> list[Array]:
     axis = normalize_axis_index(axis, delta.ndim)
+    if (axis, delta.ndim) == (1, 2):
+        return list(split_columns(delta, [shape[1] for shape in arrays_shape]))
     ends = itertools.accumulate((shape[axis] for shape in arrays_shape), initial=0)
     return [delta[*[slice(None)] * axis, slice(*bounds)] for bounds in itertools.pairwise(ends)]
 

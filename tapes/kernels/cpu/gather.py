@@ -1,12 +1,13 @@
-"""Copying, summing and merging rows by id. This module imports Numba, so import it late."""
+"""Copying, summing and merging rows. This module imports Numba, so import it late."""
 
 import numpy as np
 
 from tapes.devices import Array
 from tapes.devices.jit import kernel
 from tapes.devices.parallel import parallel_for
-from tapes.devices.simd import prefetch
+from tapes.devices.simd import WIDTH, prefetch
 from tapes.kernels.cpu.operands import any_c_array
+from tapes.kernels.cpu.vectors import FLOAT, address_of, load_up_to, store_up_to
 
 _AHEAD = 16  # rows being prefetched at a time, as each one misses every cache
 _SHARE = 1 << 15  # elements that are worth a thread
@@ -32,6 +33,26 @@ def _copy_range(
 def copy_rows(source: Array, taken: Array, target: Array, placed: Array, count: int) -> None:
     """`target[placed] = source[taken]`, for `count` rows. No ids stand for all rows, in order."""
     parallel_for(_copy_range, count, _SHARE // source.shape[1], (source, taken, target, placed))
+
+
+@kernel(no_cpython_wrapper=True)
+def _columns_range(first: int, last: int, wide: Array, parts: Array, is_joining: bool) -> None:
+    at = address_of(wide) + first * wide.shape[1] * FLOAT
+    for row in range(first, last):
+        for part in range(len(parts)):
+            width = parts[part, 1]
+            own = parts[part, 0] + row * width * FLOAT
+            source, target = (own, at) if is_joining else (at, own)
+            for j in range(0, width, WIDTH):
+                values = load_up_to(source + j * FLOAT, width - j)
+                store_up_to(target + j * FLOAT, values, width - j)
+            at += width * FLOAT
+
+
+@kernel(signature=f"void({any_c_array(2)}, int64[:, ::1], boolean)")
+def copy_columns(wide: Array, parts: Array, is_joining: bool) -> None:
+    """Between `wide` and the matrices that it joins: a row of `parts` is an address and a width."""
+    parallel_for(_columns_range, len(wide), _SHARE // wide.shape[1], (wide, parts, is_joining))
 
 
 @kernel(no_cpython_wrapper=True)

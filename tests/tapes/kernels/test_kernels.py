@@ -63,6 +63,8 @@ def cases():
     )
     yield compression.orthonormal, (other[:, :6],)
     yield compression.scale_columns, (matrix * (row > 0), other)
+    yield layout.join_columns, (normal(37, 16), normal(37, 2), normal(37, 0), normal(37, 35))
+    yield layout.split_columns, (matrix, [16, 2, 0, 57])
     yield layout.transposed, (normal(3, 70, 21),)
     yield rows.sum_by_id, (matrix, np.arange(37) ** 2 % 11, 12)
     yield rows.take_rows, (matrix, np.arange(60).reshape(3, 20) ** 2 % 37)
