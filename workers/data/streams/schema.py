@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from workers.data.gaps import mark_gaps
 from workers.data.ragged import Column
 from workers.system.urls import Location
 
+_SHARED_TEXTS = 1 << 15
 _PLAIN = {
     pa.large_string(): pa.string(),
     pa.string_view(): pa.string(),
@@ -77,14 +79,30 @@ def to_columns(gap_dtypes: Mapping[str, np.dtype[Any]], table: Any) -> dict[str,
         if pa.types.is_list(column.type):
             columns[name] = to_ragged(name, column)
             continue
-        if pa.types.is_string(column.type):  # one Python object for each distinct text
-            column = column.dictionary_encode()
+        if pa.types.is_string(column.type):
+            columns[name] = _texts(column)
+            continue
         values, gaps = split(name, column, 0)
         if gaps is not None or name in gap_dtypes:
             gaps = np.zeros(values.shape, bool) if gaps is None else gaps
             values = mark_gaps(values, gaps, gap_dtypes.get(name, np.dtype(object)))
         columns[name] = values
     return columns
+
+
+def _texts(column: Any) -> np.ndarray:
+    """One object for each text, mostly in all blocks, so that a batch has few to hash."""
+    encoded = column.dictionary_encode(null_encoding="encode")
+    words = encoded.dictionary.to_numpy(zero_copy_only=False)
+    if len(words) <= _SHARED_TEXTS // 4:
+        words = np.fromiter(map(_shared, words), object, len(words))
+    texts: np.ndarray = words.take(encoded.indices.to_numpy())
+    return texts
+
+
+@lru_cache(_SHARED_TEXTS)
+def _shared(text: str | None) -> str | None:
+    return text
 
 
 def require_readable(names: Sequence[str], types: Mapping[str, Any]) -> None:
