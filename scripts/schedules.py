@@ -30,7 +30,7 @@ import pyarrow.parquet as pq
 from parameter_server import Async, INDArrayWeights, LocalSGD, compression, optim
 from parameter_server.protocol.messages import Command, Commit, Frame, Lease, NodeLease, Push, Work
 from parameter_server.protocol.serialization import Delivery
-from tapes import nn, value_and_grad
+from tapes import current_step, nn, no_grad, value_and_grad
 from workers import Best, Job, Result, train
 from workers.backends.simulated import Conditions, SimulatedBackend
 from workers.data.sampling import BatchSampler
@@ -54,6 +54,31 @@ def _loss_of_two_tables(model: Any, batch: Any) -> Any:
     """One has a row limit, and so lies on one shard. The other is spread over all."""
     limited, unlimited, head = model
     return _loss(lambda x: head(limited(x) + unlimited(x)), batch)
+
+
+def _taking_turns(model: Any, batch: Any) -> Any:
+    """Each step holds one layer still, and reports a term of its own."""
+    idle = current_step() % 2
+    with no_grad(model[idle]):
+        fit = _loss(model, batch)
+    return {"loss": fit / (1 + current_step()), f"fit {idle}": fit}
+
+
+def _padded(rows: list[Any]) -> dict[str, np.ndarray]:
+    x = [np.pad(row["x"], (0, 3 - len(row["x"]))) for row in rows]
+    return {"x": np.stack(x), "y": np.stack([row["y"] for row in rows])}
+
+
+def _steered(x: np.ndarray, y: np.ndarray) -> dict[str, Any]:
+    """Validation scores an average, and every result after the first cuts the rate."""
+    rate = optim.ReduceOnPlateau(0.05, "step", factor=0.5, patience=0)
+    return {
+        "optimizer": optim.chain(optim.Adam(rate), optim.ClipByGlobalNorm(0.1)),
+        "metrics": lambda model, batch: {"step": current_step()},
+        "validation": {"x": x[:5], "y": y[:5]},
+        "validate_every": 1,
+        "ema": 0.5,
+    }
 
 
 def _dense(*between: nn.Module) -> nn.Module:
@@ -144,6 +169,17 @@ def make_job(kind: str) -> Job:
             changes = {"mode": Async(), "validation": {"x": x[:3], "y": y[:3]}}
         case "bounded async":
             changes = {"mode": Async(max_staleness=2), "optimizer": _clipped_twice()}
+        case "steered":
+            changes = _steered(x, y)
+        case "steered local":
+            changes = _steered(x, y) | {"mode": LocalSGD(2)}
+        case "steered pulls":
+            changes = _steered(x, y) | {"pull_compression": compression.TopK(0.1)}
+        case "turns":
+            changes = {"loss": _taking_turns, "pull_compression": compression.TopK(0.1)}
+        case "collated":
+            rows = [{"x": x[n, : 1 + n % 3], "y": y[n]} for n in range(ROWS)]
+            changes = {"train": rows, "validation": rows[:3], "collate": _padded}
     usual = {"model": _dense(), "optimizer": optim.Adam(0.05), "train": {"x": x, "y": y}}
     sizes = {"batch_size": BATCH_SIZE, "steps": STEPS, "micro_batches": SLOTS}
     return Job(**usual | sizes | {"loss": _loss} | changes)
@@ -153,6 +189,7 @@ KINDS = (
     *("dropout", "batch norm", "two clips", "best", "skipped", "sparse", "stream"),
     *("residuals", "local", "async", "bounded async"),
     *("pulls", "damped async", "dynamic"),
+    *("steered", "steered local", "steered pulls", "turns", "collated"),
 )
 
 
@@ -298,8 +335,8 @@ def _check_result(kind: str, job: Job, result: Result) -> None:
         return repr([row.get(name) for row in history])  # as text, since NaN is not NaN
 
     clean, is_async = _undisturbed(kind), isinstance(job.mode, Async)
-    in_order = () if is_async else ("loss", "validation", "skipped", "table_rows")
-    for name in "step", "samples", *in_order:
+    in_order = "loss", "terms", "grad_norm", "validation", "skipped", "table_rows"
+    for name in "step", "samples", "lr", *(() if is_async else in_order):
         assert column(result.history, name) == column(clean.history, name), f"{name} differs"
     if not is_async:
         assert result.fingerprint == clean.fingerprint, "the weights differ"

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from parameter_server.checks import require_whole_number
+from parameter_server.checks import as_float, require_whole_number
 from parameter_server.modes import Mode, Sync
 from parameter_server.optim.base import require_optimizer
 from tapes import nn
-from workers.data.datasets import as_dataset
+from workers.data.collating import dataset_for
 from workers.data.streams import names_files
 
 
@@ -53,6 +53,8 @@ class Job:
     on_nonfinite: Literal["stop", "skip"] = "stop"
     warm_start: str | os.PathLike[str] | None = None
     pull_compression: Any = None
+    collate: Callable[..., Any] | None = None
+    ema: float | None = None
 
     def __post_init__(self) -> None:
         self.check()
@@ -74,13 +76,17 @@ class Job:
             )
         if self.on_nonfinite not in ("stop", "skip"):
             raise ValueError(f"on_nonfinite must be 'stop' or 'skip', not {self.on_nonfinite!r}")
+        if self.ema is not None:
+            self.ema = as_float("ema", self.ema)
+            if not 0 < self.ema < 1:
+                raise ValueError(f"ema must lie between 0 and 1, such as 0.999, not {self.ema!r}")
         for name in "best", "validate_every":
             if getattr(self, name) is not None and self.validation is None:
                 raise ValueError(f"{name} needs validation data: give the Job `validation`.")
         for name in ["train"] if self.validation is None else ["train", "validation"]:
             try:
                 if not names_files(data := getattr(self, name)):
-                    as_dataset(data)  # a file is read only once, when a run begins
+                    dataset_for(data, self.collate)  # a file is read only once, when a run begins
             except (TypeError, ValueError) as error:
                 error.add_note(f"That is the Job's `{name}`.")
                 raise
@@ -89,7 +95,7 @@ class Job:
         if not isinstance(self.model, nn.Module):
             raise TypeError(f"model must be a tapes.nn.Module, not {type(self.model).__name__}")
         require_optimizer(self.optimizer)
-        for name in "loss", "metrics", "transform", "predict":
+        for name in "loss", "metrics", "transform", "predict", "collate":
             value = getattr(self, name)
             if not callable(value) and (name == "loss" or value is not None):
                 raise TypeError(f"{name} must be a function, not {value!r}")

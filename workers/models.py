@@ -2,25 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, NoReturn, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 
-from tapes import Collect, Mean, Weight, nn
+from tapes import Mean, Weight, nn
 from tapes.autodiff.arguments import enclosing_rng
 from tapes.autodiff.passes import Pass, differentiate, evaluate
 from tapes.compiler.compiled import Compiled
 from tapes.core.dispatch import value_of
 from tapes.core.scope import MakeRng, Scope, inside
 from tapes.core.tables import Table
-from tapes.devices import Array, ArrayModule, fetch, on_host, start_fetch, to_device, to_host
+from tapes.devices import Array, ArrayModule, on_host, start_fetch, to_device
 from tapes.devices.recording import announce
 from tapes.nn.buffers import fold_statistics, name_statistics
 from workers.job import Job
+from workers.measures import Batch, SlotMetrics, fetch_metrics, measure, split_loss
 
-Batch: TypeAlias = Mapping[str, Any]
 Arrays: TypeAlias = dict[str, Array]
-SlotMetrics: TypeAlias = Mapping[str, Mean | Collect]
 ReadRows: TypeAlias = Callable[..., Array]  # from a table's name, and what its `source` takes
 OnMissing: TypeAlias = Callable[[str], None]
 OnDelta: TypeAlias = Callable[[str, Array, float], None]  # a weight's name and delta; the count
@@ -31,6 +30,7 @@ class Gradients(NamedTuple):
     is_trainable: bool  # whether the loss depends on a trainable weight
     deltas: dict[str, Any]  # of the loss's total: an array or `SparseRows` for each weight used
     statistics: Arrays  # sums on the host, which update the buffers
+    terms: Mapping[str, Any]  # a Mean on the host for each other value that the loss names
 
 
 class Model(Protocol):
@@ -90,8 +90,8 @@ class TapeModel(Model):
     ) -> None:
         self._loss, self._metrics, self._module = job.loss, job.metrics, module
         self._compile, self._on_eager = compile, on_eager
-        self._differentiate: Callable[..., Pass] = _differentiate
-        self._measure: Callable[..., tuple[str | None, dict[str, Any]]] = _measure
+        self._differentiate: Callable[..., tuple[Pass, dict[str, Any]]] = _differentiate
+        self._measure: Callable[..., tuple[str | None, dict[str, Any]]] = measure
         self._weights = module.named_weights()
         self._names = {weight: name for name, weight in self._weights.items()}
         self._early = _EarlyDeltas(self._names)
@@ -109,7 +109,7 @@ class TapeModel(Model):
         if self._compile and device is np:
             title = "Part of the job"  # the same for both, so that one line gets one message
             self._differentiate = Compiled(_differentiate, title, self._on_eager, out="into")
-            self._measure = Compiled(_measure, title, self._on_eager)
+            self._measure = Compiled(measure, title, self._on_eager)
         for name, weight in self._weights.items():
             if not weight.is_trainable:
                 weight.data = to_device(weight.data, device)
@@ -143,7 +143,7 @@ class TapeModel(Model):
             downloads.append(start_fetch([loss.count, loss.total, *statistics.values()]))
 
         with inside(Scope(rng, is_recording=False)):
-            found = self._differentiate(
+            found, terms = self._differentiate(
                 self._loss,
                 self._module,
                 batch,
@@ -157,8 +157,9 @@ class TapeModel(Model):
             self._idle()
             count, total, *values = downloads[0]()
             loss, sums = Mean(total, count), dict(zip(sums, values, strict=True))
+        means = fetch_metrics(terms, rows) if terms else {}
         if into is None:
-            return Gradients(loss, found.is_trainable, {}, {})
+            return Gradients(loss, found.is_trainable, {}, {}, means)
         statistics = name_statistics(self._module, sums)
         if foreign := found.deltas.keys() - self._names.keys():
             raise ValueError(
@@ -167,7 +168,7 @@ class TapeModel(Model):
                 "`model` argument, and make each an attribute of the model."
             )
         deltas = {self._names[weight]: delta for weight, delta in found.deltas.items()}
-        return Gradients(loss, found.is_trainable, deltas, statistics)
+        return Gradients(loss, found.is_trainable, deltas, statistics, means)
 
     def evaluate(self, batch: Batch, rows: int, rng: MakeRng, on_missing: OnMissing) -> SlotMetrics:
         module = self._module
@@ -176,7 +177,7 @@ class TapeModel(Model):
             missing, values = self._measure(self._loss, self._metrics, module, batch)
             if missing is not None:
                 on_missing(missing)
-            return _fetch_metrics(values, rows)
+            return fetch_metrics(values, rows)
 
         module.eval()
         try:
@@ -238,71 +239,19 @@ def _differentiate(
     into: Any,
     after_forward: Any,
     early: _EarlyDeltas | None,
-) -> Pass:
-    return differentiate(
-        partial(loss, module, batch),
+) -> tuple[Pass, dict[str, Any]]:
+    terms: dict[str, Any] = {}
+
+    def minimised() -> Any:
+        value, others = split_loss(loss(module, batch))
+        terms.update(others)
+        return value
+
+    found = differentiate(
+        minimised,
         rng=enclosing_rng(),
         rows=rows,
         backward=into is not None,
         **early.options(into) if early else {"into": into, "after_forward": after_forward},
     )
-
-
-def _measure(
-    loss: Any, metrics: Any, module: nn.Module, batch: Batch
-) -> tuple[str | None, dict[str, Any]]:
-    """The column that the loss needs and the batch lacks, if any; and the loss and the metrics."""
-    batch, missing, values = _Batch(batch), None, {}
-    try:
-        values["loss"] = loss(module, batch)
-    except _MissingColumnError as error:
-        if not metrics:
-            raise
-        missing = error.args[0]
-    named = metrics(module, batch) if metrics else {}
-    if not isinstance(named, Mapping):
-        raise TypeError(
-            "metrics must return named values, as in {'accuracy': ...}, "
-            f"not {type(named).__name__}."
-        )
-    return missing, {**values, **named}
-
-
-class _MissingColumnError(KeyError):
-    def __str__(self) -> str:
-        name, present = self.args
-        return f"The job reads the column {name!r}, but the data to evaluate has only {present}."
-
-
-class _Batch(dict[str, Any]):
-    def __missing__(self, name: str) -> NoReturn:
-        raise _MissingColumnError(name, list(self))
-
-
-def _fetch_metrics(values: Mapping[str, Any], rows: int) -> SlotMetrics:
-    """From a device, all the numbers come in one transfer."""
-    parts = {name: _numbers_in(value) for name, value in values.items()}
-    fetched = iter(fetch([value_of(number) for numbers in parts.values() for number in numbers]))
-    metrics = {}
-    for name, value in values.items():
-        if numbers := [next(fetched) for _ in parts[name]]:
-            value = Mean(*numbers) if isinstance(value, Mean) else numbers[0]
-        metrics[str(name)] = _as_metric(name, value, rows)
-    return metrics
-
-
-def _numbers_in(value: Any) -> list[Any]:
-    if isinstance(value, Mean):
-        return [value.total, value.count]
-    return [] if isinstance(value, Collect) else [value]
-
-
-def _as_metric(name: str, value: Any, rows: int) -> Mean | Collect:
-    if isinstance(value, Collect):
-        return Collect(value.function, *(to_host(value_of(x)) for x in value.arrays))
-    if isinstance(value, Mean):
-        return Mean(float(value.total), float(value.count))
-    if getattr(value, "shape", ()) != () or not hasattr(value, "__float__"):
-        found = f"shape {value.shape}" if hasattr(value, "shape") else repr(value)
-        raise TypeError(f"The metric {name!r} must be a number, a Mean or a Collect, not {found}.")
-    return Mean(float(value) * rows, rows)
+    return found, terms

@@ -4,7 +4,7 @@ from parameter_server.optim.base import Optimizer
 from parameter_server.optim.combining import chain, groups
 from parameter_server.optim.description import describe as describe
 from parameter_server.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop, RowWiseAdagrad
-from parameter_server.optim.schedules import Cosine, StepDecay, Warmup
+from parameter_server.optim.schedules import Cosine, ReduceOnPlateau, StepDecay, Warmup
 from parameter_server.optim.transforms import L1, L2, ClipByGlobalNorm, ClipByValue
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Cosine",
     "Optimizer",
     "RMSprop",
+    "ReduceOnPlateau",
     "RowWiseAdagrad",
     "StepDecay",
     "Warmup",

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from parameter_server.optim.base import Optimizer, State, require_optimizer
 from parameter_server.optim.rules import RowWiseAdagrad
+from parameter_server.optim.schedules import UnseenScheduleError, rate_at
 from parameter_server.optim.transforms import ClipByGlobalNorm
 from tapes.devices import Array
 
@@ -131,6 +132,27 @@ def clip_rounds(optimizer: Any) -> list[Place | None]:
     leaves = list(_leaves(optimizer, None))
     clips = [place for leaf, place in leaves if isinstance(leaf, ClipByGlobalNorm)]
     return [*clips] if leaves[0][1] in clips else [None, *clips]
+
+
+def rates_at(node: Any, step: int) -> float | dict[str, float] | None:
+    """The `lr` of a chain's last link that has one; by pattern, if several groups have one."""
+    if isinstance(node, Chain):
+        found = (rates_at(child, step) for child in reversed(node.children))
+        return next((each for each in found if each is not None), None)
+    if isinstance(node, Groups):
+        rates = {}
+        for pattern, child in zip(node.patterns, node.children, strict=True):
+            if isinstance(own := rates_at(child, step), dict):
+                rates |= {f"{pattern} {inner}": rate for inner, rate in own.items()}
+            elif own is not None:
+                rates[pattern] = own
+        return rates if len(rates) > 1 else next(iter(rates.values()), None)
+    try:
+        return float(rate_at(node.lr, step))
+    except UnseenScheduleError:
+        raise
+    except Exception:  # a user's link may mean anything by `lr`, and `update` reports real errors
+        return None
 
 
 def is_elementwise(optimizer: Any) -> bool:

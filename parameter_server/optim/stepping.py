@@ -19,16 +19,16 @@ BLOCK = 4096
 
 
 class DeltaStats(NamedTuple):
-    """Whether one shard's deltas are finite, and their terms of a clip's squared norm."""
+    """What one shard has found of its deltas in one round."""
 
     finite: bool
-    squares: NDArray[np.float64]
+    squares: NDArray[np.float64]  # their terms of a clip's squared norm
+    squared_norm: float  # to rounding; in the first round, of all of them as they arrived
 
 
 Stepping: TypeAlias = Generator[DeltaStats, float, None]
 
 _NO_SQUARES = np.empty(0)
-_FINITE = DeltaStats(True, _NO_SQUARES)
 
 
 def step_together(updates: Sequence[OptimizerUpdate], rounds: Sequence[Place | None]) -> Stepping:
@@ -67,19 +67,23 @@ def _stats(clipped: list[OptimizerUpdate], checked: list[OptimizerUpdate]) -> De
         here = [[each for each in some if on_host(each.data)] for some in (clipped, checked)]
         sums, rest = _device_squares(elsewhere), _stats(*here)
         squares = np.concatenate([sums[: len(clipped) - len(here[0])], rest.squares])
-        return DeltaStats(bool(np.isfinite(sums).all()) and rest.finite, squares)
+        is_finite = bool(np.isfinite(sums).all()) and rest.finite
+        return DeltaStats(is_finite, squares, float(sums.sum()) + rest.squared_norm)
+    total = 0.0
     for update in checked:
-        if not cpu.is_finite(_for_numba(update), update.count):
-            return DeltaStats(False, _NO_SQUARES)
+        is_finite, squared_norm = cpu.measure(_for_numba(update), update.count)
+        if not is_finite:
+            return DeltaStats(False, _NO_SQUARES, math.nan)
+        total += squared_norm
     if not clipped:
-        return _FINITE
+        return DeltaStats(True, _NO_SQUARES, total)
     blocks: list[Array] = []
     for update in clipped:
         parts = _for_numba(update)
         size = BLOCK if update.ids is None else max(1, math.prod(update.data.shape[1:]))
         blocks += [cpu.squares([x[at] for x in parts], update.count, size) for at in update.spans]
     sums = np.concatenate(blocks)
-    return DeltaStats(bool(np.isfinite(sums).all()), sums)
+    return DeltaStats(bool(np.isfinite(sums).all()), sums, sum(sums.tolist(), total))
 
 
 def _for_numba(update: OptimizerUpdate) -> list[Array]:

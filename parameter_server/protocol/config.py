@@ -22,6 +22,7 @@ class ServerConfig:
     skip_nonfinite: bool
     fold_statistics: Callable[[dict[str, Array], dict[str, Array]], dict[str, Array]]
     pull_compression: Any = None
+    ema: float | None = None
 
 
 class Start(NamedTuple):

@@ -36,7 +36,8 @@ _SUPERSEDED_SECONDS = 10.0  # an idle worker is freed by then, before the driver
 
 class Leader:
     """State: the scheduler, membership, step log and command log; the driver's newest control
-    message; the open updates; and the validation results, warnings or failure to report.
+    message; the open updates; how often the shards have switched to or from the moving average;
+    and the validation results, warnings or failure to report.
     """
 
     def __init__(self, config: ServerConfig, start: Start, outbox: Outbox) -> None:
@@ -59,6 +60,7 @@ class Leader:
         self._offered: dict[int, Update] = {}  # those with slots to lease
         self._ready: dict[Work, Update] = {}  # those that could be committed
         self._applying: Update | None = None  # between the rounds of its commit
+        self._switches = 0  # odd while the average is served
         self._results: list[Any] = []
         self._warnings: dict[str, None] = {}
         self._nonfinite: str | None = None
@@ -131,6 +133,7 @@ class Leader:
             self._origin = self._now - control.seconds
         if control.task.number > before.task.number:
             self._until, self._results = control.task.until, []
+            self._serve(average=bool(control.task.validation_slots and self._config.ema))
             if control.task.validation_slots:
                 self._open(Work(self._steps.step, 0, 0, control.task.validation_slots))
         if control.halt:
@@ -213,10 +216,19 @@ class Leader:
 
     # Leasing
 
+    @property
+    def _version(self) -> int:
+        return self._scheduler.version + self._switches
+
+    def _serve(self, *, average: bool) -> None:
+        if average != self._switches % 2:
+            self._switches += 1
+            self._log.append(messages.Serve(average), self._now)
+
     def _open(self, work: Work) -> Update:
         # Shards never hear of a validation, and expect no gaps in the numbers that they do see.
         number = -self._control.task.number if work.is_validation else next(self._numbers)
-        update = Update(number, work, self._scheduler.version, self._now, set(work.slots))
+        update = Update(number, work, self._version, self._now, set(work.slots))
         self._updates[update.number] = self._offered[update.number] = update
         self._attempts.setdefault(work, []).append(update)
         return update
@@ -243,7 +255,7 @@ class Leader:
         self._workers.release(member)
 
     def _next_to_lease(self) -> Update | None:
-        version, window = self._scheduler.version, self._control.window
+        version, window = self._version, self._control.window
         while self._offered:
             update = next(iter(self._offered.values()))
             if update.unleased and update.version == version:
@@ -304,6 +316,7 @@ class Leader:
             self._steps.buffers,
             self._steps.applied,
             [each.number for each in member.pushed_to],
+            cuts=self._control.task.cuts,
         )
 
     def _patience(self, lease: ActiveLease) -> float:
@@ -336,13 +349,13 @@ class Leader:
             self._nonfinite = nonfinite
             return
         norm = None if nonfinite else update.norm()
-        update.round, update.votes = update.round + 1, {}
+        update.next_round()
         if norm is not None and update.round < self._rounds:
             self._applying = update
             self._log.append(messages.Commit(update.number, norm, []), self._now)
             return
         self._applying = None
-        staleness = self._scheduler.version - update.version
+        staleness = self._version - update.version
         scale = 1 / (1 + self._config.mode.damping * staleness)
         commit = messages.Commit(update.number, norm, self._close(update.work), scale)
         self._log.append(commit, self._now)

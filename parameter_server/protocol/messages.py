@@ -67,6 +67,7 @@ class Lease(NamedTuple):
     applied: int  # the step of the last update that was not skipped: its slot state is committed
     pending: list[int]  # updates for which the shards may still read this worker's deltas
     via: str | None = None  # the relay that takes its pushes and its `Done`
+    cuts: Mapping[str, int] = {}  # the task's
 
 
 class NodeLease(NamedTuple):
@@ -125,6 +126,7 @@ class Push(NamedTuple):
     sparse: dict[str, list[Any]]  # table -> [places, rows], in bucket 0
     bucket: int = 0
     shard: int = 0
+    cuts: Mapping[str, int] = {}  # the lease's, as a push may overtake any command
 
 
 class SlotResult(NamedTuple):
@@ -134,6 +136,7 @@ class SlotResult(NamedTuple):
     count: float  # type: ignore[assignment]  # it hides tuple.count
     loss: float  # the total, not the mean
     statistics: dict[str, Array]
+    terms: Mapping[str, Sequence[float]] = {}  # the total and count of each that the loss names
 
 
 class Done(NamedTuple):
@@ -172,6 +175,7 @@ class Vote(NamedTuple):
     round: int
     nonfinite: list[int] | None  # the slots to blame, if the delta is not finite
     squares: np.ndarray
+    squared_norm: float
     acked: int
     bytes_pushed: int  # in this generation so far
     table_rows: Mapping[str, Sequence[int]] = {}  # each dynamic table's rows, before and after
@@ -192,11 +196,17 @@ class Publish(NamedTuple):
     workers: list[str]
 
 
+class Serve(NamedTuple):
+    """Publish the moving average from now on, or else the weights again, as a new version."""
+
+    average: bool
+
+
 class Confirm(NamedTuple):
     """Answer with `Ack`, and resend the vote of every open update."""
 
 
-Action: TypeAlias = Commit | Publish | Confirm
+Action: TypeAlias = Commit | Publish | Serve | Confirm
 
 
 class Command(NamedTuple):
@@ -217,6 +227,7 @@ class Task(NamedTuple):
     number: int
     until: int
     validation_slots: int = 0
+    cuts: Mapping[str, int] = {}  # how often each `ReduceOnPlateau` has cut its rate
 
 
 class Control(NamedTuple):
@@ -290,5 +301,5 @@ RECORDS: tuple[type[Any], ...] = (
     *(Work, Lease, Weights, PullRows, Rows, Push, SlotResult, Done, Idle, Failed, Vote),
     *(Commit, Publish, Confirm, Command, Ack, Task, Control, Overdue, Pause, Report, Frame),
     *(NodeLease, NodeDone),
-    *(Changes, PullWhole),
+    *(Changes, PullWhole, Serve),
 )

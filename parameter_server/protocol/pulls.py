@@ -73,6 +73,10 @@ class PullEncoder:
             for bucket, names in enumerate(self._names)
         ]
 
+    def restart(self) -> None:
+        """The next version does not follow from the last, so every receiver needs it whole."""
+        self._recent.clear()
+
     def forget(self, receiver: str) -> None:
         self._sent.pop(receiver, None)
 

@@ -80,7 +80,7 @@ class Recorded(Async):
 class Replay(Scheduler):
     """Starts each slot from its recorded version, and applies the slots in the recorded order.
 
-    It can pause only where the recorded run did, and of those places it knows only the end.
+    It can pause only where the recorded run did: at a validation, and at the end.
     """
 
     def __init__(self, mode: Recorded, slots: int, step: int) -> None:
@@ -93,9 +93,9 @@ class Replay(Scheduler):
         self._step = step + len(updates) // slots
 
     def start(self, until: int, workers: int) -> Work | None:
-        if not self._due[self.version]:
+        if not (due := self._due[self.version]) or due[-1].step >= until:
             return None
-        work = self._due[self.version].pop()
+        work = due.pop()
         self._started[work] = self.version
         return work
 

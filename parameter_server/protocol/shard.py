@@ -6,12 +6,14 @@ from typing import Any, TypeAlias
 
 from parameter_server.compression import decoded
 from parameter_server.optim.fusion.cpu import add
+from parameter_server.optim.schedules import Cuts, after_cuts
 from parameter_server.optim.stepping import DeltaStats, Stepping
 from parameter_server.protocol import messages
 from parameter_server.protocol.config import ServerConfig
 from parameter_server.protocol.messages import LEADER, ForShard, Outbox
 from parameter_server.protocol.pulls import PullEncoder
 from parameter_server.protocol.tree import Cover
+from parameter_server.storage.averages import MovingAverage
 from parameter_server.storage.row_stores import TableChange
 from parameter_server.storage.shard_state import ShardState
 from parameter_server.storage.sharding import Allocate, Piece
@@ -41,6 +43,8 @@ def _combine(left: Counted, right: Counted) -> Counted:
 class _Pending:
     """An open update: each bucket's pushes and, once all are in, its optimizer step and vote."""
 
+    work: messages.Work
+    cuts: Cuts
     covers: list[Cover[messages.Push]]
     stepping: Stepping | None = None
     vote: messages.Vote | None = None
@@ -48,7 +52,9 @@ class _Pending:
 
 
 class Shard:
-    """State: the weights, tables and their version; the open updates; the place in the log."""
+    """State: the weights and tables; their moving average, and whether that is what workers get;
+    the version; the open updates; the place in the log.
+    """
 
     def __init__(
         self, config: ServerConfig, index: int, memory: Array, outbox: Outbox, allocate: Allocate
@@ -68,10 +74,12 @@ class Shard:
             table.bind(self.weights[name])
         row_sets = [each for table in self.tables.values() for each in table.row_sets()]
         self._encoder = config.pull_compression and PullEncoder(config, index, memory)
-        saved = self._encoder.saved() if self._encoder else None
-        self.state = ShardState(self.weights, row_sets, saved)
+        self._average = MovingAverage(self._pieces, memory, config.ema) if config.ema else None
+        extras = [each.saved() for each in (self._encoder, self._average) if each]
+        self.state = ShardState(self.weights, row_sets, extras)
 
         self._version = self._executed = 0
+        self._serves_average = False
         self._out_of_order: dict[int, messages.Command] = {}
         self._pending: dict[int, _Pending] = {}
         self._open_from = 1  # updates before this are closed, as are those in `_closed`
@@ -86,6 +94,8 @@ class Shard:
             self.weights[name].data[...] = to_device(values, module)
         for name, table in self.tables.items():
             table.initialise(config.weights[name], config.seed)
+        if self._average:
+            self._average.initialise()
 
     def handle(self, sender: str, message: ForShard) -> None:
         match message:
@@ -108,7 +118,7 @@ class Shard:
         if push.update < self._open_from or push.update in self._closed:
             return
         if (pending := self._pending.get(push.update)) is None:
-            pending = _Pending([Cover(push.work.slots) for _ in self._spans])
+            pending = _Pending(push.work, push.cuts, [Cover(push.work.slots) for _ in self._spans])
             self._pending[push.update] = pending
         if pending.vote:  # a repeat: the leader may have missed the vote
             self._outbox[LEADER].append(pending.vote)
@@ -116,7 +126,8 @@ class Shard:
         pending.covers[push.bucket].add(range(push.first, push.last), push)
         if all(cover.is_complete for cover in pending.covers):
             pending.stepping = self._stepping(pending, push.work.step)
-            self._vote(push.update, next(pending.stepping))
+            with after_cuts(pending.cuts):
+                self._vote(push.update, next(pending.stepping))
 
     def _deltas_in(self, push: messages.Push, pieces: list[Piece]) -> Deltas:
         deltas: Deltas = {}
@@ -168,7 +179,7 @@ class Shard:
         number = pending.vote.round + 1 if pending.vote else 0
         blamed = None if stats.finite else self._nonfinite_slots(pending.covers)
         sizes = {name: change.sizes for name, change in pending.tables.items() if change.sizes}
-        found = blamed, stats.squares, self._executed, self.bytes_pushed
+        found = blamed, stats.squares, stats.squared_norm, self._executed, self.bytes_pushed
         pending.vote = messages.Vote(self._index, update, number, *found, table_rows=sizes)
         self._outbox[LEADER].append(pending.vote)
 
@@ -178,6 +189,10 @@ class Shard:
                 self._commit(action)
             case messages.Publish():
                 self._publish(action.workers)
+            case messages.Serve():
+                self._serves_average, self._version = action.average, self._version + 1
+                if self._encoder:
+                    self._encoder.restart()
             case messages.Confirm():
                 votes = [pending.vote for pending in self._pending.values() if pending.vote]
                 self._outbox[LEADER] += [messages.Ack(self._index, self._executed), *votes]
@@ -192,25 +207,32 @@ class Shard:
         # Workers may read in place, unless an update can come meanwhile or they build on the bytes.
         must_copy = self._config.mode.staleness_bound > 0 or self._encoder
         for bucket, span in enumerate(self._spans if whole else ()):
-            data = self._memory[span].copy() if must_copy else self._memory[span]
+            if self._average and self._serves_average:
+                data = self._average.span(bucket, span)
+            else:
+                data = self._memory[span].copy() if must_copy else self._memory[span]
             weights = messages.Weights(self._version, self._index, data, bucket)
             for worker in whole:
                 self._outbox[worker].append(weights)
 
     def _commit(self, commit: messages.Commit) -> None:
-        stepping = self._pending[commit.update].stepping
-        assert stepping
+        pending = self._pending[commit.update]
+        assert pending.stepping
         writes = commit.closed and commit.norm is not None
-        revised = self._pieces if writes and (self._encoder or commit.scale != 1) else []
-        before = {piece.name: self.weights[piece.name].data.copy() for piece in revised}
+        revised = self._touched(pending) if writes and (self._encoder or commit.scale != 1) else []
+        before = {name: self.weights[name].data.copy() for name in revised}
         if commit.norm is not None:
             try:
-                self._vote(commit.update, stepping.send(commit.norm))
+                with after_cuts(pending.cuts):
+                    self._vote(commit.update, pending.stepping.send(commit.norm))
             except StopIteration:
-                for change in self._pending[commit.update].tables.values():
+                for change in pending.tables.values():
                     change.finish()
         if commit.closed:
             self._revise(before, commit.scale)
+            if writes and self._average:
+                work = pending.work
+                self._average.update(work.steps * len(work.slots) / self._config.slots)
             self._version += 1
             self._closed.update(commit.closed)
             for update in commit.closed:
@@ -218,6 +240,17 @@ class Shard:
             while self._open_from in self._closed:
                 self._closed.remove(self._open_from)
                 self._open_from += 1
+
+    def _touched(self, pending: _Pending) -> list[str]:
+        """The dense weights that have a delta. No residual may move the others."""
+        return [
+            piece.name
+            for piece in self._pieces
+            if any(
+                piece.name not in push.untouched and (push.compressed or push.dense is not None)
+                for push in pending.covers[piece.bucket].nodes.values()
+            )
+        ]
 
     def _revise(self, before: dict[str, Array], scale: float) -> None:
         """Replace the optimizer's changes to these weights by their damped and compressed forms."""

@@ -1,17 +1,18 @@
 """What applied updates add up to: a history row per step, and the model's buffers."""
 
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from parameter_server.protocol.config import ServerConfig, Start
 from parameter_server.protocol.messages import SlotResult
 from parameter_server.protocol.update import Update
-from tapes.core.semigroups import ARRAYS, Named
+from tapes.core.semigroups import ARRAYS, MEANS, Mean, Named
 from tapes.devices import Array
 
-_STATISTICS = Named(ARRAYS)
+_STATISTICS, _TERMS = Named(ARRAYS), Named(MEANS)
 
 
 @dataclass
@@ -22,6 +23,8 @@ class _StepTotals:
     rows: int = 0
     count: float = 0.0
     loss: float = 0.0
+    terms: dict[str, Mean] = field(default_factory=dict)
+    grad_norm: float = 0.0  # the mean over the step's updates
     staleness: int = 0
     compute: float = 0.0
     wait: float = 0.0
@@ -70,8 +73,12 @@ class StepLog:
                 totals.rows += result.rows
                 totals.count += result.count
                 totals.loss += result.loss
+                if result.terms:
+                    terms = {name: Mean(*parts) for name, parts in result.terms.items()}
+                    totals.terms = _TERMS.combine(totals.terms, terms)
                 if result.statistics:
                     sums = _STATISTICS.combine(sums, result.statistics)
+            totals.grad_norm += math.nan if skipped else share * work.steps * update.grad_norm
             totals.staleness = max(totals.staleness, staleness)
             totals.compute += share * compute
             totals.wait += share * (max(update.seconds) - compute)
@@ -91,6 +98,8 @@ class StepLog:
         row: dict[str, Any] = {
             "step": self.step,
             "loss": totals.loss / totals.count if totals.count else 0.0,
+            # Its last digits follow the order of a sum, and so the shards.
+            "grad_norm": float(f"{totals.grad_norm:.6g}"),
             "samples": totals.rows,
             "seconds": seconds,
             "bytes_pushed": pushed - self._pushes_recorded,
@@ -99,6 +108,8 @@ class StepLog:
             "compute_seconds": totals.compute,
             "wait_seconds": totals.wait,
         }
+        if totals.terms:
+            row["terms"] = {name: float(mean) for name, mean in totals.terms.items()}
         if self._table_rows:
             row["table_rows"] = dict(self._table_rows)
         if totals.skipped:

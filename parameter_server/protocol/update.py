@@ -12,7 +12,8 @@ from parameter_server.protocol.messages import Vote, Work
 class Update:
     """Work computed from one version of the weights: whoever computes a slot gets the same bits.
 
-    State: the slots still to lease; each slot's result, worker and deaths; this round's votes.
+    State: the slots still to lease; each slot's result, worker and deaths; this round's votes;
+    and the gradient's norm, from the first round's.
     """
 
     number: int
@@ -25,6 +26,7 @@ class Update:
     seconds: list[float] = field(default_factory=list)
     votes: dict[int, Vote] = field(default_factory=dict)
     table_rows: dict[int, Mapping[str, Sequence[int]]] = field(default_factory=dict)  # by shard
+    grad_norm: float = math.nan
     round: int = 0
     retries: int = 0
     deaths: dict[int, int] = field(default_factory=dict)
@@ -36,6 +38,11 @@ class Update:
 
     def missing(self, slots: Iterable[int]) -> list[int]:
         return [] if self.is_closed else [slot for slot in slots if slot not in self.results]
+
+    def next_round(self) -> None:
+        if not self.round:
+            self.grad_norm = math.sqrt(sum(vote.squared_norm for vote in self.votes.values()))
+        self.round, self.votes = self.round + 1, {}
 
     def norm(self) -> float:
         """`fsum` is exact, so the sum does not depend on how the blocks are spread over shards."""

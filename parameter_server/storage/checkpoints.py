@@ -23,6 +23,7 @@ from parameter_server.storage.merging import RowBatch, merged
 
 FORMAT = 2
 WEIGHTS, BUFFERS, OPTIMIZER = "weights/", "buffers/", "optimizer/"
+EMA = "ema/"
 TABLES = "tables/"  # begins the keys of what a dynamic table knows of its ids
 LAST_SEEN = "last_seen"  # ends the key of the steps at which it last saw them
 CHANGED, REMOVED = "changed/", "removed/"  # begin the keys that only an increment has

@@ -1,6 +1,6 @@
 """A server's side of saving and restoring: its arrays, under their keys in a checkpoint."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -40,9 +40,9 @@ class ShardState:
         self,
         weights: INDArrayWeights,
         row_sets: Iterable[RowSet] = (),
-        extra: Mapping[str, Mapping[str, Array]] | None = None,
+        extras: Sequence[Mapping[str, Mapping[str, Array]]] = (),
     ) -> None:
-        """`extra` has further arrays of a dense weight, by its name and their keys."""
+        """Each of `extras` has further arrays of a dense weight, by its name and their keys."""
         self._weights, self._row_sets = weights, {each.index: each for each in row_sets}
         tables = {each.name for each in self._row_sets.values()}
         self._live: dict[str, dict[str, Array]] = {}
@@ -51,8 +51,8 @@ class ShardState:
             if name in tables:
                 self._live[name] = {key: array for key, array in state.items() if not array.ndim}
             else:
-                own = {WEIGHTS + name: weight.data}
-                self._live[name] = {**own, **state, **(extra or {}).get(name, {})}
+                more = {key: x for extra in extras for key, x in extra[name].items()}
+                self._live[name] = {WEIGHTS + name: weight.data, **state, **more}
         self._by_key = {key: each for own in self._live.values() for key, each in own.items()}
         self._kept: dict[str, Array] = {}
 

@@ -47,6 +47,7 @@ class Scope:
         leaves, deltas: each tracked weight's leaf node, and then the sum that reached it.
         statistics: the sums that layers emitted; None if they are to be absorbed at once.
         segment: the running `checkpoint`, if any.
+        held: the weights that `no_grad` hides from this level for now.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class Scope:
         self.deltas: dict[Any, Any] = {}
         self.statistics: dict[Any, Array] | None = {} if is_recording else None
         self.segment: Any = None
+        self.held: frozenset[Any] = frozenset()
         if outer is not None:
             self.statistics, self.segment = outer.statistics, outer.segment
 
@@ -109,15 +111,26 @@ def inside(scope: Scope) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def no_grad() -> Iterator[None]:
-    """A block, or a decorated function, whose results are not trainable."""
+def no_grad(*modules: Any) -> Iterator[None]:
+    """A block, or a decorated function, whose results are not trainable.
+
+    Given modules, it only makes constants of their weights. Gradients still pass through them.
+    """
+    if others := [each for each in modules if not hasattr(each, "named_weights")]:
+        raise TypeError(f"no_grad takes modules, not a {type(others[0]).__name__}.")
     scope = active.get() or Scope(local_rng, is_recording=False)
-    was_recording, scope.is_recording = scope.is_recording, False
+    weights = [weight for each in modules for weight in each.named_weights().values()]
+    was_recording, held = scope.is_recording, {level: level.held for level in scope.levels}
+    scope.is_recording = was_recording and bool(modules)
+    for level in held:
+        level.held = level.held.union(weights)
     try:
         with inside(scope):
             yield
     finally:
         scope.is_recording = was_recording
+        for level in held:
+            level.held = held[level]
 
 
 @functools.cache

@@ -228,7 +228,7 @@ class Weight(ArrayMethods):
         return scope is not None and scope.is_recording and self._graph_node(scope) is not None
 
     def _graph_node(self, scope: Scope | None) -> Node | None:
-        if scope is None or not self.is_trainable:
+        if scope is None or not self.is_trainable or self in scope.held:
             return None
         leaf: Node | None = scope.leaves.get(self)
         if leaf is None:

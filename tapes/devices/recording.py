@@ -33,6 +33,9 @@ class Recorder(Protocol):
     def generator(self, stream: Any) -> Any:
         """The proxy for the random stream."""
 
+    def number(self, read: Callable[[], int]) -> int:
+        """The proxy for a number that each replay reads anew, and that Python may branch on."""
+
     def refuse(self, reason: str) -> None:
         """See `refuse`."""
 

@@ -69,9 +69,9 @@ def test_any_thread_finds_a_sum_that_overflows(place):
     parts = [noise(0), noise(1)]
     with using_threads(3):
         parts[0].flat[place] = 3e38
-        assert cpu.is_finite(parts, 1)
+        assert cpu.measure(parts, 1)[0]
         parts[1].flat[place] = 3e38
-        assert not cpu.is_finite(parts, 1)
+        assert not cpu.measure(parts, 1)[0]
 
 
 def test_threads_add_in_place_as_numpy_does():

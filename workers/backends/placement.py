@@ -114,9 +114,13 @@ def available_memory() -> int:
 def require_memory(plan: Plan, nodes: Mapping[str, tuple[int, int]]) -> None:
     """`nodes` has each node's free bytes and number of shards."""
     layout, optimizer = plan.layout, plan.server_config.optimizer
+
+    def copies(name: str) -> int:
+        return state_copies(optimizer, name) + bool(plan.job.ema)
+
     sizes = {
         # The state of a float16 weight is float32.
-        name: spec.nbytes + spec.size * max(spec.dtype.itemsize, 4) * state_copies(optimizer, name)
+        name: spec.nbytes + spec.size * max(spec.dtype.itemsize, 4) * copies(name)
         for name, spec in (layout.dense | layout.tables).items()
     }
     for node, (available, shards) in nodes.items():

@@ -95,11 +95,11 @@ class RowDataset(Dataset):
     """
 
     def __init__(self, source: Any, names: Names) -> None:
-        self._source, self.length, self._names = source, len(source), tuple(names)
+        self.source, self.length, self.names = source, len(source), tuple(names)
         self._is_checked = False
 
     def __getitem__(self, indices: np.ndarray) -> Arrays:
-        rows = [name_fields(self._source[index], self._names) for index in indices.tolist()]
+        rows = [name_fields(self.source[index], self.names) for index in indices.tolist()]
         if not self._is_checked:
             for name, field in rows[0].items():
                 check_stackable(name, field)
@@ -113,8 +113,8 @@ class RowDataset(Dataset):
     @cached_property
     def _id_dtypes(self) -> dict[str, np.dtype[Any]]:
         """Only a source in memory can be scanned whole."""
-        is_in_memory = isinstance(self._source, list | tuple)
-        return id_dtypes(self._source, self._names) if is_in_memory else {}
+        is_in_memory = isinstance(self.source, list | tuple)
+        return id_dtypes(self.source, self.names) if is_in_memory else {}
 
 
 def from_rows(data: Any, names: Names = ("x", "y")) -> Dataset:

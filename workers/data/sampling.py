@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tapes.core.scope import MakeRng
+from workers.data.collating import collated
 from workers.data.shuffling import EpochOrders
 from workers.data.source import DataSource, ValidationSource
 from workers.data.streams.dataset import Stream
@@ -20,6 +21,7 @@ class SamplingSettings(Protocol):
 
     train: Any
     validation: Any
+    collate: Any
     transform: Any
     batch_size: int
     shuffle: bool
@@ -60,7 +62,7 @@ class BatchSampler(DataSource):
         return batch
 
     def load(self, rows: np.ndarray, step: int, slot: int) -> Mapping[str, Any]:
-        job, batch = self._job, self._read(rows, step, slot)
+        job, batch = self._job, collated(self._read(rows, step, slot), self._job.collate)
         if job.transform is None:
             return batch
         transformed = job.transform(batch, _stream(job.seed, _TRANSFORM, step, slot))
@@ -97,7 +99,7 @@ class ValidationSlots(ValidationSource):
     """Rows in order, as many to a slot as in training."""
 
     def __init__(self, job: SamplingSettings, data: Any, slots: int) -> None:
-        self.data, self._seed = data, job.seed
+        self.data, self._seed, self._collate = data, job.seed, job.collate
         self._size = -(-job.batch_size // slots)
 
     def __len__(self) -> int:
@@ -105,6 +107,9 @@ class ValidationSlots(ValidationSource):
 
     def rows(self, slot: int) -> np.ndarray:
         return np.arange(slot * self._size, min((slot + 1) * self._size, len(self.data)))
+
+    def load(self, rows: np.ndarray) -> Mapping[str, Any]:
+        return collated(self.data[rows], self._collate)
 
     def rng(self, slot: int) -> MakeRng:
         return partial(_stream, self._seed, _VALIDATION, 0, slot)

@@ -48,19 +48,21 @@ class DataSource(Protocol):
         """The numbers of the slot's rows. This reads no data."""
 
     def load(self, rows: np.ndarray, step: int, slot: int) -> Mapping[str, Any]:
-        """Any rows as fresh arrays, after the job's transform with this slot's random stream."""
+        """Any rows as fresh arrays, collated, and transformed with this slot's random stream."""
 
     def rng(self, step: int, slot: int) -> MakeRng:
         """Makes the model's random stream for the slot."""
 
 
 class ValidationSource(Protocol):
-    """Every validation row once and in order, in `len()` slots. `data[rows]` is a slot's batch."""
+    """Every validation row once and in order, in `len()` slots."""
 
     data: Any
 
     def __len__(self) -> int: ...
 
     def rows(self, slot: int) -> np.ndarray: ...
+
+    def load(self, rows: np.ndarray) -> Mapping[str, Any]: ...
 
     def rng(self, slot: int) -> MakeRng: ...

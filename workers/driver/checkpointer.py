@@ -13,6 +13,7 @@ from parameter_server.protocol.messages import Pause
 from parameter_server.storage.checkpoints import (
     BUFFERS,
     CHANGED,
+    EMA,
     WEIGHTS,
     Checkpoint,
     Chunk,
@@ -166,7 +167,7 @@ class Checkpointer:
         for chunk in chunks:
             if kinds := _nonfinite(chunk.values):
                 key = chunk.key.removeprefix(CHANGED)
-                if not key.startswith((WEIGHTS, BUFFERS)):
+                if not key.startswith((WEIGHTS, EMA, BUFFERS)):
                     found.append(f"{key} holds {min(kinds)}")
                 elif kinds := kinds - self._initial_nonfinite(key):
                     raise _overflow_error(chunk._replace(key=key), min(kinds), metadata["step"])

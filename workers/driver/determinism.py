@@ -43,8 +43,8 @@ def initial_replica(plan: Plan) -> Replica:
 
 def first_loss(plan: Plan, replica: Replica) -> float | None:
     """The probe's value; or None, with a warning, if it does not repeat."""
-    repeats = _REPEATS_OF_A_TRANSFORM if plan.job.transform else 1
-    functions = {"transform": plan.job.transform, "loss": plan.job.loss}
+    repeats = _REPEATS_OF_A_TRANSFORM if plan.job.transform or plan.job.collate else 1
+    functions = {name: getattr(plan.job, name) for name in ("collate", "transform", "loss")}
     before = generator_states(functions)
     first, *others = (_probe(plan, replica) for _ in range(1 + repeats))
     after = generator_states(functions)
@@ -52,7 +52,8 @@ def first_loss(plan: Plan, replica: Replica) -> float | None:
         part, _, name = drawn[0].partition(": ")
         fault = f"{part} draws from a generator of its own, {name}, as each worker's copy would"
     elif any(each.batch != first.batch for each in others):
-        fault = "transform or data set gave two results for the same rows"
+        part = "collate, transform" if plan.job.collate else "transform"
+        fault = f"{part} or data set gave two results for the same rows"
     elif not all(_is_close(each.loss, first.loss, 0) for each in others):
         fault = "loss or model gave two results for the same rows"
     else:

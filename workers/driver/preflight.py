@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from parameter_server.modes import Async, LocalSGD, Sync
-from parameter_server.optim.combining import check_optimizer
+from parameter_server.optim.combining import check_optimizer, rates_at
+from parameter_server.optim.schedules import after_cuts
 from tapes.kernels import plain_only
 from workers.data.datasets import Dataset
 from workers.driver import determinism
+from workers.job import Job
 from workers.plan import Plan
+from workers.runs.captured import optimizers_of, plateaus_of
 from workers.worker.evaluation import warn_of_no_loss
 
 _HIGHER_IS_BETTER = re.compile(r"(^|_)(acc|accuracy|auc|f1|precision|r2|recall)$")
@@ -31,6 +34,12 @@ def check(plan: Plan) -> None:
             f"The sparse table {next(iter(layout.tables))!r} needs mode=Sync(): its rows are read "
             f"from the servers during a step, so {job.mode!r} has no snapshot of them to work from."
         )
+    if layout.tables and job.ema:
+        raise ValueError(
+            f"ema cannot be used with the sparse table {next(iter(layout.tables))!r}: a step would "
+            "have to move the average of every row. Use sparse=False, or freeze the table."
+        )
+    _check_plateaus(job)
     if isinstance(job.mode, LocalSGD):
         check_optimizer(job.mode.outer, list(layout.dense), [])
     if isinstance(job.mode, Async) and plan.has_residuals:
@@ -41,6 +50,15 @@ def check(plan: Plan) -> None:
         )
     with plain_only():
         _dry_run(plan)
+
+
+def _check_plateaus(job: Job) -> None:
+    plateaus = plateaus_of(job)
+    if plateaus and job.validation is None:
+        raise ValueError("ReduceOnPlateau needs validation data: give the Job `validation`.")
+    with after_cuts(dict.fromkeys(plateaus, 0)):  # one that was not found raises when it is called
+        for optimizer in optimizers_of(job).values():
+            rates_at(optimizer, 0)
 
 
 def _dry_run(plan: Plan) -> None:
@@ -59,14 +77,16 @@ def _dry_run(plan: Plan) -> None:
         return
     names: Mapping[str, Any] = {}
     for rows in _with_extremes(plan.batches.validation.rows(0), job.validation):
-        names = replica.validate(0, rows, on_missing=warn_of_no_loss)
-    if job.best and job.best.metric not in names:
-        raise ValueError(f"Best watches {job.best.metric!r}, but the metrics are {list(names)}.")
-    if job.best and job.best.goal == "min" and _HIGHER_IS_BETTER.search(job.best.metric.lower()):
-        warnings.warn(
-            f"Best keeps the weights with the lowest {job.best.metric}. Did you mean goal='max'?",
-            stacklevel=5,
-        )
+        names = replica.validate(0, 0, rows, on_missing=warn_of_no_loss)
+    for watcher in filter(None, [job.best, *plateaus_of(job).values()]):
+        kind, metric = type(watcher).__name__, watcher.metric
+        if metric not in names:
+            raise ValueError(f"{kind} watches {metric!r}, but the metrics are {list(names)}.")
+        if watcher.goal == "min" and _HIGHER_IS_BETTER.search(metric.lower()):
+            warnings.warn(
+                f"{kind} takes the lowest {metric} for the best. Did you mean goal='max'?",
+                stacklevel=5,
+            )
 
 
 def _with_extremes(rows: np.ndarray, data: Dataset) -> list[np.ndarray]:

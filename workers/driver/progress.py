@@ -28,6 +28,12 @@ class Progress:
         self._validation = ""
         self._shown_at = -_LINE_SECONDS
 
+    def say(self, line: str) -> None:
+        if self._bar:
+            self._bar.console.print(line, markup=False, highlight=False, soft_wrap=True)
+        else:
+            print(line, file=self._stream, flush=True)
+
     def show(self, rows: list[Row]) -> None:
         if self._recent and rows[0]["step"] <= self._recent[-1]["step"]:
             self._recent.clear()  # after a rollback
@@ -38,7 +44,7 @@ class Progress:
             self._bar.update(self._task, completed=row["step"], description=self._text(row))
         elif row["step"] == self._steps or time.monotonic() - self._shown_at >= _LINE_SECONDS:
             self._shown_at = time.monotonic()
-            print(self._text(row), file=self._stream, flush=True)
+            self.say(self._text(row))
 
     def _text(self, last: Row) -> str:
         first, *rest = rows = list(self._recent)
@@ -54,6 +60,18 @@ class Progress:
             parts += [f"{rate:,.0f} rows/s", f"{left} left"]
             parts += ["(simulated time)"] * last.get("simulated", False)
         return "  ".join([*parts, self._validation]).rstrip()
+
+
+def describe_slots(batch_size: int, slots: int) -> str:
+    if slots == 1:
+        return (
+            f"A batch of {batch_size:,} rows is 1 slot (micro_batches), so batch norm and in-batch "
+            "negatives see all of it."
+        )
+    return (
+        f"A batch of {batch_size:,} rows is cut into {slots:,} slots (micro_batches). Batch norm "
+        f"and in-batch negatives see one slot: at most {-(-batch_size // slots):,} of the rows."
+    )
 
 
 @contextmanager

@@ -8,8 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from parameter_server.optim.combining import rates_at
+from parameter_server.optim.schedules import Cuts, after_cuts
 from workers.driver.backend import Backend, Lost
-from workers.driver.progress import Progress
+from workers.driver.progress import Progress, describe_slots
 from workers.driver.trainer_state import TrainerState
 from workers.plan import Plan
 from workers.runs.directory import LIVE_STATES, NO_PROCESSES, RunDirectory
@@ -79,14 +81,19 @@ class Reporter:
     def training(self) -> None:
         if self._origin is None:
             self._origin = self._backend.now()
+            if self._progress:
+                self._progress.say(describe_slots(self._plan.job.batch_size, self._plan.slots))
         self.write_status("running")
 
-    def record(self, rows: list[Row]) -> None:
+    def record(self, rows: list[Row], cuts: Cuts) -> None:
         """Keep the new rows only: reports may repeat and overlap."""
         ready = []
         for row in rows:
             if row["step"] == self.step + 1:
                 row = {"step": row["step"], "epoch": self._plan.batches.epoch(self.step) + 1} | row
+                with after_cuts(cuts):
+                    if (rates := rates_at(self._plan.job.optimizer, self.step)) is not None:
+                        row["lr"] = rates
                 if self._backend.is_simulated:
                     row["simulated"] = True
                 self.step += 1

@@ -14,6 +14,7 @@ import numpy as np
 
 from parameter_server.storage.checkpoints import (
     BUFFERS,
+    EMA,
     WEIGHTS,
     Checkpoint,
     DamagedCheckpointError,
@@ -111,7 +112,7 @@ class ResultWriter:
         for alias, name in ({name: name for name in weights} | job.model.weight_aliases()).items():
             weight, is_stored = weights[name], WEIGHTS + name in checkpoint.arrays
             arrays[alias] = (
-                _stored(checkpoint, WEIGHTS + name)
+                _stored(checkpoint, (EMA if job.ema else WEIGHTS) + name, weight.dtype)
                 if is_stored
                 else StreamedArray(
                     WeightSpec(weight.shape, weight.dtype), self._initial(weight, name)
@@ -135,7 +136,9 @@ class ResultWriter:
         yield np.ravel(weight.initial(self._plan.job.seed, name))
 
 
-def _stored(checkpoint: Checkpoint, key: str) -> StreamedArray:
+def _stored(checkpoint: Checkpoint, key: str, dtype: Any = None) -> StreamedArray:
+    """A float16 weight's average is stored in float32, and so needs its `dtype`."""
     entry = checkpoint.arrays[key]
-    spec = WeightSpec(tuple(entry["shape"]), np.dtype(entry["dtype"]))
-    return StreamedArray(spec, (chunk.values for chunk in checkpoint.chunks(key)))
+    spec = WeightSpec(tuple(entry["shape"]), np.dtype(entry["dtype"] if dtype is None else dtype))
+    parts = (chunk.values.astype(spec.dtype, copy=False) for chunk in checkpoint.chunks(key))
+    return StreamedArray(spec, parts)

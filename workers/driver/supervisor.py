@@ -22,6 +22,7 @@ from workers.driver.trainer_state import TrainerState, is_better
 from workers.driver.warm_start import WarmStart
 from workers.driver.watchdog import Watchdog
 from workers.plan import Plan
+from workers.runs.captured import plateaus_of
 from workers.runs.directory import RunDirectory
 from workers.worker.evaluation import summarise
 from workers.worker.metrics_format import unpack_metrics
@@ -72,7 +73,7 @@ class Supervisor:
         self._checkpointer = Checkpointer(plan, backend, run, controls.checkpoint_every, on_saved)
         self._watchdog = Watchdog(backend, controls.slot_timeout, plan.layout.shards)
         self._window = backend.steps_ahead if controls.on_step else None
-        self._state = TrainerState()
+        self._state, self._plateaus = TrainerState(), plateaus_of(plan.job)
         self._generation = self._serial = 0
         self._task = Task(0, 0)
         self._workers: list[str] = []
@@ -146,7 +147,7 @@ class Supervisor:
                 metrics = self._validate()
                 self._state = replace(self._state, metrics=metrics)
                 if plan.is_scheduled(pause.step):
-                    self._state = self._state.update_best(best)
+                    self._state = self._state.update_best(best).update_plateaus(self._plateaus)
                 reporter.validated(metrics)
             reason = self._state.stop_reason(plan.steps, best) or reporter.stop_reason
             if reason == "on_step" and validation and not self._state.metrics:
@@ -166,21 +167,24 @@ class Supervisor:
             pause = self._run_task(self._state.step, len(self._plan.batches.validation))
             fetch = partial(self._backend.find_pickles, seconds=seconds)
             slots, seconds = unpack_metrics(pause.results, fetch), 2 * seconds
-        metrics, best = summarise(slots), self._plan.job.best
-        if best and not is_better(metrics, None, best) and not self._has_warned_of_metric:
-            self._has_warned_of_metric = True
-            value = str(metrics.get(best.metric, "missing")).replace("nan", "NaN")
-            warnings.warn(
-                f"Best watches {best.metric!r}, which is {value} after step {pause.step:,}. Such a "
-                "validation is never the best, and uses up patience. Look for NaN in the "
-                "validation data, or a division by zero in the metric.",
-                stacklevel=1,
-            )
+        metrics = summarise(slots)
+        for watcher in filter(None, [self._plan.job.best, *self._plateaus.values()]):
+            if not is_better(metrics, None, watcher) and not self._has_warned_of_metric:
+                self._has_warned_of_metric = True
+                value = str(metrics.get(watcher.metric, "missing")).replace("nan", "NaN")
+                warnings.warn(
+                    f"{type(watcher).__name__} watches {watcher.metric!r}, which is {value} after "
+                    f"step {pause.step:,}. Such a validation is never the best, and uses up "
+                    "patience. Look for NaN in the validation data, or a division by zero in the "
+                    "metric.",
+                    stacklevel=1,
+                )
         return metrics
 
     def _run_task(self, until: int, validation_slots: int = 0) -> Pause:
         """Give the leader a task, and handle events until it pauses."""
-        self._task = Task(self._task.number + 1, until, validation_slots)
+        cuts = self._state.cuts(self._plateaus)
+        self._task = Task(self._task.number + 1, until, validation_slots, cuts)
         polled = self._backend.now()
         self._send_control(wants_report=False)
         while True:
@@ -190,7 +194,7 @@ class Supervisor:
                 if not isinstance(event, Report):
                     self._on_membership(event)
                     continue
-                self._reporter.record(event.rows)
+                self._reporter.record(event.rows, cuts)
                 self._warn_once(event.warnings)
                 if event.error:
                     raise errors.unpack(event.error, self._backend.find_pickles)

@@ -1,17 +1,20 @@
 """The driver's state at a step, which a checkpoint stores as its metadata."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Self
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
+from parameter_server.optim import ReduceOnPlateau
 from parameter_server.storage.checkpoints import Checkpoint
 from workers.job import Best
+
+_FRESH: dict[str, Any] = {"best": None, "misses": 0, "cuts": 0}
 
 
 @dataclass(frozen=True)
 class TrainerState:
-    """`Best` counts only scheduled validations, so an extended run equals an uninterrupted one.
+    """Only scheduled validations count, so an extended run equals an uninterrupted one.
 
     The extra validation of a run's last step is kept in `metrics`, and counts for its result alone.
     """
@@ -22,6 +25,7 @@ class TrainerState:
     best_step: int | None = None
     best_metrics: dict[str, float] | None = None
     misses: int = 0  # validations since the best
+    plateaus: dict[str, dict[str, Any]] = field(default_factory=dict)  # by key, each like `_FRESH`
 
     @classmethod
     def at(cls, checkpoint: Checkpoint | None) -> Self:
@@ -37,6 +41,22 @@ class TrainerState:
             return replace(self, best_step=self.step, best_metrics=self.metrics, misses=0)
         return replace(self, misses=self.misses + 1)
 
+    def update_plateaus(self, schedules: Mapping[str, ReduceOnPlateau]) -> Self:
+        """A copy in which these schedules have seen this step's validation."""
+        metrics, plateaus = self.metrics or {}, {}
+        for key, schedule in schedules.items():
+            was = self.plateaus.get(key, _FRESH)
+            if is_better(metrics, was["best"], schedule):
+                plateaus[key] = was | {"best": metrics, "misses": 0}
+            elif was["misses"] < schedule.patience:
+                plateaus[key] = was | {"misses": was["misses"] + 1}
+            else:
+                plateaus[key] = was | {"misses": 0, "cuts": was["cuts"] + 1}
+        return replace(self, plateaus=plateaus)
+
+    def cuts(self, keys: Iterable[str]) -> dict[str, int]:
+        return {key: self.plateaus.get(key, _FRESH)["cuts"] for key in keys}
+
     def stop_reason(self, steps: int, best: Best | None) -> str | None:
         if self.step >= steps:
             return "finished"
@@ -45,7 +65,9 @@ class TrainerState:
         return None
 
 
-def is_better(metrics: Mapping[str, float], than: Mapping[str, float] | None, best: Best) -> bool:
+def is_better(
+    metrics: Mapping[str, float], than: Mapping[str, float] | None, best: Best | ReduceOnPlateau
+) -> bool:
     """A NaN or a missing metric is never better."""
     sign = 1 if best.goal == "min" else -1
     record = sign * than[best.metric] if than else math.inf

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from parameter_server.storage.checkpoints import (
+    EMA,
     FROZEN,
     LAST_SEEN,
     OPTIMIZER,
@@ -55,6 +56,11 @@ class WarmStart:
     def open(self) -> None:
         """Read and check the earlier run now, so that a refusal comes before any process starts."""
         self.arrays: dict[str, dict[str, Any]] = self._match.arrays
+        if self._job.ema:  # the average starts from the same values as the weights
+            weights = (key for key in self.arrays if key.startswith(WEIGHTS))
+            self.arrays = self.arrays | {
+                EMA + k.removeprefix(WEIGHTS): self.arrays[k] for k in weights
+            }
 
     def close(self) -> None:
         """Drop the earlier run, and so its download. Any later use opens the same state again."""
@@ -108,9 +114,10 @@ class WarmStart:
         return {k.removeprefix(prefix): self._whole(k) for k in self.arrays if k.startswith(prefix)}
 
     def chunks(self, key: str) -> Iterator[Chunk]:
-        holder = self._earlier.holder(key)
+        source = WEIGHTS + key.removeprefix(EMA) if key.startswith(EMA) else key
+        holder = self._earlier.holder(source)
         assert holder
-        return holder.chunks(key)
+        return (chunk._replace(key=key) for chunk in holder.chunks(source))
 
     def rows(self, index: str, keys: list[str]) -> Iterator[RowBatch]:
         """Steps start from 0 again, so a key was last seen before that, and goes on ageing."""

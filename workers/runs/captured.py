@@ -20,7 +20,8 @@ from typing import Any
 import numpy as np
 
 from parameter_server.modes import LocalSGD
-from parameter_server.optim import Cosine, StepDecay, Warmup
+from parameter_server.optim import Cosine, ReduceOnPlateau, StepDecay, Warmup
+from parameter_server.optim.schedules import Schedule
 from workers.job import Job
 from workers.runs.checksums import checksum, is_mapped
 from workers.system.packages import OUR_PACKAGES
@@ -39,6 +40,12 @@ def optimizers_of(job: Job) -> dict[str, Any]:
     return {"optimizer": job.optimizer} | outer
 
 
+def plateaus_of(job: Job) -> dict[str, ReduceOnPlateau]:
+    """The schedules that follow the validations, by key."""
+    found = (each for _, each in _schedules(optimizers_of(job), "", set()))
+    return {each.key: each for each in found if isinstance(each, ReduceOnPlateau)}
+
+
 def schedule_values(job: Job) -> tuple[dict[str, str], dict[str, str]]:
     """What the user's schedules capture, and the lengths of the built-in ones."""
     captured: dict[str, str] = {}
@@ -47,7 +54,7 @@ def schedule_values(job: Job) -> tuple[dict[str, str], dict[str, str]]:
         for path, schedule in _schedules(optimizer, name, set()):
             if length := _LENGTHS.get(type(schedule)):
                 lengths[f"{path}.{length}"] = str(getattr(schedule, length))
-            else:
+            elif not isinstance(schedule, ReduceOnPlateau):
                 captured |= _captured(schedule, path)
     return captured, lengths
 
@@ -75,7 +82,7 @@ def _schedules(holder: Any, path: str, seen: set[int]) -> Iterator[tuple[str, An
     parts: Mapping[str, Any] = {}
     if isinstance(holder, Mapping | list | tuple):
         parts = _items(holder, set())
-    elif is_optimizer or type(holder) in _LENGTHS:
+    elif is_optimizer or isinstance(holder, Schedule):
         parts = {f".{name}": value for name, value in _attributes(holder).items()}
     for name, part in parts.items():
         yield from _schedules(part, path + name, seen)

@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -109,10 +108,8 @@ def _parse(line: bytes) -> Row | None:
     """None for a damaged line, or one that the driver died while writing."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         row: Row = json.loads(line)
-        if row["loss"] is None:
-            row["loss"] = math.nan
-        if "validation" in row:
-            row["validation"] = with_nans(row["validation"])
+        row |= with_nans({name: row[name] for name in ("loss", "grad_norm") if name in row})
+        row |= {name: with_nans(row[name]) for name in ("validation", "terms") if name in row}
         are_numbers = all(isinstance(row[name], int | float) for name in (*_TIMES, "loss"))
         if are_numbers and all(type(row[name]) is int for name in _COUNTS) and line[-1:] == b"\n":
             return row

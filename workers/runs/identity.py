@@ -15,7 +15,7 @@ from workers.data.ragged import Ragged
 from workers.data.streams.dataset import Stream
 from workers.job import Job
 from workers.plan import Plan
-from workers.runs.captured import schedule_values
+from workers.runs.captured import plateaus_of, schedule_values
 from workers.runs.checksums import checksum, is_mapped
 
 _WHOLE_BYTES = 1 << 30  # larger data, and data on disk, is recognised by a sample of its rows
@@ -27,8 +27,8 @@ def identity(plan: Plan, stored: Mapping[str, Any]) -> dict[str, Any]:
     job, was = plan.job, stored.get("job", {})
     described = _describe_job(plan)
     details: dict[str, Any] = {"columns": {}}
-    # Validation chooses the weights only through `best`.
-    validation = job.validation if job.best else None
+    # Only through these does validation decide the weights.
+    validation = job.validation if job.best or plateaus_of(job) else None
     for name, data in ("training data", job.train), ("validation data", validation):
         described[name] = None
         if isinstance(data, Stream):
@@ -38,7 +38,7 @@ def identity(plan: Plan, stored: Mapping[str, Any]) -> dict[str, Any]:
             described[name], objects = _describe_data(data, was.get(name))
             details["columns"][name] = objects
     captured, lengths = schedule_values(job)
-    if job.best:
+    if validation is not None:
         captured["validate_every"] = str(plan.validate_every)
     details |= {"settings": captured, "schedule lengths": lengths}
     return {"job": described, "details": details, "steps": plan.steps}
@@ -125,6 +125,7 @@ def _describe_job(plan: Plan) -> dict[str, Any]:
         "compression": describe(job.compression),
         "pull_compression": job.pull_compression and describe(job.pull_compression),
         "best": job.best and f"{job.best.goal} {job.best.metric}",
+        "ema": job.ema,
     }
 
 

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from tapes import MEANS, Collect, Mean
-from workers.data.datasets import as_dataset
+from workers.data.collating import dataset_for
 from workers.data.sampling import ValidationSlots
 from workers.job import Job
-from workers.models import SlotMetrics, model_for
+from workers.measures import SlotMetrics
+from workers.models import model_for
 from workers.worker.seeding import seeded_globals
 
 
@@ -42,11 +43,11 @@ def _joined(parts: list[Any]) -> Any:
 def evaluate(job: Job, module: Any, data: Any) -> dict[str, float]:
     """The job's loss and metrics on `data`, in this process."""
     model = model_for(job, module)
-    slots = ValidationSlots(job, as_dataset(data), job.micro_batches or 1)
+    slots = ValidationSlots(job, dataset_for(data, job.collate), job.micro_batches or 1)
 
     def evaluate_slot(slot: int) -> SlotMetrics:
         with seeded_globals(job.seed, "validation", slot):
             rows = slots.rows(slot)
-            return model.evaluate(slots.data[rows], len(rows), slots.rng(slot), warn_of_no_loss)
+            return model.evaluate(slots.load(rows), len(rows), slots.rng(slot), warn_of_no_loss)
 
     return summarise(map(evaluate_slot, range(len(slots))))

@@ -7,7 +7,7 @@ import numpy as np
 
 from parameter_server.protocol import pickles
 from tapes import Collect, Mean
-from workers.models import SlotMetrics
+from workers.measures import SlotMetrics
 
 # By name: a mean's total and count; or a `Collect`'s key and arrays. If it has arrays that a
 # frame cannot hold, such as Python objects, the pickle is all of it, and not just its function.

@@ -12,7 +12,8 @@ from parameter_server.storage.sharding import Layout, WeightSpec
 from tapes.devices import Array, ArrayModule
 from tapes.kernels import take_rows
 from workers.data.datasets import Dataset
-from workers.models import Batch, ReadRows
+from workers.measures import Batch
+from workers.models import ReadRows
 from workers.plan import Plan
 from workers.worker.replica import Replica
 
@@ -104,6 +105,8 @@ class DeviceReplica(Replica):
 
     def _resident(self, data: Dataset) -> Batch:
         """All the columns on the device if they are small enough, or else none."""
+        if self._plan.job.collate:
+            return {}
         columns, (free, _) = data.columns or {}, self._device.cuda.runtime.memGetInfo()
         limit = self._device.get_default_memory_pool().get_limit() or free
         if sum(column.nbytes for column in columns.values()) > RESIDENT_SHARE * min(free, limit):

@@ -62,7 +62,7 @@ class Pusher:
             for shard, server in enumerate(self._servers):
                 names, dense = self._names[shard][bucket], spans[shard][bucket] if spans else None
                 left_out = [n for n in names if n in untouched] if untouched else []
-                push = Push(*header, dense, left_out, {}, {}, bucket, shard)
+                push = Push(*header, dense, left_out, {}, {}, bucket, shard, lease.cuts)
                 for name in names if total.compressed else ():
                     if (payload := total.compressed.get(name)) is not None:
                         push.compressed[name] = {k: self._export(x) for k, x in payload.items()}

@@ -7,17 +7,10 @@ from typing import Any
 import numpy as np
 
 from parameter_server.protocol.messages import SlotResult
+from tapes.core.steps import at_step
 from tapes.devices import Array, ArrayModule
-from workers.models import (
-    Arrays,
-    Batch,
-    Gradients,
-    OnDelta,
-    OnMissing,
-    ReadRows,
-    SlotMetrics,
-    model_for,
-)
+from workers.measures import Batch, SlotMetrics
+from workers.models import Arrays, Gradients, OnDelta, OnMissing, ReadRows, model_for
 from workers.plan import Plan
 from workers.worker.seeding import seeded_globals
 
@@ -39,9 +32,10 @@ class Replica:
         compile: bool = False,
         on_eager: Callable[[str], None] | None = None,
     ) -> None:
-        self._seed, self._batches, self._device = plan.job.seed, plan.batches, device
-        self._runs_users_code = plan.job.transform is not None or plan.job.train.runs_users_code
-        self._model = model_for(plan.job, plan.working_model(), compile=compile, on_eager=on_eager)
+        job = plan.job
+        self._seed, self._batches, self._device = job.seed, plan.batches, device
+        self._runs_users_code = bool(job.transform or job.collate or job.train.runs_users_code)
+        self._model = model_for(job, plan.working_model(), compile=compile, on_eager=on_eager)
         self._model.prepare(device, read_rows, self._prefetch)
         self._bound: Mapping[str, Array] = {}
         self._ahead: dict[tuple[int, int], tuple[np.ndarray, Batch | None]] = {}
@@ -62,7 +56,7 @@ class Replica:
     def load(self, rows: np.ndarray, step: int, slot: int) -> Batch:
         if not self._runs_users_code:
             return self._batches.load(rows, step, slot)
-        with seeded_globals(self._seed, "batch", step, slot):
+        with seeded_globals(self._seed, "batch", step, slot), at_step(step):
             return self._batches.load(rows, step, slot)
 
     def load_ahead(self, step: int, slot: int) -> None:
@@ -83,28 +77,32 @@ class Replica:
         if not len(rows):
             return {}, _EMPTY
         batch, rng = batch or self.load(rows, step, slot), self._batches.rng(step, slot)
-        with seeded_globals(self._seed, "loss", step, slot):
-            loss, _, deltas, statistics = self._model.gradients(
-                batch, len(rows), rng, into, on_delta
-            )
-        count = float(loss.count)
-        result = SlotResult(len(rows), count, float(loss.total) if count else 0.0, statistics)
-        return deltas if count else {}, result
+        with seeded_globals(self._seed, "loss", step, slot), at_step(step):
+            found = self._model.gradients(batch, len(rows), rng, into, on_delta)
+        count = float(found.value.count)
+        total = float(found.value.total) if count else 0.0
+        terms = {name: [mean.total, mean.count] for name, mean in found.terms.items() if mean.count}
+        result = SlotResult(len(rows), count, total, found.statistics, terms)
+        return found.deltas if count else {}, result
 
     def run(self, rows: np.ndarray, step: int, slot: int, *, backward: bool) -> Gradients:
         return self.run_on(self.load(rows, step, slot), len(rows), step, slot, backward=backward)
 
     def run_on(self, batch: Batch, rows: int, step: int, slot: int, *, backward: bool) -> Gradients:
         rng = self._batches.rng(step, slot)
-        with seeded_globals(self._seed, "loss", step, slot):
+        with seeded_globals(self._seed, "loss", step, slot), at_step(step):
             return self._model.gradients(batch, rows, rng, {} if backward else None)
 
     def validate(
-        self, slot: int, rows: np.ndarray | None = None, on_missing: OnMissing = lambda _: None
+        self,
+        step: int,
+        slot: int,
+        rows: np.ndarray | None = None,
+        on_missing: OnMissing = lambda _: None,
     ) -> SlotMetrics:
         slots = self._batches.validation
         rows = slots.rows(slot) if rows is None else rows
-        with seeded_globals(self._seed, "validation", slot):
+        with seeded_globals(self._seed, "validation", slot), at_step(step):
             batch = self._load_validation(rows)
             return self._model.evaluate(batch, len(rows), slots.rng(slot), on_missing)
 
@@ -112,4 +110,4 @@ class Replica:
         """Called while a device is at work."""
 
     def _load_validation(self, rows: np.ndarray) -> Any:
-        return self._batches.validation.data[rows]
+        return self._batches.validation.load(rows)

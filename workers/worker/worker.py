@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from parameter_server.modes import LocalSGD
+from parameter_server.optim.schedules import after_cuts
 from parameter_server.protocol import errors
 from parameter_server.protocol.messages import (
     LEADER,
@@ -161,7 +162,7 @@ class Worker:
                 self._replica.bind_buffers(lease.buffers)
                 if lease.work.is_validation:
                     for self._slot in lease.slots:
-                        metrics = self._replica.validate(self._slot)
+                        metrics = self._replica.validate(lease.work.step, self._slot)
                         results[self._slot] = self._packer.pack(lease.update, metrics)
                 else:
                     self._train(lease, results, outbox)
@@ -252,9 +253,10 @@ class Worker:
                 on_delta(name, held[name], count)
 
         if isinstance(job.mode, LocalSGD):
-            deltas, results = take_local_steps(
-                self._replica, job.optimizer, self._views, work, slot, state, buffer
-            )
+            with after_cuts(lease.cuts):
+                deltas, results = take_local_steps(
+                    self._replica, job.optimizer, self._views, work, slot, state, buffer
+                )
             count = sum(result.count for result in results)
         else:
             listener = on_delta and take_early

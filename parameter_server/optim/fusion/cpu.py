@@ -94,14 +94,22 @@ def add(left: Array, right: Array, out: Array | None = None) -> Array:
     return out
 
 
-def is_finite(parts: Sequence[Array], count: float) -> bool:
-    """Whether every element of the sum of `parts`, over `count`, is finite."""
-    largest = _LARGEST[parts[0].dtype.char] * min(count, 1.0)
+@np.errstate(all="ignore")
+def measure(parts: Sequence[Array], count: float) -> tuple[bool, float]:
+    """Whether the sum of `parts`, over `count`, is finite; and its squared norm, to rounding.
+
+    One pass finds both, since no element is larger than the norm.
+    """
+    if count <= 0:
+        return False, math.nan
     if parts[0].size < _LEAST_SIZE:
-        with np.errstate(all="ignore"):
-            total: Array = sum(parts[1:], parts[0])
-            return count > 0 and bool((abs(total) <= largest).all())
-    return count > 0 and bool(_kernels().is_within(*_operands(parts), largest))
+        delta = sum(parts[1:], parts[0]).astype(np.float64)
+        total = float(np.vdot(delta, delta))
+    else:
+        total = float(_kernels().square_runs(*_operands(parts)).sum())
+    largest = _LARGEST[parts[0].dtype.char] * min(count, 1.0)
+    is_finite = math.sqrt(total) <= largest or (abs(sum(parts[1:], parts[0])) <= largest).all()
+    return bool(is_finite), total / count / count
 
 
 def squares(parts: Sequence[Array], count: float, block: int) -> Array:

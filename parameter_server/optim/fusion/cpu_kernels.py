@@ -1,6 +1,6 @@
 """The optimizer's Numba kernels. This module imports Numba, so import it late.
 
-There is no fastmath here, so each operation rounds as NumPy's does, in the vector loop and in
+An update has no fastmath, so each operation rounds as NumPy's does, in the vector loop and in
 its tail alike: an element's result does not depend on where its slice, or its thread's, begins.
 Unsigned indices spare Numba the test for negative ones, which would keep a loop from being
 vectorised. A delta is `first`, or `first + second` if it is `paired`.
@@ -141,22 +141,23 @@ def _add_runs(start: int, stop: int, left: Array, right: Array, out: Array, in_p
 
 
 @kernel
-def is_within(first: Array, second: Array, paired: bool, largest: float) -> bool:
-    within = np.ones(1, np.bool_)
-    given = first, second, paired, first.dtype.type(largest), within
-    parallel_for(_check_runs, -(-first.size // _RUN), 2 * _SHARE // _RUN, given)
-    return bool(within[0])
+def square_runs(first: Array, second: Array, paired: bool) -> Array:
+    sums = np.empty(-(-first.size // _RUN))
+    parallel_for(_square_runs, sums.size, 2 * _SHARE // _RUN, (first, second, paired, sums))
+    return sums
 
 
-@kernel(no_cpython_wrapper=True)
-def _check_runs(
-    start: int, stop: int, first: Array, second: Array, paired: bool, largest: float, all_: Array
+@kernel(no_cpython_wrapper=True, fastmath={"reassoc", "contract"})
+def _square_runs(
+    start: int, stop: int, first: Array, second: Array, paired: bool, sums: Array
 ) -> None:
-    within = True  # with no early exit, which could not be vectorised
-    for i in range(np.uint64(start * _RUN), np.uint64(min(stop * _RUN, first.size))):
-        within &= abs(first[i] + second[i] if paired else first[i]) <= largest
-    if not within:
-        all_[0] = False
+    """No weight depends on these sums, so the compiler may choose their order."""
+    for run in range(start, stop):
+        total = 0.0
+        for i in range(np.uint64(run * _RUN), np.uint64(min((run + 1) * _RUN, first.size))):
+            delta = np.float64(first[i] + second[i] if paired else first[i])
+            total += delta * delta
+        sums[run] = total
 
 
 @kernel

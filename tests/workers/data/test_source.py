@@ -20,7 +20,13 @@ def with_noise(batch, rng):
 
 
 def sampler(data):
-    settings = {"batch_size": 8, "shuffle": True, "seed": 1, "transform": with_noise}
+    settings = {
+        "batch_size": 8,
+        "shuffle": True,
+        "seed": 1,
+        "transform": with_noise,
+        "collate": None,
+    }
     return sampler_for(SimpleNamespace(train=data, validation=data, **settings), SLOTS)
 
 

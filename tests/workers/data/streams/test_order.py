@@ -17,7 +17,13 @@ pytestmark = pytest.mark.usefixtures("small_blocks")
 
 
 def sampler(data, batch_size, slots, seed=0, shuffle=True):
-    settings = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed, "transform": None}
+    settings = {
+        "batch_size": batch_size,
+        "shuffle": shuffle,
+        "seed": seed,
+        "transform": None,
+        "collate": None,
+    }
     return sampler_for(SimpleNamespace(train=data, validation=None, **settings), slots)
 
 
