@@ -32,6 +32,7 @@ from tapes.core.semigroups import (
     Semigroup,
     SparseRows,
 )
+from tapes.core.steps import current_step
 from tapes.core.tape import MonoidTape, ReferenceCount, SemigroupTape, Tape
 from tapes.core.weight import Weight
 from tapes.ops.rows import SPARSE_ROWS
@@ -63,6 +64,7 @@ __all__ = [
     "checkpoint",
     "compile",
     "cumulative",
+    "current_step",
     "grad",
     "gradcheck",
     "jacobian",

@@ -14,7 +14,7 @@ from parameter_server.protocol.config import ServerConfig
 from parameter_server.storage.sharding import Layout, WeightSpec
 from tapes import Weight, nn
 from tapes.nn.keyed_tables import KeyedTable
-from workers.data.datasets import as_dataset
+from workers.data.collating import dataset_for
 from workers.data.sampling import sampler_for
 from workers.data.source import DataSource
 from workers.job import Job
@@ -41,8 +41,9 @@ class Plan:
         """If `shards` is None, it follows the model's size, up to one for each worker."""
         self.job = job = copy.copy(job)
         self.job.model = snapshot(job.model)  # later changes to the job do not reach the run
-        self.job.train = as_dataset(job.train)
-        self.job.validation = None if job.validation is None else as_dataset(job.validation)
+        self.job.train = dataset_for(job.train, job.collate)
+        if job.validation is not None:
+            self.job.validation = dataset_for(job.validation, job.collate)
         self.slots, self.compile = slots, compile
         self.first_loss: float | None = None
         self.batches: DataSource = sampler_for(self.job, slots)
@@ -76,6 +77,7 @@ class Plan:
             slots=slots,
             compression=job.compression,
             pull_compression=job.pull_compression,
+            ema=job.ema,
             skip_nonfinite=job.on_nonfinite == "skip",
             fold_statistics=model_for(job, _without_weights(job.model)).statistics_folder(),
         )

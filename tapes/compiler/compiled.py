@@ -57,11 +57,13 @@ class _Program:
     guard: Guard
     roots: list[Any]  # of the guard; held, so that no other object gets an id that is in the key
     lengths: dict[int, int]  # of the list columns that it fits at one length only
+    conditions: list[Callable[[], bool]]  # on the step
     replays: int = 0
     misses: int = 0
 
     def is_usable(self) -> bool:
-        return self.misses < _MOST_MISSES and self.guard.holds()
+        fits_step = all(holds() for holds in self.conditions)
+        return fits_step and self.misses < _MOST_MISSES and self.guard.holds()
 
 
 class _Call:
@@ -184,7 +186,7 @@ class Compiled(Transformed):
                 roots += tracer.owners
                 lengths = {i: n for i, n in call.lengths.items() if not trace.fits_any_length(i)}
                 guard = Snapshot(roots).guard(before)
-                program = _Program(ReplayFunction(trace), guard, roots, lengths)
+                program = _Program(ReplayFunction(trace), guard, roots, lengths, tracer.conditions)
                 self._programs.setdefault(call.key, []).append(program)
             return result
         # Either the error is the function's own, and is raised again, or it needs real arrays.

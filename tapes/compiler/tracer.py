@@ -16,6 +16,7 @@ import numpy as np
 
 from tapes.compiler.lines import running_line
 from tapes.compiler.memory import OuterMemory
+from tapes.compiler.numbers import Formula, NumberProxy
 from tapes.compiler.proxy import FunctionProxy, Proxy, is_proxy, is_tape, real
 from tapes.compiler.trace import MethodCall, Step, Trace, Variable, variables_in
 from tapes.compiler.trees import Container, leaves, map_leaves
@@ -41,12 +42,14 @@ class Tracer(Recorder):
     refusal: the line and the reason, once something has happened that cannot be replayed. The
         call then goes on to its end all the same, so that Python runs once for each call.
     owners: the weights and modules whose state was loaded.
+    conditions: what must hold of the step for a call to take the branches that this one took.
     the steps so far, the stores and which of them are still due, and the loaded proxies.
     """
 
     def __init__(self) -> None:
         self.refusal: tuple[str, str] | None = None
         self.owners: list[Any] = []
+        self.conditions: list[Formula] = []
         self._steps: list[Step] = []
         self._stores: list[Step] = []
         self._due: list[Callable[[], Any]] = []
@@ -152,6 +155,9 @@ class Tracer(Recorder):
         if (rng,) not in self._loaded:
             self._loaded[rng,] = self._record(Step(rng, []), stream)
         return self._loaded[rng,]
+
+    def number(self, read: Formula) -> Any:
+        return NumberProxy(self._record(Step(read, []), read()), read, self.conditions)
 
     def refuse(self, reason: str) -> None:
         if self._frame is not None:

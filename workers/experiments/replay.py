@@ -8,6 +8,7 @@ from workers.driver.warm_start import WarmStart
 from workers.job import Job
 from workers.plan import Plan
 from workers.result import load
+from workers.runs.captured import plateaus_of
 from workers.runs.directory import RunDirectory
 from workers.runs.history import Row
 from workers.runs.identity import differences, identity, warn_of_changes
@@ -32,9 +33,9 @@ def replay(run_dir: str | os.PathLike[str], job: Job, *, progress: bool = False)
     mode = job.mode
     if mode.updates_per_slot:
         mode = Recorded(None, mode.damping, _updates(result.history[:steps], steps, slots))
-    # Validation only chose the step whose weights were kept, and that is known now.
-    unvalidated = replace(job, validation=None, validate_every=None, best=None)
-    again = replace(unvalidated, mode=mode, micro_batches=slots, steps=steps, epochs=None)
+    again = replace(job, mode=mode, micro_batches=slots, steps=steps, epochs=None, best=None)
+    if not plateaus_of(job):  # validation only chose the step, which is known now
+        again = replace(again, validation=None, validate_every=None)
     device = settings.get("placement", {}).get("device", "cpu")
     return train(again, workers=0, device=device, progress=progress).fingerprint
 

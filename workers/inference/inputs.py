@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tapes import nn
+from workers.data.collating import dataset_for
 from workers.data.columns import Arrays
 from workers.data.datasets import Dataset, as_dataset
 from workers.data.formats.files import naming, read_table
@@ -42,7 +43,7 @@ def open_run(
         return job, model, rows
     if job.validation is None:
         raise ValueError("This job has no validation data. Name a file: evaluate RUN DATA.")
-    return job, model, as_dataset(job.validation)
+    return job, model, dataset_for(job.validation, job.collate)
 
 
 def _read_rows(

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from tapes.autodiff import passes
+from workers.data.collating import collated
 from workers.data.columns import Arrays, to_array
 from workers.data.datasets import Dataset
 from workers.job import Job
@@ -32,7 +33,8 @@ def predictions(job: Job, model: Any, data: Dataset) -> Iterator[Arrays]:
         rows = np.arange(start, min(start + job.batch_size, len(data)))
         rng = partial(np.random.default_rng, [job.seed, start])
         with seeded_globals(job.seed, "prediction", start):
-            outputs = passes.evaluate(partial(job.predict, model, data[rows]), rng=rng)
+            batch = collated(data[rows], job.collate)
+            outputs = passes.evaluate(partial(job.predict, model, batch), rng=rng)
         if not isinstance(outputs, Mapping) or not outputs:
             raise TypeError(
                 f"predict must return named columns, as in {{'prediction': values}}, not "
