@@ -140,7 +140,7 @@ def rates_at(node: Any, step: int) -> float | dict[str, float] | None:
         found = (rates_at(child, step) for child in reversed(node.children))
         return next((each for each in found if each is not None), None)
     if isinstance(node, Groups):
-        rates = {}
+        rates: dict[str, float] = {}
         for pattern, child in zip(node.patterns, node.children, strict=True):
             if isinstance(own := rates_at(child, step), dict):
                 rates |= {f"{pattern} {inner}": rate for inner, rate in own.items()}

@@ -79,3 +79,10 @@ def test_threads_add_in_place_as_numpy_does():
     with using_threads(3):
         assert cpu.add(left, noise(1), out=left) is left
     np.testing.assert_array_equal(left, noise(0) + noise(1))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [9, 70_000])
+def test_a_norm_that_overflows_does_not_make_its_delta_nonfinite(size):
+    assert cpu.measure([np.full(size, 1e200)], 1) == (True, np.inf)
+    assert cpu.measure([np.full(size, 3, np.float32)] * 2, 2) == (True, 9 * size)

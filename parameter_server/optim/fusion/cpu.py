@@ -94,7 +94,6 @@ def add(left: Array, right: Array, out: Array | None = None) -> Array:
     return out
 
 
-@np.errstate(all="ignore")
 def measure(parts: Sequence[Array], count: float) -> tuple[bool, float]:
     """Whether the sum of `parts`, over `count`, is finite; and its squared norm, to rounding.
 
@@ -103,13 +102,20 @@ def measure(parts: Sequence[Array], count: float) -> tuple[bool, float]:
     if count <= 0:
         return False, math.nan
     if parts[0].size < _LEAST_SIZE:
-        delta = sum(parts[1:], parts[0]).astype(np.float64)
+        delta = _summed(parts).astype(np.float64)
         total = float(np.vdot(delta, delta))
     else:
-        total = float(_kernels().square_runs(*_operands(parts)).sum())
+        total = _kernels().squared_norm(*_operands(parts))
     largest = _LARGEST[parts[0].dtype.char] * min(count, 1.0)
-    is_finite = math.sqrt(total) <= largest or (abs(sum(parts[1:], parts[0])) <= largest).all()
-    return bool(is_finite), total / count / count
+    is_finite = math.sqrt(total) <= largest or bool((abs(_summed(parts)) <= largest).all())
+    return is_finite, total / count / count
+
+
+def _summed(parts: Sequence[Array]) -> Array:
+    if len(parts) == 1:
+        return parts[0]
+    with np.errstate(all="ignore"):
+        return parts[0] + parts[1]
 
 
 def squares(parts: Sequence[Array], count: float, block: int) -> Array:

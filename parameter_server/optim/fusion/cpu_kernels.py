@@ -141,10 +141,12 @@ def _add_runs(start: int, stop: int, left: Array, right: Array, out: Array, in_p
 
 
 @kernel
-def square_runs(first: Array, second: Array, paired: bool) -> Array:
-    sums = np.empty(-(-first.size // _RUN))
+def squared_norm(first: Array, second: Array, paired: bool) -> float:
+    sums, total = np.empty(-(-first.size // _RUN)), 0.0
     parallel_for(_square_runs, sums.size, 2 * _SHARE // _RUN, (first, second, paired, sums))
-    return sums
+    for each in sums:
+        total += each
+    return total
 
 
 @kernel(no_cpython_wrapper=True, fastmath={"reassoc", "contract"})

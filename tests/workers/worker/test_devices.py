@@ -81,6 +81,11 @@ def masked_loss(model, batch):
     return nn.cross_entropy(model(centred), batch["y"], ignore_index=1)
 
 
+def with_terms(model, batch):
+    fit = nn.cross_entropy(model(batch["x"]), batch["y"])
+    return {"loss": fit / (1 + tapes.current_step()), "fit": fit}
+
+
 JOBS = {
     "plain": {},
     "clipped": {"optimizer": optim.chain(optim.ClipByGlobalNorm(0.1), optim.SGD(0.5, 0.9))},
@@ -96,6 +101,7 @@ JOBS = {
     },
     "batch-norm": {"model": Scaled(), "metrics": every_kind_of_metric},
     "transform": {"transform": jitter, "loss": masked_loss},
+    "steered": {"loss": with_terms, "ema": 0.5},
     "text-column": {"train": rows(100) | {"name": np.arange(100).astype(str)}},
 }
 
@@ -116,6 +122,8 @@ def assert_alike(found, expected):
     assert found.metrics == pytest.approx(expected.metrics, rel=1e-4)
     losses = [[row["loss"] for row in each.history] for each in (found, expected)]
     np.testing.assert_allclose(*losses, rtol=1e-5)
+    norms = [[row["grad_norm"] for row in each.history] for each in (found, expected)]
+    np.testing.assert_allclose(*norms, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", JOBS)
