@@ -23,7 +23,7 @@ class NumberProxy(Proxy):
         self._variable, self._formula, self._conditions = proxy._variable, formula, conditions
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(operator.ne(self, 0))
 
 
 def _operator(name: str, function: Callable[..., Any], *, is_reflected: bool = False) -> None:
@@ -50,8 +50,8 @@ def _formula_and_value(number: Any) -> tuple[Formula, Any]:
     return lambda: number, number
 
 
-for _name in "add", "sub", "mul", "truediv", "floordiv", "mod", "pow":
-    _operator(f"__{_name}__", getattr(operator, _name))
-    _operator(f"__r{_name}__", getattr(operator, _name), is_reflected=True)
+for _name in "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and":
+    _operator(f"__{_name}__", getattr(operator, f"__{_name}__"))
+    _operator(f"__r{_name}__", getattr(operator, f"__{_name}__"), is_reflected=True)
 for _name in "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs":
     _operator(f"__{_name}__", getattr(operator, _name))
