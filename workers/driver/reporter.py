@@ -13,6 +13,7 @@ from workers.driver.progress import Progress
 from workers.driver.trainer_state import TrainerState
 from workers.plan import Plan
 from workers.runs.directory import LIVE_STATES, NO_PROCESSES, RunDirectory
+from workers.runs.events import EventLog
 from workers.runs.history import Row, append_history, last_row, truncate_history
 from workers.system import logger
 
@@ -34,6 +35,7 @@ class Reporter:
     _run: RunDirectory
     _progress: Progress | None
     _on_step: OnStep | None
+    _events: EventLog | None = None
 
     def __post_init__(self) -> None:
         self.step = 0
@@ -69,6 +71,8 @@ class Reporter:
 
     def rewind(self, state: TrainerState) -> None:
         truncate_history(self._run, state.step)
+        if self._events:
+            self._events.rewind(state.step)
         self.step, self._held_row = state.step, None
         if self._plan.layout.dynamic:
             self._table_rows = (last_row(self._run, state.step) or {}).get("table_rows")
@@ -152,6 +156,8 @@ class Reporter:
         if not rows:
             return
         append_history(self._run, rows)
+        if self._events:
+            self._events.append(rows)
         self._loss, self._table_rows = rows[-1]["loss"], rows[-1].get("table_rows")
         if self._progress:
             self._progress.show(rows)

@@ -23,6 +23,7 @@ from workers.driver.warm_start import WarmStart
 from workers.driver.watchdog import Watchdog
 from workers.plan import Plan
 from workers.runs.directory import RunDirectory
+from workers.runs.events import require_tensorboard
 from workers.worker.evaluation import summarise
 from workers.worker.metrics_format import unpack_metrics
 
@@ -38,6 +39,7 @@ class Controls:
     checkpoint_every: int | None = None
     slot_timeout: float | None = None
     progress: bool = False
+    tensorboard: bool = False
 
     def __post_init__(self) -> None:
         if self.on_step is not None and not callable(self.on_step):
@@ -47,6 +49,10 @@ class Controls:
         timeout = self.slot_timeout
         if timeout is not None and not (isinstance(timeout, Real) and timeout > 0):
             raise ValueError(f"slot_timeout must be a positive number of seconds, not {timeout!r}")
+        if not isinstance(self.tensorboard, bool):
+            raise TypeError(f"tensorboard must be True or False, not {self.tensorboard!r}")
+        if self.tensorboard:
+            require_tensorboard()
 
 
 class Supervisor:

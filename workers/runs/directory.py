@@ -15,7 +15,7 @@ import filelock
 from parameter_server.storage.checkpoints import Store, sync
 from workers.runs.mirror import Mirror
 from workers.runs.run_lock import in_use_error
-from workers.runs.transfers import CHECKPOINTS
+from workers.runs.transfers import CHECKPOINTS, EVENTS
 from workers.system.urls import Location, Url, locate
 
 FORMAT = 1
@@ -54,6 +54,10 @@ class RunDirectory:
     @property
     def weights_path(self) -> Path:
         return self._local(WEIGHTS_FILE)
+
+    @property
+    def events_path(self) -> Path:
+        return self._folder / EVENTS
 
     @property
     def checkpoints(self) -> Store:

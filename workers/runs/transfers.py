@@ -17,7 +17,7 @@ from workers.system.urls import Url
 
 Stamp: TypeAlias = tuple[int, int, int]
 
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, EVENTS = "checkpoints", "tensorboard"
 _HISTORY, _STATUS = "history.jsonl", "status.json"
 _RESULT = "weights.safetensors.damaged", "weights.safetensors", "run.json"  # in this order
 _STEP = re.compile(rf"{STEP_FOLDER.pattern}/{MANIFEST}")
@@ -70,6 +70,8 @@ class Transfers:
         """Make the store equal to a snapshot of the folder. After an error, call it again."""
         files = _checkpoint_files(snapshot)
         self._upload_history(snapshot, is_last=self._differs(snapshot, "run.json"))
+        for path in sorted(snapshot.glob(f"{EVENTS}/*")):
+            self._put(snapshot, f"{EVENTS}/{path.name}")
         for manifest, parts in _by_checkpoint(files):
             changed = [name for name in parts if self._differs(snapshot, name)]
             if changed and manifest in self._stored:  # the same step, saved again
@@ -155,8 +157,9 @@ class Transfers:
         if self._differs(folder, name):
             with (folder / name).open("rb") as file:
                 self._stored[name] = _NOT_FETCHED  # a request that fails may still have arrived
+                stamp = _stamp(file.fileno())  # an event file may grow while it is sent
                 self._send(file, name)
-                self._stored[name] = _stamp(file.fileno())
+                self._stored[name] = stamp
 
     def _send(self, file: IO[bytes], name: str) -> None:
         self._check()
