@@ -38,13 +38,14 @@ def train(
     slot_timeout: float | None = None,
     compile: bool = False,
     threads: int | None = None,
+    tensorboard: bool = False,
 ) -> Result:
     """Train `job`, which is left as it was. See docs/reference.md for each argument."""
     resources = worker_resources, server_resources
     placement = Placement.of(
         workers, servers, device, address, transport, *resources, compile, threads
     )
-    controls = Controls(on_step, checkpoint_every, slot_timeout, progress)
+    controls = Controls(on_step, checkpoint_every, slot_timeout, progress, tensorboard)
     return run_job(job, launcher_for(placement), controls, run_dir, resume=resume)
 
 

@@ -89,6 +89,9 @@ class ControlFlags:
     checkpoint_every: CheckpointEvery = None
     slot_timeout: SlotTimeout = None
     progress: ShowProgress = True
+    tensorboard: Annotated[
+        bool | None, typer.Option(help="Write TensorBoard's event files as the run goes.")
+    ] = None
 
 
 @dataclass(frozen=True)

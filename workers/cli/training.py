@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -82,10 +82,13 @@ def resume(
     with forgiving_streams():
         source = stored_source(run, job_file)
     source["settings"] = overridden(source.get("settings", {}), split_settings(settings or []))
-    placement = RunDirectory(run).settings().get("placement", {})  # where it ran, by default
+    stored = RunDirectory(run).settings()
+    placement = stored.get("placement", {})  # where it ran, by default
     if placement:
         least, most = placement.pop("least"), placement.pop("most")
         placement["workers"] = most if least == most else (least, most)
+    if controls.tensorboard is None:
+        controls = replace(controls, tensorboard=stored.get("tensorboard", False))
     _run(source, placement | where.arguments(), controls, run, resume=True, as_json=as_json)
 
 
@@ -175,7 +178,7 @@ def _run(
     from workers.runs.sources import build
     from workers.training import launcher_for
 
-    controls = Controls(**asdict(flags))
+    controls = Controls(**options.given(flags))
     defaults: dict[str, Any] = {"compile": source["kind"] in ("digits", "table")}
     launcher = launcher_for(Placement.of(**defaults | placement), source=source)
     with forgiving_streams(), options.job_output(as_json):

@@ -28,6 +28,7 @@ from workers.job import Job
 from workers.plan import Plan
 from workers.result import Result
 from workers.runs.directory import NO_PROCESSES, RunDirectory, state_after
+from workers.runs.events import events_after
 from workers.runs.history import check_history
 from workers.runs.identity import differences, identity, warn_of_changes, with_corrected_data
 from workers.system import logger
@@ -66,6 +67,8 @@ def run_job(
         return _run_job(job, launcher, controls, RunDirectory(run_dir), resume=resume)
     if resume:
         raise ValueError("resume=True needs the run_dir to resume from.")
+    if controls.tensorboard:
+        raise ValueError("tensorboard=True needs a run_dir to write the event files in.")
     temporary = RunDirectory(tempfile.mkdtemp(prefix="tapefleet-"), durable=False)
     try:
         result = _run_job(job, launcher, controls, temporary, resume=False)
@@ -99,6 +102,7 @@ def _run_job(
             plan = _plan(own, launcher, stored)
             settings = _settings(plan, launcher, run, stored)
             settings |= {"warm_start": warm_start.record} if warm_start else {}
+            settings["tensorboard"] = controls.tensorboard
         preflight.check(plan)
         if controls.on_step:
             watched = determinism.warning_of_changes(job, plan, controls.on_step)
@@ -127,6 +131,8 @@ def _supervise(
     check_history(run, start.step)
     with Interrupts() as interrupts, ExitStack() as stack:
         if reason := start.stop_reason(plan.steps, plan.job.best):  # nothing is left to train
+            if controls.tensorboard:
+                events_after(start.step, run)
             writer.write(start, reason)
             status = {name: value for name, value in run.status().items() if name != "error"}
             status |= {"state": "finished", "step": start.step, "steps": plan.steps}
@@ -138,10 +144,11 @@ def _supervise(
         backend = stack.enter_context(launch)
         stack.enter_context(forgiving_streams())
         progress = stack.enter_context(showing_progress(plan.steps, enabled=controls.progress))
+        events = events_after(start.step, run) if controls.tensorboard else None
         run.write_settings(settings)
         if warm_start:
             warm_start.save_frozen()
-        reporter = Reporter(plan, backend, run, progress, controls.on_step)
+        reporter = Reporter(plan, backend, run, progress, controls.on_step, events)
 
         def request_stop() -> bool:
             reporter.is_interrupted = True

@@ -26,10 +26,11 @@ def simulate(
     on_step: Callable[[dict[str, Any]], object] | None = None,
     checkpoint_every: int | None = None,
     progress: bool = False,
+    tensorboard: bool = False,
     **conditions: Any,
 ) -> Result:
     """Train `job` for real, on a virtual cluster. docs/experiments.md lists the `conditions`."""
-    controls = Controls(on_step, checkpoint_every, None, progress)
+    controls = Controls(on_step, checkpoint_every, None, progress, tensorboard)
     launcher = virtual_launcher(workers, servers, conditions)
     return run_job(job, launcher, controls, run_dir, resume=resume)
 
