@@ -6,8 +6,8 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from workers.experiments.report.figures import draw_curves
 from workers.experiments.report.groups import group_seeds, read_runs
+from workers.experiments.report.plots import draw_curves
 
 
 def arguments(name, description):
@@ -32,10 +32,10 @@ def save(figure, path):
 def compare(rows, against, path):
     """Draw validation accuracy against rows and against one more cost, and print its table."""
     groups = group_seeds(read_runs(row["run_dir"] for row in rows))
-    names = [group.label.partition("=")[2].removesuffix(" (simulated)") for group in groups]
+    names = [group.label.partition("=")[2] for group in groups]
     figure, both = new_figure()
     for axes, cost in zip(both, ("samples", against), strict=True):
-        draw_curves(axes, groups, "accuracy", cost)
+        draw_curves(axes, groups, "validation/accuracy", cost)
         axes.set_ylim(0.8, 1)
     both[0].set_ylabel("validation accuracy")
     figure.legend(both[0].lines, names, loc="outside lower center", ncols=3, frameon=False)

@@ -67,6 +67,12 @@ def _parse_grid(assignments: list[str]) -> dict[str, dict[str, Any]]:
 def report(
     runs: Annotated[list[Path], typer.Argument(help="Directories of runs, or of sweeps.")],
     output: Annotated[Path, options.output("The page.")] = Path("report.html"),
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME=VALUE", help="What to time, as in accuracy=0.9.")
+    ] = None,
+    figures: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also save each figure here, as SVG and PDF.")
+    ] = None,
     tensorboard: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also write TensorBoard's event files here.")
     ] = None,
@@ -74,13 +80,21 @@ def report(
     """Compare runs on one self-contained HTML page."""
     from workers.experiments.report.page import write_report
     from workers.experiments.report.tensorboard import write_events
+    from workers.runs.events import require_tensorboard
 
     if isinstance(tensorboard, Url):
         raise ValueError(f"{tensorboard} is a URL, and --tensorboard takes a local folder only.")
     if output.suffix not in (".html", ".htm"):
         raise ValueError(f"--output names a page, such as report.html, not {output}.")
-    write_report(runs, output)
+    for folder in figures, tensorboard:
+        if folder and folder.is_file():
+            raise NotADirectoryError(f"{folder} is a file. Name a folder to write into.")
+    if tensorboard:
+        require_tensorboard()
+    write_report(runs, output, target, figures)
     typer.echo(f"Wrote {output}")
+    if figures:
+        typer.echo(f"Wrote figures under {figures}")
     if tensorboard:
         write_events(runs, tensorboard)
         typer.echo(f"Wrote event files under {tensorboard}")

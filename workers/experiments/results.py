@@ -37,7 +37,7 @@ def outcome(run: RunDirectory, error: str | None = None) -> dict[str, Any]:
     row = {
         "status": "finished",
         "steps": result["steps"],
-        "train_loss": _last_epochs_loss(history),
+        "train_loss": last_epochs_loss(history),
         "simulated_seconds" if last.get("simulated") else "seconds": last.get("seconds"),
         "bytes_pushed": sum(each["bytes_pushed"] for each in history),
         "fingerprint": result["fingerprint"],
@@ -81,7 +81,7 @@ def _columns(rows: list[dict[str, Any]], float_format: str) -> dict[str, list[st
     return {n: ["" if row.get(n) is None else text(row[n]) for row in rows] for n in names}
 
 
-def _last_epochs_loss(history: list[dict[str, Any]]) -> float | None:
+def last_epochs_loss(history: list[dict[str, Any]]) -> float | None:
     rows = [row for row in history if row["epoch"] == history[-1]["epoch"] and "skipped" not in row]
     samples = sum(row["samples"] for row in rows)
     return sum(row["loss"] * row["samples"] for row in rows) / samples if samples else None

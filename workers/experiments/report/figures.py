@@ -1,97 +1,89 @@
-"""A report's figures. They hold no user-supplied text: the page shows that, escaped."""
+"""Plots as SVG within the page, and as files. Only the files hold a user's text."""
 
 import io
+import itertools
 import re
+import textwrap
+import warnings
+from typing import Any
 
 import matplotlib
-import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
-from workers.experiments.report.groups import Group
+from workers.experiments.report.markup import Markup
+from workers.experiments.report.plots import Plot, line_style
+from workers.inference.outputs import writing
+from workers.system.urls import Location
 
-_WIDE_RANGE = 30  # values that span more than this factor get a logarithmic axis
-_MOST_BINS = 40
-
-
-def colours(count: int) -> list[str]:
-    if count <= 10:
-        return [to_hex(matplotlib.colormaps["tab10"](place)) for place in range(count)]
-    return [to_hex(matplotlib.colormaps["turbo"](each)) for each in np.linspace(0.05, 0.95, count)]
-
-
-def draw_curves(axes: Axes, groups: list[Group], metric: str | None, against: str) -> None:
-    simulated = {group.is_simulated for group in groups}
-    is_mixed = len(simulated) > 1
-    curves = [group.curve(metric, against) for group in groups]
-    for group, each, colour in zip(groups, curves, colours(len(groups)), strict=True):
-        style = "--" if is_mixed and group.is_simulated else "-"
-        marker = "o" if len(each.x) < 20 else None
-        axes.plot(each.x, each.mean, style, color=colour, marker=marker, markersize=3, lw=1.4)
-        if len(group.runs) > 1:
-            axes.fill_between(each.x, each.least, each.most, color=colour, alpha=0.2, lw=0)
-    seconds = "simulated seconds" if True in simulated else "seconds"
-    titles = {
-        "samples": "rows",
-        "seconds": "seconds (simulated where dashed)" if is_mixed else seconds,
-        "bytes_pushed": "bytes pushed",
-    }
-    axes.set_xlabel(titles[against])
-    if _spans_widely([each.x[-1] for each in curves if len(each.x)]):
-        axes.set_xscale("log")
-        axes.xaxis.set_minor_formatter(NullFormatter())
-    else:
-        axes.xaxis.set_major_locator(MaxNLocator(5))
-    if _spans_widely([value for each in curves for value in (*each.least, *each.most)]):
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_major_formatter("{x:g}" if against == "seconds" else EngFormatter())
-    _style(axes)
+_INCHES = 3.5, 2.5  # one column of a paper
+_LONGEST_NAME = 60
+_SETTINGS: dict[Any, Any] = {
+    "font.size": 9,
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+    "text.parse_math": False,
+    "text.usetex": False,
+    "axes.formatter.use_mathtext": False,
+}
+_NO_METADATA = {
+    ".svg": dict.fromkeys(["Creator", "Date", "Format", "Type"]),
+    ".pdf": {"CreationDate": None},
+}
 
 
-def _spans_widely(values: list[float]) -> bool:
-    return bool(values) and 0 < min(values) < max(values) / _WIDE_RANGE
-
-
-def staleness_svg(groups: list[Group]) -> str:
-    figure = Figure(figsize=(11, 2.6))
-    figure.subplots_adjust(left=0.06, right=0.985, bottom=0.2, top=0.95)
-    axes = figure.subplots()
-    tallies = [group.staleness_counts() for group in groups]
-    stalest = max(max(tally, default=0) for tally in tallies)
-    width = stalest // _MOST_BINS + 1
-    edges = np.arange(0, max(stalest, 4) + width + 1, width) - 0.5
-    shares = [[100 * count / tally.total() for count in tally.values()] for tally in tallies]
-    values = [list(tally) for tally in tallies]
-    axes.hist(values, edges.tolist(), weights=shares, color=colours(len(groups)))
-    axes.set_xlabel("staleness: updates applied since the weights were read")
-    axes.set_ylabel("% of updates")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    _style(axes)
+@matplotlib.rc_context(_SETTINGS)
+def plot_svg(plot: Plot) -> Markup:
+    figure = Figure(figsize=_INCHES)
+    plot.draw(figure.add_axes((0.17, 0.18, 0.78, 0.79)))
     return _inline(figure)
 
 
-def _style(axes: Axes) -> None:
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    axes.set_axisbelow(True)
-
-
-def curves_svg(groups: list[Group], metric: str | None) -> str:
-    figure = Figure(figsize=(11, 3))
-    figure.subplots_adjust(left=0.06, right=0.985, bottom=0.17, top=0.95, wspace=0.2)
-    for place, against in enumerate(["samples", "seconds", "bytes_pushed"], 1):
-        draw_curves(figure.add_subplot(1, 3, place), groups, metric, against)
+def key_svg(place: int) -> Markup:
+    """A piece of a setting's line."""
+    figure = Figure(figsize=(0.45, 0.12), frameon=False)
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.plot([0, 0, 0], markevery=[1], **line_style(place))
+    axes.set_axis_off()
     return _inline(figure)
 
 
-def _inline(figure: Figure) -> str:
+def _inline(figure: Figure) -> Markup:
     text = io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        figure.savefig(text, format="svg", metadata=no_metadata)
+    figure.savefig(text, format="svg", metadata=_NO_METADATA[".svg"])
     svg = text.getvalue()
-    # HTML needs no namespaces, and the groups' ids would repeat from figure to figure.
-    return re.sub(r' xmlns(:\w+)?="[^"]*"|(?<=<g) id="[^"]*"', "", svg[svg.index("<svg") :])
+    # HTML needs no namespaces, the groups' ids would repeat, and the style would reach the page.
+    unwanted = r' xmlns(:\w+)?="[^"]*"|(?<=<g) id="[^"]*"|<style.*</style>'
+    return Markup(re.sub(unwanted, "", svg[svg.index("<svg") :]))
+
+
+def files_of(plots: list[Plot], folder: Location) -> dict[Location, Plot]:
+    """Of a user's text, only letters and digits reach a name."""
+    stems: dict[str, Plot] = {}
+    for plot in plots:
+        words = re.findall("[a-z0-9]+", plot.quantity.lower())
+        stem = f"{'-'.join(words)[:_LONGEST_NAME]}-by-{plot.against.split()[0]}"
+        candidates = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+        stems[next(each for each in candidates if each not in stems)] = plot
+    return {folder / f"{stem}{suffix}": stems[stem] for stem in stems for suffix in _NO_METADATA}
+
+
+@matplotlib.rc_context(_SETTINGS | {"svg.hashsalt": "tapefleet"})
+def save(plot: Plot, path: Location) -> None:
+    """With the label and the legend that the page shows beside it."""
+    figure = Figure(figsize=_INCHES)
+    plot.draw(axes := figure.subplots())
+    axes.set_ylabel(_wrapped(plot.quantity, 32))
+    lines, labels = axes.get_legend_handles_labels()
+    below: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.22)}
+    labels = [_wrapped(label, 46) for label in labels]
+    axes.legend(lines, labels, frameon=False, fontsize=8, handlelength=4, **below)
+    with writing(path) as stream, warnings.catch_warnings():
+        if path.suffix == ".svg":  # its viewer brings the fonts
+            warnings.filterwarnings("ignore", "Glyph")
+        metadata = _NO_METADATA[path.suffix]
+        figure.savefig(stream, format=path.suffix[1:], metadata=metadata, bbox_inches="tight")
+
+
+def _wrapped(text: str, width: int) -> str:
+    """XML has no place for control characters."""
+    return textwrap.fill("".join(c if c.isprintable() else " " for c in text).strip(), width)

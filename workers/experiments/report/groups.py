@@ -2,19 +2,27 @@
 
 import json
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from workers.runs.directory import RunDirectory, runs_in
+from workers.runs.directory import RunDirectory, runs_in, with_nans
+from workers.runs.events import scalars
 from workers.runs.history import Row, read_history
 from workers.system.urls import Location, filesystem, locate
 
-_SHOWN = "mode", "compression", "optimizer", "batch_size", "micro_batches"
+COSTS = "samples", "seconds", "bytes_pushed"
+_SHOWN = (
+    *("mode", "compression", "pull_compression"),
+    *("optimizer", "ema", "batch_size", "micro_batches"),
+)
 _MOST_POINTS = 120
+_SMOOTHED_POINTS = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,23 +32,36 @@ class RunRecord:
     status: dict[str, Any]
     history: list[Row]
 
-    @property
-    def step_indices(self) -> list[int]:
-        """Each row's step, from 0. A damaged history has gaps."""
-        return [row["step"] - 1 for row in self.history]
-
-    @property
+    @cached_property
     def steps(self) -> int:
-        return int(max(self.status["step"], max(self.step_indices, default=-1) + 1))
+        return int(max([self.status["step"], *(row["step"] for row in self.history)]))
 
-    def costs(self, against: str) -> Iterable[float]:
-        values = [row[against] for row in self.history]
-        return np.diff(values, prepend=0).tolist() if against == "seconds" else values
+    @cached_property
+    def series(self) -> dict[str, np.ndarray]:
+        """By TensorBoard's tag or a cost's name, a value for each step. NaN where it has none."""
+        series: dict[str, np.ndarray] = defaultdict(lambda: np.full(self.steps, np.nan))
+        before = 0.0
+        for row in self.history:
+            costs = {name: row[name] for name in COSTS} | {"seconds": row["seconds"] - before}
+            before = row["seconds"]
+            for tag, value in (scalars(row) | costs).items():
+                series[tag][row["step"] - 1] = value
+        return dict(series)
 
-    def values(self, metric: str | None) -> Iterable[float]:
-        if metric is None:
-            return (row["loss"] for row in self.history)
-        return (row.get("validation", {}).get(metric, np.nan) for row in self.history)
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """Those of the weights that were kept or, until the run ends, of its last validation."""
+        if "result" in self.status:
+            return with_nans(self.status["result"]["metrics"])
+        return next((row["validation"] for row in self.history[::-1] if "validation" in row), {})
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.status.get("result", {}).get("stop_reason") not in (None, "interrupted"))
+
+    @property
+    def seed(self) -> str:
+        return self.overrides.get("seed", str(self.settings["job"]["seed"]))
 
     @property
     def is_simulated(self) -> bool:
@@ -66,7 +87,7 @@ class RunRecord:
     @property
     def summary(self) -> dict[str, str]:
         cluster = self.settings.get("simulated") or self.settings.get("placement", {})
-        summary = {name: self.settings["job"][name] for name in _SHOWN}
+        summary = {name: self.settings["job"].get(name) for name in _SHOWN}
         summary |= {"steps": self.settings["steps"], "workers": self.workers}
         summary |= {k: v for k, v in cluster.items() if k not in ("seed", "least", "most")}
         return {name: str(value) for name, value in summary.items()}
@@ -97,17 +118,28 @@ class Group:
     def is_simulated(self) -> bool:
         return self.runs[0].is_simulated
 
-    def curve(self, metric: str | None, against: str) -> Curve:
-        """A validation metric, or for None the training loss, against a running total."""
-        costs = self._by_seed(lambda run: run.costs(against))
-        x = np.cumsum(costs.mean(axis=0).filled(0))
-        values = self._by_seed(lambda run: run.values(metric))
-        steps = np.flatnonzero(values.count(axis=0))
-        # A long curve is drawn from the means of bins, which also smooths the training loss.
-        bins = np.array_split(steps, min(len(steps), _MOST_POINTS)) if len(steps) else []
-        points = [(x[each].mean(), values[:, each].mean(axis=1)) for each in bins]
-        table = [(at, seeds.mean(), seeds.min(), seeds.max()) for at, seeds in points]
-        return Curve(*np.array(table, float).reshape(-1, 4).T)
+    def has(self, tag: str) -> bool:
+        return any(tag in run.series for run in self.runs)
+
+    def name_of(self, run: RunRecord) -> str:
+        return f"{self.label}, seed {run.seed}" if len(self.runs) > 1 else self.label
+
+    def curve(self, tag: str, against: str) -> Curve:
+        """One of the runs' series, against the running total of one of `COSTS`."""
+        x = np.cumsum(self._by_seed(against).mean(axis=0).filled(0))
+        values = self._by_seed(tag)
+        if not len(steps := np.flatnonzero(values.count(axis=0))):
+            return Curve(*np.empty((4, 0)))
+        # A long curve is drawn from the means of bins, which smooths what varies with the batch.
+        points = len(steps)
+        if not (tag.startswith("validation/") or is_rate(tag)):
+            points = min(points, max(points // 10, _SMOOTHED_POINTS))
+        bins = np.array_split(steps, min(points, _MOST_POINTS))
+        parts = values.filled(0), ~values.mask
+        sums, counts = (np.add.reduceat(each, [at[0] for at in bins], axis=1) for each in parts)
+        seeds = np.ma.divide(sums, counts)
+        spread = (np.asarray(of(seeds, axis=0)) for of in (np.ma.mean, np.ma.min, np.ma.max))
+        return Curve(np.array([x[each].mean() for each in bins]), *spread)
 
     def staleness_counts(self) -> Counter[int]:
         counts: Counter[int] = Counter()
@@ -129,12 +161,22 @@ class Group:
         steps = max(steps, 1)
         return computing / steps, waiting / steps, max(elapsed - computing - waiting, 0) / steps
 
-    def _by_seed(self, values: Callable[[RunRecord], Iterable[float]]) -> np.ma.MaskedArray:
+    def _by_seed(self, tag: str) -> np.ma.MaskedArray:
         """A row for each run and a column for each step, masked where there is no finite value."""
         table = np.full((len(self.runs), max(run.steps for run in self.runs)), np.nan)
         for row, run in zip(table, self.runs, strict=True):
-            row[run.step_indices] = list(values(run))
+            row[: run.steps] = run.series.get(tag, np.nan)
         return np.ma.MaskedArray(table, ~np.isfinite(table))
+
+
+def is_rate(tag: str) -> bool:
+    return tag == "train/lr" or tag.startswith("lr/")
+
+
+def names_under(prefix: str, groups: list[Group]) -> list[str]:
+    """What follows `prefix` in the runs' tags."""
+    tags = dict.fromkeys(tag for group in groups for run in group.runs for tag in run.series)
+    return [tag.removeprefix(prefix) for tag in tags if tag.startswith(prefix)]
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Location]:
@@ -167,16 +209,34 @@ def group_seeds(runs: list[RunRecord]) -> list[Group]:
         seed = run.experiment, run.settings["job"]["seed"], run.overrides.get("seed")
         members.setdefault((run.experiment, repeats[seed]), []).append(run)
         repeats[seed] += 1
-    labelled = zip(members.values(), _labels([each[0] for each in members.values()]), strict=True)
-    return [Group(each, label + " (simulated)" * each[0].is_simulated) for each, label in labelled]
+    groups, is_mixed = list(members.values()), len({run.is_simulated for run in runs}) > 1
+    return [
+        Group(each, label + " (simulated)" * (is_mixed and each[0].is_simulated))
+        for each, label in zip(groups, _labels(groups), strict=True)
+    ]
 
 
-def _labels(runs: list[RunRecord]) -> list[str]:
-    """What differs between the runs, in the user's own words if those are enough."""
+def _labels(groups: list[list[RunRecord]]) -> list[str]:
+    """What differs between the groups, in the user's own words if those are enough."""
+    runs = [each[0] for each in groups]
     for settings in [run.variant for run in runs], [run.summary | run.variant for run in runs]:
         names = dict.fromkeys(name for each in settings for name in each)
         varied = [n for n in names if len({each.get(n) for each in settings}) > 1]
         labels = [", ".join(f"{n}={each[n]}" for n in varied if n in each) for each in settings]
-        if all(labels) and len(set(labels)) == len(runs) and max(map(len, labels)) < 120:
+        if all(labels) and len(set(labels)) == len(runs) and max(map(len, labels)) < 80:
             return labels
-    return [run.name for run in runs]
+    labels = [_own_label(each) for each in groups]
+    pairs = zip(labels, runs, strict=True)
+    return [label if labels.count(label) == 1 else run.name for label, run in pairs]
+
+
+def _own_label(seeds: list[RunRecord]) -> str:
+    """The user named a run's directory, but not a trial's, which ends in a hash."""
+    first = seeds[0]
+    if "trial" in first.settings:
+        settings = ", ".join(f"{name}={text}" for name, text in first.variant.items())
+        return settings or os.path.dirname(first.name) or "trials"
+    if len(seeds) == 1:
+        return first.name
+    shared = os.path.commonprefix([run.name for run in seeds])  # noqa: RUF071
+    return re.sub(r"[-_./=](seed[-_=]?|s)?\d*$", "", shared) or first.name

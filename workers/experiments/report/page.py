@@ -1,11 +1,21 @@
 """The report: one HTML page that needs no other file, and runs no script."""
 
-import html
 import os
 from collections.abc import Iterable, Iterator
 from importlib import resources
+from itertools import groupby
 
-from workers.experiments.report.groups import Group, RunRecord, find_runs, group_seeds, read_runs
+from workers.experiments.report import summary
+from workers.experiments.report.groups import (
+    Group,
+    RunRecord,
+    find_runs,
+    group_seeds,
+    names_under,
+    read_runs,
+)
+from workers.experiments.report.markup import Markup, note, table, tag
+from workers.experiments.report.targets import Target, default_target, parse_target
 from workers.inference.outputs import refuse_overwriting, writing_text
 from workers.system.urls import Location
 
@@ -22,106 +32,102 @@ _PARTS_OF_A_STEP = {
 }
 
 
-class _Markup(str):
-    """HTML. Any other value is text, and is escaped on its way into the page."""
+def write_report(
+    paths: Iterable[str | os.PathLike[str]],
+    output: Location,
+    target: str | None = None,
+    figure_folder: Location | None = None,
+) -> None:
+    from workers.experiments.report import figures, plots  # matplotlib is slow to import
 
-
-def _tag(name: str, *children: object, **attributes: str) -> _Markup:
-    opening = "".join(f' {key.rstrip("_")}="{html.escape(v)}"' for key, v in attributes.items())
-    inside = "".join(c if isinstance(c, _Markup) else html.escape(str(c)) for c in children)
-    return _Markup(f"<{name}{opening}>{inside}</{name}>")
-
-
-def write_report(paths: Iterable[str | os.PathLike[str]], output: Location) -> None:
-    refuse_overwriting(output, run_dirs := find_runs(paths))
-    groups = group_seeds(read_runs(run_dirs))
-    style = resources.files(__package__).joinpath("page.css").read_text("utf-8")
-    page = "\n".join([_HEAD, _tag("style", _Markup(style)), *_sections(groups), "</html>\n"])
+    groups = group_seeds(read_runs(run_dirs := find_runs(paths)))
+    given = None if target is None else parse_target(target, groups)
+    plotted = list(plots.plots_of(groups))
+    files = figures.files_of(plotted, figure_folder) if figure_folder else {}
+    for path in output, *files:
+        refuse_overwriting(path, run_dirs)
+    keys = {
+        group: tag("span", figures.key_svg(place), tag("span", group.label), class_="key")
+        for place, group in enumerate(groups)
+    }
+    drawn = [(plot.section, plot.quantity, figures.plot_svg(plot)) for plot in plotted]
+    style = tag("style", Markup(resources.files(__package__).joinpath("page.css").read_text()))
+    body = *_opening(keys, given), tag("div", *_figures(keys, drawn)), *_details(keys)
     with writing_text(output, errors="replace") as stream:
-        stream.write(page)
+        stream.write("\n".join([_HEAD, style, *body, "</html>\n"]))
+    for path, plot in files.items():
+        figures.save(plot, path)
 
 
-def _sections(groups: list[Group]) -> Iterator[_Markup]:
-    from workers.experiments.report import figures  # matplotlib is slow to import
-
-    colours = dict(zip(groups, figures.colours(len(groups)), strict=True))
-    keys = {group: _key(group.label, colour) for group, colour in colours.items()}
-    history = (row for group in groups for run in group.runs for row in run.history)
-    metrics = list(dict.fromkeys(name for row in history for name in row.get("validation", ())))
-
-    yield _tag("h1", "Tapefleet report")
-    if any(group.is_simulated for group in groups):
-        yield _tag(
+def _opening(keys: dict[Group, Markup], given: Target | None) -> Iterator[Markup]:
+    yield tag("h1", "Tapefleet report")
+    results = summary.results(keys, given or default_target(list(keys)), is_given=bool(given))
+    yield _section("Results", *results, id="results")
+    if any(group.is_simulated for group in keys):
+        yield tag(
             "p",
-            "Runs marked as simulated did their arithmetic for real, on a virtual cluster. "
+            "Simulated runs did their arithmetic for real, on a virtual cluster. "
             "Their times are simulated, not measured.",
             class_="notice",
         )
-    legend = (
-        _tag("li", key, f" · {len(group.runs)} seeds" * (len(group.runs) > 1))
-        for group, key in keys.items()
+    yield _section("Setup", *summary.setup(keys), id="setup")
+
+
+def _figures(keys: dict[Group, Markup], drawn: list[tuple[str, str, Markup]]) -> Iterator[Markup]:
+    yield tag("ul", *(tag("li", key) for key in keys.values()), id="legend")
+    for title, members in groupby(drawn, key=lambda each: each[0]):
+        panels = (
+            tag("figure", tag("figcaption", name * (name != title)), svg, aria_label=name)
+            for _, name, svg in members
+        )
+        yield _section(title, tag("div", *panels, class_="panels"))
+    has_seeds = any(len(group.runs) > 1 for group in keys)
+    yield note(
+        "A line is the mean over seeds; its band runs from the least to the most." * has_seeds,
+        "A point of a long curve is the mean of neighbouring steps.",
+        "To save each figure as SVG and PDF, give tapefleet report --figures DIR.",
     )
-    yield _tag("ul", *legend, id="legend")
-    if any(len(group.runs) > 1 for group in groups):
-        yield _tag("p", "A line is the mean over seeds; its band runs from the least to the most.")
-    for metric in None, *metrics:
-        title = "Training loss" if metric is None else f"Validation {metric}"
-        yield _figure(title, figures.curves_svg(groups, metric))
-    yield _figure("Staleness", figures.staleness_svg(groups))
+
+
+def _details(keys: dict[Group, Markup]) -> Iterator[Markup]:
+    groups = list(keys)
     yield _section("Where a step's time went", _time_table(keys), id="time")
     if any("updates" in row for group in groups for row in group.runs[0].history[:1]):
-        yield _tag("p", "In an asynchronous run, a wait at the staleness bound counts as a pause.")
+        yield note("In an asynchronous run, a wait at the staleness bound counts as a pause.")
     yield _section("Recoveries", _recoveries(groups), id="recoveries")
-    rows = [_run_row(run, colours[group], metrics) for group in groups for run in group.runs]
+    metrics = names_under("validation/", groups)
+    rows = [_run_row(group, run, metrics) for group in groups for run in group.runs]
     head = ["Run", "State", "Steps", *metrics, "Time", "Bytes pushed", "Fingerprint"]
-    yield _section("Runs", _table(head, rows), id="runs")
+    yield _section("Runs", table(head, rows), id="runs")
 
 
-def _key(text: str, colour: str) -> _Markup:
-    return _tag("span", _tag("i", style=f"background:{colour}"), text, class_="key")
-
-
-def _section(title: str, content: _Markup, **attributes: str) -> _Markup:
-    return _tag("section", _tag("h2", title), content, **attributes)
-
-
-def _figure(title: str, svg: str) -> _Markup:
-    label = {"aria-label": title}
-    return _section(title, _tag("div", _Markup(svg), role="img", class_="wide", **label))
-
-
-def _table(head: Iterable[object], rows: Iterable[Iterable[object]]) -> _Markup:
-    lines = (_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows)
-    header = _tag("tr", *(_tag("th", cell) for cell in head))
-    return _tag("div", _tag("table", _tag("thead", header), _tag("tbody", *lines)), class_="wide")
+def _section(title: str, *content: Markup, **attributes: str) -> Markup:
+    return tag("section", tag("h2", title), *content, **attributes)
 
 
 def _duration(seconds: float | None, is_simulated: bool) -> str:
-    if seconds is None:
-        return ""
-    amount, unit = (f"{seconds:,.1f}", "s") if seconds >= 1 else (f"{seconds * 1000:.2f}", "ms")
-    return f"{amount} {'simulated ' * is_simulated}{unit}"
+    return summary.spread([seconds], summary.clock(is_simulated))
 
 
-def _time_table(keys: dict[Group, _Markup]) -> _Markup:
+def _time_table(keys: dict[Group, Markup]) -> Markup:
     times = {group: group.step_seconds() for group in keys}
     longest = max(map(sum, times.values())) or 1
     rows = []
     for group, parts in times.items():
-        bars = (
-            _tag("i", style=f"width:{part / longest:.2%};background:{colour}")
-            for part, colour in zip(parts, _PARTS_OF_A_STEP.values(), strict=True)
-        )
-        shares = (f"{part / (sum(parts) or 1):.0%}" for part in parts)
+        bars, shares = [], []
+        for part, colour in zip(parts, _PARTS_OF_A_STEP.values(), strict=True):
+            bars.append(tag("i", style=f"width:{part / longest:.2%};background:{colour}"))
+            swatch = tag("i", style=f"background:{colour}", class_="swatch")
+            shares.append(tag("span", swatch, f"{part / (sum(parts) or 1):.0%}"))
         total = _duration(sum(parts), group.is_simulated)
-        rows.append([keys[group], total, *shares, _tag("div", *bars, class_="bar")])
-    return _table(["", "A step", *(_key(*each) for each in _PARTS_OF_A_STEP.items()), ""], rows)
+        rows.append([keys[group], total, *shares, tag("div", *bars, class_="bar")])
+    return table(["Setting", "A step", *_PARTS_OF_A_STEP, ""], rows)
 
 
-def _recoveries(groups: list[Group]) -> _Markup:
+def _recoveries(groups: list[Group]) -> Markup:
     rows = [
         [
-            run.name,
+            group.name_of(run),
             each["cause"],
             f"{each['step']:,}",
             f"{each['steps_lost']:,}",
@@ -133,19 +139,17 @@ def _recoveries(groups: list[Group]) -> _Markup:
         for each in run.status.get("recoveries", [])
     ]
     head = ["Run", "Cause", "At step", "Steps lost", "Next step after", "Regained after"]
-    return _table(head, rows) if rows else _tag("p", "No process was lost.")
+    return table(head, rows) if rows else tag("p", "No process was lost.")
 
 
-def _run_row(run: RunRecord, colour: str, metrics: list[str]) -> list[object]:
-    result, state = run.status.get("result"), run.status["state"]
-    validations = [row["validation"] for row in run.history if "validation" in row]
-    scores = result["metrics"] if result else validations[-1] if validations else {}
+def _run_row(group: Group, run: RunRecord, metrics: list[str]) -> list[object]:
+    result, name = run.status.get("result"), group.name_of(run)
     return [
-        _key(run.name, colour),
-        ": ".join(filter(None, [state, run.status.get("error")])),
+        tag("span", name, tag("small", run.name * (run.name != name))),
+        ": ".join(filter(None, [run.status["state"], run.status.get("error")])),
         f"{run.steps:,}",
-        *("" if scores.get(name) is None else f"{scores[name]:.4g}" for name in metrics),
+        *(summary.spread([run.metrics.get(name)]) for name in metrics),
         _duration(run.history[-1]["seconds"] if run.history else None, run.is_simulated),
-        f"{sum(row['bytes_pushed'] for row in run.history):,}",
-        _tag("code", result["fingerprint"][:12], title=result["fingerprint"]) if result else "",
+        summary.spread([sum(row["bytes_pushed"] for row in run.history)], summary.BYTES),
+        tag("code", result["fingerprint"][:12], title=result["fingerprint"]) if result else "",
     ]
