@@ -42,7 +42,9 @@ def test_status_and_a_report_do_without_lost_files(tmp_path, caplog):
     caplog.clear()
     tapefleet("report", tmp_path, "--output", tmp_path / "page.html")
     assert caplog.text.count("is damaged") == 2
-    assert (tmp_path / "page.html").read_text("utf-8").count("<td>finished</td><td>8</td>") == 2
+    assert (tmp_path / "page.html").read_text("utf-8").count(
+        '>finished</td><td data-label="Steps">8<'
+    ) == 2
 
 
 def test_a_rollback_parses_only_the_steps_that_it_drops(tmp_path, monkeypatch):
