@@ -26,6 +26,9 @@ def test_the_python_of_a_page_runs(page, request, tmp_path, monkeypatch):
         request.getfixturevalue("ray_session")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    for name in "MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK", "MLFLOW_ALLOW_FILE_STORE":
+        monkeypatch.setenv(name, "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
     namespace = {"__name__": "__main__"}
     for block in blocks:
         padding = "\n" * text.count("\n", 0, block.start(1))  # so a traceback has the page's lines
