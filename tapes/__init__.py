@@ -34,6 +34,7 @@ from tapes.core.semigroups import (
 )
 from tapes.core.tape import MonoidTape, ReferenceCount, SemigroupTape, Tape
 from tapes.core.weight import Weight
+from tapes.export import to_onnx
 from tapes.ops.rows import SPARSE_ROWS
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ __all__ = [
     "primitive",
     "rng",
     "stop_gradient",
+    "to_onnx",
     "train_step",
     "value_and_grad",
     "vjp",

@@ -1,6 +1,10 @@
+import os
+
 import pytest
 
 from workers.backends.ray import session
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it when it is imported
 
 
 @pytest.fixture(scope="module")

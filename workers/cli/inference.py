@@ -64,22 +64,53 @@ def predict(
 def export(
     run: options.Run,
     output: Annotated[
-        Path | None, options.output("A .safetensors or .npz file; RUN.safetensors if unset.")
+        Path | None, options.output("A .safetensors, .npz or .onnx file; RUN.safetensors if unset.")
     ] = None,
+    *,
+    table: Annotated[
+        str | None, typer.Option(metavar="LAYER", help="Only this table's rows and keys.")
+    ] = None,
+    trainable: Annotated[
+        bool, typer.Option("--trainable", help="Only the weights that are not frozen.")
+    ] = False,
+    data: Annotated[
+        Path | None, typer.Option(help="For ONNX: rows to read in place of the training data.")
+    ] = None,
+    text_as_keys: Annotated[
+        bool, typer.Option("--text-as-keys", help="For ONNX: take text ids as their 64-bit hashes.")
+    ] = False,
+    job_file: options.JobFile = None,
 ) -> None:
-    """Write a run's weights as safetensors or .npz."""
-    from workers.inference.export import WRITERS
-    from workers.inference.outputs import refuse_overwriting, writing
+    """Write a run's weights as safetensors or .npz, or its model as ONNX."""
+    from workers.inference.export import WRITERS, export_weights, table_names, trainable_names
+    from workers.inference.inputs import open_model
+    from workers.inference.outputs import refuse_overwriting
     from workers.runs.directory import RunDirectory
 
     directory = RunDirectory(run)  # a download lasts as long as this does
     weights = directory.weights_path
     output = output or Path(f"{run.resolve().name}.safetensors")
-    if output.suffix.lower() not in WRITERS:
-        raise ValueError(f"--output must end in {' or '.join(WRITERS)}, unlike {output}.")
+    if (suffix := output.suffix.lower()) not in (*WRITERS, ".onnx"):
+        raise ValueError(f"--output must end in {' or '.join(WRITERS)} or .onnx, unlike {output}.")
+    if suffix == ".onnx" and (table is not None or trainable):
+        raise ValueError("--table and --trainable write weights, as .safetensors or .npz.")
+    if suffix != ".onnx" and (data or text_as_keys):
+        raise ValueError("--data and --text-as-keys need an --output that ends in .onnx.")
+    if table is not None and trainable:
+        raise ValueError("Give --table or --trainable, not both.")
     if not weights.exists():
         raise FileNotFoundError(f"{run} is not a finished run: it has no {weights.name}.")
-    refuse_overwriting(output, [run])
-    with writing(output) as stream:
-        WRITERS[output.suffix.lower()](weights, stream)
+    if output.is_dir():
+        raise IsADirectoryError(f"{output} is a folder. Give --output the name of a file.")
+    refuse_overwriting(output, [run], data, job_file)
+    if suffix == ".onnx":
+        from workers.inference.onnx_model import export_onnx
+
+        export_onnx(run, output, job_file, data, as_keys=text_as_keys)
+    elif table is not None:
+        export_weights(weights, output, table_names(weights, table))
+    elif trainable:
+        export_weights(weights, output, trainable_names(open_model(run, job_file)[1]))
+    else:
+        export_weights(weights, output)
     typer.echo(f"Wrote {output}", err=True)

@@ -1,14 +1,41 @@
 """A run's weights in another file, copied a block at a time, as a table may exceed memory."""
 
 import shutil
+import tempfile
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
 from numpy.lib import format as npy
 from safetensors import SafetensorError, safe_open
 
-from workers.runs.weights_file import map_weights
+from parameter_server.storage.sharding import WeightSpec
+from tapes import nn
+from tapes.nn.keyed_tables import KeyedTable, keys_name
+from workers.data.formats.table import some_of
+from workers.inference.outputs import writing
+from workers.runs.weights_file import StreamedArray, map_weights, write_weights
+from workers.system.urls import Location
+
+
+def table_names(weights: Path, table: str) -> list[str]:
+    """The arrays of the layer `table`: its rows, and the keys of a dynamic one."""
+    arrays = map_weights(weights, mode="r")
+    matrices = [name for name, array in arrays.items() if array.ndim == 2]
+    tables = {x.removesuffix(".weight"): x for x in matrices if x.split(".")[-1] == "weight"}
+    if (rows := tables.get(table.removesuffix(".weight"))) is None:
+        listed = sorted(tables, key=lambda name: -len(arrays[tables[name]]))
+        raise ValueError(f"The run has no table {table!r}. It has {some_of(listed) or 'none'}.")
+    return [name for name in (rows, keys_name(rows)) if name in arrays]
+
+
+def trainable_names(model: nn.Module) -> list[str]:
+    weights = {name: x for name, x in model.named_weights().items() if x.is_trainable}
+    return [
+        *weights,
+        *(keys_name(name) for name, x in weights.items() if isinstance(x, KeyedTable)),
+    ]
 
 
 def write_safetensors(weights: Path, stream: IO[bytes]) -> None:
@@ -28,3 +55,14 @@ def write_npz(weights: Path, stream: IO[bytes]) -> None:
 
 
 WRITERS = {".safetensors": write_safetensors, ".npz": write_npz}
+
+
+def export_weights(weights: Path, output: Location, names: Iterable[str] | None = None) -> None:
+    """All the arrays, or only those with these `names`."""
+    with tempfile.TemporaryDirectory() as folder:
+        if names is not None:
+            arrays, weights = map_weights(weights, mode="r"), Path(folder, weights.name)
+            specs = {name: WeightSpec(arrays[name].shape, arrays[name].dtype) for name in names}
+            write_weights(weights, {x: StreamedArray(specs[x], [arrays[x].ravel()]) for x in specs})
+        with writing(output) as stream:
+            WRITERS[output.suffix.lower()](weights, stream)

@@ -26,14 +26,18 @@ from workers.tabular.model import LogNetwork
 from workers.tabular.versions import read_new_rows
 
 
+def open_model(run: Path, job_file: Path | None) -> tuple[Job, nn.Module]:
+    result, job = load(run), sources.rebuild(run, job_file)
+    return job, result.restore(job.model)
+
+
 def open_run(
     run: Path, job_file: Path | None, data: Path | None, flags: dict[str, Any], *, labelled: bool
 ) -> tuple[Job, nn.Module, Dataset]:
     """A run's job and trained model, and the rows of `data` or else the job's validation rows."""
-    result, job = load(run), sources.rebuild(run, job_file)
-    model = result.restore(job.model)
+    job, model = open_model(run, job_file)
     if data:
-        rows, notes = _read_rows(run, job, data, Options(**flags), labelled=labelled)
+        rows, notes = read_rows(run, job, data, Options(**flags), labelled=labelled)
         for note in [
             *notes,
             *(model.describe_new_ids(rows) if isinstance(model, LogNetwork) else ()),
@@ -45,7 +49,7 @@ def open_run(
     return job, model, as_dataset(job.validation)
 
 
-def _read_rows(
+def read_rows(
     run: Path, job: Job, data: Path, options: Options, *, labelled: bool
 ) -> tuple[Dataset, list[str]]:
     """The rows, and notes on how they were read."""

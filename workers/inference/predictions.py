@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, TextIO
 
@@ -20,19 +20,23 @@ _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[-+=@])|^(?=[\t\r])")
 _HARMLESS = re.compile(r"[-+](\d+([.,]\d+)?([eE][-+]?\d+)?)?")
 
 
-def predictions(job: Job, model: Any, data: Dataset) -> Iterator[Arrays]:
-    """The columns that `job.predict` gives, a batch at a time, in row order."""
+def predict_of(job: Job) -> Callable[..., Any]:
     if job.predict is None:
         raise ValueError(
             "This job does not say what to predict. Give its Job a function such as "
             "predict=lambda model, batch: {'prediction': model(batch['x'])}; no new run is needed."
         )
-    rows_with_nan = 0
+    return job.predict
+
+
+def predictions(job: Job, model: Any, data: Dataset) -> Iterator[Arrays]:
+    """The columns that `job.predict` gives, a batch at a time, in row order."""
+    predict, rows_with_nan = predict_of(job), 0
     for start in range(0, len(data), job.batch_size):
         rows = np.arange(start, min(start + job.batch_size, len(data)))
         rng = partial(np.random.default_rng, [job.seed, start])
         with seeded_globals(job.seed, "prediction", start):
-            outputs = passes.evaluate(partial(job.predict, model, data[rows]), rng=rng)
+            outputs = passes.evaluate(partial(predict, model, data[rows]), rng=rng)
         if not isinstance(outputs, Mapping) or not outputs:
             raise TypeError(
                 f"predict must return named columns, as in {{'prediction': values}}, not "

@@ -130,22 +130,25 @@ class NumericFeature:
             )
         refuse_infinities(self.name, column, table)
         note_outliers(self.name, column, self.bounds, table, _AS_MISSING)
-        if far := _rows_where(column, lambda x: abs(self._standard(x, None)) > _FAR).size:
+        far = _rows_where(column, lambda x: abs(self._standard(_quantities(x, self.kind))) > _FAR)
+        if far.size:
             table.notes.append(
-                f"Column {self.name!r} is over {_FAR} deviations from its training mean in {far:,} "
-                "of its rows, where the model can only extrapolate."
+                f"Column {self.name!r} is over {_FAR} deviations from its training mean in "
+                f"{far.size:,} of its rows, where the model can only extrapolate."
             )
 
     def encode(self, column: np.ndarray) -> NDArray[np.float32]:
-        standard = self._standard(column, self.bounds)
+        return self.scale(_quantities(column, self.kind, self.bounds))
+
+    def scale(self, values: NDArray[np.float64]) -> NDArray[np.float32]:
+        standard = self._standard(values)
         is_missing = np.isnan(standard)
         standard[is_missing] = 0
         flags = [is_missing.any(axis=1, keepdims=True)] if self.missing else []
         return np.concatenate([standard, *flags], axis=1, dtype=np.float32)
 
-    def _standard(self, column: np.ndarray, bounds: list[float] | None) -> NDArray[np.float64]:
+    def _standard(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         """A value that was constant in training is always 0: the model learned nothing of it."""
-        values = _quantities(column, self.kind, bounds)
         deviation = np.where(self.deviation, self.deviation, np.inf)
         with np.errstate(over="ignore"):
             return (values - self.mean) / deviation
@@ -323,13 +326,22 @@ def _quantities(
     """A matrix of floats, with NaN for what is missing or out of bounds."""
     matrix = column.reshape(len(column), -1)
     if matrix.dtype.kind == "M":
-        days = (matrix - np.datetime64(0, "us")) / np.timedelta64(1, "D")
-        angles = np.hstack([2 * np.pi * (days % cycle) / cycle for cycle in _DAYS_IN_CYCLES])
-        return np.hstack([days, np.sin(angles), np.cos(angles)])
+        return calendar((matrix - np.datetime64(0, "us")) / np.timedelta64(1, "D"))
     if kind == "date":  # An empty column has no type of its own.
         return _quantities(np.full(matrix.shape, np.datetime64("NaT", "us")), kind)
     if matrix.dtype.kind == "m":
         matrix = matrix / np.timedelta64(1, "s")
+    return numbers(matrix, bounds)
+
+
+def calendar(days: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The days since 1970, and the time of the year, the week and the day."""
+    angles = np.hstack([2 * np.pi * (days % cycle) / cycle for cycle in _DAYS_IN_CYCLES])
+    return np.hstack([days, np.sin(angles), np.cos(angles)])
+
+
+def numbers(matrix: np.ndarray, bounds: list[float] | None) -> NDArray[np.float64]:
+    """A copy as floats, with NaN for what is out of bounds."""
     values = matrix.astype(np.float64)
     if bounds:
         values[_outside(values, bounds)] = np.nan

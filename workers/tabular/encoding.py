@@ -45,13 +45,17 @@ class Encoder:
         """Where each column's rows start in the one embedding table, then the table's size."""
         return np.cumsum([0, *(len(column.labels) + 1 for column in self.categorical)])
 
+    def embedding_rows(self, codes: np.ndarray) -> np.ndarray:
+        rows: np.ndarray = codes - UNKNOWN + self.offsets[:-1]
+        return rows
+
     def __call__(self, raw: Arrays) -> Arrays:
         batch: Arrays = {}
         if self.numeric:
             batch["numbers"] = np.hstack([c.encode(raw[c.name]) for c in self.numeric])
         if self.categorical:
             codes = np.column_stack([c.encode(raw[c.name]) for c in self.categorical])
-            batch["categories"] = codes - UNKNOWN + self.offsets[:-1]
+            batch["categories"] = self.embedding_rows(codes)
         if self.target.name in raw:
             batch["target"] = self.target.encode(raw[self.target.name])
         return batch

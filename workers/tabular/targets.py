@@ -74,7 +74,7 @@ class Classification:
     def predict(self, model: Any, batch: Arrays) -> Arrays:
         probabilities = nn.softmax(model(batch), -1)
         names = (f"probability_{spelling}" for spelling in self.spellings)
-        prediction = np.array(self.spellings)[probabilities.argmax(axis=1)]
+        prediction = np.take_along_axis(np.array(self.spellings), probabilities.argmax(axis=1), 0)
         return {"prediction": prediction, **dict(zip(names, probabilities.T, strict=True))}
 
     def as_read(self, predicted: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from tapes.nn.keys import MISSING, keys_of
 from workers.data.arrow import VARYING_LISTS, from_chunks
 from workers.data.formats.table import Kind
 from workers.data.ragged import Column, from_lengths
+from workers.tabular.columns import numbers
 
 SECONDS = {"day": 86_400, "week": 7 * 86_400}
 _FAR = 8  # deviations
@@ -77,6 +78,9 @@ class Quantity:
         values = numbers_of(self.name, column, self.bounds, self.is_logged)
         if values.shape[1] != len(self.mean) and not pa.types.is_null(column.type):
             raise ValueError(f"It has {values.shape[1]} values a row, but had {len(self.mean)}.")
+        return self.scale(values)
+
+    def scale(self, values: NDArray[np.float64]) -> NDArray[np.float32]:
         standard = (values - self.mean) / np.where(self.deviation, self.deviation, np.inf)
         is_missing = np.isnan(standard)
         standard[is_missing] = 0
@@ -110,7 +114,9 @@ class Clock:
         return 2 * len(self.cycles)
 
     def encode(self, column: Any) -> NDArray[np.float32]:
-        seconds = seconds_of(column, self.ticks)
+        return self.waves(seconds_of(column, self.ticks))
+
+    def waves(self, seconds: NDArray[np.float64]) -> NDArray[np.float32]:
         turns = [seconds % SECONDS[cycle] / SECONDS[cycle] for cycle in self.cycles]
         angles = (2 * np.pi * np.column_stack(turns)).astype(np.float32)
         waves: NDArray[np.float32] = np.hstack([np.sin(angles), np.cos(angles)])
@@ -146,11 +152,15 @@ def numbers_of(
         values = as_array(name, column)
     else:
         values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    matrix: NDArray[np.float64] = values.astype(np.float64).reshape(len(column), -1)
+    matrix = values.astype(np.float64, copy=False).reshape(len(column), -1)
     if np.isinf(matrix).any():
         raise ValueError("It has an infinite value. Correct it or make it null.")
-    if bounds:
-        matrix[(matrix < bounds[0]) | (matrix > bounds[1])] = np.nan
+    return tamed(matrix, bounds, is_logged)
+
+
+def tamed(matrix: np.ndarray, bounds: list[float] | None, is_logged: bool) -> NDArray[np.float64]:
+    """A copy with NaN for what is out of bounds, and with a long tail as its logarithm."""
+    matrix = numbers(matrix, bounds)
     if is_logged:  # in float32, whose logarithm is the same on every processor
         matrix = np.copysign(np.log((1 + abs(matrix)).clip(max=1e38).astype(np.float32)), matrix)
     return matrix

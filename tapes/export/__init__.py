@@ -1,0 +1,41 @@
+"""Export to ONNX. Its libraries are an extra, so only a call imports them."""
+
+import os
+from collections.abc import Callable, Iterable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+
+def to_onnx(
+    model: Callable[[Any], Any],
+    example: Any,
+    path: str | os.PathLike[str],
+    *,
+    texts: Iterable[str] = (),
+) -> None:
+    """Write `model`, a module or a function, as an ONNX file for any batch size.
+
+    `example` is its one argument: an array, which becomes the input `x`, or a dict of arrays and
+    `(values, offsets)` pairs. `texts` are the text ids of its dynamic tables, which keep only
+    their hashes. Nothing is written unless onnxruntime gives the model's own results.
+    """
+    if not callable(model):
+        raise TypeError(f"to_onnx takes a module or a function, not {type(model).__name__}.")
+    if isinstance(texts, str):
+        raise TypeError("texts must be a collection of strings, and not one string.")
+    if "://" in str(path) or (path := Path(path).expanduser()).suffix.lower() != ".onnx":
+        raise ValueError(f"The path must be a local file that ends in .onnx, unlike {path}.")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name a file.")
+    require_onnx()
+    from tapes.export.exporting import export
+
+    export(model, example, path, texts)
+
+
+def require_onnx() -> None:
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise ModuleNotFoundError(
+            "An export to ONNX needs an extra: pip install 'tapefleet[onnx]'.", name="onnx"
+        )

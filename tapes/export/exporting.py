@@ -1,0 +1,161 @@
+"""One export: convert at three batch sizes, free the first axis, and check at a fourth."""
+
+import itertools
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tapes.autodiff.passes import evaluate
+from tapes.compiler.trees import split
+from tapes.export import files
+from tapes.export.conversion import convert
+from tapes.export.examples import Example
+from tapes.export.graph import REFUSED, Graph, RefusalError, Tensor
+from tapes.export.rules.tables import Tables
+from tapes.export.sizes import free_axes
+from tapes.kernels import plain_only
+from tapes.nn import Module
+
+Model = Callable[[Any], Any]
+
+TOLERANCE = 1e-4  # of an output's largest magnitude, if that is above 1
+_HALF_TOLERANCE = 1e-2  # if anything is float16
+
+
+def export(model: Model, given: Any, path: Path, texts: Iterable[str]) -> None:
+    example = Example(given)
+    tables = Tables(itertools.chain(example.texts(), texts))
+    with _evaluating(model), plain_only():  # whose steps are the same for every size
+        try:
+            graph, inputs, outputs = _build(model, example, tables)
+        except ValueError:
+            if not example.tie_equal_lists():  # such as ids and their weights
+                raise
+            graph, inputs, outputs = _build(model, example, tables)
+        batch = example.resized(example.sizes(max(map(len, example.arrays.values())) + 6))
+        expected = _run(partial(model, example.argument(batch, lambda _, array: array)))
+    feed = {name: files.as_feed(batch[name]) for name in inputs}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        files.write(graph, inputs, outputs, draft)
+        _check(graph, draft, feed, dict(_named(expected)))
+        if files.data_path(draft).exists():
+            files.data_path(draft).replace(files.data_path(path))
+        draft.replace(path)
+
+
+@contextmanager
+def _evaluating(model: Model) -> Iterator[None]:
+    modules = model.named_modules().values() if isinstance(model, Module) else ()
+    modes = [(module, module.training) for module in modules]
+    try:
+        for module in modules:
+            module.training = False
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def _run(function: Callable[[], Any]) -> Any:
+    return evaluate(function, rng=partial(np.random.default_rng, 0))
+
+
+def _build(
+    model: Model, example: Example, tables: Tables
+) -> tuple[Graph, files.Signature, files.Signature]:
+    sizes = [example.sizes(2), example.sizes(3), example.sizes(5, extra=1)]
+    graphs = [_graph_for(model, example, each, tables) for each in sizes]
+    outputs = {
+        name: (tensor.dtype, _shape([graph.outputs[name].shape for graph in graphs], sizes))
+        for name, tensor in graphs[0].outputs.items()
+    }
+    used = graphs[0].prune()
+    by_use = sorted(example.axes, key=lambda name: name in used)
+    graph = free_axes(graphs, sizes, {example.axes[name]: name for name in by_use})
+    used = graph.prune()
+    inputs = {
+        name: (array.dtype, [example.axes[name], *array.shape[1:]])
+        for name, array in example.arrays.items()
+        if name in used
+    }
+    for name, tensor in graph.outputs.items():
+        if name in inputs and name != tensor.name:
+            raise RefusalError(f"has both an input and an output named {name!r}; rename one")
+    return graph, inputs, outputs
+
+
+def _graph_for(model: Model, example: Example, sizes: Mapping[str, int], tables: Tables) -> Graph:
+    graph, argument = Graph(tables), example.argument(example.resized(sizes), Tensor)
+    result = _run(partial(convert, graph, model, [[argument], {}], ()))
+    for name, part in _named(result):
+        is_constant = type(part) is not Tensor
+        if is_constant and not isinstance(part, np.ndarray | np.generic | int | float):
+            raise TypeError(f"The model's {name!r} must be an array, not {type(part).__name__}.")
+        if is_constant:
+            part = Tensor(graph.add("Identity", np.asarray(part)), part)
+        graph.outputs[name] = part
+    if not graph.outputs:
+        raise TypeError("The model must return an array, or a dict or tuple of them.")
+    graph.prune()
+    for node in graph.nodes:
+        if node.op == REFUSED:
+            raise node.attributes["error"]
+    return graph
+
+
+def _named(result: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The outputs: `output` for an array, `output.0` and on for a tuple, and a dict's names."""
+    if (found := split(result)) is None:
+        if result is not None:
+            yield name or "output", result
+        return
+    container, parts = found
+    name = name or ("" if container.names else "output")
+    for label, part in zip(container.names or itertools.count(), parts, strict=False):
+        yield from _named(part, f"{name}.{label}" if name else str(label))
+
+
+def _shape(shapes: list[tuple[int, ...]], sizes: Sequence[Mapping[str, int]]) -> list[Any]:
+    """Each length as a number, the name of an axis, or None."""
+    names = {tuple(each[axis] for each in sizes): axis for axis in sizes[0]}
+    columns = zip(*shapes, strict=False)
+    return [lengths[0] if len(set(lengths)) == 1 else names.get(lengths) for lengths in columns]
+
+
+def _check(graph: Graph, path: Path, feed: Any, expected: Mapping[str, Any]) -> None:
+    try:
+        results = files.open_session(path).run(list(graph.outputs), feed)
+    except ImportError:
+        raise
+    except Exception as error:  # onnxruntime's have no base class of their own
+        named = (x for x in reversed(graph.nodes) if x.outputs[0] in str(error))
+        line = next((node.line for node in named), "")
+        raise RefusalError(f"fails in onnxruntime: {str(error).rstrip('. ')}", line) from error
+    arrays = [*feed.values(), *results, *graph.constants.values()]
+    halves = [x.attributes.get("to") for x in graph.nodes if x.op == "Cast"]
+    has_halves = any(dtype == np.float16 for dtype in [*halves, *(x.dtype for x in arrays)])
+    for name, actual in zip(graph.outputs, results, strict=True):
+        wanted = files.as_feed(np.asarray(expected[name]))
+        if gap := _difference(actual, wanted, _HALF_TOLERANCE if has_halves else TOLERANCE):
+            raise RefusalError(
+                f"gives another {name!r} in onnxruntime than in Tapefleet: {gap}. It may depend on "
+                "the batch size, on chance or on a counter, or magnify rounding errors"
+            )
+
+
+def _difference(actual: np.ndarray, wanted: np.ndarray, tolerance: float) -> str | None:
+    if actual.shape != wanted.shape:
+        return f"shape {actual.shape} against {wanted.shape}"
+    if wanted.dtype.kind == "f":
+        scale = float(np.max(abs(wanted), initial=1, where=np.isfinite(wanted)))
+        differs = ~np.isclose(actual, wanted, 0, tolerance * scale, equal_nan=True)
+    else:
+        differs = np.asarray(actual != wanted)
+    return f"{actual[differs][0]} against {wanted[differs][0]}" if differs.any() else None

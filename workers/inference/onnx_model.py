@@ -1,0 +1,98 @@
+"""A run's `predict` as an ONNX file. A table's model gets its encodings in front."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tapes
+from tapes import nn
+from tapes.compiler.trees import leaves, map_leaves
+from tapes.export import require_onnx
+from tapes.export.graph import is_text
+from tapes.nn.keys import keys_of
+from workers.data.datasets import Dataset, as_dataset
+from workers.data.formats.table import Options
+from workers.data.streams import stream
+from workers.inference.inputs import explaining_absent_columns, open_model, read_rows
+from workers.inference.outputs import refuse_overwriting, writing
+from workers.inference.predictions import predict_of
+from workers.job import Job
+from workers.runs.directory import RunDirectory
+from workers.system.urls import Location
+from workers.tabular import raw
+from workers.tabular.encoding import Recipe
+from workers.tabular.versions import encoder_of
+
+_EXAMPLE_ROWS, _ROWS_AT_ONCE = 16, 1 << 16
+
+
+def export_onnx(
+    run: Path, output: Location, job_file: Path | None, data: Path | None, *, as_keys: bool
+) -> None:
+    """`data` stands in for the training data, which gives an example and the text of the ids."""
+    require_onnx()
+    job, model = open_model(run, job_file)
+    source = RunDirectory(run).settings().get("source") or {}
+    with tempfile.TemporaryDirectory() as folder:
+        draft = Path(folder, output.name)
+        if source.get("kind") == "table":
+            _write_table(job, model, source["recipe"], data, draft, as_keys)
+        else:
+            rows = read_rows(run, job, data, Options(), labelled=False)[0] if data else None
+            _write_job(job, model, rows, draft, as_keys)
+        for part in sorted(Path(folder).iterdir(), reverse=True):  # any external data goes first
+            refuse_overwriting(target := output.parent / part.name, [run], data, job_file)
+            with writing(target) as written, part.open("rb") as content:
+                shutil.copyfileobj(content, written)
+
+
+def _write_table(
+    job: Job, model: nn.Module, recipe: Recipe, data: Path | None, path: Path, as_keys: bool
+) -> None:
+    predict, encoder = predict_of(job), encoder_of(recipe)
+    ids = [each["name"] for each in recipe["columns"] if each.get("keys") == "text"]
+    example = raw.example(encoder, model)
+    tapes.to_onnx(
+        lambda columns: predict(model, raw.encode(encoder, columns)),
+        example | {name: _as_keys(example[name]) for name in ids if as_keys},
+        path,
+        texts=_texts(model, lambda: stream(data or recipe["path"], ids)),
+    )
+
+
+def _write_job(job: Job, model: nn.Module, data: Dataset | None, path: Path, as_keys: bool) -> None:
+    predict = predict_of(job)
+    try:
+        rows = as_dataset(job.train if data is None else data)
+        example = rows[np.arange(min(len(rows), _EXAMPLE_ROWS))]
+    except FileNotFoundError as error:
+        error.add_note("The export needs some rows as an example. Name them with --data.")
+        raise
+    with explaining_absent_columns(rows):
+        tapes.to_onnx(
+            lambda batch: predict(model, batch),
+            _as_keys(example) if as_keys else example,
+            path,
+            texts=_texts(model, lambda: rows),
+        )
+
+
+def _as_keys(columns: Any) -> Any:
+    return map_leaves(lambda x: keys_of(x) if is_text(x.dtype) else x, columns)
+
+
+def _texts(model: nn.Module, open_rows: Callable[[], Dataset]) -> Iterator[str]:
+    """The data's texts that are keys of a dynamic table. It is read only if they are asked for."""
+    tables = [x for x in model.named_modules().values() if isinstance(x, nn.DynamicEmbedding)]
+    rows = open_rows()
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        batch = rows[np.arange(start, min(start + _ROWS_AT_ONCE, len(rows)))]
+        columns = [column.ravel().tolist() for column in leaves(batch) if is_text(column.dtype)]
+        texts = np.array([x for x in set().union(*columns) if isinstance(x, str)], object)
+        keys = keys_of(texts)
+        for known in (table.keys for table in tables):
+            yield from texts[known.searchsorted(keys) < known.searchsorted(keys, "right")]
