@@ -24,14 +24,15 @@ def to_onnx(
         raise TypeError(f"to_onnx takes a module or a function, not {type(model).__name__}.")
     if isinstance(texts, str):
         raise TypeError("texts must be a collection of strings, and not one string.")
-    if "://" in str(path) or (path := Path(path).expanduser()).suffix.lower() != ".onnx":
+    file = Path(path).expanduser()
+    if "://" in str(path) or file.suffix.lower() != ".onnx":
         raise ValueError(f"The path must be a local file that ends in .onnx, unlike {path}.")
-    if path.is_dir():
+    if file.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file.")
     require_onnx()
     from tapes.export.exporting import export
 
-    export(model, example, path, texts)
+    export(model, example, file, texts)
 
 
 def require_onnx() -> None:

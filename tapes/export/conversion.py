@@ -25,15 +25,31 @@ from tapes.export.rules.registry import FORMULAS, RULES
 
 _CHECKS = np.seterr, inspect.unwrap(check_range)
 _BINARY = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide,
-    "floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power, "matmul": np.matmul,
-    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
-    "lshift": np.left_shift, "rshift": np.right_shift,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "matmul": np.matmul,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
 }
 _OTHERS = {
-    "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
-    "eq": np.equal, "ne": np.not_equal,
-    "neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "neg": np.negative,
+    "pos": np.positive,
+    "abs": np.absolute,
+    "invert": np.invert,
 }
 _IN_PLACE = {getattr(operator, f"__i{name}__"): ufunc for name, ufunc in _BINARY.items()}
 _UFUNCS = {getattr(operator, f"__{name}__"): ufunc for name, ufunc in (_BINARY | _OTHERS).items()}
@@ -85,6 +101,8 @@ class _Conversion:
             return
         if step.function is rng:
             raise RefusalError("draws random numbers; call the model's eval() first", step.line)
+        if step.primitive and step.function is not step.primitive.forward:
+            raise RefusalError("takes a gradient", step.line)
         if step.function is operator.setitem:
             self._forgive_write_back(*step.arguments)
         arguments, options = self.resolve([step.arguments, step.options])
@@ -119,26 +137,26 @@ class _Conversion:
 
     def _lower(self, step: Step, result: Any, arguments: list[Any], options: Any) -> Any:
         """The tensors for a step's `result`. One that is refused may turn out not to be needed."""
-        graph, primitive = self._graph, step.primitive
-        is_forward = primitive and step.function is primitive.forward
-        main, *residuals = result if is_forward and primitive and primitive.residuals else [result]
-        unknown = RefusalError(f"uses {_title(step)}, which has no ONNX form", graph.line)
-        if main is None or type(main) is bool:  # it wrote to an array, or chose a branch
-            raise unknown
+        graph = self._graph
+        main, *residuals = result if step.primitive and step.primitive.residuals else [result]
+
+        def refusal(reason: str = "has no ONNX form") -> RefusalError:
+            return RefusalError(f"uses {_title(step)}, which {reason}", graph.line)
 
         def refused(error: Exception, values: Any) -> Any:
             return map_leaves(lambda x: Tensor(graph.add(REFUSED, error=error), x), values)
 
         try:
             lowered = self._apply(step, main, arguments, options)
-        except Exception as error:  # whatever a rule or a formula cannot take
+        except Exception as cause:  # whatever a rule or a formula cannot take
             if self._above:
                 raise
-            unknown.__cause__ = error
-            if isinstance(error, RefusalError) and "no ONNX form" not in error.reason:
-                unknown = RefusalError(f"uses {_title(step)}, which {error.reason}", graph.line)
-            lowered = refused(unknown, main)
-        return [lowered, *refused(unknown, residuals)] if residuals else lowered
+            error = refusal(cause.reason) if isinstance(cause, RefusalError) else refusal()
+            if main is None or type(main) is bool:  # it wrote to an array, or chose a branch
+                raise error from cause
+            error.__cause__ = cause
+            lowered = refused(error, main)
+        return [lowered, *refused(refusal(), residuals)] if residuals else lowered
 
     def _apply(self, step: Step, result: Any, arguments: list[Any], options: Any) -> Any:
         graph, key = self._graph, _key(step)
@@ -162,7 +180,7 @@ class _Conversion:
 def _key(step: Step) -> Any:
     """What finds a step's rule: a function, or the name of a built-in primitive."""
     function, primitive = step.function, step.primitive
-    if primitive and step.is_forward_of(primitive.name):
+    if primitive and primitive.is_built_in:
         ufunc = getattr(np, primitive.name, None)
         return ufunc if isinstance(ufunc, np.ufunc) else primitive.name
     return _IN_PLACE.get(function) or _UFUNCS.get(function, function)
@@ -172,8 +190,8 @@ def _expansion(step: Step, key: Any) -> Any:
     """The same function in simpler steps, if there is one."""
     if formula := FORMULAS.get(inspect.unwrap(key)):
         return formula
-    if primitive := step.primitive:
-        return (step.function is primitive.forward and primitive.decomposition) or step.function
+    if step.primitive:
+        return step.primitive.decomposition or step.function
     if isinstance(key, MethodCall):
         return getattr(ArrayMethods, key.name, None)
     if key is getattr:
@@ -183,8 +201,7 @@ def _expansion(step: Step, key: Any) -> Any:
 
 def _title(step: Step) -> str:
     if step.primitive:
-        is_forward = step.function is step.primitive.forward
-        return step.primitive.name if is_forward else f"the gradient of {step.primitive.name}"
+        return step.primitive.name
     if isinstance(function := _key(step), MethodCall):
         return f".{function.name}()"
     name = getattr(function, "__name__", type(function).__name__)

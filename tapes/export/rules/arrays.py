@@ -134,6 +134,7 @@ def _count_nonzero(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 formula(np.any)(lambda x, *axis, **options: np.count_nonzero(x, *axis, **options) > 0)
 formula(np.all)(lambda x, *axis, **options: ~np.any(np.logical_not(x), *axis, **options))
+formula(np.ptp)(lambda x, *axis, **kw: np.max(x, *axis, **kw) - np.min(x, *axis, **kw))
 formula(np.isin)(lambda x, choices: np.any(x[..., None] == np.ravel(choices), -1))
 
 

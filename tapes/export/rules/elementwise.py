@@ -15,22 +15,48 @@ from tapes.export.rules.registry import formula, rule
 from tapes.ops.indexing import _index_array
 
 _ARITHMETIC = {
-    np.add: "Add", np.subtract: "Sub", np.multiply: "Mul", np.divide: "Div", np.power: "Pow",
-    np.negative: "Neg", np.absolute: "Abs", np.fabs: "Abs", np.matmul: "MatMul",
-    np.sqrt: "Sqrt", np.exp: "Exp", np.log: "Log", np.float_power: "Pow",
-    np.sin: "Sin", np.cos: "Cos", np.tan: "Tan",
-    np.sinh: "Sinh", np.cosh: "Cosh", np.tanh: "Tanh",
-    np.arcsin: "Asin", np.arccos: "Acos", np.arctan: "Atan",
-    np.arcsinh: "Asinh", np.arccosh: "Acosh", np.arctanh: "Atanh",
-    np.bitwise_and: "BitwiseAnd", np.bitwise_or: "BitwiseOr", np.bitwise_xor: "BitwiseXor",
+    np.add: "Add",
+    np.subtract: "Sub",
+    np.multiply: "Mul",
+    np.divide: "Div",
+    np.power: "Pow",
+    np.negative: "Neg",
+    np.absolute: "Abs",
+    np.fabs: "Abs",
+    np.matmul: "MatMul",
+    np.sqrt: "Sqrt",
+    np.exp: "Exp",
+    np.log: "Log",
+    np.float_power: "Pow",
+    np.sin: "Sin",
+    np.tan: "Tan",
+    np.sinh: "Sinh",
+    np.cosh: "Cosh",
+    np.tanh: "Tanh",
+    np.arcsin: "Asin",
+    np.arccos: "Acos",
+    np.arctan: "Atan",
+    np.arcsinh: "Asinh",
+    np.arccosh: "Acosh",
+    np.arctanh: "Atanh",
+    np.bitwise_and: "BitwiseAnd",
+    np.bitwise_or: "BitwiseOr",
+    np.bitwise_xor: "BitwiseXor",
 }
 _OF_FLOATS = {
-    np.maximum: "Max", np.minimum: "Min", np.sign: "Sign",
-    np.floor: "Floor", np.ceil: "Ceil", np.rint: "Round",
+    np.maximum: "Max",
+    np.minimum: "Min",
+    np.sign: "Sign",
+    np.floor: "Floor",
+    np.ceil: "Ceil",
+    np.rint: "Round",
 }
 _COMPARISONS = {
-    np.equal: "Equal", np.less: "Less", np.less_equal: "LessOrEqual",
-    np.greater: "Greater", np.greater_equal: "GreaterOrEqual",
+    np.equal: "Equal",
+    np.less: "Less",
+    np.less_equal: "LessOrEqual",
+    np.greater: "Greater",
+    np.greater_equal: "GreaterOrEqual",
 }
 _LOGIC = {np.logical_and: "And", np.logical_or: "Or", np.logical_xor: "Xor", np.logical_not: "Not"}
 
@@ -71,6 +97,12 @@ for _table, _rule in (
 ):
     for _ufunc, _op in _table.items():
         rule(_ufunc)(partial(_rule, _op))
+
+
+@rule(np.cos)
+def _cos(graph: Graph, out: Tensor, x: Tensor) -> Any:
+    """Older releases of onnxruntime have only the sine in float64, which a table's dates need."""
+    return NotImplemented if out.dtype == np.float64 else graph.compute("Cos", out.dtype, x)
 
 
 @rule(np.isnan)
@@ -138,6 +170,13 @@ def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     return x
 
 
+@formula(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
+        default = np.where(condition, choice, default)
+    return default
+
+
 @formula(np.arctan2)
 def _arctan2(y: Any, x: Any) -> Any:
     angle = np.arctan(np.where(y == 0, 0, y / x))
@@ -160,6 +199,7 @@ _FORMULAS: dict[Any, Any] = {
     np.square: lambda x: x * x,
     np.reciprocal: lambda x: 1 / x,
     np.cbrt: lambda x: np.sign(x) * abs(x) ** (1 / 3),
+    np.cos: lambda x: np.sin(x + math.pi / 2),
     np.hypot: lambda a, b: np.sqrt(a * a + b * b),
     np.exp2: lambda x: 2.0**x,
     np.expm1: lambda x: np.tanh(x / 2) * (np.exp(x) + 1),

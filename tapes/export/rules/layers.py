@@ -19,7 +19,7 @@ def _activation(name: str, op: str, **attributes: Any) -> None:
     def add(graph: Graph, out: Tensor, x: Tensor, **settings: float) -> Any:
         if out.dtype.kind != "f":
             return NotImplemented
-        alpha = {"alpha": value for value in settings.values()}
+        alpha = dict(zip(["alpha"], settings.values(), strict=False))
         return graph.compute(op, out.dtype, x, **alpha, **attributes)
 
 

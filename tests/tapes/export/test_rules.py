@@ -62,6 +62,7 @@ OF_FLOATS = {
     "pairs": lambda x: np.tril(x @ x.T) + np.roll(x, 1, 0)[:, :1],
     "order": lambda x: np.take_along_axis(x, np.argsort(-x, 1)[:, :2], 1) + np.sort(x, 0)[:, :2],
     "writes": written,
+    "cases": lambda x: np.select([x > 1, x > 0], [x, -x], 0) + np.ptp(x, 1, keepdims=True),
     "rounding": lambda x: np.round(x, 1) + np.trunc(3 * x) + x // 0.3 + x % -0.7 + np.ceil(x),
     "tests": lambda x: (
         np.isfinite(np.log(x)) & ~np.isclose(x, 1, atol=0.5) | (x > 1).any(1)[:, None]
@@ -97,6 +98,19 @@ def test_integers_keep_every_bit(name, dtype, most, tmp_path):
     x, function = RNG.integers(-most, most, (40, 4), dtype), OF_INTEGERS[name]
     x[::3, 0] %= 4
     assert_same(run(exported(function, x[:2], tmp_path), x)["output"], function(x), 1e-12)
+
+
+def test_a_write_reaches_every_name_of_a_layers_result(tmp_path):
+    x, layer = RNG.standard_normal((9, 4), np.float32), nn.Linear(4, 4)
+
+    def model(x):
+        same = hidden = layer(x)
+        hidden += x
+        hidden[:, 0] = 0
+        return same
+
+    expected = (layer(x) + x) * np.array([0, 1, 1, 1], np.float32)
+    assert_same(run(exported(model, x[:2], tmp_path), x)["output"], expected)
 
 
 def evaluated(layer, shape):

@@ -121,6 +121,13 @@ def test_the_recommender_example(run_onnx, logs, tmp_path):
     assert_predicts(run_onnx(export(run, tmp_path), batch), predicted(run, logs[1]))
 
 
+def test_the_digits(run_onnx, tmp_path):
+    run = trained("digits", tmp_path / "run", "--set=epochs=1")
+    x = np.random.default_rng(0).integers(17, size=(50, 64)).astype(np.float32)
+    outputs = run_onnx(export(run, tmp_path), x)
+    assert outputs["prediction"].tolist() == workers.load(run).model(x).argmax(1).tolist()
+
+
 @pytest.fixture
 def line(project, tmp_path):
     model = "nn.Sequential(nn.Linear(1, 2).freeze(), nn.Linear(2, 1))"
