@@ -15,6 +15,7 @@ import workers
 from scripts.examples import click_logs, recommender
 from tapes.nn.keys import MISSING
 from tests.workers.inference.commands import JOB_FILE, predicted, tapefleet, trained
+from workers.readers import stream
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 STORED_LOG = FIXTURES / "version_2_log"
@@ -117,7 +118,7 @@ def test_a_log_that_has_moved_needs_its_texts_or_takes_their_keys(run_onnx, tmp_
 def test_the_recommender_example(run_onnx, logs, tmp_path):
     settings = f"--set=train={logs[0]}", "--set=batch_size=200"
     run = trained(recommender.__file__, tmp_path / "run", *settings)
-    batch = workers.readers.stream(logs[1])[np.arange(600)]
+    batch = stream(logs[1])[np.arange(600)]
     assert_predicts(run_onnx(export(run, tmp_path), batch), predicted(run, logs[1]))
 
 
