@@ -35,6 +35,7 @@ from tapes.core.semigroups import (
 from tapes.core.steps import current_step
 from tapes.core.tape import MonoidTape, ReferenceCount, SemigroupTape, Tape
 from tapes.core.weight import Weight
+from tapes.export import to_onnx
 from tapes.ops.rows import SPARSE_ROWS
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ __all__ = [
     "primitive",
     "rng",
     "stop_gradient",
+    "to_onnx",
     "train_step",
     "value_and_grad",
     "vjp",
