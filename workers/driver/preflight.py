@@ -18,7 +18,7 @@ from workers.plan import Plan
 from workers.runs.captured import optimizers_of, plateaus_of
 from workers.worker.evaluation import warn_of_no_loss
 
-_HIGHER_IS_BETTER = re.compile(r"(^|_)(acc|accuracy|auc|f1|precision|r2|recall)$")
+_HIGHER_IS_BETTER = re.compile(r"(^|_)(acc|accuracy|auc|f1|ndcg|precision|r2|recall)$")
 _BLOCK_ELEMENTS = 1 << 20
 
 

@@ -14,7 +14,8 @@ from tapes.compiler.trees import leaves, map_leaves
 from tapes.export import require_onnx
 from tapes.export.graph import is_text
 from tapes.nn.keys import keys_of
-from workers.data.datasets import Dataset, as_dataset
+from workers.data.collating import Collate, collated, dataset_for
+from workers.data.datasets import Dataset
 from workers.data.formats.table import Options
 from workers.data.streams import stream
 from workers.inference.inputs import explaining_absent_columns, open_model, read_rows
@@ -67,8 +68,8 @@ def _write_table(
 def _write_job(job: Job, model: nn.Module, data: Dataset | None, path: Path, as_keys: bool) -> None:
     predict = predict_of(job)
     try:
-        rows = as_dataset(job.train if data is None else data)
-        example = rows[np.arange(min(len(rows), _EXAMPLE_ROWS))]
+        rows = dataset_for(job.train, job.collate) if data is None else data
+        example = collated(rows[np.arange(min(len(rows), _EXAMPLE_ROWS))], job.collate)
     except FileNotFoundError as error:
         error.add_note("The export needs some rows as an example. Name them with --data.")
         raise
@@ -77,7 +78,7 @@ def _write_job(job: Job, model: nn.Module, data: Dataset | None, path: Path, as_
             lambda batch: predict(model, batch),
             _as_keys(example) if as_keys else example,
             path,
-            texts=_texts(model, lambda: rows),
+            texts=_texts(model, lambda: rows, job.collate),
         )
 
 
@@ -85,12 +86,14 @@ def _as_keys(columns: Any) -> Any:
     return map_leaves(lambda x: keys_of(x) if is_text(x.dtype) else x, columns)
 
 
-def _texts(model: nn.Module, open_rows: Callable[[], Dataset]) -> Iterator[str]:
+def _texts(
+    model: nn.Module, open_rows: Callable[[], Dataset], collate: Collate = None
+) -> Iterator[str]:
     """The data's texts that are keys of a dynamic table. It is read only if they are asked for."""
     tables = [x for x in model.named_modules().values() if isinstance(x, nn.DynamicEmbedding)]
     rows = open_rows()
     for start in range(0, len(rows), _ROWS_AT_ONCE):
-        batch = rows[np.arange(start, min(start + _ROWS_AT_ONCE, len(rows)))]
+        batch = collated(rows[np.arange(start, min(start + _ROWS_AT_ONCE, len(rows)))], collate)
         columns = [column.ravel().tolist() for column in leaves(batch) if is_text(column.dtype)]
         texts = np.array([x for x in set().union(*columns) if isinstance(x, str)], object)
         keys = keys_of(texts)

@@ -32,7 +32,7 @@ def _round(bits: Array) -> Array:
     return upper
 
 
-@plain.orthonormal.register_cpu
+@plain.orthonormal.register_cpu  # type: ignore[arg-type]
 @kernel(signature=f"float32[:, ::1]({_MATRIX})")
 def orthonormal(matrix: Array) -> Array:
     """By Householder's reflections, in float64. LAPACK's last bits follow the processor."""
@@ -71,7 +71,7 @@ def _reflect(vector: Array, normal: Array, start: int) -> None:
         vector[i] -= twice * normal[i]
 
 
-@plain.scale_columns.register_cpu
+@plain.scale_columns.register_cpu  # type: ignore[arg-type]
 @kernel(signature=f"float32[:, ::1]({_MATRIX}, {_MATRIX})")
 def scale_columns(matrix: Array, spare: Array) -> Array:
     height, width = matrix.shape
