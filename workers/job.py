@@ -1,6 +1,7 @@
 """Everything that decides a run's result."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,6 +12,17 @@ from parameter_server.optim.base import require_optimizer
 from tapes import nn
 from workers.data.collating import dataset_for
 from workers.data.streams import names_files
+
+_WORDS = {
+    "min": {"error", "logloss", "loss", "mae", "mse", "nll", "perplexity", "rmse"},
+    "max": {"acc", "accuracy", "auc", "f1", "ndcg", "precision", "r2", "recall"},
+}
+
+
+def usual_goal(metric: str) -> str | None:
+    """Which way a metric of that name is better, if its name tells."""
+    words = set(re.findall("[a-z0-9]+", metric.lower()))
+    return next((goal for goal, known in _WORDS.items() if words & known), None)
 
 
 @dataclass(frozen=True)

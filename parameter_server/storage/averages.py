@@ -30,7 +30,9 @@ class MovingAverage:
         """Follow an update that stands for that many steps: the decay is a step's in any mode."""
         share = 1 - self._decay**steps
         for name, average in self._averages.items():
-            change = self._weights[name] - average
+            weight = self._weights[name]
+            with np.errstate(invalid="ignore"):  # a mask may hold infinities
+                change = self._module.where(weight == average, 0, weight - average)
             change *= share
             average += change
 

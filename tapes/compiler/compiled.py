@@ -284,6 +284,8 @@ def _is_inside_another_pass() -> bool:
     scope = active.get()
     if scope and (scope.is_recording or scope.statistics is not None or scope.keeps_tapes):
         return True
+    if scope and scope.held:  # which no trace is keyed by
+        return True
     return recorder.get() is not None or running_primitive.get() is not None
 
 

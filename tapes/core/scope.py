@@ -74,7 +74,7 @@ class Scope:
         self.deltas: dict[Any, Any] = {}
         self.statistics: dict[Any, Array] | None = {} if is_recording else None
         self.segment: Any = None
-        self.held: frozenset[Any] = frozenset()
+        self.held: frozenset[Any] = parent.held if parent else frozenset()
         if outer is not None:
             self.statistics, self.segment = outer.statistics, outer.segment
 

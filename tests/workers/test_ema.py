@@ -103,3 +103,10 @@ def test_a_bad_decay_is_refused(ema):
 def test_a_table_on_the_servers_is_refused(table):
     with pytest.raises(ValueError, match=r"ema cannot be used with the sparse table '0\.weight'"):
         train_here(small_job(model=nn.Sequential(table), ema=0.9))
+
+
+def test_a_weight_that_holds_an_infinite_mask_keeps_it():
+    job = small_job(steps=3, ema=0.5)
+    job.model[0].bias.data = np.where(np.arange(len(job.model[0].bias)), 0, -np.inf).astype("f")
+    bias = train_here(job).weights["0.bias"]
+    assert bias[0] == -np.inf and np.isfinite(bias[1:]).all()

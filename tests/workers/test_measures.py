@@ -95,3 +95,10 @@ def test_rates_of_chains_and_groups():
     assert rates_at(optim.chain(nested, optim.L1(1)), 0) == {"a.*": 1, "b.* *.bias": 2, "b.* *": 3}
     assert rates_at(optim.groups({"*": optim.SGD(4)}), 0) == 4
     assert rates_at(optim.L2(1), 0) is None
+
+
+def test_reading_the_rate_does_not_advance_a_schedule_that_keeps_state():
+    calls = []
+    job = small_job(optimizer=optim.SGD(lambda step: calls.append(step) or 0.1), steps=3)
+    assert column(train_here(job), "lr") == [0.1] * 3
+    assert calls == [0, 1, 2]

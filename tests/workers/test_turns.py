@@ -121,3 +121,13 @@ def test_the_loss_the_transform_and_the_metrics_see_the_step(changes):
     assert column(result, "terms") == [{"step": n, "transform": n} for n in range(12)]
     validated = [row for row in result.history if "validation" in row]
     assert [row["validation"]["step"] for row in validated] == [3, 6, 9, 12]
+
+
+def test_a_module_is_held_through_a_gradient_inside_the_block():
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)), np.ones((3, 2), np.float32)
+    gradient = tapes.compile(tapes.grad(lambda model: model(x).sum()))
+    free = [gradient(model) for _ in range(3)][-1]
+    with tapes.no_grad(model[1]):
+        held = gradient(model)
+    assert free["1.weight"].any() and not np.any(held.get("1.weight", 0))
+    assert (held["0.weight"] == free["0.weight"]).all()

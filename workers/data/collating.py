@@ -75,4 +75,9 @@ def _lists(column: Ragged) -> list[np.ndarray]:
 def _copy(name: str, column: Any) -> Any:
     if isinstance(column, Ragged):
         return Ragged(*(_copy(name, part) for part in column))
+    if isinstance(column, tuple) and any(isinstance(part, np.ndarray) for part in column):
+        raise TypeError(
+            f"collate gave a tuple of arrays for {name!r}. Give rows as a list or one array, and "
+            "bags as workers.readers.Ragged(values, offsets)."
+        )
     return np.array(to_array(name, column), order="C")

@@ -1,6 +1,5 @@
 """Checks that refuse a job that is bound to fail, before any process starts."""
 
-import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,12 +12,11 @@ from parameter_server.optim.schedules import after_cuts
 from tapes.kernels import plain_only
 from workers.data.datasets import Dataset
 from workers.driver import determinism
-from workers.job import Job
+from workers.job import Job, usual_goal
 from workers.plan import Plan
-from workers.runs.captured import optimizers_of, plateaus_of
+from workers.runs.captured import plateaus_of
 from workers.worker.evaluation import warn_of_no_loss
 
-_HIGHER_IS_BETTER = re.compile(r"(^|_)(acc|accuracy|auc|f1|ndcg|precision|r2|recall)$")
 _BLOCK_ELEMENTS = 1 << 20
 
 
@@ -39,7 +37,6 @@ def check(plan: Plan) -> None:
             f"ema cannot be used with the sparse table {next(iter(layout.tables))!r}: a step would "
             "have to move the average of every row. Use sparse=False, or freeze the table."
         )
-    _check_plateaus(job)
     if isinstance(job.mode, LocalSGD):
         check_optimizer(job.mode.outer, list(layout.dense), [])
     if isinstance(job.mode, Async) and plan.has_residuals:
@@ -52,12 +49,13 @@ def check(plan: Plan) -> None:
         _dry_run(plan)
 
 
-def _check_plateaus(job: Job) -> None:
+def check_plateaus(job: Job, optimizers: Mapping[str, Any]) -> None:
+    """`optimizers` are copies of the job's, whose schedules may be called."""
     plateaus = plateaus_of(job)
     if plateaus and job.validation is None:
         raise ValueError("ReduceOnPlateau needs validation data: give the Job `validation`.")
     with after_cuts(dict.fromkeys(plateaus, 0)):  # one that was not found raises when it is called
-        for optimizer in optimizers_of(job).values():
+        for optimizer in optimizers.values():
             rates_at(optimizer, 0)
 
 
@@ -82,7 +80,7 @@ def _dry_run(plan: Plan) -> None:
         kind, metric = type(watcher).__name__, watcher.metric
         if metric not in names:
             raise ValueError(f"{kind} watches {metric!r}, but the metrics are {list(names)}.")
-        if watcher.goal == "min" and _HIGHER_IS_BETTER.search(metric.lower()):
+        if watcher.goal == "min" and usual_goal(metric) == "max":
             warnings.warn(
                 f"{kind} takes the lowest {metric} for the best. Did you mean goal='max'?",
                 stacklevel=5,

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from parameter_server.optim.combining import rates_at
 from parameter_server.optim.schedules import Cuts, after_cuts
 from workers.driver.backend import Backend, Lost
 from workers.driver.progress import Progress, describe_slots
@@ -20,6 +19,7 @@ from workers.runs.history import Row, append_history, last_row, truncate_history
 from workers.system import logger
 
 OnStep: TypeAlias = Callable[[Row], object]
+Rates: TypeAlias = Callable[[int], float | dict[str, float] | None]
 
 STATUS_SECONDS = 1.0
 
@@ -35,6 +35,7 @@ class Reporter:
     _plan: Plan
     _backend: Backend
     _run: RunDirectory
+    _rates: Rates
     _progress: Progress | None
     _on_step: OnStep | None
     _events: EventLog | None = None
@@ -96,7 +97,7 @@ class Reporter:
             if row["step"] == self.step + 1:
                 row = {"step": row["step"], "epoch": self._plan.batches.epoch(self.step) + 1} | row
                 with after_cuts(cuts):
-                    if (rates := rates_at(self._plan.job.optimizer, self.step)) is not None:
+                    if (rates := self._rates(self.step)) is not None:
                         row["lr"] = rates
                 if self._backend.is_simulated:
                     row["simulated"] = True

@@ -11,15 +11,16 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from typing import Any
 
+from parameter_server.optim.combining import rates_at
 from workers.driver import determinism, preflight
 from workers.driver.backend import Backend
 from workers.driver.first_use import announcing_compilation
 from workers.driver.progress import showing_progress
-from workers.driver.reporter import Reporter
+from workers.driver.reporter import Rates, Reporter
 from workers.driver.result_writer import ResultWriter
 from workers.driver.resume import CheckpointSelector
 from workers.driver.supervisor import Controls, Supervisor
@@ -27,6 +28,7 @@ from workers.driver.warm_start import WarmStart
 from workers.job import Job
 from workers.plan import Plan
 from workers.result import Result
+from workers.runs.captured import optimizers_of
 from workers.runs.directory import NO_PROCESSES, RunDirectory, state_after
 from workers.runs.events import events_after
 from workers.runs.history import check_history
@@ -104,6 +106,7 @@ def _run_job(
             settings |= {"warm_start": warm_start.record} if warm_start else {}
             settings["tensorboard"] = controls.tensorboard
         preflight.check(plan)
+        preflight.check_plateaus(own, launcher.copy(optimizers_of(own)))
         if controls.on_step:
             watched = determinism.warning_of_changes(job, plan, controls.on_step)
             controls = replace(controls, on_step=stack.enter_context(watched))
@@ -111,7 +114,9 @@ def _run_job(
         if not existed:
             stack.enter_context(run.locked())
             _stored_settings(run, resume=False)  # another driver may have been quicker
-        _supervise(plan, launch, controls, run, settings, warm_start)
+        # A schedule may keep state, so the rates for the history are asked of a copy.
+        rates = partial(rates_at, launcher.copy(own.optimizer))
+        _supervise(plan, launch, controls, run, settings, warm_start, rates)
         untrained = plan.job.model
         return Result(run, lambda: untrained)
 
@@ -123,6 +128,7 @@ def _supervise(
     run: RunDirectory,
     settings: dict[str, Any],
     warm_start: WarmStart | None,
+    rates: Rates,
 ) -> None:
     """The result is written before the backend is closed, so a hung shutdown costs no weights."""
     writer = ResultWriter(run, plan, settings)
@@ -148,7 +154,7 @@ def _supervise(
         run.write_settings(settings)
         if warm_start:
             warm_start.save_frozen()
-        reporter = Reporter(plan, backend, run, progress, controls.on_step, events)
+        reporter = Reporter(plan, backend, run, rates, progress, controls.on_step, events)
 
         def request_stop() -> bool:
             reporter.is_interrupted = True

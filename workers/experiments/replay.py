@@ -34,10 +34,24 @@ def replay(run_dir: str | os.PathLike[str], job: Job, *, progress: bool = False)
     if mode.updates_per_slot:
         mode = Recorded(None, mode.damping, _updates(result.history[:steps], steps, slots))
     again = replace(job, mode=mode, micro_batches=slots, steps=steps, epochs=None, best=None)
-    if not plateaus_of(job):  # validation only chose the step, which is known now
+    if plateaus_of(job):
+        _require_same_validations(plan, result.history[:steps])
+    else:  # validation only chose the step, which is known now
         again = replace(again, validation=None, validate_every=None)
     device = settings.get("placement", {}).get("device", "cpu")
     return train(again, workers=0, device=device, progress=progress).fingerprint
+
+
+def _require_same_validations(plan: Plan, history: list[Row]) -> None:
+    validated = {row["step"] for row in history if "validation" in row}
+    step = plan.next_validation(0)
+    while step is not None and step < min(len(history), plan.steps):
+        if step not in validated:
+            raise ValueError(
+                f"The job validates at step {step:,}, and the run did not. ReduceOnPlateau follows "
+                "the validations, so a replay needs the validate_every of the whole run."
+            )
+        step = plan.next_validation(step)
 
 
 def _updates(history: list[Row], steps: int, slots: int) -> tuple[tuple[int, int, int], ...]:

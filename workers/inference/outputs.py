@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, TextIO
 
 from workers.runs.directory import RunDirectory, replacing
+from workers.runs.transfers import EVENTS
 from workers.system.urls import Location, Url, locate
 
 
@@ -27,6 +28,7 @@ def refuse_overwriting(
     protected = dict.fromkeys(inputs, "the data itself, or its job") | {
         **{s.get("recipe", s).get("path"): "what the run was trained from" for s in sources},
         **{path: f"a part of the run {run.path}" for run in runs for path in run.own_paths},
+        **{run.path / EVENTS: f"a part of the run {run.path}" for run in runs},
     }
     for path, what in protected.items():
         if path and any(_is_same(place, locate(path)) for place in places):

@@ -118,3 +118,9 @@ def test_mistakes_are_refused_before_the_run(data, collate, message, tmp_path):
     with pytest.raises((TypeError, ValueError), match=message):
         train_here(job_on(data, collate), run_dir=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_plain_pair_of_arrays_is_not_stacked():
+    batch = dataset_for(ROWS, len)[np.arange(2)]
+    with pytest.raises(TypeError, match=r"'ids'.*Ragged"):
+        collated(batch, lambda rows: {"ids": (np.array([5, 6]), np.array([0, 1]))})

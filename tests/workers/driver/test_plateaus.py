@@ -91,3 +91,11 @@ def test_one_that_could_not_work_is_refused_before_the_run(rate, changes, messag
 def test_bad_settings_are_named(bad):
     with pytest.raises((TypeError, ValueError), match=f"ReduceOnPlateau's {next(iter(bad))}"):
         plateau(**bad)
+
+
+@pytest.mark.filterwarnings("ignore:.*validate_every")
+def test_a_replay_with_other_validations_is_refused():
+    job = scored(plateau(), [1] * 8, validate_every=3, mode=Async())
+    result = simulate(job, workers=3)
+    with pytest.raises(ValueError, match="validates at step 2, and the run did not"):
+        replay(result.run_dir, replace(job, validate_every=2))

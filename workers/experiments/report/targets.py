@@ -2,20 +2,16 @@
 
 import decimal
 import math
-import re
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from workers.experiments.report.groups import Group, RunRecord, names_under
+from workers.job import usual_goal
 
 _TRAINING = "train_loss"  # as in a sweep's table
 _SMOOTHED_STEPS = 10
-_WORDS = {
-    "min": {"error", "logloss", "loss", "mae", "mse", "nll", "perplexity", "rmse"},
-    "max": {"acc", "accuracy", "auc", "f1", "ndcg", "precision", "r2", "recall"},
-}
 
 
 class Target(NamedTuple):
@@ -74,9 +70,7 @@ def _watched(groups: list[Group]) -> dict[str, str]:
 
 
 def _goal(metric: str, groups: list[Group]) -> str | None:
-    words = set(re.findall("[a-z0-9]+", metric.lower()))
-    by_name = (goal for goal, known in _WORDS.items() if words & known)
-    return _watched(groups).get(metric) or next(by_name, None)
+    return _watched(groups).get(metric) or usual_goal(metric)
 
 
 def _values(run: RunRecord, metric: str) -> np.ndarray:
