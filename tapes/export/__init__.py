@@ -1,7 +1,7 @@
 """Export to ONNX. Its libraries are an extra, so only a call imports them."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,22 @@ def to_onnx(
     path: str | os.PathLike[str],
     *,
     texts: Iterable[str] = (),
+    lengths: Mapping[str, str] | None = None,
 ) -> None:
     """Write `model`, a module or a function, as an ONNX file for any batch size.
 
     `example` is its one argument: an array, which becomes the input `x`, or a dict of arrays and
     `(values, offsets)` pairs. `texts` are the text ids of its dynamic tables, which keep only
-    their hashes. Nothing is written unless onnxruntime gives the model's own results.
+    their hashes. `lengths` frees the second axis of some inputs, and names it, as in
+    `{"ids": "words", "mask": "words"}`. Nothing is written unless onnxruntime gives the model's
+    own results.
     """
     if not callable(model):
         raise TypeError(f"to_onnx takes a module or a function, not {type(model).__name__}.")
+    if isinstance(model, type):
+        raise TypeError(f"to_onnx takes a module, not its class: {model.__name__}(...).")
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"to_onnx takes the example and then a path, not {type(path).__name__}.")
     if isinstance(texts, str):
         raise TypeError("texts must be a collection of strings, and not one string.")
     file = Path(path).expanduser()
@@ -32,7 +39,7 @@ def to_onnx(
     require_onnx()
     from tapes.export.exporting import export
 
-    export(model, example, file, texts)
+    export(model, example, file, texts, lengths or {})
 
 
 def require_onnx() -> None:

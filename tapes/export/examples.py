@@ -14,11 +14,12 @@ BATCH = "batch"
 
 
 class Example:
-    """State: the `columns`, each an array or a `(values, offsets)` pair; and `axes`, the name of
-    each input's first axis. The values of each list column have an axis of their own.
+    """State: the `columns`, each an array or a `(values, offsets)` pair; `axes`, the name of each
+    input's first axis; `lengths`, that of its second if it is free; and `widths`, the size of each
+    of those. The values of each list column have an axis of their own.
     """
 
-    def __init__(self, example: Any) -> None:
+    def __init__(self, example: Any, lengths: Mapping[str, str]) -> None:
         self._is_dict = isinstance(example, Mapping)
         given = example if self._is_dict else {"x": example}
         self.columns = {name: _checked(name, column) for name, column in given.items()}
@@ -31,6 +32,21 @@ class Example:
                 f"The example needs columns with equally many rows, not {rows}. Give flat ids and "
                 "their offsets as one column, a (values, offsets) pair."
             )
+        self.lengths, self.widths = lengths, self._widths(lengths)
+
+    def _widths(self, lengths: Mapping[str, str]) -> dict[str, int]:
+        if not isinstance(lengths, Mapping):
+            raise TypeError("lengths must name each input's second axis, as in {'x': 'words'}.")
+        shapes = {name: x.shape for name, x in self.arrays.items() if x.ndim > 1 and x.shape[1]}
+        widths: dict[str, int] = {}
+        for name, axis in lengths.items():
+            if name not in shapes:
+                raise ValueError(f"lengths has {name!r}, but only {[*shapes]} have a second axis.")
+            if not isinstance(axis, str) or axis in ("", BATCH, *self.axes.values()):
+                raise ValueError(f"lengths needs a new name for {name!r}'s axis, not {axis!r}.")
+            if widths.setdefault(axis, shapes[name][1]) != shapes[name][1]:
+                raise ValueError(f"The example's inputs differ in the axis {axis!r}: {shapes}.")
+        return widths
 
     def tie_equal_lists(self) -> bool:
         """Give one axis to list columns that are cut alike. Returns whether there are any."""
@@ -43,14 +59,25 @@ class Example:
 
     def sizes(self, rows: int, extra: int = 0) -> dict[str, int]:
         """A length for each axis. Each has another multiple of `extra`, to tell them apart."""
-        axes = dict.fromkeys([BATCH, *self.axes.values()])
+        axes = dict.fromkeys([BATCH, *self.axes.values(), *self.widths])
         return {axis: rows + place * (extra + 2) for place, axis in enumerate(axes)}
+
+    def traced_sizes(self) -> list[dict[str, int]]:
+        """Three sizes for each axis. Free lengths end at the example's, which the model takes."""
+        sizes = [self.sizes(2), self.sizes(3), self.sizes(5, extra=1)]
+        for axis, width in self.widths.items():
+            shift = max(width - sizes[-1][axis], 2 - sizes[0][axis])
+            for each in sizes:
+                each[axis] += shift
+        return sizes
 
     def resized(self, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
         """The inputs, with rows repeated or left out. Lists are cut anew."""
         inputs = {}
         for name, array in self.arrays.items():
             inputs[name] = array[np.arange(sizes[self.axes[name]]) % len(array)]
+        for name, axis in self.lengths.items():
+            inputs[name] = inputs[name].take(range(sizes[axis]), axis=1, mode="wrap")
         for name, column in self.columns.items():
             if isinstance(column, tuple):
                 length = len(inputs[f"{name}.values"])

@@ -3,7 +3,7 @@
 import itertools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,10 @@ TOLERANCE = 1e-4  # of an output's largest magnitude, if that is above 1
 _HALF_TOLERANCE = 1e-2  # if anything is float16
 
 
-def export(model: Model, given: Any, path: Path, texts: Iterable[str]) -> None:
-    example = Example(given)
+def export(
+    model: Model, given: Any, path: Path, texts: Iterable[str], lengths: Mapping[str, str]
+) -> None:
+    example = Example(given, lengths)
     tables = Tables(itertools.chain(example.texts(), texts))
     with _evaluating(model), plain_only():  # whose steps are the same for every size
         try:
@@ -37,17 +39,33 @@ def export(model: Model, given: Any, path: Path, texts: Iterable[str]) -> None:
             if not example.tie_equal_lists():  # such as ids and their weights
                 raise
             graph, inputs, outputs = _build(model, example, tables)
-        batch = example.resized(example.sizes(max(map(len, example.arrays.values())) + 6))
-        expected = _run(partial(model, example.argument(batch, lambda _, array: array)))
-    feed = {name: files.as_feed(batch[name]) for name in inputs}
+        trials = list(_trials(model, example, inputs))
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
         draft = Path(folder, path.name)
         files.write(graph, inputs, outputs, draft)
-        _check(graph, draft, feed, dict(_named(expected)))
+        for feed, expected in trials:
+            _check(graph, draft, feed, expected)
         if files.data_path(draft).exists():
             files.data_path(draft).replace(files.data_path(path))
         draft.replace(path)
+
+
+def _trials(model: Model, example: Example, inputs: files.Signature) -> Iterator[tuple[Any, Any]]:
+    """Feeds and the model's outputs, at another batch size, and at other lengths if it has any."""
+
+    def trial(sizes: Mapping[str, int]) -> tuple[Any, Any]:
+        batch = example.resized(sizes)
+        expected = _run(partial(model, example.argument(batch, lambda _, array: array)))
+        return {name: files.as_feed(batch[name]) for name in inputs}, dict(_named(expected))
+
+    sizes = example.sizes(max(map(len, example.arrays.values())) + 6) | example.widths
+    yield trial(sizes)
+    declared = {axis for _, shape in inputs.values() for axis in shape}
+    for axis, width in example.widths.items():
+        for length in 1, width // 2 + 1, 2 * width if axis in declared else width:
+            with suppress(ValueError, IndexError):  # the model itself may not take this length
+                yield trial(sizes | {axis: length})
 
 
 @contextmanager
@@ -70,20 +88,24 @@ def _run(function: Callable[[], Any]) -> Any:
 def _build(
     model: Model, example: Example, tables: Tables
 ) -> tuple[Graph, files.Signature, files.Signature]:
-    sizes = [example.sizes(2), example.sizes(3), example.sizes(5, extra=1)]
+    sizes = example.traced_sizes()
     graphs = [_graph_for(model, example, each, tables) for each in sizes]
-    outputs = {
-        name: (tensor.dtype, _shape([graph.outputs[name].shape for graph in graphs], sizes))
-        for name, tensor in graphs[0].outputs.items()
-    }
     used = graphs[0].prune()
     by_use = sorted(example.axes, key=lambda name: name in used)
-    graph = free_axes(graphs, sizes, {example.axes[name]: name for name in by_use})
-    used = graph.prune()
+    places = {example.axes[name]: (name, 0) for name in by_use}
+    places |= {example.lengths[name]: (name, 1) for name in by_use if name in example.lengths}
+    graph, bounded = free_axes(graphs, sizes, places)
+    used, batches = graph.prune(), [example.resized(each) for each in sizes]
+    labels = {axis: f"{axis}_up_to_{sizes[-1][axis]}" for axis in bounded}
+    sizes = [{labels.get(axis, axis): size for axis, size in each.items()} for each in sizes]
     inputs = {
-        name: (array.dtype, [example.axes[name], *array.shape[1:]])
+        name: (array.dtype, _shape([batch[name].shape for batch in batches], sizes))
         for name, array in example.arrays.items()
         if name in used
+    }
+    outputs = {
+        name: (tensor.dtype, _shape([each.outputs[name].shape for each in graphs], sizes))
+        for name, tensor in graph.outputs.items()
     }
     for name, tensor in graph.outputs.items():
         if name in inputs and name != tensor.name:
@@ -146,7 +168,7 @@ def _check(graph: Graph, path: Path, feed: Any, expected: Mapping[str, Any]) -> 
         if gap := _difference(actual, wanted, _HALF_TOLERANCE if has_halves else TOLERANCE):
             raise RefusalError(
                 f"gives another {name!r} in onnxruntime than in Tapefleet: {gap}. It may depend on "
-                "the batch size, on chance or on a counter, or magnify rounding errors"
+                "the batch size or a length, on chance or on a counter, or magnify rounding errors"
             )
 
 

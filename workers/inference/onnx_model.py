@@ -2,7 +2,9 @@
 
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ from workers.tabular.encoding import Recipe
 from workers.tabular.versions import encoder_of
 
 _EXAMPLE_ROWS, _ROWS_AT_ONCE = 16, 1 << 16
+_SEARCHED_ROWS = 4096  # for the widest collated batch
 
 
 def export_onnx(
@@ -69,17 +72,42 @@ def _write_job(job: Job, model: nn.Module, data: Dataset | None, path: Path, as_
     predict = predict_of(job)
     try:
         rows = dataset_for(job.train, job.collate) if data is None else data
-        example = collated(rows[np.arange(min(len(rows), _EXAMPLE_ROWS))], job.collate)
+        example, lengths = _example(rows, job.collate)
     except FileNotFoundError as error:
         error.add_note("The export needs some rows as an example. Name them with --data.")
         raise
+    example = _as_keys(example) if as_keys else example
+    write = partial(tapes.to_onnx, lambda batch: predict(model, batch), example, path)
+    texts = partial(_texts, model, lambda: rows, job.collate)
     with explaining_absent_columns(rows):
-        tapes.to_onnx(
-            lambda batch: predict(model, batch),
-            _as_keys(example) if as_keys else example,
-            path,
-            texts=_texts(model, lambda: rows, job.collate),
-        )
+        try:
+            write(texts=texts(), lengths=lengths)
+        except (ValueError, IndexError) as error:
+            if not lengths:
+                raise
+            write(texts=texts())
+            widths = ", ".join(f"{name!r} to {example[name].shape[1]}" for name in lengths)
+            message = f"The file takes one length only, so pad {widths}. With free lengths: {error}"
+            warnings.warn(message, stacklevel=1)
+
+
+def _example(rows: Dataset, collate: Collate) -> tuple[Any, dict[str, str]]:
+    """The widest of the first batches, and a name for each second axis that `collate` varies."""
+    first = np.arange(min(len(rows), _SEARCHED_ROWS if collate else _EXAMPLE_ROWS))
+    blocks = np.split(first, first[_EXAMPLE_ROWS::_EXAMPLE_ROWS])
+    if collate:
+        blocks += np.split(blocks[0], len(blocks[0]))  # whole batches may all be equally wide
+    widths = [_widths(collated(rows[block], collate)) for block in blocks]
+    widest = max(range(len(blocks)), key=lambda place: sum(widths[place].values()))
+    axes, lengths = dict[Any, str](), {}
+    for name in widths[widest]:
+        if len(set(seen := tuple(each.get(name) for each in widths))) > 1:
+            lengths[name] = axes.setdefault(seen, f"{name}.length")
+    return collated(rows[blocks[widest]], collate), lengths
+
+
+def _widths(batch: Any) -> dict[str, int]:
+    return {name: x.shape[1] for name, x in batch.items() if getattr(x, "ndim", 0) > 1}
 
 
 def _as_keys(columns: Any) -> Any:

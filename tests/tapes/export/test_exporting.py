@@ -161,3 +161,11 @@ def test_only_an_export_imports_onnx_and_it_turns_telemetry_off_first(tmp_path):
     """
     printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "m.onnx"], text=True)
     assert printed.split() == ["1"]
+
+
+def test_a_class_or_swapped_arguments_are_named(tmp_path):
+    x, path = np.ones((2, 3), np.float32), tmp_path / "model.onnx"
+    with pytest.raises(TypeError, match="not its class"):
+        tapes.to_onnx(nn.ReLU, x, path)
+    with pytest.raises(TypeError, match="and then a path"):
+        tapes.to_onnx(nn.ReLU(), path, x)

@@ -129,6 +129,49 @@ def test_the_digits(run_onnx, tmp_path):
     assert outputs["prediction"].tolist() == workers.load(run).model(x).argmax(1).tolist()
 
 
+SENTENCES = """
+import numpy as np
+from parameter_server import optim
+from tapes import nn
+from workers import Job
+
+def pad(rows):
+    width = max(map(len, rows))
+    ids = np.array([np.pad(row, (0, width - len(row))) for row in rows])
+    return {"ids": ids, "mask": ids > 0, "pair": ids[:, [0, 0]]}
+
+def job(recurrent=False):
+    def predict(model, batch):
+        words = model[0](batch["ids"]) * batch["mask"][..., None]
+        return {"y": (model[1](words)[0] if recurrent else words).sum(1) + batch["pair"]}
+
+    return Job(
+        model=nn.ModuleList([nn.Embedding(9, 2), nn.GRU(2, 2, batch_first=True)]),
+        loss=lambda model, batch: predict(model, batch)["y"].mean(),
+        train=[np.arange(1, 2 + row % 3 + 4 * (row == 30)) for row in range(40)],
+        predict=predict, collate=pad, optimizer=optim.SGD(0.1), batch_size=8, steps=1,
+    )
+"""
+
+
+def test_what_collate_pads_may_have_any_length(run_onnx, project, tmp_path):
+    run = trained(project(sentences=SENTENCES) / "sentences.py", tmp_path / "run")
+    path, table = export(run, tmp_path), workers.load(run).weights["0.weight"]
+    for length in 1, 20:
+        ids = np.full((3, length), 4)
+        outputs = run_onnx(path, {"ids": ids, "mask": ids > 0, "pair": np.zeros((3, 2), int)})
+        np.testing.assert_allclose(outputs["y"], table[ids].sum(1), 1e-5)
+
+
+def test_a_recurrent_model_takes_the_widest_batch_and_says_so(run_onnx, project, tmp_path):
+    job = project(sentences=SENTENCES) / "sentences.py"
+    run = trained(job, tmp_path / "run", "--set=recurrent=True")
+    with pytest.warns(UserWarning, match="pad 'ids' to 5, 'mask' to 5"):
+        path = export(run, tmp_path)
+    ids = np.ones((3, 5), int)
+    assert run_onnx(path, {"ids": ids, "mask": ids > 0, "pair": ids[:, :2]})["y"].shape == (3, 2)
+
+
 @pytest.fixture
 def line(project, tmp_path):
     model = "nn.Sequential(nn.Linear(1, 2).freeze(), nn.Linear(2, 1))"
