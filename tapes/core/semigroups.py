@@ -127,6 +127,12 @@ class Collect:
     def __float__(self) -> float:
         return float(self.function(*map(to_host, self.arrays)))
 
+    def __format__(self, specification: str) -> str:
+        return format(float(self), specification) if specification else repr(self)
+
+    def __repr__(self) -> str:
+        return f"<Collect of {len(self.arrays[0])} rows: float() gives its value>"
+
 
 class _Arrays(Monoid[Array]):
     def empty(self) -> Array:

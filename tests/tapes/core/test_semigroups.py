@@ -56,3 +56,8 @@ def test_collect_needs_a_function_and_rows():
         Collect(np.ones(2), np.sum)
     with pytest.raises(ValueError, match="rows"):
         Collect(np.sum, 1.0)
+
+
+def test_a_collect_formats_as_its_value():
+    largest = Collect(np.max, np.array([0.25, 0.5]))
+    assert f"{largest:.2f}" == "0.50" and "2 rows: float()" in f"{largest}"
