@@ -182,6 +182,16 @@ def test_the_page_opens_with_the_mean_and_spread_and_the_setup(swept):
     assert cells(page, "runs")["Run"][1].startswith("mode=Sync(), seed 1")
 
 
+def test_many_metrics_do_not_push_the_target_off_the_screen():
+    scores = {"loss": 1.0} | {f"m{place}": 0.5 for place in range(10)} | {"auc": 0.9}
+    run = record([{"epoch": 1, "loss": 1.0, "validation": scores}])
+    group = Group([run], "only")
+    *tables, _ = summary.results({group: "only"}, parse_target("auc>=0.5", [group]), True)
+    heads = [re.findall("<th>(.*?)</th>", each) for each in tables]
+    assert {"Validation auc", "Time to target"} < set(heads[0]) and max(map(len, heads)) == 8
+    assert sum(name.startswith("Validation") for head in heads for name in head) == len(scores)
+
+
 def test_a_target_costs_what_came_before_its_first_validation(swept):
     groups = group_seeds(read_runs([swept[0]]))
     run, sixth = groups[0].runs[0], groups[0].runs[0].history[5]

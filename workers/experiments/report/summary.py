@@ -14,24 +14,33 @@ from workers.experiments.report.markup import Markup, note, table
 from workers.experiments.report.targets import Target
 from workers.experiments.results import last_epochs_loss
 
+_COLUMNS = 6  # of numbers, which fit a laptop's screen
 _SECONDS = {"s": 1, "ms": 1e-3}
 BYTES = {"TB": 1e12, "GB": 1e9, "MB": 1e6, "kB": 1e3, "B": 1}
 
 
 def results(keys: dict[Group, Markup], target: Target | None, is_given: bool) -> Iterator[Markup]:
+    """Metrics that do not fit beside the target's costs go on in further tables."""
     metrics, rows = names_under("validation/", list(keys)), []
+    metrics = sorted(metrics, key=lambda name: name not in ("loss", target and target.metric))
+    room = _COLUMNS - (3 if target else 1)
+    metrics, others = metrics[:room], metrics[room:]
     for group, key in keys.items():
         runs = group.runs
         unfinished = sum(not run.is_finished for run in runs)
         row = [key, f"{len(runs)}" + f" ({unfinished} unfinished)" * bool(unfinished)]
         row += [spread(last_epochs_loss(run.history) for run in runs)]
-        row += [spread(run.metrics.get(name) for run in runs) for name in metrics]
+        row += _scores(group, metrics)
         if target:
             for cost, units in ("seconds", clock(group.is_simulated)), ("bytes_pushed", BYTES):
                 row += [spread((target.cost(run, cost) for run in runs), units, "not reached")]
         rows.append(row)
     head = ["Setting", "Seeds", "Training loss", *(f"Validation {name}" for name in metrics)]
     yield table(head + ["Time to target", "Bytes pushed to target"] * bool(target), rows)
+    for start in range(0, len(others), _COLUMNS):
+        names = others[start : start + _COLUMNS]
+        rows = [[key, *_scores(group, names)] for group, key in keys.items()]
+        yield table(["Setting", *(f"Validation {name}" for name in names)], rows)
     origin = "" if is_given else ", the best that every run reached (--target sets another)"
     yield note(
         f"The target is {target}{origin}." if target else "",
@@ -39,6 +48,10 @@ def results(keys: dict[Group, Markup], target: Target | None, is_given: bool) ->
         "The training loss is the last epoch's mean.",
         "Validation is of the weights that each run kept." * bool(metrics),
     )
+
+
+def _scores(group: Group, names: list[str]) -> list[str]:
+    return [spread(run.metrics.get(name) for run in group.runs) for name in names]
 
 
 def setup(keys: dict[Group, Markup]) -> Iterator[Markup]:
