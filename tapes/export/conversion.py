@@ -104,7 +104,7 @@ class _Conversion:
         if step.primitive and step.function is not step.primitive.forward:
             raise RefusalError("takes a gradient", step.line)
         if step.function is operator.setitem:
-            self._forgive_write_back(*step.arguments)
+            self._allow_write_back(*step.arguments)
         arguments, options = self.resolve([step.arguments, step.options])
         target = next(leaves(options.pop("out", None)))
         if step.function is operator.setitem or step.function in _IN_PLACE:
@@ -118,7 +118,7 @@ class _Conversion:
             if type(variable) is Variable:
                 self._known[variable] = part
 
-    def _forgive_write_back(self, target: Any, key: Any, value: Any) -> None:
+    def _allow_write_back(self, target: Any, key: Any, value: Any) -> None:
         """`x[key] += y` writes to a view of `x`, and then assigns that view to `x[key]`."""
         written = self._stale.get(target)
         if written is not None and np.shares_memory(written, value_of(self.resolve(value))):

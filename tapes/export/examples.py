@@ -130,7 +130,7 @@ def _as_input(name: str, column: Any) -> np.ndarray:
             f"{array.shape}."
         )
     if isinstance(column, np.ma.MaskedArray):
-        return keys_of(column)
+        raise TypeError(f"The example's {name!r} is masked, and ONNX has no masks. Fill its gaps.")
     if array.dtype == object and not all(x is None or isinstance(x, str) for x in array.flat):
         if any(isinstance(x, str | bytes) for x in array.flat):
             raise TypeError(f"The example's {name!r} must hold only str and None, or no text.")

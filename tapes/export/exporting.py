@@ -1,4 +1,4 @@
-"""One export: convert at three batch sizes, free the first axis, and check at a fourth."""
+"""One export: convert at three batch sizes, free the first axis, and check at others."""
 
 import itertools
 import tempfile
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tapes.autodiff.passes import evaluate
-from tapes.compiler.trees import split
+from tapes.compiler.trees import leaves, split
 from tapes.export import files
 from tapes.export.conversion import convert
 from tapes.export.examples import Example
@@ -22,9 +22,11 @@ from tapes.kernels import plain_only
 from tapes.nn import Module
 
 Model = Callable[[Any], Any]
+Trial = tuple[dict[str, Any], dict[str, Any]]  # a feed, and the model's own outputs for it
 
 TOLERANCE = 1e-4  # of an output's largest magnitude, if that is above 1
 _HALF_TOLERANCE = 1e-2  # if anything is float16
+_MANY_ROWS, _SMALL_ROW = 100, 10_000  # so many are tried if a row has at most so many numbers
 
 
 def export(
@@ -44,28 +46,33 @@ def export(
     with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
         draft = Path(folder, path.name)
         files.write(graph, inputs, outputs, draft)
-        for feed, expected in trials:
-            _check(graph, draft, feed, expected)
+        _check(graph, draft, trials)
         if files.data_path(draft).exists():
             files.data_path(draft).replace(files.data_path(path))
         draft.replace(path)
 
 
-def _trials(model: Model, example: Example, inputs: files.Signature) -> Iterator[tuple[Any, Any]]:
-    """Feeds and the model's outputs, at another batch size, and at other lengths if it has any."""
+def _trials(model: Model, example: Example, inputs: files.Signature) -> Iterator[Trial]:
+    """At other batch sizes, and at other lengths if it has any."""
 
-    def trial(sizes: Mapping[str, int]) -> tuple[Any, Any]:
+    def trial(sizes: Mapping[str, int]) -> Trial:
         batch = example.resized(sizes)
         expected = _run(partial(model, example.argument(batch, lambda _, array: array)))
         return {name: files.as_feed(batch[name]) for name in inputs}, dict(_named(expected))
 
-    sizes = example.sizes(max(map(len, example.arrays.values())) + 6) | example.widths
-    yield trial(sizes)
+    rows = max(map(len, example.arrays.values())) + 6
+    sizes = example.sizes(rows) | example.widths
+    yield (first := trial(sizes))
+    others = [example.sizes(1) | example.widths]
+    if rows < _MANY_ROWS and sum(map(np.size, leaves(first))) <= rows * _SMALL_ROW:
+        others.append(example.sizes(_MANY_ROWS) | example.widths)
     declared = {axis for _, shape in inputs.values() for axis in shape}
     for axis, width in example.widths.items():
-        for length in 1, width // 2 + 1, 2 * width if axis in declared else width:
-            with suppress(ValueError, IndexError):  # the model itself may not take this length
-                yield trial(sizes | {axis: length})
+        lengths = 1, width // 2 + 1, 2 * width if axis in declared else width
+        others += [sizes | {axis: length} for length in lengths]
+    for each in others:
+        with suppress(ValueError, IndexError, TypeError):  # the model itself may not take it
+            yield trial(each)
 
 
 @contextmanager
@@ -151,15 +158,21 @@ def _shape(shapes: list[tuple[int, ...]], sizes: Sequence[Mapping[str, int]]) ->
     return [lengths[0] if len(set(lengths)) == 1 else names.get(lengths) for lengths in columns]
 
 
-def _check(graph: Graph, path: Path, feed: Any, expected: Mapping[str, Any]) -> None:
+def _check(graph: Graph, path: Path, trials: list[Trial]) -> None:
     try:
-        results = files.open_session(path).run(list(graph.outputs), feed)
+        session = files.open_session(path)
+        results = [session.run(list(graph.outputs), feed) for feed, _ in trials]
     except ImportError:
         raise
     except Exception as error:  # onnxruntime's have no base class of their own
         named = (x for x in reversed(graph.nodes) if x.outputs[0] in str(error))
         line = next((node.line for node in named), "")
         raise RefusalError(f"fails in onnxruntime: {str(error).rstrip('. ')}", line) from error
+    for trial, found in zip(trials, results, strict=True):
+        _compare(graph, found, *trial)
+
+
+def _compare(graph: Graph, results: list[Any], feed: Any, expected: Mapping[str, Any]) -> None:
     arrays = [*feed.values(), *results, *graph.constants.values()]
     halves = [x.attributes.get("to") for x in graph.nodes if x.op == "Cast"]
     has_halves = any(dtype == np.float16 for dtype in [*halves, *(x.dtype for x in arrays)])
@@ -173,8 +186,10 @@ def _check(graph: Graph, path: Path, feed: Any, expected: Mapping[str, Any]) -> 
 
 
 def _difference(actual: np.ndarray, wanted: np.ndarray, tolerance: float) -> str | None:
-    if actual.shape != wanted.shape:
+    # A model's `squeeze()` drops the axis of a single row, which the file rightly keeps.
+    if actual.squeeze().shape != wanted.squeeze().shape:
         return f"shape {actual.shape} against {wanted.shape}"
+    wanted = wanted.reshape(actual.shape)
     if wanted.dtype.kind == "f":
         scale = float(np.max(abs(wanted), initial=1, where=np.isfinite(wanted)))
         differs = ~np.isclose(actual, wanted, 0, tolerance * scale, equal_nan=True)

@@ -167,7 +167,7 @@ class Bags:
         if self._offsets is None:
             return xp.arange(len(self.ids)).repeat(self.ids.shape[1]), len(self.ids)
         offsets = to_host(array_of(self._offsets))
-        bags = to_device(_cut(self._layer, len(self.ids), offsets), xp)
+        bags = to_device(bag_of_each_id(self._layer, len(self.ids), offsets), xp)
         return bags, max(len(offsets) - self._has_end, 0)
 
     def pool(self, rows: Any, mode: str, weights: Any, padding: int | None = None) -> Any:
@@ -189,7 +189,7 @@ class Bags:
 
 
 @recorded
-def _cut(layer: str, length: int, offsets: Array) -> Array:
+def bag_of_each_id(layer: str, length: int, offsets: Array) -> Array:
     """The bag of each id."""
     if offsets.ndim == 1 and offsets.dtype.kind in "iu":
         edges = np.append(offsets.astype(np.int64), length)

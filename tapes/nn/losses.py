@@ -54,7 +54,7 @@ def cross_entropy(
         targets = _like(input, target) * (1 - smoothing) + smoothing / classes
         return _reduce(-(log_softmax(input, axis) * targets * by_class).sum(axis), reduction)
 
-    labels, kept = _labels("cross_entropy", logits, labels, ignore_index)
+    labels, kept = checked_labels("cross_entropy", logits, labels, ignore_index)
     is_plain = reduction == "mean" and weights is kept is None
     if is_plain and labels.size and logits.dtype.itemsize > 2:  # a float16 sum would overflow
         return _nll(input, labels, axis=axis, averaged=True, smoothing=smoothing)
@@ -129,7 +129,7 @@ def accuracy(input: Any, target: Any, *, ignore_index: int | None = None) -> Any
         logits = logits.reshape(-1, 1)
         logits = xp.concatenate([xp.zeros_like(logits), logits], axis=1)
         labels = xp.rint(labels.ravel()).astype(np.int64)
-    labels, kept = _labels("accuracy", logits, labels, ignore_index)
+    labels, kept = checked_labels("accuracy", logits, labels, ignore_index)
     right = logits.argmax(axis=_class_axis("accuracy", logits)) == labels
     return right.mean() if kept is None else Mean((right & kept).sum(), kept.sum())
 
@@ -144,7 +144,9 @@ def _class_axis(function: str, logits: Array) -> int:
 
 
 @recorded
-def _labels(function: str, logits: Array, labels: Array, ignored: int | None) -> tuple[Array, Any]:
+def checked_labels(
+    function: str, logits: Array, labels: Array, ignored: int | None
+) -> tuple[Array, Any]:
     """A checked copy, with 0 for ignored labels; and which are kept, if any can be ignored."""
     axis = _class_axis(function, logits)
     classes, wanted = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]

@@ -50,7 +50,7 @@ def getitem(a: Any, key: Any) -> Any:
     parts = key if isinstance(key, tuple) else (key,)
     may_repeat = False
     if not _BASIC_TYPES.issuperset(map(type, parts)):
-        parts = tuple(x if isinstance(x, _BASIC) else _index_array(value_of(x)) for x in parts)
+        parts = tuple(x if isinstance(x, _BASIC) else index_array(value_of(x)) for x in parts)
         may_repeat = any(getattr(part, "ndim", 0) and part.dtype.kind != "b" for part in parts)
         x = array_of(a)
         if (module := array_module(x, *parts)) is not np:
@@ -59,7 +59,7 @@ def getitem(a: Any, key: Any) -> Any:
 
 
 @recorded
-def _index_array(value: Any) -> Array:
+def index_array(value: Any) -> Array:
     """A private copy, as the caller may reuse its index array before the backward pass."""
     array = array_module(value).array(value)
     if not array.size and isinstance(value, list | tuple):

@@ -135,13 +135,15 @@ def outer(a: Any, b: Any) -> Any:
 def _einsum(*arrays: Array, subscripts: str, optimize: Any) -> Array:
     is_ours = all(isinstance(x, np.ndarray) and x.dtype == np.float32 for x in arrays)
     if is_ours and 1 < len(arrays) == subscripts.count(",") + 1:
-        return contract(*_spell_out(subscripts, [x.ndim for x in arrays]), arrays, optimize)
+        return contract(
+            *explicit_subscripts(subscripts, [x.ndim for x in arrays]), arrays, optimize
+        )
     return array_module(*arrays).einsum(subscripts, *arrays, optimize=optimize)
 
 
 @_einsum.joint_backward
 def _einsum_rule(delta: Array, arrays: list[Array], subscripts: str, optimize: Any) -> list[Any]:
-    terms, output = _spell_out(subscripts, [array.ndim for array in arrays])
+    terms, output = explicit_subscripts(subscripts, [array.ndim for array in arrays])
     module = array_module(value_of(delta))
 
     def delta_of(position: int) -> Array:
@@ -181,7 +183,7 @@ def _unused_letters(subscripts: str) -> str:
     return "".join(letter for letter in string.ascii_letters if letter not in subscripts)
 
 
-def _spell_out(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
+def explicit_subscripts(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
     """Each operand's letters and the output's, with no ellipsis and nothing implicit."""
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     if not arrow:

@@ -110,3 +110,8 @@ def test_a_weight_that_holds_an_infinite_mask_keeps_it():
     job.model[0].bias.data = np.where(np.arange(len(job.model[0].bias)), 0, -np.inf).astype("f")
     bias = train_here(job).weights["0.bias"]
     assert bias[0] == -np.inf and np.isfinite(bias[1:]).all()
+
+
+def test_an_average_that_hardly_leaves_the_initial_weights_gets_a_warning():
+    with pytest.warns(UserWarning, match="97% of the result is still the initial weights"):
+        train_here(small_job(steps=3, ema=0.99))

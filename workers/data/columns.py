@@ -92,7 +92,8 @@ def _from_sequence(name: str, items: Sequence[Any]) -> np.ndarray:
         return mark_gaps(_stack(rows or [np.array(np.nan)])[(~gaps).cumsum() - 1], gaps)
     except ValueError as error:
         raise ValueError(
-            f"The rows of column {name!r} differ in shape. Pad them to one shape."
+            f"The rows of column {name!r} differ in shape. Pad them to one shape, beforehand or "
+            "in Job(collate=...)."
         ) from error
 
 

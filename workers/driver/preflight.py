@@ -37,6 +37,12 @@ def check(plan: Plan) -> None:
             f"ema cannot be used with the sparse table {next(iter(layout.tables))!r}: a step would "
             "have to move the average of every row. Use sparse=False, or freeze the table."
         )
+    if job.ema and (share := job.ema**plan.steps) > 0.5:
+        warnings.warn(
+            f"With ema={job.ema} and {plan.steps:,} steps, {share:.0%} of the result is still the "
+            "initial weights. Lower ema, or train for longer.",
+            stacklevel=5,
+        )
     if isinstance(job.mode, LocalSGD):
         check_optimizer(job.mode.outer, list(layout.dense), [])
     if isinstance(job.mode, Async) and plan.has_residuals:

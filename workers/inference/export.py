@@ -1,7 +1,6 @@
 """A run's weights in another file, copied a block at a time, as a table may exceed memory."""
 
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,7 +13,7 @@ from parameter_server.storage.sharding import WeightSpec
 from tapes import nn
 from tapes.nn.keyed_tables import KeyedTable, keys_name
 from workers.data.formats.table import some_of
-from workers.inference.outputs import writing
+from workers.inference.outputs import scratch_folder, writing
 from workers.runs.weights_file import StreamedArray, map_weights, write_weights
 from workers.system.urls import Location
 
@@ -59,7 +58,7 @@ WRITERS = {".safetensors": write_safetensors, ".npz": write_npz}
 
 def export_weights(weights: Path, output: Location, names: Iterable[str] | None = None) -> None:
     """All the arrays, or only those with these `names`."""
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder(output) as folder:
         if names is not None:
             arrays, weights = map_weights(weights, mode="r"), Path(folder, weights.name)
             specs = {name: WeightSpec(arrays[name].shape, arrays[name].dtype) for name in names}

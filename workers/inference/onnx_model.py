@@ -1,7 +1,6 @@
 """A run's `predict` as an ONNX file. A table's model gets its encodings in front."""
 
 import shutil
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,7 +20,7 @@ from workers.data.datasets import Dataset
 from workers.data.formats.table import Options
 from workers.data.streams import stream
 from workers.inference.inputs import explaining_absent_columns, open_model, read_rows
-from workers.inference.outputs import refuse_overwriting, writing
+from workers.inference.outputs import refuse_overwriting, scratch_folder, writing
 from workers.inference.predictions import predict_of
 from workers.job import Job
 from workers.runs.directory import RunDirectory
@@ -41,7 +40,7 @@ def export_onnx(
     require_onnx()
     job, model = open_model(run, job_file)
     source = RunDirectory(run).settings().get("source") or {}
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder(output) as folder:
         draft = Path(folder, output.name)
         if source.get("kind") == "table":
             _write_table(job, model, source["recipe"], data, draft, as_keys)

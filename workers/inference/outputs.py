@@ -41,6 +41,13 @@ def _is_same(one: Location, other: Location) -> bool:
     return other.exists() and one.samefile(other)
 
 
+def scratch_folder(output: Location) -> tempfile.TemporaryDirectory[str]:
+    """Beside a local output, as the system's temporary folder may be held in memory."""
+    is_local = isinstance(output, Path) and output.parent.is_dir()
+    beside = str(output.parent) if is_local and (output.is_file() or not output.exists()) else None
+    return tempfile.TemporaryDirectory(prefix=".export-", dir=beside)
+
+
 @contextmanager
 def writing(path: Location) -> Iterator[IO[bytes]]:
     """A stream to the path. A file there is replaced only once the new one is whole."""

@@ -15,7 +15,7 @@ from workers.data.ragged import from_lengths
 from workers.tabular.columns import UNKNOWN, CategoricalFeature, NumericFeature, calendar, numbers
 from workers.tabular.encoding import Encoder
 from workers.tabular.logs.encoding import LogEncoder
-from workers.tabular.logs.features import SECONDS, Clock, Ids, Quantity, tamed
+from workers.tabular.logs.features import SECONDS, Clock, Ids, Quantity, bounded_and_logged
 
 _ROWS = 16  # of an example
 
@@ -39,7 +39,7 @@ def _numbers(feature: NumericFeature | Quantity | Clock, column: Any) -> Any:
         return feature.waves(np.floor(column / (feature.ticks or 1)))
     matrix = column.reshape(len(column), -1)
     if isinstance(feature, Quantity):
-        return feature.scale(tamed(matrix, feature.bounds, feature.is_logged))
+        return feature.scale(bounded_and_logged(matrix, feature.bounds, feature.is_logged))
     if feature.kind == "date":
         return feature.scale(calendar(matrix / SECONDS["day"]))
     return feature.scale(numbers(matrix, feature.bounds))

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from tapes.export.graph import Graph, Tensor, working_dtype
 from tapes.export.rules.registry import formula, rule
 from tapes.ops.indexing import along
-from tapes.ops.products import _spell_out
+from tapes.ops.products import explicit_subscripts
 
 _REDUCTIONS = "sum", "mean", "prod", "max", "min"
 
@@ -170,8 +170,13 @@ def _cumsum(graph: Graph, out: Tensor, x: Tensor, *, axis: int | None, dtype: An
 def _arg_extremum(
     op: str, graph: Graph, out: Tensor, x: Tensor, axis: int | None = None, keepdims: bool = False
 ) -> str:
-    name, place = _flat_unless(graph, x, axis, np.promote_types(x.dtype, np.float32))
-    found = graph.add(op, name, axis=place, keepdims=0)
+    if x.dtype.kind == "i":  # which floats would round, and older releases' ArgMax refuses
+        name, place = _flat_unless(graph, x, axis, working_dtype("TopK", x.dtype))
+        best = graph.add("TopK", name, [1], results=2, axis=place, largest=int(op == "ArgMax"))
+        found = graph.add("Squeeze", best, [place])
+    else:
+        name, place = _flat_unless(graph, x, axis, np.promote_types(x.dtype, np.float32))
+        found = graph.add(op, name, axis=place, keepdims=0)
     return reshaped(graph, found, out.shape) if keepdims else found
 
 
@@ -194,7 +199,7 @@ def _argsort(
 
 @rule("einsum")
 def _einsum(graph: Graph, out: Tensor, *arrays: Any, subscripts: str, optimize: Any) -> str:
-    terms, output = _spell_out(subscripts, [x.ndim for x in arrays])
+    terms, output = explicit_subscripts(subscripts, [x.ndim for x in arrays])
     letters = "".join(dict.fromkeys("".join(terms)))
     to_lower = str.maketrans(letters, string.ascii_lowercase[: len(letters)])
     equation = f"{','.join(terms)}->{output}".translate(to_lower)

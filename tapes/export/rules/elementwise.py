@@ -12,7 +12,7 @@ from tapes.core.untaped import imitate_tape
 from tapes.devices import as_array, read_only, to_device, to_host
 from tapes.export.graph import Graph, RefusalError, Tensor, is_text, value_of, working_dtype
 from tapes.export.rules.registry import formula, rule
-from tapes.ops.indexing import _index_array
+from tapes.ops.indexing import index_array
 
 _ARITHMETIC = {
     np.add: "Add",
@@ -147,7 +147,7 @@ def _where(graph: Graph, out: Tensor, mask: Any, a: Any, b: Any) -> str:
     return graph.cast(graph.add("Where", graph.name_of(mask, bool), *choices), working, out.dtype)
 
 
-@rule(np.positive, np.copy, MethodCall("copy"), MethodCall("astype"), np.astype, _index_array)
+@rule(np.positive, np.copy, MethodCall("copy"), MethodCall("astype"), np.astype, index_array)
 @rule(imitate_tape, read_only, as_number, as_array, to_host, to_device)
 def _convert(graph: Graph, out: Tensor, x: Tensor, *settings: Any, **options: Any) -> str:
     return graph.name_of(x, out.dtype)
@@ -195,12 +195,23 @@ def _log1p(x: Any) -> Any:
     return np.log(rounded) + np.where(abs(x) < 0.5, (x - (rounded - 1)) / rounded, 0)
 
 
+@formula(np.hypot)
+def _hypot(a: Any, b: Any) -> Any:
+    large, small = np.maximum(abs(a), abs(b)), np.minimum(abs(a), abs(b))
+    return large * np.sqrt(1 + np.square(np.where(small == large, 1, small / large)))
+
+
+def _round(x: Any, decimals: int = 0) -> Any:
+    if x.dtype.kind in "iu" and decimals >= 0:
+        return x
+    return np.rint(x * 10.0**decimals) / 10.0**decimals
+
+
 _FORMULAS: dict[Any, Any] = {
     np.square: lambda x: x * x,
     np.reciprocal: lambda x: 1 / x,
     np.cbrt: lambda x: np.sign(x) * abs(x) ** (1 / 3),
     np.cos: lambda x: np.sin(x + math.pi / 2),
-    np.hypot: lambda a, b: np.sqrt(a * a + b * b),
     np.exp2: lambda x: 2.0**x,
     np.expm1: lambda x: np.tanh(x / 2) * (np.exp(x) + 1),
     np.log2: lambda x: np.log(x) / math.log(2),
@@ -210,9 +221,7 @@ _FORMULAS: dict[Any, Any] = {
     **dict.fromkeys([np.rad2deg, np.degrees], lambda x: x * (180 / math.pi)),
     np.trunc: lambda x: np.where(x < 0, np.ceil(x), np.floor(x)),
     np.floor_divide: lambda a, b: np.rint((a - a % b) / b),
-    **dict.fromkeys(
-        [np.round, np.around], lambda x, decimals=0: np.rint(x * 10.0**decimals) / 10.0**decimals
-    ),
+    **dict.fromkeys([np.round, np.around], _round),
     np.signbit: lambda x: (x < 0) | (1 / x < 0),
     np.copysign: lambda a, b: np.where(np.signbit(b), -abs(a), abs(a)),
     np.heaviside: lambda x, at_zero: np.where(x == 0, at_zero, (np.sign(x) + 1) / 2),

@@ -28,8 +28,9 @@ _activation("leaky_relu", "LeakyRelu")
 _activation("elu", "Elu")
 _activation("gelu", "Gelu")
 _activation("tanh_gelu", "Gelu", approximate="tanh")
-_activation("sigmoid", "Sigmoid")
 _activation("log_softmax", "LogSoftmax")
+# onnxruntime's Sigmoid rounds small chances coarsely, and gives 0 from -18 down.
+formula("sigmoid")(lambda x: 1 / (1 + np.exp(-x)))
 formula("silu")(lambda x: x * sigmoid(x))
 formula("batched_matmul")(np.matmul)
 
@@ -86,7 +87,7 @@ def _present(bias: Any) -> list[Any]:
     return [] if bias is None else [bias]
 
 
-@formula(losses._labels)
+@formula(losses.checked_labels)
 def _labels(function: str, logits: Any, labels: Any, ignored: int | None) -> tuple[Any, Any]:
     if ignored is None:
         return labels, None

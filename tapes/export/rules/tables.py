@@ -37,7 +37,7 @@ class Tables:
         return np.concatenate([table.value, np.zeros((1, table.shape[1]), table.dtype)])
 
     @functools.cached_property
-    def _spelled(self) -> tuple[np.ndarray, np.ndarray]:
+    def _texts_and_keys(self) -> tuple[np.ndarray, np.ndarray]:
         try:
             texts = np.array(sorted({"", *map(str, self._texts)}), object)
         except (OSError, ValueError) as error:
@@ -50,7 +50,7 @@ class Tables:
         """The keys, or the texts that hash to them, and the row of each."""
         if not by_text:
             return np.asarray(table.keys), np.arange(len(table))
-        texts, keys = self._spelled
+        texts, keys = self._texts_and_keys
         if keys[0] not in table.keys:  # ONNX has no missing text, so the empty one stands for it
             keys = np.append(MISSING, keys[1:])
         is_found, places = table._find(keys)
@@ -122,7 +122,7 @@ def _look_up_bags(
     return graph.add("Div", sums, sizes)
 
 
-@rule(embeddings._cut)
+@rule(embeddings.bag_of_each_id)
 def _cut(graph: Graph, out: Any, layer: str, length: int, offsets: Any) -> str:
     """An id's bag is one less than the number of bags that start at or before it."""
     zeros, ones = np.zeros(length + 1, np.int64), np.ones(offsets.shape, np.int64)

@@ -169,3 +169,42 @@ def test_a_class_or_swapped_arguments_are_named(tmp_path):
         tapes.to_onnx(nn.ReLU, x, path)
     with pytest.raises(TypeError, match="and then a path"):
         tapes.to_onnx(nn.ReLU(), path, x)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x if len(x) == 1 else x - x.mean(0),
+        lambda x: x / min(len(x), 32),
+        lambda x: x[len(x) // 32] + x,
+    ],
+)
+def test_code_that_acts_otherwise_on_one_row_or_many_is_refused(model, tmp_path):
+    with pytest.raises(ValueError, match="another 'output' in onnxruntime"):
+        exported(model, X, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_squeezed_output_keeps_the_axis_of_one_row(tmp_path):
+    path = exported(lambda x: np.squeeze(x[:, :1]), X, tmp_path)
+    assert_same(run(path, X[:1])["output"], X[:1, 0])
+
+
+def test_small_chances_and_large_numbers_keep_their_digits(tmp_path):
+    def model(batch):
+        x, ids = batch["x"], batch["ids"]
+        return nn.sigmoid(x), np.hypot(x * 1e20, x), ids.argmax(1), ids.argmin(1), np.round(ids)
+
+    ids = 2**60 + np.array([[0, 1, 1], [3, 2, 2], [0, 0, 0]])
+    batch = {"x": np.array([-14, -30, 0], np.float32), "ids": ids}
+    found = run(exported(model, batch, tmp_path), batch).values()
+    for actual, expected in zip(found, model(batch), strict=True):
+        if actual.dtype.kind == "f":
+            np.testing.assert_allclose(actual, np.asarray(expected), rtol=1e-5)
+        else:
+            np.testing.assert_array_equal(actual, expected)
+
+
+def test_a_masked_example_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="'x' is masked"):
+        exported(np.square, np.ma.masked_less(X, 0), tmp_path)

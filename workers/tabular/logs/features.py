@@ -155,10 +155,12 @@ def numbers_of(
     matrix = values.astype(np.float64, copy=False).reshape(len(column), -1)
     if np.isinf(matrix).any():
         raise ValueError("It has an infinite value. Correct it or make it null.")
-    return tamed(matrix, bounds, is_logged)
+    return bounded_and_logged(matrix, bounds, is_logged)
 
 
-def tamed(matrix: np.ndarray, bounds: list[float] | None, is_logged: bool) -> NDArray[np.float64]:
+def bounded_and_logged(
+    matrix: np.ndarray, bounds: list[float] | None, is_logged: bool
+) -> NDArray[np.float64]:
     """A copy with NaN for what is out of bounds, and with a long tail as its logarithm."""
     matrix = numbers(matrix, bounds)
     if is_logged:  # in float32, whose logarithm is the same on every processor
