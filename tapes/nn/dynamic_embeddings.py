@@ -1,6 +1,7 @@
 """Embeddings keyed by raw ids or text, whose tables grow as keys are seen."""
 
 import math
+from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -96,9 +97,11 @@ class DynamicEmbeddingBag(DynamicEmbedding):
         self.mode = mode
 
     def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Any:
-        """Each row of a matrix is a bag; flat ids are cut at `offsets`. A pair holds both."""
+        """Each list, or row of a matrix, is a bag. Flat ids are cut at `offsets`, or by a pair."""
         if isinstance(input, tuple) and len(input) == 2 and offsets is None:
             input, offsets = input
+        elif offsets is None:
+            input, offsets = _flatten_lists(_ids(input))
         if offsets is not None and self.mode != "max" and per_sample_weights is None:
             options = {"fetch": self._fetch, "cut": self._cut, "counts": self._is_counted}
             return look_up_bags(self.weight, _ids(input), _as_array(offsets), **options)
@@ -119,3 +122,18 @@ def _as_array(input: Any) -> Array:
 def _ids(input: Any) -> Array:
     """NumPy would make text of the numbers in a list with text, and floats of some integers."""
     return np.array(input, object) if isinstance(input, list | tuple) else _as_array(input)
+
+
+def _flatten_lists(ids: Array) -> tuple[Array, Array | None]:
+    """Lists of any length, as pandas holds them, become ids and offsets. A missing one is empty."""
+    if ids.ndim != 1 or ids.dtype != object:
+        return ids, None
+    lists = [() if _is_missing(each) else each for each in ids.tolist()]
+    if not all(isinstance(each, list | tuple | np.ndarray) for each in lists):
+        return ids, None
+    lengths = np.fromiter(map(len, lists), np.int64)
+    return np.fromiter(chain.from_iterable(lists), object), lengths.cumsum() - lengths
+
+
+def _is_missing(item: Any) -> bool:
+    return item is None or (isinstance(item, float) and math.isnan(item))

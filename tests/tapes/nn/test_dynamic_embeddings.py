@@ -182,3 +182,14 @@ def test_bags_may_be_empty_and_looked_up_under_a_nested_gradient():
 def test_finite_differences_agree_for_the_keys_that_have_rows(mode):
     layer = loaded(nn.DynamicEmbeddingBag(2, mode=mode), [-9, 2**60, 4])[0].train()
     assert tapes.gradcheck(lambda layer: layer([4, 77, -9, 4], np.array([0, 3])) ** 2, layer)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_a_bag_takes_lists_of_any_length(mode):
+    layer = nn.DynamicEmbeddingBag(3, mode=mode)
+    lists = [[2**62 + 1, None], None, np.array([2**63 + 1], np.uint64), np.nan, ["a"], []]
+    expected = layer([2**62 + 1, None, 2**63 + 1, "a"], np.array([0, 2, 2, 3, 3, 4]))
+    assert np.array_equal(layer(lists), expected)
+    assert np.array_equal(layer([None, None]), np.zeros((2, 3)))
+    with pytest.raises(ValueError, match="without offsets"):
+        layer(["ab", "c"])
