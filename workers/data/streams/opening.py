@@ -44,7 +44,7 @@ class Survey(NamedTuple):
 class Footers:
     """A source's files, surveyed once for any number of streams of their columns.
 
-    `types` are those of the first file that has rows. Each stream compares the others with it.
+    `types` has every file's columns, as in the first that has each. A stream compares the files.
     """
 
     def __init__(self, source: Any, columns: Sequence[str] | None = None) -> None:
@@ -56,7 +56,19 @@ class Footers:
             self._surveys = [each for each in surveys if each.file.rows]
         if not self._surveys:
             raise ValueError(f"{source} has no rows of data.")
-        self.source, self.types = source, self._surveys[0].types
+        self.source = source
+        self.types: dict[str, Any] = {}
+        for survey in self._surveys:
+            self.types |= {n: kind for n, kind in survey.types.items() if n not in self.types}
+
+    def require_alike(self, columns: Sequence[str]) -> None:
+        """Name the file that differs from most in these columns, even by having one more."""
+        schema.common_types(
+            {
+                each.file.location: {n: each.types[n] for n in columns if n in each.types}
+                for each in self._surveys
+            }
+        )
 
     def stream(self, columns: Sequence[str] | None) -> Stream:
         with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as threads:

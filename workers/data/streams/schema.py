@@ -37,7 +37,10 @@ def common_types(files: Mapping[Location, Mapping[str, Any]]) -> dict[str, Any]:
     """Each column's type. The file that differs from most others is the one that is named."""
     names = Counter(frozenset(types) for types in files.values()).most_common(1)[0][0]
     model = next(location for location, types in files.items() if types.keys() == names)
-    advice = "Write it again, or name the columns to use: workers.readers.stream(..., columns=)."
+    advice = (
+        "Write it again, or leave the column out: with --ignore, or in Python with "
+        "workers.readers.stream(..., columns=)."
+    )
     for location, types in files.items():
         if odd := sorted(types.keys() ^ names):
             has, model_has = ("lacks", "has") if odd[0] in names else ("has", "lacks")

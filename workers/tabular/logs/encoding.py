@@ -123,6 +123,9 @@ def read_new_rows(
         kinds |= {encoder.target.name: encoder.target.kind} if labelled else {}
         table = read_table(data, replace(options, kinds=kinds))
         data, notes = table.columns, table.notes
+    if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
+        keys = dict.fromkeys(key for row in data for key in row)
+        data = {key: [row.get(key) for row in data] for key in keys}
     if not isinstance(data, Mapping) and not is_instance(data, "pandas", "DataFrame"):
         table = pa.table(data)
         data = dict(zip(table.column_names, table.columns, strict=True))
@@ -144,4 +147,13 @@ def _to_arrow(name: str, column: Iterable[Any]) -> Any:
         if isinstance(column, np.ndarray) and column.ndim > 1:
             flat = pa.array(column.ravel(), from_pandas=True)
             return pa.FixedSizeListArray.from_arrays(flat, column[0].size)
-        return pa.array(column, from_pandas=True)
+        try:
+            return pa.array(column, from_pandas=True)
+        except OverflowError:  # ids past int64 have the same keys as text
+            return pa.array(list(map(_spelled, column)), from_pandas=True)
+
+
+def _spelled(value: Any) -> Any:
+    if isinstance(value, list | tuple | np.ndarray):
+        return list(map(_spelled, value))
+    return str(value) if isinstance(value, int | np.integer) else value

@@ -29,6 +29,7 @@ _ID_NOUN = re.compile(
     r"user|item|ad|movie|product|shop|customer|session|campaign|creative|advertiser|publisher"
     r"|device|site|app|author|seller|(.* )?hash"
 )
+_INDEX_NAMES = "__null_dask_index__", "Unnamed: 0"  # Dask's, and pandas' by way of CSV
 _ISO_DATE = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d|$)"
 _UNIX_SECONDS = 5e8, 4e9  # 1985 to 2096
 _HASHES = 2**53  # no count or amount is as large
@@ -40,6 +41,10 @@ Found = list[Feature] | str  # a column's features, or the reason why it is of n
 
 def learn_features(name: str, column: Any, sample: FileTable, *, as_id: bool) -> Found:
     """`sample` takes any notes."""
+    if not name:
+        return "it has no name"
+    if name in _INDEX_NAMES and not as_id:
+        return "a DataFrame's index"
     values = column.flatten() if is_list(column.type) else column
     kind = values.type
     if values.null_count == len(values):

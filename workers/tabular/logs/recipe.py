@@ -36,7 +36,10 @@ _FEWEST_STEPS = 1000
 def plan_log(recipe: Recipe, options: Options, task: str | None, holdout: float | None) -> Recipe:
     """A recipe that has its columns from an earlier day keeps them."""
     footers = Footers(recipe["path"])
-    if "columns" not in recipe:
+    if "columns" in recipe:
+        note = "The columns are the earlier run's, with the counts and means of its first log."
+        recipe = recipe | {"notes": [note]}
+    else:
         recipe = recipe | _learn_columns(footers, options, task, holdout)
     return recipe | _survey_rows(footers, recipe, holdout)
 
@@ -53,7 +56,9 @@ def _learn_columns(
     unused = {other: "as asked" for other in types if other not in kinds}
     nested = [other for other in kinds if other != name and not is_readable(types[other])]
     unused |= dict.fromkeys(nested, "nested; flatten it to use it")
-    log = footers.stream([other for other in kinds if other not in unused])
+    used = [other for other in kinds if other not in unused]
+    footers.require_alike(used)
+    log = footers.stream(used)
     with naming(source):
         ranges = sample_ranges(split_ranges(len(log), held_out_rows(len(log), holdout))[0])
     table = pa.concat_tables(log.select(ranges).tables())

@@ -9,7 +9,9 @@ import pytest
 from tapes.nn.keys import MISSING, keys_of
 from tests.workers.tabular.logs.clicks import changed, clicks, write
 from workers import tabular
+from workers.data.formats.table import Options
 from workers.data.streams import opening
+from workers.tabular.logs.encoding import read_new_rows
 from workers.tabular.logs.features import Ids
 from workers.tabular.logs.split import split_ranges
 
@@ -41,6 +43,9 @@ COLUMNS = {
     "version": (["v1"] * ROWS, "constant"),
     "nothing": ([None] * ROWS, "empty"),
     "scores": ([[0.5] * (code % 3) for code in CODES], "differ in length"),
+    "__null_dask_index__": (np.arange(ROWS) % 400, "index"),
+    "Unnamed: 0": (np.arange(ROWS), "index"),
+    "": (CODES, "no name"),
     "geo": ([{"x": 1.0}] * ROWS, "nested"),
 }
 
@@ -153,3 +158,44 @@ def test_a_folder_of_text_files_is_named_as_such(tmp_path):
     (tmp_path / "monday.csv").write_text("a,click\n1,0\n")
     with pytest.raises(ValueError, match=r"no Parquet files, only 'monday\.csv'"):
         tabular.plan(tmp_path, target="click")
+
+
+@pytest.mark.parametrize("odd", range(3))
+@pytest.mark.parametrize("has", ["has", "lacks"])
+def test_the_file_with_other_columns_is_named_wherever_it_lies(tmp_path, odd, has):
+    for place in range(3):
+        table = clicks(100, place)
+        has_price = (place == odd) == (has == "has")
+        pq.write_table(table if has_price else table.drop(["price"]), tmp_path / f"{place}.parquet")
+    with pytest.raises(ValueError, match=f"{odd}.parquet has another .* {has} .*'price'.*--ignore"):
+        tabular.plan(tmp_path, target="click")
+    assert tabular.plan(tmp_path, target="click", ignore="price")["unused"]["price"] == "as asked"
+
+
+def test_a_later_day_says_once_whose_figures_it_shows(recipe):
+    assert "earlier run" not in tabular.describe(recipe)
+    later = recipe
+    for _ in range(2):
+        later = tabular.plan(recipe["path"], target="click", previous=later)
+    assert tabular.describe(later).count("earlier run") == 1
+
+
+def test_rows_to_predict_may_be_a_list_of_dicts(tmp_path):
+    recipe = tabular.plan(write(table := clicks(), tmp_path / "log"), target="click")
+    model, rows = tabular.job(recipe).model.eval(), table[:3].to_pylist()
+    rows[0].pop("price")
+    expected = model.predict({name: [row.get(name) for row in rows] for name in rows[1]})
+    assert np.array_equal(model.predict(rows)["probability_1"], expected["probability_1"])
+
+
+def test_python_integers_to_predict_from_may_pass_int64(tmp_path):
+    ids = [2**63 + int(code) if code else None for code in CODES]
+    rows = {"user": ids, "tags": [[each, 1] if each else None for each in ids]}
+    types = pa.schema({"user": pa.uint64(), "tags": pa.list_(pa.uint64())})
+    table = pa.table(rows, types).append_column("click", [CODES % 2])
+    recipe = tabular.plan(write(table, tmp_path / "log"), target="click")
+    found, expected = (
+        read_new_rows(recipe, data, Options(), labelled=False)[0][np.arange(ROWS)]
+        for data in (rows, table)
+    )
+    np.testing.assert_equal(found, expected)
