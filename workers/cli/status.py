@@ -15,7 +15,10 @@ def status(run: options.Run, as_json: options.Json = False) -> None:
     directory = RunDirectory(run)
     settings, info = directory.settings(), directory.current_status()
     info["checkpoints"] = directory.checkpoint_steps()
-    check_history(directory, max([info.get("result", {}).get("steps", 0), *info["checkpoints"]]))
+    saved = max(info["checkpoints"], default=0)
+    if saved > info["step"] and "result" not in info:  # status.json is written once a second
+        info |= {"step": saved, "loss": None}
+    check_history(directory, max(info.get("result", {}).get("steps", 0), saved))
     typer.echo(to_json(info) if as_json else "\n".join(_lines(info, "simulated" in settings)))
     if not as_json and info["state"] in ("killed", "stopped", "failed"):
         typer.echo(directory.how_to_resume(settings))

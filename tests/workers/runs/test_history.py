@@ -33,6 +33,13 @@ def test_a_damaged_history_costs_a_warning(tmp_path, caplog, monkeypatch, damage
     assert all(row["loss"] == unbroken.history[row["step"] - 1]["loss"] for row in result.history)
 
 
+def test_status_is_never_behind_the_last_checkpoint(tmp_path):
+    train_here(small_job(steps=8), run_dir=tmp_path)
+    status = RunDirectory(tmp_path).status() | {"state": "running", "step": 1}
+    (tmp_path / "status.json").write_text(json.dumps(status))
+    assert tapefleet("status", tmp_path).startswith("killed: step 8 of 8\n")
+
+
 def test_status_and_a_report_do_without_lost_files(tmp_path, caplog):
     for name, damage in ("a", zero), ("b", remove):
         train_here(small_job(steps=8, mode=Async()), run_dir=tmp_path / name)
