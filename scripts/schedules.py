@@ -158,6 +158,8 @@ def make_job(kind: str) -> Job:
             }
         case "residuals":
             changes = {"compression": compression.TopK(0.3)}
+        case "half":
+            changes = {"compression": compression.Half()}
         case "pulls":
             x[4] = np.nan
             changes = {"pull_compression": compression.TopK(0.1), "on_nonfinite": "skip"}
@@ -189,7 +191,7 @@ KINDS = (
     *("dropout", "batch norm", "two clips", "best", "skipped", "sparse", "stream"),
     *("residuals", "local", "async", "bounded async"),
     *("pulls", "damped async", "dynamic"),
-    *("steered", "steered local", "steered pulls", "turns", "collated"),
+    *("steered", "steered local", "steered pulls", "turns", "collated", "half"),
 )
 
 

@@ -105,3 +105,12 @@ def test_resnet_and_lora_have_their_published_sizes():
     assert size(models.ResNet(), trained=True) == 11_689_512
     assert size(adapted := models.AdaptedGPT2(), trained=False) == 81_912_576
     assert size(adapted, trained=True) == 147_456
+
+
+def test_every_contender_for_latency_gives_the_same_scores(tmp_path):
+    pytest.importorskip("onnxruntime")
+    from scripts.benchmarks import latency
+
+    model, row = nn.Linear(3, 2), np.ones((1, 3), np.float32)
+    for call in latency.contenders((model, row, []), tmp_path / "model.onnx").values():
+        np.testing.assert_allclose(np.ravel(call()), np.ravel(model(row)), atol=1e-6)

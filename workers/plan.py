@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from parameter_server.compression import Half
 from parameter_server.modes import LocalSGD
 from parameter_server.optim.combining import can_split
 from parameter_server.protocol.config import ServerConfig
@@ -64,9 +65,9 @@ class Plan:
                 sum(spec.nbytes for spec in tables.values()) // _TABLE_BYTES_PER_SHARD,
             )
             shards = max(1, min(wanted, workers, _MOST_DEFAULT_SHARDS))
-        # A compressed delta can only be decoded whole.
-        is_compressed = job.compression is not None or job.pull_compression is not None
-        split = can_split(optimizer, dense) and not is_compressed
+        # Other compressors' payloads can only be decoded whole.
+        is_by_element = job.compression is None or type(job.compression) is Half
+        split = can_split(optimizer, dense) and is_by_element and job.pull_compression is None
         self.layout = Layout(dense, tables, shards, split=split, dynamic=dynamic)
         self.server_config = ServerConfig(
             layout=self.layout,

@@ -80,7 +80,7 @@ class Layout:
         """
         self.dynamic = dict(dynamic or {})
         self.dense, self.tables, self.shards = dict(dense), dict(tables), shards
-        self._split = split
+        self.split = split
         self._offsets: dict[str, int] = {}
         self.nbytes = 0
         for name, spec in dense.items():
@@ -102,7 +102,7 @@ class Layout:
             self.dense,
             self.tables,
             shards,
-            split=self._split,
+            split=self.split,
             bucket_bytes=bucket_bytes,
             dynamic=self.dynamic,
         )
@@ -175,7 +175,7 @@ class Layout:
             spec = self.dense[name]
             start, block = self._offsets[name], BLOCK * spec.dtype.itemsize
             cuts.append(start)
-            if self._split and start < position < start + spec.nbytes:
+            if self.split and start < position < start + spec.nbytes:
                 below = position - (position - start) % block
                 cuts += range(below, start + spec.nbytes, block)[:2]
         return min(cuts, key=lambda cut: abs(cut - position))
@@ -186,7 +186,7 @@ class Layout:
             offset, itemsize = self._offsets[name], spec.dtype.itemsize
             first, last = max(offset, span.start), min(offset + spec.nbytes, span.stop)
             if first < last:
-                shape = ((last - first) // itemsize,) if self._split else spec.shape
+                shape = ((last - first) // itemsize,) if self.split else spec.shape
                 start = (first - offset) // itemsize
                 yield Piece(name, start, first, WeightSpec(shape, spec.dtype), bucket)
 

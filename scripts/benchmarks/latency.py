@@ -40,7 +40,7 @@ def deepfm(folder: Path, log_rows: int) -> Subject:
 def contenders(subject: Subject, path: Path) -> dict[str, Callable[[], Any]]:
     model, row, texts = subject
     tapes.to_onnx(model.eval(), row, path, texts=texts)
-    session, arrays = open_session(path, threads=1), Example(row).arrays
+    session, arrays = open_session(path, threads=1), Example(row, {}).arrays
     feed = {each.name: as_feed(arrays[each.name]) for each in session.get_inputs()}
     np.testing.assert_allclose(session.run(None, feed)[0], model(row), rtol=1e-4, atol=1e-4)
     return {

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from parameter_server.protocol.messages import Lease, Outbox, Push, server_address
-from parameter_server.storage.sharding import Layout
+from parameter_server.storage.sharding import Layout, Piece
 from parameter_server.storage.tables import row_stores
 from tapes import SparseRows
 from tapes.devices import Array, to_host
@@ -23,8 +23,8 @@ class Pusher:
         self._layout, self._is_remote, self._tables = layout, is_remote, row_stores(layout)
         self._servers = list(map(server_address, range(layout.shards)))
         self._sizes = {n: len(layout.names[n]) for n in reversed(range(layout.buckets))}
-        self._names = [  # of the dense weights in each shard's span of each bucket
-            [[each.name for each in pieces if each.bucket == n] for n in range(layout.buckets)]
+        self._pieces = [  # in each shard's span of each bucket
+            [[each for each in pieces if each.bucket == n] for n in range(layout.buckets)]
             for pieces in layout.pieces
         ]
 
@@ -60,15 +60,20 @@ class Pusher:
         header = lease.update, lease.work, node.start, node.stop, total.weight
         for bucket in buckets:
             for shard, server in enumerate(self._servers):
-                names, dense = self._names[shard][bucket], spans[shard][bucket] if spans else None
-                left_out = [n for n in names if n in untouched] if untouched else []
+                pieces, dense = self._pieces[shard][bucket], spans[shard][bucket] if spans else None
+                left_out = [x.name for x in pieces if x.name in untouched] if untouched else []
                 push = Push(*header, dense, left_out, {}, {}, bucket, shard, lease.cuts)
-                for name in names if total.compressed else ():
-                    if (payload := total.compressed.get(name)) is not None:
-                        push.compressed[name] = {k: self._export(x) for k, x in payload.items()}
+                for piece in pieces if total.compressed else ():
+                    if (payload := total.compressed.get(piece.name)) is not None:
+                        push.compressed[piece.name] = self._share(payload, piece)
                 for name, shares in () if bucket else tables.items():
                     push.sparse[name] = shares[shard]
                 self._outbox[lease.via or server].append(push)
+
+    def _share(self, payload: dict[str, Array], piece: Piece) -> dict[str, Array]:
+        """Where weights may be cut, a payload has one number for each of their elements."""
+        part = slice(piece.start, piece.start + piece.spec.size) if self._layout.split else ...
+        return {key: self._export(array[part]) for key, array in payload.items()}
 
     def _split_rows(self, table: str, delta: SparseRows) -> list[list[Array]]:
         if not self._is_remote and self._layout.shards == 1:  # it can read them where they are

@@ -14,6 +14,7 @@ from parameter_server.protocol.server import Server
 from tapes import nn
 from tests.workers.jobs import small_job
 from workers import Job, simulate, train
+from workers.plan import Plan
 from workers.runs import RunDirectory
 
 LR = 0.05
@@ -279,3 +280,13 @@ def test_a_push_costs_the_server_as_much_among_256_workers_as_among_16(mode, mon
         sizes = {"batch_size": workers, "micro_batches": workers, "steps": PUSHES // workers}
         simulate(regression(mode=mode, train=rows, epochs=None, **sizes), workers=workers)
     assert PUSHES < calls[1] < 1.2 * calls[0]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_shares_one_large_weight_among_the_shards(dtype):
+    model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 4096), nn.Linear(4096, 3))
+    job = small_job(model=model, compression=Half(dtype), steps=2)
+    one, three = (simulate(job, workers=2, servers=n) for n in (1, 3))
+    assert one.fingerprint == three.fingerprint
+    layout = Plan(job, 2, 3, 2).layout
+    assert sum(any(x.name == "1.weight" for x in pieces) for pieces in layout.pieces) > 1
