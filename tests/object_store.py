@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
 from pyarrow import fs
+
+from tests.isolation import is_network_private, run_in_private_network
 
 PORT = 8333
 KEY, SECRET = "key-of-the-tests", "secret-of-the-tests"
@@ -21,7 +22,6 @@ ENVIRONMENT = {
     "AWS_SECRET_ACCESS_KEY": SECRET,
     "AWS_EC2_METADATA_DISABLED": "true",
 }
-_ISOLATED = "TAPEFLEET_TESTS_ISOLATED"
 _IDENTITIES = [
     {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET}], "actions": actions}
     for key, actions in [
@@ -36,36 +36,21 @@ def run_isolated(*command: object) -> subprocess.CompletedProcess[str]:
     """Run a command on a network that has only loopback, with the server's address and keys."""
     if not shutil.which("weed"):
         pytest.skip("needs SeaweedFS: micromamba install -c conda-forge seaweedfs")
-    user = ["--map-root-user"] * (os.geteuid() != 0)
-    isolated = ["unshare", *user, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
-        pytest.skip("needs network namespaces, unshare and iproute2")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-    return subprocess.run(
-        [*isolated, *map(str, command)],
-        env=inherited | ENVIRONMENT | {_ISOLATED: "1"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
+    return run_in_private_network(*command, environment=inherited | ENVIRONMENT)
 
 
 def set_network(state: str) -> None:
     """`down` cuts every client off from the server, and `up` ends that."""
-    _require_private_network()
+    assert is_network_private(), "start this through run_isolated"
     subprocess.run(["ip", "link", "set", "lo", state], check=True)
-
-
-def _require_private_network() -> None:
-    assert os.environ.get(_ISOLATED), "start this through run_isolated"
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "the network is not private"
 
 
 class Server:
     """Has one bucket, `bucket`, which outlives a `stop` and a `start`."""
 
     def __init__(self, folder: Path) -> None:
-        _require_private_network()
+        assert is_network_private(), "start this through run_isolated"
         self._folder = folder
         # It names sockets in /tmp after its ports, and other networks share that folder.
         self._ports = [20_000 + os.getpid() % 500 * 4 + each for each in range(4)]

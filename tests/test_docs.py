@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.isolation import is_network_private, run_in_private_network
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PYTHON = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -21,6 +23,11 @@ def name_of(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if PYTHON.search(p.read_text())], ids=name_of)
 def test_the_python_of_a_page_runs(page, request, tmp_path, monkeypatch):
     text = page.read_text()
+    if "import mlflow" in text and not is_network_private():
+        this_test = f"{__file__}::{request.node.name}"
+        done = run_in_private_network(sys.executable, "-m", "pytest", "-q", this_test)
+        assert done.returncode == 0, done.stdout
+        return
     blocks = list(PYTHON.finditer(text))
     if any(re.search(r"\bworkers=(?!0)", block[1]) for block in blocks):
         request.getfixturevalue("ray_session")
