@@ -34,7 +34,8 @@ def export(
 ) -> None:
     example = Example(given, lengths)
     tables = Tables(itertools.chain(example.texts(), texts))
-    with _evaluating(model), plain_only():  # whose steps are the same for every size
+    # Plain kernels take the same steps for every size. A formula may overflow on its way to 0.
+    with _evaluating(model), plain_only(), np.errstate(all="ignore"):
         try:
             graph, inputs, outputs = _build(model, example, tables)
         except ValueError:

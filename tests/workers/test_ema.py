@@ -21,6 +21,8 @@ from tests.workers.jobs import (
 )
 from workers import Best, train
 
+pytestmark = pytest.mark.filterwarnings("ignore:With ema=")
+
 
 def walking(steps, **changes):
     job = replace(walk([0] * steps, None), **changes)
@@ -77,6 +79,7 @@ def test_a_warm_start_takes_the_trained_weights_and_averages_from_them():
     assert train_here(walking(1, ema=0.5, warm_start=first.run_dir)).weights["place"] == 4.5
 
 
+@pytest.mark.slow
 def test_steering_keeps_its_bits_on_ray(ray_session):
     def annealed(model, batch):
         fit = loss(model, batch)

@@ -39,7 +39,7 @@ def test_a_jobs_slots_follow_the_order_in_bounded_memory(monkeypatch):
     monkeypatch.setattr(shuffling, "_LEAST_PIECE_ROWS", 2**18)
     count = 2**21 + 5
     job = SimpleNamespace(
-        train=range(count), validation=None, batch_size=2**14, seed=7, shuffle=True
+        train=range(count), validation=None, batch_size=2**14, seed=7, shuffle=True, collate=None
     )
     batches = BatchSampler(job, 3)
     for epoch in range(2):

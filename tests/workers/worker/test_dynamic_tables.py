@@ -281,7 +281,8 @@ def test_it_needs_synchronous_steps():
         train_here(clicks_job(mode=Async()))
 
 
-@pytest.mark.parametrize("transport", ["auto", pytest.param("tcp", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_workers_on_ray_follow_a_table_as_it_grows(ray_session, transport):
     batches = np.random.default_rng(0).integers(60_000, size=(20, 4000)) * -(2**40)
     job = pulling_job(batches, optim.RowWiseAdagrad(0.1), steps_to_live=9)

@@ -22,6 +22,7 @@ def globally_noisy_job():
     return small_job(transform=transform, loss=noisy, steps=6)
 
 
+@pytest.mark.slow
 def test_global_generators_are_seeded_on_workers_as_in_the_driver(ray_session):
     job = globally_noisy_job()
     there, here = train(job, workers=2, progress=False), train_here(job)

@@ -172,6 +172,7 @@ def test_a_time_limit_saves_although_it_signals_twice_and_the_whole_group(tmp_pa
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_killed_driver_leaves_no_orphan_and_its_run_resumes(tmp_path):
     with Run(tmp_path, "--workers=1", "--checkpoint-every=10") as run:
         processes = run.processes_once_training()

@@ -70,7 +70,11 @@ def expected():
 
 @pytest.mark.parametrize(
     ("workers", "servers", "transport"),
-    [(1, 1, "ray"), (2, 1, "auto"), (3, 2, "ray"), (3, 2, "tcp"), (5, 2, "auto")],
+    [
+        *[(1, 1, "ray"), (2, 1, "auto"), (3, 2, "tcp")],
+        pytest.param(3, 2, "ray", marks=pytest.mark.slow),
+        pytest.param(5, 2, "auto", marks=pytest.mark.slow),
+    ],
 )
 def test_any_cluster_gives_the_same_bits_from_every_row_once(expected, workers, servers, transport):
     job = crowded_job()
