@@ -163,6 +163,8 @@ class Leader:
         if member and (lease := member.lease) and lease.lease_id == done.lease_id:
             if first:
                 self._workers.record_time(lease, self._now)
+                # The link is quick enough, so earlier retries were losses: stop backing off.
+                lease.update.retries = min(lease.update.retries, 1)
             self._end_lease(member)
         if update:
             self._check(update)

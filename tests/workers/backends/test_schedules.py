@@ -29,3 +29,8 @@ def test_schedules_catch_a_server_that_restarts_from_fresh_weights(monkeypatch):
     with pytest.raises(AssertionError, match="differ"):
         for seed in range(50):
             schedules.run_schedule(seed)
+
+
+def test_many_losses_in_one_step_do_not_leave_its_timeouts_long():
+    """This seed loses two workers and several frames in one step."""
+    assert schedules.run_schedule(7634).history[-1]["seconds"] < 1000

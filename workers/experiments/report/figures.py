@@ -75,7 +75,7 @@ def save(plot: Plot, path: Location) -> None:
     axes.set_ylabel(_wrapped(plot.quantity, 32))
     lines, labels = axes.get_legend_handles_labels()
     below: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.22)}
-    labels = [_wrapped(label, 46) for label in labels]
+    labels = [f" {_wrapped(label, 46)}" for label in labels]  # or one from "_" is left out
     axes.legend(lines, labels, frameon=False, fontsize=8, handlelength=4, **below)
     with writing(path) as stream, warnings.catch_warnings():
         if path.suffix == ".svg":  # its viewer brings the fonts
