@@ -58,10 +58,12 @@ WRITERS = {".safetensors": write_safetensors, ".npz": write_npz}
 
 def export_weights(weights: Path, output: Location, names: Iterable[str] | None = None) -> None:
     """All the arrays, or only those with these `names`."""
-    with scratch_folder(output) as folder:
-        if names is not None:
-            arrays, weights = map_weights(weights, mode="r"), Path(folder, weights.name)
-            specs = {name: WeightSpec(arrays[name].shape, arrays[name].dtype) for name in names}
-            write_weights(weights, {x: StreamedArray(specs[x], [arrays[x].ravel()]) for x in specs})
+    if names is None:
         with writing(output) as stream:
             WRITERS[output.suffix.lower()](weights, stream)
+        return
+    with scratch_folder(output) as folder:
+        arrays, chosen = map_weights(weights, mode="r"), Path(folder, weights.name)
+        specs = {name: WeightSpec(arrays[name].shape, arrays[name].dtype) for name in names}
+        write_weights(chosen, {x: StreamedArray(specs[x], [arrays[x].ravel()]) for x in specs})
+        export_weights(chosen, output)

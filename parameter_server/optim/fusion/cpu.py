@@ -61,7 +61,7 @@ def _interpret(
     trace: UpdateTrace, parts: Sequence[Array], arrays: list[Array], touched: Any
 ) -> None:
     """The kernel's operations on whole arrays, which gives the same bits."""
-    values: dict[str, Any] = {"delta": sum(parts[1:], parts[0])}
+    values: dict[str, Any] = {"delta": _summed(parts)}
     values |= {f"s{i}": arrays[0].dtype.type(scalar) for i, scalar in enumerate(trace.scalars)}
     values |= {f"x{i}": array[touched].copy() for i, array in enumerate(arrays)}
     for i, (operation, *operands) in enumerate(trace.program.operations):

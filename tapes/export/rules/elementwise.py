@@ -201,6 +201,7 @@ def _hypot(a: Any, b: Any) -> Any:
     return large * np.sqrt(1 + np.square(np.where(small == large, 1, small / large)))
 
 
+@formula(np.round, np.around)
 def _round(x: Any, decimals: int = 0) -> Any:
     if x.dtype.kind in "iu" and decimals >= 0:
         return x
@@ -221,7 +222,6 @@ _FORMULAS: dict[Any, Any] = {
     **dict.fromkeys([np.rad2deg, np.degrees], lambda x: x * (180 / math.pi)),
     np.trunc: lambda x: np.where(x < 0, np.ceil(x), np.floor(x)),
     np.floor_divide: lambda a, b: np.rint((a - a % b) / b),
-    **dict.fromkeys([np.round, np.around], _round),
     np.signbit: lambda x: (x < 0) | (1 / x < 0),
     np.copysign: lambda a, b: np.where(np.signbit(b), -abs(a), abs(a)),
     np.heaviside: lambda x, at_zero: np.where(x == 0, at_zero, (np.sign(x) + 1) / 2),

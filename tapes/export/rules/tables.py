@@ -98,9 +98,8 @@ def _look_up(graph: Graph, out: Any, table: None, ids: Any, *, fetch: Any, **unu
         return graph.add("Gather", layer.weight.value, _checked(graph, out, layer, ids))
     if layer.training and layer.weight.is_trainable:
         raise RefusalError("reads a dynamic table in training mode; call the model's eval() first")
-    by_text, keys = is_text(ids.dtype), graph.name_of(ids)
-    if not by_text:
-        keys = graph.name_of(ids, np.int64)
+    by_text = is_text(ids.dtype)
+    keys = graph.name_of(ids, None if by_text else np.int64)
     if ids.dtype.kind == "f":
         keys = graph.add("Where", graph.add("IsNaN", ids), MISSING, keys)
     known, rows = graph.tables.places(layer.weight, by_text)
