@@ -12,6 +12,7 @@ from tapes.devices import to_device, to_host
 from tests import strict_array
 from tests.tapes.checking import is_float, joined
 from tests.tapes.nn import layer_table
+from tests.tapes.nn.layer_table.rows import ACTIVATIONS, DISTANCES
 from tests.tapes.ops import op_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 POISONS = np.nan, np.inf, -np.inf, 0.0, -1.0, 1.0, 3e38
 # Products and normalisations sum over rows, so a NaN in one reaches the weights' deltas.
 OPS = [c for f in op_table.FAMILIES if f not in (op_table.products, op_table.windows) for c in f()]
-LAYERS = *layer_table.ACTIVATIONS, *layer_table.DISTANCES, "Softmax", "LogSoftmax", "cross_entropy"
+LAYERS = *ACTIVATIONS, *DISTANCES, "Softmax", "LogSoftmax", "cross_entropy"
 CASES = OPS + [case for case in layer_table.CASES if case.name.startswith(LAYERS)]
 
 MASKINGS = {
@@ -64,7 +65,7 @@ def by_row(name):
     return lambda x, y: getattr(nn, name)(x, y, reduction="none").sum(1)
 
 
-LOSSES = {name: by_row(name) for name in layer_table.DISTANCES} | {
+LOSSES = {name: by_row(name) for name in DISTANCES} | {
     "squares": lambda x, y: ((x - y) ** 2).mean(1),
     "norm": lambda x, y: np.linalg.norm(x - y, axis=1) + (x * y).std(1) + np.tanh(x + y).prod(1),
     "probabilities": lambda x, y: nn.cross_entropy(x, y, reduction="none"),

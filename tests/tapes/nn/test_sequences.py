@@ -12,7 +12,8 @@ from tapes.core.dispatch import value_of
 from tapes.devices.threads import using_threads
 from tests.tapes.compiler.comparing import compare
 from tests.tapes.kernels.cpu.test_rowwise import HAS_FMA, uniform
-from tests.tapes.nn.layer_table import FUTURE, flat
+from tests.tapes.nn.layer_table.pairing import flat
+from tests.tapes.nn.layer_table.sequences import FUTURE
 
 
 @pytest.fixture(autouse=True)

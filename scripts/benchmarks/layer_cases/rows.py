@@ -1,0 +1,74 @@
+"""Dense layers, activations, normalisation, tables and losses."""
+
+from collections.abc import Callable
+from typing import Any
+
+from scripts.benchmarks.layer_cases.case import (
+    Case,
+    Input,
+    data,
+    fractions,
+    function,
+    hidden,
+    ids,
+    maps,
+    module,
+)
+
+
+def linear(x: Callable[..., Input], *shape: int, to: int) -> Case:
+    return module("Linear", x(*shape), in_features=shape[-1], out_features=to)
+
+
+def table(layer: str, rows: int, width: int, *shape: int, **settings: Any) -> Case:
+    return module(layer, ids(rows, *shape), num_embeddings=rows, embedding_dim=width, **settings)
+
+
+ACTIVATIONS = "ReLU", "LeakyReLU", "ELU", "GELU", "SiLU", "Sigmoid", "Tanh", "Softplus"
+
+CASES = {
+    "linear 32x64 to 64": linear(hidden, 32, 64, to=64),
+    "linear first 128x784 to 256": linear(data, 128, 784, to=256),
+    "linear 256x100 to 10": linear(hidden, 256, 100, to=10),
+    "linear 32x64x128 to 512": linear(hidden, 32, 64, 128, to=512),
+    "linear 256x768 to 768": linear(hidden, 256, 768, to=768),
+    "linear 16x2048 to 1000": linear(hidden, 16, 2048, to=1000),
+    "norm batch 256x256": module("BatchNorm1d", hidden(256, 256), num_features=256),
+    "norm batch 1-d 64 at 256": module("BatchNorm1d", maps(32, 64, 256), num_features=64),
+    "norm batch 16 at 32": module("BatchNorm2d", maps(32, 16, 32, 32), num_features=16),
+    "norm batch 64 at 56": module("BatchNorm2d", maps(8, 64, 56, 56), num_features=64),
+    "norm batch 512 at 7": module("BatchNorm2d", maps(8, 512, 7, 7), num_features=512),
+    "norm layer 2048x128": module("LayerNorm", hidden(32, 64, 128), normalized_shape=128),
+    "norm layer 512x768": module("LayerNorm", hidden(4, 128, 768), normalized_shape=768),
+    "norm rms 2048x256": module("RMSNorm", hidden(32, 64, 256), normalized_shape=256),
+    **{f"activation {name}": module(name, hidden(1024, 512)) for name in ACTIVATIONS},
+    "activation GELU tanh": module("GELU", hidden(1024, 512), approximate="tanh"),
+    "activation ReLU on maps": module("ReLU", maps(32, 64, 16, 16)),
+    "activation SiLU on maps": module("SiLU", maps(32, 64, 16, 16)),
+    "dropout 1024x512": module("Dropout", hidden(1024, 512), p=0.1),
+    "dropout on maps": module("Dropout", maps(32, 64, 16, 16), p=0.25),
+    "softmax 8192x64": module("Softmax", hidden(8192, 64), dim=-1),
+    "softmax log 256x1000": module("LogSoftmax", hidden(256, 1000), dim=-1),
+    "loss cross-entropy 256x10": function("cross_entropy", hidden(256, 10), ids(10, 256)),
+    "loss cross-entropy 2048x256": function("cross_entropy", hidden(2048, 256), ids(256, 2048)),
+    "loss cross-entropy 64x50257": function("cross_entropy", hidden(64, 50257), ids(50257, 64)),
+    "loss cross-entropy smoothed": function(
+        "cross_entropy", hidden(256, 1000), ids(1000, 256), label_smoothing=0.1, ignore_index=0
+    ),
+    "loss cross-entropy by pixel": function(
+        "cross_entropy", maps(4, 21, 64, 64), ids(21, 4, 64, 64)
+    ),
+    "loss binary": function(
+        "binary_cross_entropy_with_logits", hidden(256, 784), fractions(256, 784)
+    ),
+    **{
+        f"loss {name}": function(f"{name}_loss", hidden(256, 784), data(256, 784))
+        for name in ("mse", "l1", "huber")
+    },
+    "embedding 256x128": table("Embedding", 256, 128, 32, 64),
+    "embedding 20000x128": table("Embedding", 20_000, 128, 32, 64),
+    "embedding sparse": table("Embedding", 200_000, 32, 1024, 8, sparse=True),
+    "embedding bag mean": table("EmbeddingBag", 20_000, 64, 512, 20),
+    "embedding bag max": table("EmbeddingBag", 20_000, 64, 512, 20, mode="max"),
+    "embedding bag sparse": table("EmbeddingBag", 200_000, 32, 512, 20, mode="sum", sparse=True),
+}
