@@ -24,14 +24,16 @@ FUNCTIONS = """
     may_share_memory mean min moveaxis nan_to_num ndim nonzero ones ones_like outer pad partition
     prod put_along_axis ravel repeat reshape result_type roll round searchsorted shape
     shares_memory size sort split squeeze stack std sum swapaxes take take_along_axis tensordot
-    tile trace transpose tri tril triu unique var vdot vstack where zeros zeros_like
+    tile trace transpose tri tril triu unique unwrap var vdot vstack where zeros zeros_like
+    imag iscomplexobj real
 """.split()  # noqa: SIM905
 METHODS = """
     all any argmax argmin argsort astype clip copy cumprod cumsum diagonal dot fill flatten max
     mean min nonzero prod ravel repeat reshape round searchsorted squeeze std sum swapaxes take
     trace transpose var view
 """.split()  # noqa: SIM905
-LINALG = ["cholesky", "det", "eigh", "inv", "norm", "qr", "solve", "svd"]
+LINALG = ["cholesky", "det", "eig", "eigh", "inv", "norm", "pinv", "qr", "slogdet", "solve", "svd"]
+FFT = ["fft", "ifft", "irfft", "rfft"]
 MISSING_UFUNCS = {"isnat", "matvec", "spacing", "vecdot", "vecmat"}
 MISSING_ARGUMENTS = {
     "*": {"correction", "device", "initial", "like", "mean", "stable", "subok", "where"},
@@ -47,7 +49,15 @@ MISSING_ARGUMENTS = {
     "take": {"mode"},
     "unique": {"sorted"},
 }
-_HOST_RESULTS = {"may_share_memory", "ndim", "result_type", "shape", "shares_memory", "size"}
+_HOST_RESULTS = {
+    "iscomplexobj",
+    "may_share_memory",
+    "ndim",
+    "result_type",
+    "shape",
+    "shares_memory",
+    "size",
+}
 _CREATORS = {"arange", "empty", "eye", "full", "linspace", "ones", "tri", "zeros"}
 
 
@@ -73,15 +83,15 @@ class ndarray:
         return (strict if method == "__call__" else getattr(strict, method))(*inputs, **options)
 
     def __array_function__(self, function, kinds, arguments, options):
-        name, is_linalg = function.__name__, function.__module__ == "numpy.linalg"
-        if name not in (LINALG if is_linalg else FUNCTIONS) or set(kinds) - {ndarray, np.ndarray}:
+        names = {"numpy.linalg": LINALG, "numpy.fft": FFT}.get(function.__module__, FUNCTIONS)
+        if function.__name__ not in names or set(kinds) - {ndarray, np.ndarray}:
             return NotImplemented
         return _strict(function)(*arguments, **options)
 
     def __getattr__(self, name):
         if name in ("dtype", "flags", "itemsize", "nbytes", "ndim", "shape", "size", "strides"):
             return getattr(self._host, name)
-        if name in ("T", "mT"):
+        if name in ("T", "mT", "real", "imag"):
             return ndarray(getattr(self._host, name))
         if name in METHODS:
             return types.MethodType(_strict(getattr(np.ndarray, name)), self)
@@ -229,7 +239,7 @@ class _Ufunc:
         return _wrap(result) if out is None else out
 
     def at(self, a, indices, b):
-        if a.dtype.itemsize < 4 and a.dtype != np.float16:
+        if a.dtype.kind == "c" or (a.dtype.itemsize < 4 and a.dtype != np.float16):
             raise TypeError(f"CuPy's ufunc.at does not support {a.dtype}.")
         self.ufunc.at(_operand(a), _key(indices, a.shape), _operand(b))
 

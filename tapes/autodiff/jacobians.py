@@ -18,7 +18,7 @@ from tapes.autodiff.arguments import (
     require_function,
     with_tape_methods,
 )
-from tapes.autodiff.passes import close, node_on_level, stop_recording, to_outer_level
+from tapes.autodiff.passes import close, node_on_level, require_real, stop_recording, to_outer_level
 from tapes.core.array_tape import tape_on
 from tapes.core.dispatch import needs_delta, node_for, value_of
 from tapes.core.scope import Scope, active, emit_statistics, inside
@@ -141,6 +141,7 @@ def _require_numbers(leaves: list[Any], subject: str) -> None:
         if not isinstance(leaf, int | float | Tape) and not hasattr(leaf, "dtype"):
             fix = " Use its to_dense(length)." if isinstance(leaf, SparseRows) else ""
             raise TypeError(f"{subject} gives {type(leaf).__name__}, not an array or number.{fix}")
+        require_real(leaf, f"{subject}'s value")
 
 
 def _as_delta(cotangent: Any, output: Any, scope: Scope | None) -> Any:

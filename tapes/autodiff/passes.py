@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tapes.core.array_tape import tape_on
-from tapes.core.dispatch import Operand, node_for, value_of
+from tapes.core.dispatch import Operand, is_complex, node_for, value_of
 from tapes.core.nodes import Node
 from tapes.core.scope import MakeRng, Scope, inside
 from tapes.core.semigroups import Mean
@@ -99,6 +99,11 @@ def to_outer_level(result: Any, scope: Scope) -> Any:
     return value_of(result) if node is None else tape_on(value_of(result), node)
 
 
+def require_real(value: Any, subject: str) -> None:
+    if is_complex(value):
+        raise TypeError(f"{subject} is complex, but must be real. Use its .real, .imag or abs().")
+
+
 def _start_backward(result: Any, rows: int | None, scope: Scope) -> tuple[Any, bool]:
     """Give the result its delta. Returns its value, and whether it is trainable."""
     total = result.total if isinstance(result, Mean) else result
@@ -114,6 +119,7 @@ def _start_backward(result: Any, rows: int | None, scope: Scope) -> tuple[Any, b
             f"The loss must be a scalar or a tapes.Mean, but it returned {found}. "
             "Return one number, such as the .mean() over the rows."
         )
+    require_real(value, "The loss")
     delta = 1
     if isinstance(result, Mean):
         value = Mean(value, result.count)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tapes.core.dispatch import UNWRAPPED, first_order_only, node_for, value_of
 from tapes.core.methods import ArrayMethods
-from tapes.core.nodes import Leaf, Node, Operation, require_floating
+from tapes.core.nodes import Leaf, Node, Operation, require_floating, require_real_op
 from tapes.core.scope import Scope, active
 from tapes.core.tape import Duplicate, ReferenceCount, SemigroupTape, Tape
 from tapes.core.untaped import plain, untaped
@@ -175,6 +175,7 @@ class _OpTape(ArrayTape):
         if scope is None or scope.is_recording:
             nodes = [node_for(upstream, scope) for upstream in upstreams]
             if any(nodes):
+                require_real_op("An opaque op", self.value, nodes)
                 self._node = self._handle = OpaqueOperation(self.value, nodes, scope, rules)
 
     def _or_plain(self, upstreams: Sequence[Any]) -> Any:

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tapes.core.nodes import Leaf, Node
+from tapes.core.nodes import Leaf, Node, require_floating
 from tapes.core.porting import NUMPYS_NAMES
+from tapes.core.scipy_names import key_of, scipy_advice
 from tapes.core.scope import Scope, active
 from tapes.core.tape import Tape, closing_intermediates
 from tapes.devices import Array, array_module, from_tensor, read_only, to_device, to_host
@@ -17,7 +18,7 @@ from tapes.devices.recording import refuse
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-OPS: dict[Any, Callable[..., Any]] = {}
+OPS: dict[Any, Callable[..., Any]] = {}  # by NumPy's function, or by the name of SciPy's
 CONSTANT_OPS: set[Any] = set()  # those among them that give plain arrays
 METHODS: dict[str, Callable[..., Any]] = {}  # the ops behind methods that NumPy has no function for
 
@@ -63,9 +64,10 @@ class Operand:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if needs_delta(self):
+            fix = scipy_advice() or "Use np.stack or np.concatenate to join tapes"
             raise TypeError(
-                "Turning a trainable tape into a plain array would drop its gradient. Use np.stack "
-                "or np.concatenate to join tapes, or tapes.stop_gradient(t) if you mean to drop it."
+                f"Turning a trainable tape into a plain array would drop its gradient. {fix}, or "
+                "tapes.stop_gradient(t) if you mean to drop it."
             )
         array = np.asarray(self.value, dtype, copy=copy)
         return array if copy else read_only(array)
@@ -86,6 +88,11 @@ def shape_of(operand: Any) -> tuple[int, ...]:
     """Like `np.shape`, but quicker, and without drawing a lazy weight."""
     shape = getattr(operand, "shape", None)
     return shape if type(shape) is tuple else tuple(np.shape(value_of(operand)))
+
+
+def is_complex(operand: Any) -> bool:
+    dtype = getattr(operand, "dtype", None)
+    return dtype.kind == "c" if isinstance(dtype, np.dtype) else np.iscomplexobj(operand)
 
 
 def array_of(operand: Any) -> Array:
@@ -140,6 +147,8 @@ def node_for(operand: Any, scope: Scope | None) -> Node | None:
     if scope is not None and scope.outer is not None:
         raise first_order_only(f"The tape {type(operand).__name__}")
     refuse(f"uses a {type(operand).__name__}, a tape whose backward pass is plain Python")
+    if is_complex(operand.value):
+        require_floating(array_of(operand).dtype, f"The tape {type(operand).__name__}")
     # A tape of the user's own class joins through a leaf, whose only handle will be the op's.
     handle = operand.duplicate()
     value = array_module(handle.value).asarray(handle.value)
@@ -159,7 +168,7 @@ def first_order_only(subject: str) -> Exception:
 
 def apply(function: Any, *arguments: Any, **options: Any) -> Any:
     """Run the op that implements a NumPy function."""
-    op = OPS.get(function)
+    op = OPS.get(function) or OPS.get(key_of(function))
     if op is None:
         return without_rule(function, arguments, options)
     try:
@@ -182,7 +191,8 @@ def call(function: Any, arguments: tuple[Any, ...], options: Mapping[str, Any]) 
             raise TypeError(IN_PLACE)
         return call_on_values(function, arguments, options)
     options = {name: option for name, option in options.items() if name != "out"}
-    if function in OPS and (unknown := _unknown_options(OPS[function], options)):
+    op = OPS.get(function) or OPS.get(key_of(function))
+    if op and (unknown := _unknown_options(op, options)):
         if unknown[0] in NUMPYS_NAMES:
             raise TypeError(
                 f"{function.__name__} takes {NUMPYS_NAMES[unknown[0]]}=, not {unknown[0]}=."
@@ -213,11 +223,16 @@ def without_rule(function: Any, arguments: Any, options: Mapping[str, Any], how:
     if any(map(needs_delta, operands)):
         owner = getattr(function, "__self__", None)
         prefix = f"numpy.{owner.__name__}" if owner else getattr(function, "__module__", "numpy")
-        raise TypeError(
-            f"{prefix}.{function.__name__}{how} has no gradient rule. Write it with supported "
-            "functions or as a tapes.primitive, or call it on tapes.stop_gradient(t)."
-        )
+        key = key_of(function)
+        raise no_rule(f"{prefix}.{function.__name__}" if key is function else key, how)
     return call_on_values(function, arguments, options)
+
+
+def no_rule(name: str, how: str) -> TypeError:
+    return TypeError(
+        f"{name}{how} has no gradient rule. Write it with supported functions or as a "
+        "tapes.primitive, or call it on tapes.stop_gradient(t)."
+    )
 
 
 _WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)

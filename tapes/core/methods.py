@@ -87,6 +87,14 @@ class ArrayMethods(Operand):
     def mT(self) -> Any:
         return apply(np.swapaxes, self, -1, -2)
 
+    @property
+    def real(self) -> Any:
+        return apply(np.real, self)
+
+    @property
+    def imag(self) -> Any:
+        return apply(np.imag, self)
+
     __add__, __radd__ = _operator(np.add), _reflected(np.add)
     __sub__, __rsub__ = _operator(np.subtract), _reflected(np.subtract)
     __mul__, __rmul__ = _operator(np.multiply), _reflected(np.multiply)
@@ -104,6 +112,7 @@ class ArrayMethods(Operand):
     sum, mean, prod = _reduction(np.sum), _reduction(np.mean), _reduction(np.prod)
     max, min = _reduction(np.max), _reduction(np.min)
     var, std, cumsum = _method(np.var), _method(np.std), _method(np.cumsum)
+    cumprod, conj, conjugate = _method(np.cumprod), _method(np.conj), _method(np.conj)
     argmax, argmin, argsort = _method(np.argmax), _method(np.argmin), _method(np.argsort)
     all, any, round = _method(np.all), _method(np.any), _method(np.round)
     dot, clip, copy = _method(np.dot), _method(np.clip), _method(np.copy)

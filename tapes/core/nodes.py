@@ -1,4 +1,8 @@
-"""The graph behind array tapes. A node has no value, so an unneeded activation is freed at once."""
+"""The graph behind array tapes. A node has no value, so an unneeded activation is freed at once.
+
+The delta of a complex `z = x + iy` is `dL/dx - i dL/dy`, as in JAX. So the rule of a holomorphic op
+is its rule for reals, with no conjugate, and a real value takes the real part of a complex delta.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,10 @@ class Patch(NamedTuple):
     may_repeat: bool = False
 
     def add_to(self, total: Array) -> Array:
-        if self.may_repeat:
+        if self.may_repeat and total.dtype.kind == "c":  # which CuPy's `add.at` does not take
+            self._replace(delta=self.delta.real).add_to(total.real)
+            self._replace(delta=self.delta.imag).add_to(total.imag)
+        elif self.may_repeat:
             array_module(total).add.at(total, self.key, self.delta)
         else:
             total[self.key] += self.delta
@@ -96,6 +103,8 @@ class Node(SemigroupTape[None, Array]):
         if delta.shape != self.shape:
             delta = unbroadcast(delta, self.shape)
         if delta.dtype != self.dtype:
+            if delta.dtype.kind == "c" and self.dtype.kind != "c":
+                delta = delta.real
             delta = delta.astype(self.dtype)
 
         if held is NOTHING:
@@ -177,7 +186,7 @@ class Operation(Node):
 
     def __init__(self, result: Array, inputs: list[Node | None], scope: Scope | None) -> None:
         """`inputs` are the innermost nodes. The op goes on the innermost level among them."""
-        if result.dtype.kind != "f":
+        if result.dtype.kind not in "fc":
             require_floating(result.dtype, "The result of an op on a trainable tape")
         self.outer_inputs: list[Node | None] | None = None
         while scope is not None and scope.outer is not None:
@@ -203,11 +212,21 @@ class Operation(Node):
         self.inputs, self.outer_inputs, self._accumulated = [], None, NOTHING
 
 
+def require_real_op(name: str, result: Array, inputs: list[Node | None]) -> None:
+    """For an op whose rules were written for real values."""
+    for each in result, *inputs:
+        if each is not None and each.dtype.kind == "c":
+            raise TypeError(
+                f"{name} has no gradient rule for complex values. Give it z.real and z.imag, or "
+                "abs(z)."
+            )
+
+
 def require_floating(dtype: np.dtype[Any], subject: str) -> None:
     if dtype.kind == "c":
         raise TypeError(
-            f"{subject} is {dtype}, but gradients of complex numbers are not supported. Keep the "
-            "real and the imaginary part in two floating-point arrays."
+            f"{subject} is {dtype}, but must be real. Keep the real and the imaginary part in two "
+            "floating-point arrays, and compute with `a + 1j * b`."
         )
     if dtype.kind != "f":
         raise TypeError(

@@ -24,7 +24,7 @@ import numpy as np
 
 from tapes.core.array_tape import BinaryTape, NaryTape, UnaryTape, plain_result, tape_on
 from tapes.core.dispatch import Operand, needs_delta, node_for, values_of
-from tapes.core.nodes import Node, Operation
+from tapes.core.nodes import Node, Operation, require_real_op
 from tapes.core.scope import Scope, active, running_primitive
 from tapes.core.tape import NOTHING, closing_intermediates, work_list
 from tapes.devices import Array, read_only, to_host
@@ -48,6 +48,7 @@ class Primitive:
     `convert` turns the operands into the arrays that `forward` takes. With `residuals`, `forward`
     returns a tuple: the result, and then those by-products, for the rules to use. No gradient
     passes through a residual, so a primitive that has one of floats needs a decomposition.
+    Complex values are refused, unless `takes_complex` says that the rules are right for them.
     """
 
     def __init__(
@@ -58,11 +59,13 @@ class Primitive:
         convert: Callable[..., list[Array]] = values_of,
         residuals: Sequence[str] = (),
         run: Function | None = None,
+        takes_complex: bool = False,
     ) -> None:
         """With `run`, that is called in place of `forward`, which gives only the signature."""
         self.forward, self.name = run or forward, name or forward.__name__.lstrip("_")
         self.inputs, self.defaults, self.is_variadic = _signature(forward, self.name)
         self.residuals, self.convert = tuple(residuals), convert
+        self.takes_complex = takes_complex
         self.rules: tuple[Any, ...] = ()  # each a `BackwardRule`, or None
         self.is_joint = False
         self.decomposition: Function | None = None
@@ -224,6 +227,8 @@ class Application(Operation):
                 f"The primitive {primitive.name} has no gradient rule. Give it one with "
                 f"@{primitive.name}.backward, or call it on tapes.stop_gradient(t)."
             )
+        if not primitive.takes_complex:
+            require_real_op(primitive.name, result, inputs)
         Operation.__init__(self, result, inputs, scope)
         self.primitive, self.parameters = primitive, parameters
         self.segment: Any = None
@@ -305,10 +310,15 @@ class Application(Operation):
 
 
 def defines(
-    convert: Callable[..., list[Array]] = values_of, residuals: Sequence[str] = ()
+    convert: Callable[..., list[Array]] = values_of,
+    residuals: Sequence[str] = (),
+    *,
+    takes_complex: bool = False,
 ) -> Callable[[Function], Primitive]:
     """A decorator that makes a built-in primitive with these options."""
-    return functools.partial(Primitive, convert=convert, residuals=residuals)
+    return functools.partial(
+        Primitive, convert=convert, residuals=residuals, takes_complex=takes_complex
+    )
 
 
 def primitive(forward: Function) -> Primitive:

@@ -15,6 +15,7 @@ import numpy as np
 from tapes.core.dispatch import CONSTANT_OPS, OPS, apply, needs_delta
 from tapes.core.methods import ArrayMethods
 from tapes.core.porting import explain
+from tapes.core.scipy_names import key_of
 from tapes.core.semigroups import Mean
 from tapes.core.tape import Tape
 from tapes.devices import from_tensor
@@ -52,7 +53,7 @@ def untaped(value: Any) -> Any:
 def imitate_tape(value: Any) -> Any:
     kind = type(value)
     if kind is np.ndarray:
-        return value.view(Untaped) if value.dtype.kind == "f" else value
+        return value.view(Untaped) if value.dtype.kind in "fc" else value
     return _SCALARS[kind](value) if kind in _SCALARS else value
 
 
@@ -80,7 +81,7 @@ def _call(function: Any, arguments: Any, options: Any, like: Any) -> Any:
     arguments, options = _map(plain, arguments), _map(plain, options)
     if function in _PRODUCTS and _suit_our_product(function, arguments, options):
         return untaped(apply(function, *arguments, **options))
-    result = function(*arguments, **options)
+    result, like = function(*arguments, **options), key_of(like)
     return _map(untaped, result) if like in OPS and like not in CONSTANT_OPS else result
 
 

@@ -6,7 +6,7 @@ is infinite or NaN. Floats would make NaN of the product.
 
 from __future__ import annotations
 
-import math
+import cmath
 
 import numpy as np
 
@@ -40,4 +40,4 @@ def keep_zeros(input_delta: Array, delta: Array, axis: int | None = None) -> Arr
 
 def _has_nan(array: Array) -> bool:
     flat = array.ravel("K")
-    return bool(flat.size) and math.isnan(flat.item(flat.argmax()))  # a NaN is the maximum
+    return bool(flat.size) and cmath.isnan(flat.item(flat.argmax()))  # a NaN is the maximum

@@ -16,11 +16,12 @@ from tapes.compiler.tracer import Tracer
 from tapes.compiler.trees import leaves, map_leaves
 from tapes.core.dispatch import OPS
 from tapes.core.methods import ArrayMethods
+from tapes.core.scipy_names import key_of
 from tapes.core.scope import rng
 from tapes.core.untaped import plain
 from tapes.devices import check_range
 from tapes.export.graph import REFUSED, Graph, RefusalError, Tensor, value_of
-from tapes.export.rules import arrays, elementwise, indexing, layers, tables  # noqa: F401
+from tapes.export.rules import arrays, elementwise, indexing, layers, special, tables  # noqa: F401
 from tapes.export.rules.registry import FORMULAS, RULES
 
 _CHECKS = np.seterr, inspect.unwrap(check_range)
@@ -183,7 +184,7 @@ def _key(step: Step) -> Any:
     if primitive and primitive.is_built_in:
         ufunc = getattr(np, primitive.name, None)
         return ufunc if isinstance(ufunc, np.ufunc) else primitive.name
-    return _IN_PLACE.get(function) or _UFUNCS.get(function, function)
+    return _IN_PLACE.get(function) or _UFUNCS.get(function) or key_of(function)
 
 
 def _expansion(step: Step, key: Any) -> Any:
@@ -204,6 +205,8 @@ def _title(step: Step) -> str:
         return step.primitive.name
     if isinstance(function := _key(step), MethodCall):
         return f".{function.name}()"
+    if isinstance(function, str):
+        return function
     name = getattr(function, "__name__", type(function).__name__)
     if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
         return f"{ufunc.__name__}.{name}"

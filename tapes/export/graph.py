@@ -7,7 +7,7 @@ import numpy as np
 
 _WITHOUT_DOUBLE = {  # in onnxruntime
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan"),
-    *("AveragePool", "Conv", "Elu", "Gelu", "LeakyRelu"),
+    *("AveragePool", "Conv", "Det", "Elu", "Erf", "Gelu", "LeakyRelu"),
 }
 REFUSED = "Refused"
 """Stands for a step that ONNX cannot express. It is an error only if an output needs it."""

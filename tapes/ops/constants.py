@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapes.core.dispatch import CONSTANT_OPS, call_on_values, implements, needs_delta
+from tapes.ops.elementwise import direction
 
 
 def _plain(function: Any) -> None:
@@ -21,10 +22,12 @@ for _function in (
     *(np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal),
     *(np.isfinite, np.isinf, np.isnan, np.isclose, np.allclose, np.array_equal, np.signbit),
     *(np.logical_and, np.logical_or, np.logical_xor, np.logical_not, np.all, np.any),
-    *(np.sign, np.floor, np.ceil, np.trunc, np.rint, np.round, np.around, np.floor_divide),
+    *(np.floor, np.ceil, np.trunc, np.rint, np.round, np.around, np.floor_divide),
     *(np.argmax, np.argmin, np.argsort, np.argpartition, np.searchsorted, np.digitize),
     *(np.nonzero, np.flatnonzero, np.argwhere, np.count_nonzero),
     *(np.zeros_like, np.ones_like, np.empty_like, np.result_type),
+    *(np.isposinf, np.isneginf, np.iscomplex, np.isreal, np.iscomplexobj, np.isrealobj),
+    *(np.nanargmax, np.nanargmin, np.linalg.matrix_rank),
 ):
     _plain(_function)
 
@@ -43,6 +46,14 @@ def ndim(a: Any) -> Any:
 @implements(np.size)
 def size(a: Any, axis: Any = None) -> Any:
     return a.size if axis is None else a.shape[axis]
+
+
+CONSTANT_OPS.add(np.sign)  # unless it is of complex values
+
+
+@implements(np.sign)
+def sign(x: Any) -> Any:
+    return direction(x)
 
 
 CONSTANT_OPS.add(np.full_like)  # unless it is filled with a tape

@@ -5,25 +5,22 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tapes.core.dispatch import (
     UNWRAPPED,
-    array_of,
-    call_on_values,
     implements,
-    needs_delta,
+    is_complex,
     value_of,
     values_of,
 )
 from tapes.core.primitive import Primitive, defines
 from tapes.core.semigroups import as_number
 from tapes.core.zero_deltas import keep_zeros
-from tapes.devices import Array, array_module, on_host, to_device
-from tapes.devices.recording import assume
+from tapes.devices import Array, array_module, to_device
 
 LOG_2, LOG_10 = math.log(2), math.log(10)
 _SIMPLE_EXPONENTS = {-3, -2, -1.5, -1, -0.5, 0.5, 1.5, 2, 3, 4}
@@ -51,14 +48,37 @@ def promote(*operands: Any) -> list[Array]:
         if isinstance(value, np.generic) and not isinstance(operands[position], UNWRAPPED):
             values[position] = as_number(value)
         elif (dtype := getattr(value, "dtype", None)) is not None:
-            if dtype.kind == "f":
+            if dtype.kind in "fc":
                 floats = dtype
             elif dtype.kind in "iu":
                 integers.append(position)
     if floats is not None:
         for position in integers:
             values[position] = values[position].astype(floats)
+        # Python's `1j * np.float64(2)` is a Python number, which has no dtype.
+        return [np.result_type(floats, x).type(x) if type(x) is complex else x for x in values]
     return values
+
+
+def promote_to_arrays(*operands: Any) -> list[Array]:
+    """The values as arrays of one device; bare numbers take the dtype of the arrays."""
+    values = promote(*operands)
+    module = array_module(*values)
+    if all(hasattr(value, "dtype") for value in values):
+        return [to_device(value, module) for value in values]
+    dtype = np.result_type(*[getattr(value, "dtype", value) for value in values])
+    return [to_device(value, module, dtype) for value in values]
+
+
+def alike(*operands: Any) -> list[Any]:
+    """For an op made of others: tapes as they are, and the rest as arrays that can meet them."""
+    pairs = zip(operands, promote_to_arrays(*operands), strict=True)
+    return [operand if isinstance(operand, UNWRAPPED) else array for operand, array in pairs]
+
+
+def conjugated(x: Any) -> Any:
+    """The complex conjugate, with no op for real values."""
+    return np.conjugate(x) if is_complex(x) else x
 
 
 def zero_to_one(divisor: Array) -> Array:
@@ -71,6 +91,11 @@ def masked(mask: Array, delta: Array) -> Array:
     return np.where(mask, delta, 0)
 
 
+def direction(x: Any) -> Any:
+    """`np.sign`, which for complex values is no step function."""
+    return x / zero_to_one(abs(x)) if is_complex(x) else np.sign(value_of(x))
+
+
 def unchanged(delta: Array) -> Array:
     return delta
 
@@ -80,26 +105,29 @@ def keeping_zeros(rule: Callable[..., Array]) -> Callable[..., Array]:
     return functools.wraps(rule)(lambda delta, *saved: keep_zeros(rule(delta, *saved), delta))
 
 
-def _ufunc(ufunc: Any, *rules: Callable[..., Array], forward: Any = None) -> Primitive:
+def define_ufunc(
+    ufunc: Any, *rules: Callable[..., Array], forward: Any = None, takes_complex: bool = True
+) -> Primitive:
     """A ufunc as a primitive, whose inputs are named `x`, or `a` and `b`.
 
     `forward` is the same function as a Python operator, which is far quicker on scalars.
     """
-    op = Primitive(ufunc, convert=values_of if ufunc.nin == 1 else promote, run=forward)
+    convert = values_of if ufunc.nin == 1 else promote
+    op = Primitive(ufunc, convert=convert, run=forward, takes_complex=takes_complex)
     op.backward(*rules)
     return implements(ufunc)(op)
 
 
 def _linear(ufunc: Any) -> None:
-    _ufunc(ufunc, lambda delta: ufunc(delta))
+    define_ufunc(ufunc, lambda delta: ufunc(delta))
 
 
-_ufunc(np.negative, lambda delta: -delta)
+define_ufunc(np.negative, lambda delta: -delta)
 for _function in np.positive, np.deg2rad, np.radians, np.rad2deg, np.degrees:
     _linear(_function)
 
 _UNARY_RULES: dict[Any, Callable[..., Array]] = {
-    np.absolute: lambda delta, x: delta * np.sign(x),
+    np.absolute: lambda delta, x: delta * conjugated(direction(x)),
     np.fabs: lambda delta, x: delta * np.sign(x),
     np.square: lambda delta, x: delta * (2 * x),
     np.log: lambda delta, x: delta / x,
@@ -126,7 +154,8 @@ _UNARY_RULES: dict[Any, Callable[..., Array]] = {
     np.tanh: lambda delta, result: delta * (1 - result * result),
 }
 for _function, _rule in _UNARY_RULES.items():
-    _ufunc(_function, keeping_zeros(_rule))
+    _is_for_reals = _function in (np.arcsinh, np.arccosh)  # Their rules miss the complex branch.
+    define_ufunc(_function, keeping_zeros(_rule), takes_complex=not _is_for_reals)
 
 
 def _scaled(input_delta: Array, delta: Array, factor: Array) -> Array:
@@ -151,60 +180,49 @@ def _base_rule(delta: Array, a: Array, b: Array) -> Array:
     return delta * b * (a + ((a == 0) & (b == 0))) ** (b - 1)  # 0**0 has no pole
 
 
-add = _ufunc(np.add, unchanged, unchanged, forward=operator.add)
-_ufunc(np.subtract, unchanged, lambda delta: -delta, forward=operator.sub)
-multiply = _ufunc(
+def _exponent_rule(delta: Array, a: Array, b: Array) -> Array:
+    return delta * a**b * np.log(zero_to_one(a + 0j if is_complex(b) else a))
+
+
+add = define_ufunc(np.add, unchanged, unchanged, forward=operator.add)
+define_ufunc(np.subtract, unchanged, lambda delta: -delta, forward=operator.sub)
+multiply = define_ufunc(
     np.multiply,
     lambda delta, b: _scaled(delta * b, delta, b),
     lambda delta, a: _scaled(delta * a, delta, a),
     forward=operator.mul,
 )
-_ufunc(
+define_ufunc(
     np.divide,
     lambda delta, b: _scaled(delta / b, delta, b),
     keeping_zeros(lambda delta, b, result: -delta * result / b),
     forward=operator.truediv,
 )
-_ufunc(np.remainder, unchanged, keeping_zeros(lambda delta, a, b: -delta * (a // b)))
-_ufunc(
+define_ufunc(np.remainder, unchanged, keeping_zeros(lambda delta, a, b: -delta * (a // b)))
+define_ufunc(
+    np.fmod, unchanged, keeping_zeros(lambda delta, a, b, result: delta * np.rint((result - a) / b))
+)
+define_ufunc(
+    np.copysign,
+    keeping_zeros(lambda delta, a, result: delta * np.sign(a) * np.sign(result)),
+    None,
+)
+define_ufunc(
     np.power,
     keeping_zeros(_base_rule),
-    keeping_zeros(lambda delta, a, b: delta * a**b * np.log(zero_to_one(a))),
+    keeping_zeros(_exponent_rule),
     forward=_raised,
 )
-_ufunc(
+define_ufunc(
     np.hypot,
     keeping_zeros(lambda delta, a, result: delta * a / zero_to_one(result)),
     keeping_zeros(lambda delta, b, result: delta * b / zero_to_one(result)),
 )
-_ufunc(
+define_ufunc(
     np.arctan2,
     keeping_zeros(lambda delta, a, b: delta * b / zero_to_one(a * a + b * b)),
     keeping_zeros(lambda delta, a, b: -delta * a / zero_to_one(a * a + b * b)),
 )
-
-
-def _has_any(mask: Array) -> bool:
-    return bool(np.any(mask))
-
-
-def _extremum(ufunc: Any, beats: Any) -> None:
-    def input_delta(delta: Array, own: Array, other: Array) -> Array:
-        # Ties are rare, so on the host it pays to look for them first.
-        won, tied = masked(beats(own, other), delta), own == other
-        if on_host(tied) and not assume(_has_any, tied):
-            return won
-        return np.where(tied, 0.5 * delta, won)
-
-    _ufunc(
-        ufunc,
-        lambda delta, a, b: input_delta(delta, a, b),
-        lambda delta, a, b: input_delta(delta, b, a),
-    )
-
-
-_extremum(np.maximum, np.greater)
-_extremum(np.minimum, np.less)
 
 
 def _log_sum(ufunc: Any, exponential: Any) -> None:
@@ -212,7 +230,7 @@ def _log_sum(ufunc: Any, exponential: Any) -> None:
         # Where both terms are -inf, neither gets a share, and -inf - -inf is avoided.
         return exponential(own - np.where(total == -math.inf, 0, total))
 
-    _ufunc(
+    define_ufunc(
         ufunc,
         keeping_zeros(lambda delta, a, result: delta * slope(a, result)),
         keeping_zeros(lambda delta, b, result: delta * slope(b, result)),
@@ -223,63 +241,24 @@ _log_sum(np.logaddexp, np.exp)
 _log_sum(np.logaddexp2, np.exp2)
 
 
-def _mask_and_choices(mask: Any, a: Any, b: Any) -> list[Array]:
-    mask, a, b = values_of(mask, *promote(a, b))
-    return [to_device(mask, array_module(mask, a, b)), a, b]
+def over_x(top: Any, x: Any, series: Sequence[float], factor: Any = 1) -> Any:
+    """`top / x`. Near 0, where its slope would cancel, it is `factor` times a series in `x * x`."""
+    is_near = abs(x) < 0.5
+    square = np.square(np.where(is_near, x, 0))
+    near = functools.reduce(lambda total, term: total * square + term, series[::-1])
+    return np.where(is_near, factor * near, top / np.where(is_near, 1, x))
 
 
-@defines(_mask_and_choices)
-def _where(mask: Array, a: Array, b: Array) -> Array:
-    return array_module(mask).where(mask, a, b)
+_SINC_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(8)]
 
 
-_where.backward(
-    None, lambda delta, mask: masked(mask, delta), lambda delta, mask: np.where(mask, 0, delta)
-)
+@implements(np.sinc)
+def sinc(x: Any) -> Any:
+    angle = x * math.pi
+    return over_x(np.sin(angle), angle, _SINC_SERIES)
 
 
-@implements(np.where)
-def where(condition: Any, left: Any = None, right: Any = None) -> Any:
-    if left is None and right is None:
-        return value_of(condition).nonzero()
-    return _where(value_of(condition), left, right)
-
-
-@defines(promote)
-def _clip(x: Array, low: Array, high: Array) -> Array:
-    return np.minimum(np.maximum(x, low), high)
-
-
-_clip.backward(
-    lambda delta, x, low, high: masked((x >= low) & (x <= high), delta),
-    lambda delta, x, low, high: masked((x < low) & (low <= high), delta),
-    lambda delta, x, low, high: masked((x > high) | (low > high), delta),
-)
-
-
-@implements(np.clip)
-def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    """On a bound, the delta goes to the input."""
-    low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    if array_of(a).dtype.kind != "f" and not needs_delta(low) and not needs_delta(high):
-        return call_on_values(np.clip, (a, low, high), {})
-    return _clip(a, -math.inf if low is None else low, math.inf if high is None else high)
-
-
-@defines()
-def _nan_to_num(x: Array, *, nan: float, posinf: Any, neginf: Any) -> Array:
-    return array_module(x).nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
-
-
-_nan_to_num.backward(lambda delta, x: masked(np.isfinite(x), delta))
-
-
-@implements(np.nan_to_num)
-def nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    return _nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
-
-
-@defines()
+@defines(takes_complex=True)
 def _astype(x: Array, *, dtype: Any, copy: bool) -> Array:
     return x.astype(dtype, copy=copy)
 
@@ -298,7 +277,7 @@ def cast(x: Any, dtype: Any) -> Any:
     return x if dtype is None or x.dtype == dtype else astype(x, dtype)
 
 
-@defines()
+@defines(takes_complex=True)
 def _copy(x: Array) -> Array:
     return x.copy()
 

@@ -6,7 +6,8 @@ import operator
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.stride_tricks import sliding_window_view
 
 from tapes.core.dispatch import array_of, arrays_of, implements, value_of
 from tapes.core.nodes import Patch
@@ -14,13 +15,13 @@ from tapes.core.primitive import defines
 from tapes.core.tape import Tape
 from tapes.devices import Array, array_module, check_range, to_device, to_host
 from tapes.devices.recording import recorded
-from tapes.ops.shapes import moveaxis, ravel
+from tapes.ops.shapes import integers, moveaxis, ravel
 
 _BASIC = (int, slice, type(None), type(Ellipsis), np.integer)
 _BASIC_TYPES = frozenset(_BASIC)
 
 
-@defines(arrays_of)
+@defines(arrays_of, takes_complex=True)
 def _getitem(x: Array, *, key: tuple[Any, ...], may_repeat: bool) -> Array:
     if _BASIC_TYPES.issuperset(map(type, key)):
         return x[key]
@@ -34,7 +35,7 @@ def _getitem_rule(delta: Array, x_shape: Any, key: tuple[Any, ...], may_repeat: 
     return Patch(key, delta, may_repeat)
 
 
-@defines(arrays_of)
+@defines(arrays_of, takes_complex=True)
 def _scatter(x: Array, *, shape: Any, key: tuple[Any, ...], may_repeat: bool) -> Array:
     """The transpose of `_getitem`: zeros of `shape`, with `x` added at `key`."""
     total = array_module(x).zeros(shape, x.dtype)
@@ -117,7 +118,7 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     return getitem(arr, tuple(key))
 
 
-@defines(arrays_of)
+@defines(arrays_of, takes_complex=True)
 def _permute_along(x: Array, order: Array, *, axis: int) -> Array:
     return np.take_along_axis(x, order, axis)
 
@@ -136,7 +137,16 @@ def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None)
     return _permute_along(a, array_module(x).argsort(x, axis, kind="stable"), axis=axis)
 
 
-@defines(arrays_of)
+@implements(np.partition)
+def partition(a: Any, kth: Any, axis: int | None = -1) -> Any:
+    """A sort is a partition, and one whose order does not follow the processor."""
+    size = np.size(a, axis)
+    if not all(-size <= place < size for place in integers(kth)):
+        raise ValueError(f"kth={kth} is out of bounds for {size} elements.")
+    return sort(a, axis)
+
+
+@defines(arrays_of, takes_complex=True)
 def _repeat(x: Array, *, count: int, axis: int) -> Array:
     return x.repeat(count, axis)
 
@@ -170,7 +180,7 @@ def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     return diagonal(a, offset, axis1, axis2).sum(-1)
 
 
-@defines(arrays_of)
+@defines(arrays_of, takes_complex=True)
 def _diag(x: Array, *, k: int) -> Array:
     return np.diag(x, k)
 
@@ -183,10 +193,28 @@ def diag(v: Any, k: int = 0) -> Any:
     return diagonal(v, k) if np.ndim(v) == 2 else _diag(v, k=k)
 
 
-@implements(np.diff)
-def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
-    if n < 0:
-        raise ValueError(f"n must not be negative, but is {n}.")
-    for _ in range(n):
-        a = along(a, axis, slice(1, None)) - along(a, axis, slice(None, -1))
-    return a
+@implements(np.diagflat)
+def diagflat(v: Any, k: int = 0) -> Any:
+    return _diag(ravel(v), k=k)
+
+
+@implements(np.delete)
+def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
+    if axis is None:
+        arr, axis = ravel(arr), 0
+    places = obj if isinstance(obj, slice | list | tuple) else to_host(value_of(obj))
+    return along(arr, axis, np.delete(np.arange(np.shape(arr)[axis]), places))
+
+
+@implements(sliding_window_view)
+def sliding_windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
+    widths = integers(window_shape)
+    axes = (
+        range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
+    )
+    if len(widths) != len(axes):
+        raise ValueError(f"window_shape needs a width for each of {len(axes)} axes.")
+    for each, width in zip(axes, widths, strict=True):
+        windows = along(x, each, sliding_window_view(np.arange(x.shape[each]), width))
+        x = moveaxis(windows, each + 1, -1)
+    return x

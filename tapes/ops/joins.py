@@ -1,4 +1,4 @@
-"""Ops that join, split and pad arrays."""
+"""Ops that join and split arrays."""
 
 from __future__ import annotations
 
@@ -8,26 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tapes.core.dispatch import arrays_of, implements, needs_delta, value_of, without_rule
+from tapes.core.dispatch import implements, value_of
 from tapes.core.primitive import defines
-from tapes.devices import Array, array_module, to_device, to_host
+from tapes.devices import Array, array_module, to_host
 from tapes.kernels.layout import join_columns, split_columns
-from tapes.ops.elementwise import cast, promote
+from tapes.ops.elementwise import alike, cast, promote_to_arrays
 from tapes.ops.indexing import along
 from tapes.ops.shapes import ravel, reshape
 
 
-def _arrays(*operands: Any) -> list[Array]:
-    """The values as arrays of one device; bare numbers take the dtype of the arrays."""
-    values = promote(*operands)
-    module = array_module(*values)
-    if all(hasattr(value, "dtype") for value in values):
-        return [to_device(value, module) for value in values]
-    dtype = np.result_type(*[getattr(value, "dtype", value) for value in values])
-    return [to_device(value, module, dtype) for value in values]
-
-
-@defines(_arrays)
+@defines(promote_to_arrays, takes_complex=True)
 def _concatenate(*arrays: Array, axis: int) -> Array:
     if axis in (1, -1) and arrays and arrays[0].ndim == 2:
         return join_columns(*arrays)
@@ -49,7 +39,7 @@ def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any:
     return cast(_concatenate(*operands, axis=axis or 0), dtype)
 
 
-@defines(_arrays)
+@defines(promote_to_arrays, takes_complex=True)
 def _stack(*arrays: Array, axis: int) -> Array:
     return array_module(*arrays).stack(arrays, axis)
 
@@ -83,6 +73,26 @@ def column_stack(tup: Any) -> Any:
     return concatenate([a if np.ndim(a) > 1 else reshape(a, (-1, 1)) for a in tup], 1)
 
 
+@implements(np.block)
+def block(arrays: Any) -> Any:
+    def depth(part: Any) -> int:
+        if type(part) is tuple:
+            raise TypeError("numpy.block arranges its blocks in lists, not in tuples.")
+        depths = {1 + depth(each) for each in part} if type(part) is list else {0}
+        if len(depths) != 1:
+            raise ValueError("the lists must not be empty, and must be nested equally deep.")
+        return depths.pop()
+
+    def joined(part: Any, axis: int) -> Any:
+        if not axis:
+            return part
+        parts = alike(*(joined(each, axis + 1) for each in part))
+        rank = max(-axis, *(x.ndim for x in parts))
+        return concatenate([reshape(x, (1,) * (rank - x.ndim) + x.shape) for x in parts], axis)
+
+    return joined(arrays, -depth(arrays))
+
+
 @implements(np.append)
 def append(arr: Any, values: Any, axis: int | None = None) -> Any:
     return concatenate([arr, values], axis)
@@ -110,32 +120,11 @@ def vsplit(ary: Any, indices_or_sections: Any) -> Any:
     return np.split(ary, indices_or_sections, 0)
 
 
+@implements(np.dsplit)
+def dsplit(ary: Any, indices_or_sections: Any) -> Any:
+    return np.split(ary, indices_or_sections, 2)
+
+
 @implements(np.unstack)
 def unstack(x: Any, *, axis: int = 0) -> tuple[Any, ...]:
     return tuple(np.moveaxis(x, axis, 0))
-
-
-@defines(arrays_of)
-def _pad(x: Array, *, widths: list[list[int]], fill: Any) -> Array:
-    return array_module(x).pad(x, widths, constant_values=fill)
-
-
-@_pad.backward
-def _pad_rule(delta: Array, x_shape: tuple[int, ...], widths: list[list[int]]) -> Array:
-    return delta[tuple(slice(at, at + n) for (at, _), n in zip(widths, x_shape, strict=True))]
-
-
-@implements(np.pad)
-def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
-    shape = np.shape(array)
-    widths = np.broadcast_to(np.asarray(pad_width), (len(shape), 2)).tolist()
-    if mode in ("edge", "reflect", "symmetric", "wrap"):
-        for axis, (size, width) in enumerate(zip(shape, widths, strict=True)):
-            if any(width):
-                array = along(array, axis, np.pad(np.arange(size), width, mode))
-        return array
-    if mode != "constant":
-        return without_rule(np.pad, (array, pad_width, mode), {}, f" with mode={mode!r}")
-    if needs_delta(constant_values):
-        raise TypeError("numpy.pad has no gradient rule for constant_values; use np.concatenate.")
-    return _pad(array, widths=widths, fill=value_of(constant_values))

@@ -1,4 +1,4 @@
-"""Matrix and tensor products, and linear systems."""
+"""Matrix and tensor products."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tapes.core.dispatch import arrays_of, implements, shape_of, value_of
+from tapes.core.dispatch import arrays_of, implements, shape_of, value_of, without_rule
 from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.core.tape import Tape
 from tapes.devices import Array, array_module
 from tapes.kernels.contraction import contract
 from tapes.kernels.products import product
-from tapes.ops.elementwise import multiply, promote
-from tapes.ops.shapes import expand_dims, ravel, reshape, squeeze, transpose
+from tapes.ops.elementwise import alike, conjugated, multiply, promote
+from tapes.ops.shapes import expand_dims, moveaxis, ravel, reshape, roll, squeeze, transpose
 
 
 def _rows(array: Array) -> Array:
@@ -41,7 +41,7 @@ def _times(left: Any, right: Any, out: Array | None = None) -> Any:
     return array_module(left).matmul(left, right, out=out)
 
 
-@defines(promote)
+@defines(promote, takes_complex=True)
 def _matmul(a: Array, b: Array) -> Array:
     if b.ndim > 2 or a.ndim == 2:
         return _times(a, b)
@@ -71,7 +71,13 @@ def _product(left: Array, right: Array, shape: tuple[int, ...]) -> Any:
         _times(left, right, _rows(out))
         return out
 
-    return write(None) if isinstance(left, Tape) or isinstance(right, Tape) else Into(write)
+    if (
+        isinstance(left, Tape)
+        or isinstance(right, Tape)
+        or "c" in left.dtype.kind + right.dtype.kind
+    ):
+        return write(None)  # The buffers are real.
+    return Into(write)
 
 
 _matmul.backward(_left_rule, _right_rule)
@@ -123,7 +129,15 @@ def inner(a: Any, b: Any) -> Any:
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any) -> Any:
-    return matmul(ravel(a), ravel(b))
+    return matmul(conjugated(ravel(a)), ravel(b))
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Any:
+    rows, columns = conjugated(moveaxis(x1, axis, -1)), moveaxis(x2, axis, -1)
+    if rows.shape[-1] != columns.shape[-1]:
+        raise ValueError("the vectors must be equally long.")
+    return multiply(rows, columns).sum(-1)
 
 
 @implements(np.outer)
@@ -131,7 +145,45 @@ def outer(a: Any, b: Any) -> Any:
     return multiply(expand_dims(ravel(a), 1), ravel(b))
 
 
-@defines(lambda *operands: arrays_of(*promote(*operands)))
+@implements(np.kron)
+def kron(a: Any, b: Any) -> Any:
+    a, b = alike(a, b)
+    rank = max(a.ndim, b.ndim)
+    outer, inner = ((1,) * (rank - x.ndim) + x.shape for x in (a, b))
+    blocks = multiply(
+        reshape(a, [n for size in outer for n in (size, 1)]),
+        reshape(b, [n for size in inner for n in (1, size)]),
+    )
+    return reshape(blocks, [m * n for m, n in zip(outer, inner, strict=True)])
+
+
+@implements(np.cross)
+def cross(
+    a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Any:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    u, v = moveaxis(a, axisa, -1), moveaxis(b, axisb, -1)
+    if (u.shape[-1], v.shape[-1]) != (3, 3):
+        given = a, b, axisa, axisb, axisc
+        return without_rule(np.cross, given, {}, " of vectors whose length is not 3")
+    turned = multiply(u, roll(v, -1, -1)) - multiply(roll(u, -1, -1), v)
+    return moveaxis(roll(turned, -1, -1), -1, axisc)
+
+
+@implements(np.linalg.multi_dot)
+def multi_dot(arrays: Any) -> Any:
+    """The longest inner axis goes first, which keeps the partial products small."""
+    chain = list(arrays)
+    if len(chain) < 2 or (len(chain) > 2 and any(np.ndim(x) != 2 for x in chain[1:-1])):
+        raise ValueError("it takes two or more matrices; the first and the last may be vectors.")
+    while len(chain) > 1:
+        place = max(range(len(chain) - 1), key=lambda i: np.shape(chain[i])[-1:])
+        chain[place : place + 2] = [dot(chain[place], chain[place + 1])]
+    return chain[0]
+
+
+@defines(lambda *operands: arrays_of(*promote(*operands)), takes_complex=True)
 def _einsum(*arrays: Array, subscripts: str, optimize: Any) -> Array:
     is_ours = all(isinstance(x, np.ndarray) and x.dtype == np.float32 for x in arrays)
     if is_ours and 1 < len(arrays) == subscripts.count(",") + 1:
@@ -193,36 +245,3 @@ def explicit_subscripts(subscripts: str, ranks: list[int]) -> tuple[list[str], s
     batch = _unused_letters(subscripts)[: max(hidden)]
     terms = [t.replace("...", batch[len(batch) - n :]) for t, n in zip(terms, hidden, strict=True)]
     return terms, output.replace("...", batch)
-
-
-@defines(promote)
-def _solve(a: Array, b: Array) -> Array:
-    if a.ndim < 2 or not a.shape[-2] == a.shape[-1] == b.shape[-2]:
-        raise ValueError("the matrix must be square, with as many rows as the right-hand side.")
-    # CuPy's solver does not broadcast batches.
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return np.linalg.solve(*(np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))
-
-
-@_solve.joint_backward
-def _solve_rule(delta: Array, a: Array, result: Array) -> tuple[Any, Array]:
-    back = _solve(a.swapaxes(-1, -2), delta)
-    return lambda: -back @ result.swapaxes(-1, -2), back
-
-
-@implements(np.linalg.solve)
-def solve(a: Any, b: Any) -> Any:
-    return squeeze(_solve(a, expand_dims(b, -1)), -1) if np.ndim(b) == 1 else _solve(a, b)
-
-
-@defines(arrays_of)
-def _inv(a: Array) -> Array:
-    return np.linalg.inv(a)
-
-
-_inv.backward(lambda delta, result: -result.swapaxes(-1, -2) @ delta @ result.swapaxes(-1, -2))
-
-
-@implements(np.linalg.inv)
-def inv(a: Any) -> Any:
-    return _inv(a)

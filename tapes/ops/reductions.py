@@ -1,4 +1,4 @@
-"""Sums, moments, extrema and norms along axes."""
+"""Sums, moments, extrema and products along axes."""
 
 from __future__ import annotations
 
@@ -8,46 +8,52 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tapes.core.dispatch import arrays_of, implements, shape_of, value_of, without_rule
+from tapes.core.dispatch import arrays_of, implements, shape_of, value_of
 from tapes.core.primitive import defines
 from tapes.core.zero_deltas import keep_zeros
 from tapes.devices import Array
-from tapes.ops.elementwise import cast, keeping_zeros, zero_to_one
+from tapes.ops.elementwise import cast, conjugated, keeping_zeros, zero_to_one
 
 Axes = tuple[int, ...]
 Shape = tuple[int, ...]
 
 
-def _axes(a: Any, axis: Any) -> Axes:
+def axes_of(a: Any, axis: Any) -> Axes:
     rank = len(shape_of(a))
     return tuple(range(rank)) if axis is None else normalize_axis_tuple(axis, rank)
 
 
-def _kept(reduced: Array, shape: Shape, axes: Axes) -> Array:
+def kept(reduced: Array, shape: Shape, axes: Axes) -> Array:
     """A reduction's result, or its delta, with the reduced axes back at length 1."""
     return reduced.reshape(tuple([1 if i in axes else n for i, n in enumerate(shape)]))
+
+
+def as_rows(a: Any, axes: Axes) -> Any:
+    """The array with these axes merged into its first."""
+    rest = [n for i, n in enumerate(a.shape) if i not in axes]
+    return np.moveaxis(a, axes, range(len(axes))).reshape(_count(a.shape, axes), *rest)
 
 
 def _count(shape: Shape, axes: Axes) -> int:
     return math.prod([shape[i] for i in axes])
 
 
-@defines(arrays_of)
+@defines(arrays_of, takes_complex=True)
 def _sum(x: Array, *, axes: Axes, dtype: Any, keepdims: bool) -> Array:
     return x.sum(axes, dtype, keepdims=keepdims)
 
 
 @_sum.backward
 def _sum_rule(delta: Array, x_shape: Shape, axes: Axes) -> Array:
-    return np.broadcast_to(_kept(delta, x_shape, axes), x_shape)
+    return np.broadcast_to(kept(delta, x_shape, axes), x_shape)
 
 
 @implements(np.sum)
 def sum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    return _sum(a, axes=_axes(a, axis), dtype=dtype, keepdims=keepdims)
+    return _sum(a, axes=axes_of(a, axis), dtype=dtype, keepdims=keepdims)
 
 
-@defines(arrays_of)
+@defines(arrays_of, takes_complex=True)
 def _mean(x: Array, *, axes: Axes, dtype: Any, keepdims: bool) -> Array:
     return x.mean(axes, dtype, keepdims=keepdims)
 
@@ -59,46 +65,46 @@ def _mean_rule(delta: Array, x_shape: Shape, axes: Axes) -> Any:
 
 @implements(np.mean)
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    return _mean(a, axes=_axes(a, axis), dtype=dtype, keepdims=keepdims)
+    return _mean(a, axes=axes_of(a, axis), dtype=dtype, keepdims=keepdims)
 
 
-@defines(arrays_of)
+@defines(arrays_of, takes_complex=True)
 def _var(x: Array, *, axes: Axes, dtype: Any, ddof: float, keepdims: bool) -> Array:
     return x.var(axes, dtype, ddof=ddof, keepdims=keepdims)
 
 
 @_var.backward
 def _var_rule(delta: Array, x: Array, axes: Axes, ddof: float) -> Array:
-    delta, centred = _kept(delta, x.shape, axes), x - x.mean(axis=axes, keepdims=True)
-    return keep_zeros(centred * (2 * delta / (_count(x.shape, axes) - ddof)), delta)
+    delta, centred = kept(delta, x.shape, axes), x - x.mean(axis=axes, keepdims=True)
+    return keep_zeros(conjugated(centred) * (2 * delta / (_count(x.shape, axes) - ddof)), delta)
 
 
 @implements(np.var)
 def var(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Any:
-    return _var(a, axes=_axes(a, axis), dtype=dtype, ddof=ddof, keepdims=keepdims)
+    return _var(a, axes=axes_of(a, axis), dtype=dtype, ddof=ddof, keepdims=keepdims)
 
 
 @implements(np.std)
 def std(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Any:
-    return _root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims), degree=2)
+    return root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims), degree=2)
 
 
 @defines()
-def _root(x: Array, *, degree: float) -> Array:
+def root(x: Array, *, degree: float) -> Array:
     """The root of a sum of powers. At zero that has a kink, where the gradient is taken as 0."""
     return np.sqrt(x) if degree == 2 else x ** (1 / degree)
 
 
-_root.backward(
+root.backward(
     keeping_zeros(lambda delta, x, result, degree: delta * (result / (degree * zero_to_one(x))))
 )
 
 
-@defines(arrays_of)
+@defines(arrays_of, takes_complex=True)
 def _prod(x: Array, *, axes: Axes, dtype: Any, keepdims: bool) -> Array:
     return x.prod(axes, dtype, keepdims=keepdims)
 
@@ -106,7 +112,7 @@ def _prod(x: Array, *, axes: Axes, dtype: Any, keepdims: bool) -> Array:
 @_prod.backward
 def _prod_rule(delta: Array, x: Array, axes: Axes) -> Array:
     # Each element's slope is the product of the others; zeros are kept out of the division.
-    delta, is_zero, factors = _kept(delta, x.shape, axes), x == 0, zero_to_one(x)
+    delta, is_zero, factors = kept(delta, x.shape, axes), x == 0, zero_to_one(x)
     no_other_zero = is_zero.sum(axes, keepdims=True) == is_zero
     others = factors.prod(axes, keepdims=True) / factors
     return keep_zeros(delta * others * no_other_zero, delta)
@@ -115,19 +121,17 @@ def _prod_rule(delta: Array, x: Array, axes: Axes) -> Array:
 @_prod.decomposed
 def _prod_by_halves(x: Any, *, axes: Axes, dtype: Any, keepdims: bool) -> Any:
     """With no division, so that higher derivatives are right at zeros too."""
-    rest = [n for i, n in enumerate(x.shape) if i not in axes]
-    factors = np.moveaxis(x, axes, range(len(axes))).reshape(_count(x.shape, axes), *rest)
-    factors = cast(factors, dtype)
+    factors = cast(as_rows(x, axes), dtype)
     while len(factors) > 1:
         half = len(factors) // 2
         factors = np.concatenate([factors[:half] * factors[half : 2 * half], factors[2 * half :]])
     result = factors[0] if len(factors) else factors.sum(axis=0) + 1
-    return _kept(result, x.shape, axes) if keepdims else result
+    return kept(result, x.shape, axes) if keepdims else result
 
 
 @implements(np.prod)
 def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    return _prod(a, axes=_axes(a, axis), dtype=dtype, keepdims=keepdims)
+    return _prod(a, axes=axes_of(a, axis), dtype=dtype, keepdims=keepdims)
 
 
 @defines(arrays_of)
@@ -143,22 +147,22 @@ def _min(x: Array, *, axes: Axes, keepdims: bool) -> Array:
 @_min.backward
 @_max.backward
 def _extremum_rule(delta: Array, x: Array, result: Array, axes: Axes) -> Array:
-    winners = (x == _kept(value_of(result), x.shape, axes)) | np.isnan(x)
+    winners = (x == kept(value_of(result), x.shape, axes)) | np.isnan(x)
     ties = winners.sum(axes, delta.dtype, keepdims=True)
-    return (_kept(delta, x.shape, axes) / ties) * winners
+    return (kept(delta, x.shape, axes) / ties) * winners
 
 
 @implements(np.max, np.amax)
 def max(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _max(a, axes=_axes(a, axis), keepdims=keepdims)
+    return _max(a, axes=axes_of(a, axis), keepdims=keepdims)
 
 
 @implements(np.min, np.amin)
 def min(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _min(a, axes=_axes(a, axis), keepdims=keepdims)
+    return _min(a, axes=axes_of(a, axis), keepdims=keepdims)
 
 
-@defines(arrays_of)
+@defines(arrays_of, takes_complex=True)
 def _cumsum(x: Array, *, axis: int | None, dtype: Any) -> Array:
     return x.cumsum(axis, dtype)
 
@@ -174,6 +178,17 @@ def cumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Any:
     return _cumsum(a, axis=axis, dtype=dtype)
 
 
+@implements(np.cumprod)
+def cumprod(a: Any, axis: int | None = None, dtype: Any = None) -> Any:
+    """Each round doubles the number of factors. With no division, it is right at zeros."""
+    a = np.ravel(a) if axis is None else a
+    products, span = cast(np.moveaxis(a, axis or 0, 0), dtype), 1
+    while span < len(products):
+        products = np.concatenate([products[:span], products[:-span] * products[span:]])
+        span *= 2
+    return np.moveaxis(products, 0, axis or 0)
+
+
 @implements(np.average)
 def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
     if weights is None:
@@ -185,26 +200,3 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
         weights = np.reshape(weights, (-1, *[1] * (len(shape) - 1 - axis % len(shape))))
     total = sum(np.broadcast_to(weights, shape), axis, keepdims=keepdims)
     return sum(a * weights, axis, keepdims=keepdims) / total
-
-
-@implements(np.linalg.norm)
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    axes = _axes(x, axis)
-    if ord is None or (ord, len(axes)) in (("fro", 2), (2, 1)):
-        return _root(sum(x * x, axes, keepdims=keepdims), degree=2)
-    if len(axes) == 2:
-        return _matrix_norm(x, ord, axes, keepdims)
-    if len(axes) != 1 or isinstance(ord, str):
-        raise ValueError(f"ord={ord!r} is not a norm over {len(axes)} axes.")
-    if ord == 0:
-        return (value_of(x) != 0).sum(axes, x.dtype, keepdims=keepdims)
-    if math.isinf(ord):
-        return (max if ord > 0 else min)(abs(x), axes, keepdims=keepdims)
-    return _root(sum(abs(x) ** ord, axes, keepdims=keepdims), degree=ord)
-
-
-def _matrix_norm(x: Any, ord: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
-    if ord not in (1, -1, math.inf, -math.inf):
-        return without_rule(np.linalg.norm, (x, ord, axes, keepdims), {}, f" with ord={ord!r}")
-    sums = sum(abs(x), axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
-    return (max if ord > 0 else min)(sums, axes, keepdims=keepdims)

@@ -6,7 +6,7 @@ import operator
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tapes.core.dispatch import arrays_of, implements, shape_of
 from tapes.core.primitive import defines
@@ -25,7 +25,7 @@ def _like(a: Any) -> Any:
     return np.broadcast_to(False, np.shape(a))
 
 
-@defines(arrays_of)
+@defines(arrays_of, takes_complex=True)
 def _reshape(x: Array, *, shape: tuple[int, ...], order: str) -> Array:
     return x.reshape(shape, order=order)
 
@@ -66,7 +66,7 @@ for _function in np.atleast_1d, np.atleast_2d, np.atleast_3d:
     _at_least(_function)
 
 
-@defines(arrays_of)
+@defines(arrays_of, takes_complex=True)
 def _transpose(x: Array, *, axes: tuple[int, ...]) -> Array:
     return x.transpose(axes)
 
@@ -93,20 +93,27 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
     return _transpose(a, axes=tuple(axes))
 
 
-@implements(np.matrix_transpose)
+@implements(np.matrix_transpose, np.linalg.matrix_transpose)
 def matrix_transpose(x: Any) -> Any:
     return swapaxes(x, -1, -2)
 
 
+def _numbered(a: Any) -> Any:
+    """An array of `a`'s rank, in which the length of each axis is its number."""
+    return np.broadcast_to(False, range(len(shape_of(a))))
+
+
 @implements(np.moveaxis)
 def moveaxis(a: Any, source: Any, destination: Any) -> Any:
-    numbered = np.broadcast_to(
-        False, range(len(shape_of(a)))
-    )  # The length of each axis is its number.
-    return _transpose(a, axes=np.moveaxis(numbered, source, destination).shape)
+    return _transpose(a, axes=np.moveaxis(_numbered(a), source, destination).shape)
 
 
-@defines(arrays_of)
+@implements(np.rollaxis)
+def rollaxis(a: Any, axis: int, start: int = 0) -> Any:
+    return _transpose(a, axes=np.rollaxis(_numbered(a), axis, start).shape)
+
+
+@defines(arrays_of, takes_complex=True)
 def _broadcast_to(x: Array, *, shape: tuple[int, ...]) -> Array:
     return np.broadcast_to(x, shape)
 
@@ -119,7 +126,20 @@ def broadcast_to(array: Any, shape: Any) -> Any:
     return _broadcast_to(array, shape=integers(shape))
 
 
-@defines(arrays_of)
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*arrays: Any) -> tuple[Any, ...]:
+    shape = np.broadcast_shapes(*map(shape_of, arrays))
+    return tuple(broadcast_to(a, shape) for a in arrays)
+
+
+@implements(np.meshgrid)
+def meshgrid(*xi: Any, sparse: bool = False, indexing: Any = "xy") -> tuple[Any, ...]:
+    stand_ins = np.meshgrid(*map(_like, xi), sparse=True, indexing=indexing)
+    lines = [reshape(x, stand_in.shape) for x, stand_in in zip(xi, stand_ins, strict=True)]
+    return tuple(lines) if sparse else broadcast_arrays(*lines)
+
+
+@defines(arrays_of, takes_complex=True)
 def _flip(x: Array, *, axis: Any) -> Array:
     return np.flip(x, axis)
 
@@ -142,7 +162,14 @@ def fliplr(m: Any) -> Any:
     return flip(m, 1)
 
 
-@defines(arrays_of)
+@implements(np.rot90)
+def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
+    first, second = normalize_axis_tuple(axes, np.ndim(m))
+    flipped = flip(m, [(), (second,), (first, second), (first,)][k % 4])
+    return swapaxes(flipped, first, second) if k % 2 else flipped
+
+
+@defines(arrays_of, takes_complex=True)
 def _roll(x: Array, *, shift: Any, axis: Any) -> Array:
     return np.roll(x, shift, axis)
 
@@ -157,7 +184,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     return _roll(a, shift=tuple(shift) if np.ndim(shift) else shift, axis=axis)
 
 
-@defines(arrays_of)
+@defines(arrays_of, takes_complex=True)
 def _triangle(x: Array, *, k: int, is_lower: bool) -> Array:
     return (np.tril if is_lower else np.triu)(x, k)
 
@@ -175,7 +202,7 @@ def triu(m: Any, k: int = 0) -> Any:
     return _triangle(m, k=k, is_lower=False)
 
 
-@defines(arrays_of)
+@defines(arrays_of, takes_complex=True)
 def _tile(x: Array, *, reps: tuple[int, ...]) -> Array:
     return array_module(x).tile(x, reps)
 

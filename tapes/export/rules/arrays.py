@@ -204,3 +204,8 @@ def _einsum(graph: Graph, out: Tensor, *arrays: Any, subscripts: str, optimize: 
     to_lower = str.maketrans(letters, string.ascii_lowercase[: len(letters)])
     equation = f"{','.join(terms)}->{output}".translate(to_lower)
     return graph.compute("Einsum", out.dtype, *arrays, equation=equation)
+
+
+@rule("det")
+def _det(graph: Graph, out: Tensor, a: Tensor) -> str:
+    return graph.compute("Det", out.dtype, a)

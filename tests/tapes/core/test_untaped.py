@@ -135,7 +135,7 @@ def test_metrics_still_get_arrays_and_numbers():
         scores = nn.Linear(3, 3, dtype=np.float64)(X)
         assert isinstance(scores, np.ndarray) and repr(scores).startswith("array(")
         assert type(pickle.loads(pickle.dumps(scores))) is np.ndarray
-        for result in scores > 0, scores.argmax(1), np.zeros_like(scores), np.median(scores, 0):
+        for result in scores > 0, scores.argmax(1), np.zeros_like(scores), np.nanmedian(scores, 0):
             assert type(result) is np.ndarray
         for row in scores:
             row -= row.max()

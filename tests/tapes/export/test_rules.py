@@ -11,6 +11,7 @@ from tests.tapes.ops import op_table
 
 RNG = np.random.default_rng(0)
 REFUSED = "solve", "inv", "index-by-value", "repeat-each", "dropout of all"
+REFUSED += "linalg-", "fft-", "complex-", "special-"
 LAYERS = [case for case in layer_table.CASES if "BatchNorm" not in case.name]  # which would train
 CASES = [case for case in (*op_table.CASES, *LAYERS) if all(x.size for x in case.inputs)]
 

@@ -4,6 +4,8 @@ import numpy as np
 
 import tapes
 from tests.tapes.checking import Case
+from tests.tapes.ops import composed_table, fourier_table, linalg_table, special_table
+from tests.tapes.ops.pairing import between, same, shared, twin
 
 SHAPES = {"matrix": (2, 3), "0d": (), "empty": (0, 3)}
 PAIRS = {"broadcast": ((2, 1, 3), (4, 1)), "0d": ((), (3,)), "empty": ((0, 3), (1, 3))}
@@ -12,24 +14,6 @@ MASK = np.array([[True, False, True], [False, False, True]])
 IDS = np.array([[2, 0], [-1, 2]])
 CUBE = (2, 3, 4)
 SQUARE = np.random.default_rng(0).standard_normal((2, 3, 3)) + 4 * np.eye(3)
-
-
-def between(low, high, shape, seed=0):
-    return np.random.default_rng(seed).uniform(low, high, shape)
-
-
-def shared(name, function, *inputs, **options):
-    """A case that reads the same in both libraries: `function(library, *inputs)`."""
-    return Case(name, lambda *x: function(np, *x), *inputs, torch=function, **options)
-
-
-def same(name, function, *inputs, **options):
-    """A case made of operators and methods that both libraries have."""
-    return shared(name, lambda _, *x: function(*x), *inputs, **options)
-
-
-def twin(name, function, counterpart, *inputs, **options):
-    return Case(name, function, *inputs, torch=counterpart, **options)
 
 
 def named(name, label, *inputs, alias=None, **options):
@@ -292,4 +276,8 @@ def windows():
 
 
 FAMILIES = elementwise, kinks, reductions, products, shapes, joins, indexing, windows
-CASES = [case for family in FAMILIES for case in family()]
+FAMILIES += composed_table.arrays, special_table.special
+# These mix the elements of a row, as products do.
+MIXING = composed_table.statistics, composed_table.samples, composed_table.products
+MIXING += linalg_table.systems, linalg_table.factorizations, fourier_table.spectra
+CASES = [case for family in FAMILIES + MIXING for case in family()]

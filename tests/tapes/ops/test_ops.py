@@ -5,14 +5,33 @@ import pytest
 
 import tapes
 from tapes.core.dispatch import OPS
-from tests.tapes.checking import CHECKS, run
+from tests.tapes.checking import CHECKS, check_on_gpu, run
+from tests.tapes.ops import composed_table, op_table, special_table
 from tests.tapes.ops.op_table import CASES
 
+# These take long to trace, and most are made of the others. By default, every fifth is traced.
+LONG = {
+    case.name
+    for family in (*op_table.MIXING, composed_table.arrays, special_table.special)
+    for number, case in enumerate(family())
+    if number % 5
+}
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-@pytest.mark.parametrize("check", CHECKS)
+
+def checks_of(case):
+    for check in CHECKS:
+        is_slow = case.name in LONG and check.id in ("compiled", "recomputed")
+        marks = [*check.marks, *[pytest.mark.slow] * is_slow]
+        yield pytest.param(case, *check.values, id=f"{check.id}-{case}", marks=marks)
+
+
+@pytest.mark.parametrize(("case", "check"), [each for case in CASES for each in checks_of(case)])
 def test_op(case, check):
-    check(case)
+    if check is check_on_gpu and case.name.startswith("special-host"):
+        with pytest.raises(NotImplementedError, match=r"CuPy has no scipy\.special\.jv"):
+            check(case)
+    else:
+        check(case)
 
 
 def test_the_table_reaches_every_differentiable_op(monkeypatch):
@@ -27,7 +46,7 @@ def test_the_table_reaches_every_differentiable_op(monkeypatch):
     monkeypatch.setattr("tapes.core.dispatch.OPS", Watched(OPS))
     for case in CASES:
         run(case, case.arrays(np.float64))
-    assert [f.__name__ for f, op in OPS.items() if op in wanted - reached] == []
+    assert [f for f, op in OPS.items() if op in wanted - reached] == []
 
 
 @pytest.mark.parametrize("exponent", [-3, -2, -1.5, -1, -0.5, 0.5, 1.5, 2, 3, 4])
