@@ -27,7 +27,7 @@ INDIRECT = "array", "concatenate", "where", "mean", "var", "std", "linalg.norm"
 
 # By the last part of a name, or by the whole. `x` and `y` are 3 x 3, with values from 0.1 to 0.9.
 CALLS: dict[str, Callable[[Any, Any, Any], Any]] = {
-    "dot inner outer kron cross tensordot solve convolve": lambda f, x, y: f(x, y),
+    "dot inner outer kron cross tensordot solve solve_triangular convolve": lambda f, x, y: f(x, y),
     "array concatenate": lambda f, x, y: f([x, y]),
     "arccosh": lambda f, x, y: f(1 + x),
     "angle conjugate imag real": lambda f, x, y: f(x + 1j * y),
@@ -48,13 +48,13 @@ CALLS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "gammainc gammaincc iv ive jn yn polygamma": lambda f, x, y: f(2, x),
     "betainc": lambda f, x, y: f(2, 3, x),
     "multigammaln": lambda f, x, y: f(1 + x, 2),
-    "solve_triangular": lambda f, x, y: f(x, y),
     "solve_sylvester": lambda f, x, y: f(x, y, x),
     "solve_banded": lambda f, x, y: f((1, 1), x, y),
     "odeint": lambda f, x, y: f(lambda state, time: -state, x[0], [0, 1]),
     "chi2 gamma t": lambda f, x, y: f(x, 2),
     "beta": lambda f, x, y: f(x, 2, 3),
     "poisson": lambda f, x, y: f(2, x),
+    "multivariate_normal": lambda f, x, y: f(x[0, 0], y[0, 0]),
     "dirichlet": lambda f, x, y: f(x[0] / x[0].sum(), y[0]),
 }
 

@@ -97,7 +97,7 @@ _clip.backward(
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     """On a bound, the delta goes to the input."""
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    if array_of(a).dtype.kind != "f" and not needs_delta(low) and not needs_delta(high):
+    if array_of(a).dtype.kind in "biu" and not needs_delta(low) and not needs_delta(high):
         return call_on_values(np.clip, (a, low, high), {})
     return _clip(a, -math.inf if low is None else low, math.inf if high is None else high)
 

@@ -48,6 +48,11 @@ def conjugate(x: Any) -> Any:
     return _conjugate(x) if is_complex(x) else +x
 
 
+def squared_size(x: Any) -> Any:
+    """`abs(x) ** 2`, with no kink at 0."""
+    return (x * np.conjugate(x)).real if is_complex(x) else x * x
+
+
 @implements(np.angle)
 def angle(z: Any, deg: bool = False) -> Any:
     radians = np.arctan2(imag(z), real(z))

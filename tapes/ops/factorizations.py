@@ -127,8 +127,8 @@ def _eigen_shapes(shape: Shape) -> list[Shape]:
 
 
 @defines(arrays_of)
-def _eigh(a: Array) -> Array:
-    return _packed(a, np.linalg.eigh(a))
+def _eigh(a: Array, *, triangle: Any) -> Array:
+    return _packed(a, np.linalg.eigh(a, triangle))  # The triangle decides the vectors' signs.
 
 
 @_eigh.backward
@@ -139,11 +139,11 @@ def _eigh_rule(delta: Array, a_shape: Shape, result: Array) -> Array:
 
 @implements(np.linalg.eigh)
 def eigh(a: Any, UPLO: str = "L") -> Any:
-    if UPLO.upper() not in ("L", "U"):
+    if (triangle := UPLO.upper()) not in ("L", "U"):
         raise ValueError(f"UPLO must be 'L' or 'U', not {UPLO!r}.")
     if is_complex(a):
         return without_rule(np.linalg.eigh, (a, UPLO), {}, " of complex values")
-    packed = _eigh(_mirrored(a if UPLO.upper() == "L" else a.mT))
+    packed = _eigh(_mirrored(a if triangle == "L" else a.mT), triangle=triangle)
     return EighResult(*_unpacked(packed, _eigen_shapes(a.shape)))
 
 

@@ -14,6 +14,7 @@ from tapes.core.primitive import defines
 from tapes.core.zero_deltas import keep_zeros
 from tapes.devices import Array, array_module
 from tapes.devices.recording import assume
+from tapes.ops.complex_parts import squared_size
 from tapes.ops.elementwise import alike, conjugated, promote
 from tapes.ops.factorizations import identity_like, svdvals
 from tapes.ops.products import matmul
@@ -92,7 +93,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Any, Any, Any, An
         rcond = math.ulp(1.0) * (max(a.shape) if rcond is None else 1)
     solution, values = matmul(pinv(a, rcond), b), svdvals(a)
     rank = (value_of(values) > rcond * value_of(values)[:1]).sum()
-    residuals = np.square(matmul(a, solution) - b).sum(0).reshape(-1)
+    residuals = squared_size(matmul(a, solution) - b).sum(0).reshape(-1)
     has_residuals = a.shape[0] > a.shape[1] and assume(_equals, rank, a.shape[1])
     return solution, residuals if has_residuals else residuals[:0], rank, values
 

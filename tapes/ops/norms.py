@@ -7,13 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.dispatch import implements, is_complex, value_of
+from tapes.core.dispatch import implements, value_of
+from tapes.ops.complex_parts import squared_size
 from tapes.ops.factorizations import svdvals
 from tapes.ops.reductions import Axes, as_rows, axes_of, kept, max, min, root, sum
-
-
-def squared_size(x: Any) -> Any:
-    return (x * np.conjugate(x)).real if is_complex(x) else x * x
 
 
 @implements(np.linalg.norm)

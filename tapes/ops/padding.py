@@ -36,22 +36,23 @@ def _pad_rule(delta: Array, x_shape: tuple[int, ...], widths: list[list[int]]) -
 def _pad_axis(array: Any, axis: int, before: int, after: int, mode: Any) -> Any:
     if mode in _COPYING:
         return along(array, axis, np.pad(np.arange(array.shape[axis]), (before, after), mode))
+    first = [_margin(array, axis, before, mode, 0)] if before else []
+    last = [np.flip(_margin(array, axis, after, mode, -1), axis)] if after else []
+    return concatenate([*first, array, *last], axis)
+
+
+def _margin(array: Any, axis: int, width: int, mode: str, edge: int) -> Any:
+    """A statistic of the axis, or a ramp from 0 up to the values at `edge`."""
     if mode in _STATISTICS:
-        statistic = _STATISTICS[mode](array, axis, keepdims=True)
-        first, last = statistic.repeat(before, axis), statistic.repeat(after, axis)
-    else:
-        first, last = _ramp(array, axis, 0, before), np.flip(_ramp(array, axis, -1, after), axis)
-    return concatenate([first, array, last], axis)
-
-
-def _ramp(array: Any, axis: int, edge: int, width: int) -> Any:
-    """From 0 up to the values at an edge."""
+        return _STATISTICS[mode](array, axis, keepdims=True).repeat(width, axis)
     steps = np.arange(width).reshape(width, *[1] * (array.ndim - 1 - axis))
-    return multiply(along(array, axis, [edge]), steps) / max(width, 1)
+    return multiply(along(array, axis, [edge]), steps) / width
 
 
 @implements(np.pad)
 def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
+    if mode != "constant" and np.any(constant_values):
+        raise ValueError(f"mode={mode!r} takes no constant_values.")
     widths = np.broadcast_to(np.asarray(pad_width), (np.ndim(array), 2)).tolist()
     if mode in (*_COPYING, *_STATISTICS, "linear_ramp"):
         if np.min(widths, initial=0) < 0:

@@ -9,10 +9,10 @@ import numpy as np
 
 from tapes.core.dispatch import implements, is_complex, needs_delta, no_rule, value_of, without_rule
 from tapes.devices import to_host
+from tapes.ops.complex_parts import squared_size
 from tapes.ops.elementwise import alike, cast, conjugated, multiply, zero_to_one
 from tapes.ops.indexing import sort
 from tapes.ops.joins import concatenate
-from tapes.ops.norms import squared_size
 from tapes.ops.products import matmul
 from tapes.ops.reductions import as_rows, axes_of, kept, root
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import special
 
 from tapes import nn
 from tests.tapes.checking import joined
@@ -11,7 +12,7 @@ from tests.tapes.ops import op_table
 
 RNG = np.random.default_rng(0)
 REFUSED = "solve", "inv", "index-by-value", "repeat-each", "dropout of all"
-REFUSED += "linalg-", "fft-", "complex-", "special-"
+REFUSED += "linalg-", "fft-", "complex-", "special-", "unwrap"
 LAYERS = [case for case in layer_table.CASES if "BatchNorm" not in case.name]  # which would train
 CASES = [case for case in (*op_table.CASES, *LAYERS) if all(x.size for x in case.inputs)]
 
@@ -41,6 +42,20 @@ def test_a_case_of_the_tables(case, dtype, tmp_path):
         np.testing.assert_allclose(actual, joined(case.reference(*arrays)), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (lambda x: abs(np.fft.rfft(x)), "rfft"),
+        (lambda x: (x * 1j).imag, "multiply"),
+        (lambda x: np.linalg.svd(x.reshape(-1, 2, 2)).S, "svd"),
+        (special.gammaln, "scipy.special.gammaln"),
+    ],
+)
+def test_a_function_that_onnx_lacks_is_refused_by_name(function, name, tmp_path):
+    with pytest.raises(ValueError, match=f"uses {name}, which"):
+        exported(function, RNG.random((3, 4), np.float32), tmp_path)
+
+
 def written(x):
     out = np.zeros_like(x, shape=(len(x), 6))
     same = out
@@ -63,6 +78,8 @@ OF_FLOATS = {
     "pairs": lambda x: np.tril(x @ x.T) + np.roll(x, 1, 0)[:, :1],
     "order": lambda x: np.take_along_axis(x, np.argsort(-x, 1)[:, :2], 1) + np.sort(x, 0)[:, :2],
     "writes": written,
+    "statistics": lambda x: np.median(x, 1) + np.quantile(x, 0.3, 1) + np.cumprod(x, 1)[:, -1],
+    "scipy": lambda x: special.erf(x) * np.linalg.det(x.reshape(-1, 2, 2))[:, None],
     "cases": lambda x: np.select([x > 1, x > 0], [x, -x], 0) + np.ptp(x, 1, keepdims=True),
     "rounding": lambda x: np.round(x, 1) + np.trunc(3 * x) + x // 0.3 + x % -0.7 + np.ceil(x),
     "tests": lambda x: (

@@ -27,7 +27,7 @@ def systems():
 
 def factorizations():
     def norms(m, a):
-        return [*(m.linalg.norm(a, order) for order in (2, -2, "nuc")), m.linalg.cond(a)]
+        return [*(m.linalg.norm(a, p, (2, 1)) for p in (2, -2, "nuc")), m.linalg.cond(a)]
 
     def eig(a):
         values, vectors = np.linalg.eig(a)
@@ -47,4 +47,4 @@ def factorizations():
     yield Case(
         "linalg-svd-full", lambda a: [*squared(np.linalg.svd(a)), np.linalg.svdvals(a)], wide
     )
-    yield shared("linalg-norms", norms, tall)
+    yield shared("linalg-norms", norms, wide)
