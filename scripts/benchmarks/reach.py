@@ -62,7 +62,7 @@ CALLS: dict[str, Callable[[Any, Any, Any], Any]] = {
 def resolve(path: str) -> Any:
     """NumPy's or SciPy's function of that name, or None."""
     package, *names = path.split(".")
-    found = importlib.import_module(package)
+    found: Any = importlib.import_module(package)
     for name in names:
         found = getattr(found, name, None)
     return found

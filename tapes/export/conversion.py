@@ -156,7 +156,7 @@ class _Conversion:
             if main is None or type(main) is bool:  # it wrote to an array, or chose a branch
                 raise error from cause
             error.__cause__ = cause
-            lowered = refused(error, main)
+            lowered = refused(graph.refusal_among(_tensors_in(arguments)) or error, main)
         return [lowered, *refused(refusal(), residuals)] if residuals else lowered
 
     def _apply(self, step: Step, result: Any, arguments: list[Any], options: Any) -> Any:

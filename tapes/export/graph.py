@@ -1,6 +1,7 @@
 """An ONNX graph as plain data, while it is built."""
 
 import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,6 +82,12 @@ class Graph:
         if source.kind not in "biuf" or target.kind not in "biuf":
             raise RefusalError(f"converts {source} to {target}")
         return self.add("Cast", name, to=target)
+
+    def refusal_among(self, tensors: Iterable[Tensor]) -> Exception | None:
+        """Why one of these was refused, which also explains the failure of a step that reads it."""
+        names = {tensor.name for tensor in tensors}
+        found = (node for node in self.nodes if node.op == REFUSED and node.outputs[0] in names)
+        return next((node.attributes["error"] for node in found), None)
 
     def prune(self) -> set[str]:
         """Drop what no output needs. Returns the names that are left."""

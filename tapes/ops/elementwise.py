@@ -106,7 +106,7 @@ def keeping_zeros(rule: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def define_ufunc(
-    ufunc: Any, *rules: Callable[..., Array], forward: Any = None, takes_complex: bool = True
+    ufunc: Any, *rules: Callable[..., Array] | None, forward: Any = None, takes_complex: bool = True
 ) -> Primitive:
     """A ufunc as a primitive, whose inputs are named `x`, or `a` and `b`.
 
@@ -244,7 +244,7 @@ _log_sum(np.logaddexp2, np.exp2)
 def over_x(top: Any, x: Any, series: Sequence[float], factor: Any = 1) -> Any:
     """`top / x`. Near 0, where its slope would cancel, it is `factor` times a series in `x * x`."""
     is_near = abs(x) < 0.5
-    square = np.square(np.where(is_near, x, 0))
+    square: Any = np.square(np.where(is_near, x, 0))
     near = functools.reduce(lambda total, term: total * square + term, series[::-1])
     return np.where(is_near, factor * near, top / np.where(is_near, 1, x))
 

@@ -44,9 +44,10 @@ def _ifft(x: Array, *, n: int, axis: int, norm: Any) -> Array:
 def _symmetric(transform: Any) -> None:
     """The matrix of a complex transform is its own transpose."""
 
-    @transform.backward
     def rule(delta: Array, x_shape: tuple[int, ...], n: int, axis: int, norm: Any) -> Array:
         return _resized(transform(delta, n=n, axis=axis, norm=norm), x_shape[axis], axis)
+
+    transform.backward(rule)
 
 
 _symmetric(_fft)

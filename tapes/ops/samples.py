@@ -127,7 +127,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
     if long.ndim != 1 or short.ndim != 1 or not len(short):
         raise ValueError("it takes two vectors that are not empty.")
     width = len(short)
-    margins = {"full": width - 1, "same": (width // 2, (width - 1) // 2), "valid": 0}
+    margins: Any = {"full": width - 1, "same": (width // 2, (width - 1) // 2), "valid": 0}
     if mode not in margins:
         raise ValueError(f"mode must be 'full', 'same' or 'valid', not {mode!r}.")
     return matmul(sliding_windows(np.pad(long, margins[mode]), width), short[::-1])

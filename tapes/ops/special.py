@@ -60,7 +60,7 @@ _special("ndtri", lambda delta, result: delta * _ROOT_TAU * np.exp(result * resu
 
 # The logistic function and entropies
 
-expit = _special("expit", lambda delta, x, result: delta * result * expit(-x))
+expit: Primitive = _special("expit", lambda delta, x, result: delta * result * expit(-x))
 _special("log_expit", lambda delta, x: delta * expit(-x))
 _special("logit", lambda delta, x: delta / (x * (1 - x)))
 
@@ -94,7 +94,7 @@ _special(
 
 # The gamma and beta functions. `scipy.special.zeta(a, x)` calls the ufunc `_zeta`.
 
-zeta = _special("_zeta", None, lambda delta, a, x: -delta * a * zeta(a + 1, x))
+zeta: Primitive = _special("_zeta", None, lambda delta, a, x: -delta * a * zeta(a + 1, x))
 psi = _special("psi", lambda delta, x: delta * zeta(2.0, x))
 gammaln = _special("gammaln", lambda delta, x: delta * psi(x))
 _special("loggamma", lambda delta, x: delta * psi(x))
@@ -137,27 +137,31 @@ def _i1e_rule(delta: Array, x: Array, result: Array) -> Array:
 
 
 j0 = _special("j0", lambda delta, x: -delta * j1(x))
-j1 = _special("j1", lambda delta, x, result: delta * (j0(x) - over_x(result, x, _J1_OVER_X)))
+j1: Primitive = _special(
+    "j1", lambda delta, x, result: delta * (j0(x) - over_x(result, x, _J1_OVER_X))
+)
 y0 = _special("y0", lambda delta, x: -delta * y1(x))
-y1 = _special("y1", lambda delta, x, result: delta * (y0(x) - result / x))
+y1: Primitive = _special("y1", lambda delta, x, result: delta * (y0(x) - result / x))
 i0 = _special("i0", lambda delta, x: delta * i1(x))
-i1 = _special("i1", lambda delta, x, result: delta * (i0(x) - over_x(result, x, _I1_OVER_X)))
+i1: Primitive = _special(
+    "i1", lambda delta, x, result: delta * (i0(x) - over_x(result, x, _I1_OVER_X))
+)
 i0e = _special("i0e", lambda delta, x, result: delta * (i1e(x) - np.sign(x) * result))
-i1e = _special("i1e", _i1e_rule)
+i1e: Primitive = _special("i1e", _i1e_rule)
 k0 = _special("k0", lambda delta, x: -delta * k1(x))
-k1 = _special("k1", lambda delta, x, result: -delta * (k0(x) + result / x))
+k1: Primitive = _special("k1", lambda delta, x, result: -delta * (k0(x) + result / x))
 k0e = _special("k0e", lambda delta, x, result: delta * (result - k1e(x)))
-k1e = _special("k1e", lambda delta, x, result: delta * (result - k0e(x) - result / x))
+k1e: Primitive = _special("k1e", lambda delta, x, result: delta * (result - k0e(x) - result / x))
 
 
 def _of_any_order(name: str, below: float, above: float, scaling: int = 0) -> None:
     """The slope is a mix of the next orders. Some functions are scaled by `exp(scaling * |x|)`."""
 
     def rule(delta: Array, a: Array, x: Array, result: Array) -> Array:
-        slope = below * function(a - 1, x) + above * function(a + 1, x)
+        slope = below * bessel(a - 1, x) + above * bessel(a + 1, x)
         return delta * (slope + scaling * np.sign(x) * result if scaling else slope)
 
-    function = _special(name, None, rule)
+    bessel: Any = _special(name, None, rule)
 
 
 for _name in "jv", "yv", "yn":

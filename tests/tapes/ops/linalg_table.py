@@ -38,7 +38,7 @@ def factorizations():
     yield shared("linalg-eigh", lambda m, a: squared(m.linalg.eigh(a + a.mT)), SQUARE)
     yield Case("linalg-eigvalsh", lambda a: [np.linalg.eigvalsh(a, x) for x in "LU"], POSITIVE)
     yield Case("linalg-eig", eig, TURNING)
-    yield Case("linalg-eig-real", eig, POSITIVE)
+    yield Case("linalg-eig-real", lambda a: [x.real**2 for x in np.linalg.eig(a)], POSITIVE)
     for label, matrices in SHAPES.items():
         yield shared(f"linalg-qr-{label}", lambda m, a: squared(m.linalg.qr(a)), matrices)
         yield shared(f"linalg-svd-{label}", lambda m, a: squared(m.linalg.svd(a, False)), matrices)
