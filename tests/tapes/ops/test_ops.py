@@ -9,12 +9,12 @@ from tests.tapes.checking import CHECKS, check_on_gpu, run
 from tests.tapes.ops import composed_table, op_table, special_table
 from tests.tapes.ops.op_table import CASES
 
-# These take long to trace, and most are made of the others. By default, every fifth is traced.
+# These take long to trace, and most are made of the others. By default, every tenth is traced.
 LONG = {
     case.name
     for family in (*op_table.MIXING, composed_table.arrays, special_table.special)
     for number, case in enumerate(family())
-    if number % 5
+    if number % 10
 }
 
 
