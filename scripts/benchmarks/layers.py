@@ -32,6 +32,7 @@ from workers.worker import arithmetic
 TURN_SECONDS, LEAST_CALLS = 0.03, 3
 SPIN_SECONDS = 0.03  # idle threads of both libraries spin for less than this before they sleep
 TOLERANCE = 2e-3  # relative to an array's norm; a ReLU's input near 0 may round either way
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 Results = dict[str, Any]  # the output, and the deltas of the inputs and weights
 
@@ -53,9 +54,15 @@ class Run:
         self.delta: Any = None
 
     def forward(self, inputs: list[Any]) -> Any:
-        order = self.case.order or range(len(inputs))
-        output = self.layer(*(inputs[position] for position in order), **self.keywords)
-        return output[0] if isinstance(output, tuple) else output
+        """Of several results, the first."""
+
+        def arranged(order: Any) -> Any:
+            return inputs[order] if isinstance(order, int) else tuple(map(arranged, order))
+
+        output = self.layer(*arranged(self.case.order or range(len(inputs))), **self.keywords)
+        while isinstance(output, tuple):
+            output = output[0]
+        return output
 
     @staticmethod
     def delta_like(output: NDArray[Any]) -> NDArray[Any]:
@@ -68,8 +75,7 @@ class Ours(Run):
     """The pass that a worker runs. Maps lie channels-last, as our convolutions leave them."""
 
     def __init__(self, case: Case) -> None:
-        layer = getattr(nn, case.layer)
-        super().__init__(case, layer if case.settings is None else layer(**case.settings), np.array)
+        super().__init__(case, case.build(nn), np.array)
         self._rng = np.random.default_rng(2)
         self._leaves = {
             position: tapes.Weight(np.moveaxis(x, 1, -1).copy() if each.has_channels else x)
@@ -107,15 +113,14 @@ class PyTorch(Run):
 
     def __init__(self, ours: Ours, is_channels_last: bool) -> None:
         case = ours.case
-        if case.settings is None:
-            layer, weights = getattr(torch.nn.functional, case.layer), {}
-        else:
-            layer = getattr(torch.nn, case.layer)(**case.settings)
+        layer, weights = case.build(torch.nn, torch.nn.functional, torch), {}
+        if isinstance(layer, torch.nn.Module):
             state = ours.layer.state_dict()
             layer.load_state_dict({name: torch.as_tensor(array) for name, array in state.items()})
-            if is_channels_last:
-                layer.to(memory_format=torch.channels_last)
             weights = dict(layer.named_parameters())
+            for weight in weights.values():
+                if is_channels_last and weight.ndim in CHANNELS_LAST:
+                    weight.data = weight.data.to(memory_format=CHANNELS_LAST[weight.ndim])
         super().__init__(case, layer, torch.as_tensor)
         self._inputs = []
         for each, array in zip(case.inputs, self.arrays, strict=True):
@@ -150,14 +155,14 @@ def differences(ours: Results, theirs: Results) -> list[str]:
     ]
 
 
-def milliseconds(run: Callable[[], Any], threads: int) -> float:
+def milliseconds(run: Callable[[], Any], threads: int, clock: Callable[[], float]) -> float:
     """The median call of a short turn, so that the first call's cold caches do not count."""
     if threads > 1:
         time.sleep(SPIN_SECONDS)
-    ends = [time.perf_counter()]
+    ends = [clock()]
     while len(ends) <= LEAST_CALLS or ends[-1] - ends[0] < TURN_SECONDS:
         run()
-        ends.append(time.perf_counter())
+        ends.append(clock())
     return 1e3 * float(np.median(np.diff(ends)))
 
 
@@ -170,11 +175,12 @@ def prepare(case: Case) -> tuple[Ours, list[PyTorch], list[str]]:
     return ours, peers, [] if case.is_random else differences(results, expected[0])
 
 
-def compare(ours: Ours, peers: list[PyTorch], threads: int, rounds: int) -> list[list[float]]:
+def compare(ours: Ours, peers: list[PyTorch], flags: argparse.Namespace) -> list[list[float]]:
     """Our times and those of PyTorch's faster layout, by round."""
-    measure = partial(milliseconds, threads=threads)
+    clock = time.thread_time if flags.cpu_time else time.perf_counter
+    measure = partial(milliseconds, threads=flags.threads, clock=clock)
     peer = min(peers, key=measure) if len(peers) > 1 else peers[0]
-    return list(alternate([ours, peer], measure, rounds).values())
+    return list(alternate([ours, peer], measure, flags.rounds).values())
 
 
 def main() -> None:
@@ -183,7 +189,10 @@ def main() -> None:
     parser.add_argument("--threads", type=positive, default=1)
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--check", action="store_true", help="compile and compare; time nothing")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; one thread")
     flags = parser.parse_args()
+    if flags.cpu_time and flags.threads > 1:
+        parser.error("--cpu-time measures one thread.")
     names = [name for name in CASES if any(part in name for part in flags.names or [""])]
     if not names:
         parser.error(f"No case has such a name. There are: {', '.join(CASES)}.")
@@ -198,7 +207,7 @@ def main() -> None:
             ours, peers, wrong = prepare(CASES[name])
             apart += [f"{name} ({', '.join(wrong)})"] if wrong else []
             if not flags.check:
-                times[name] = compare(ours, peers, flags.threads, flags.rounds)
+                times[name] = compare(ours, peers, flags)
 
     rows = {
         name: {

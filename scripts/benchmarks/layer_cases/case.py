@@ -21,19 +21,31 @@ class Input:
 
 @dataclass(frozen=True)
 class Case:
-    """A class or a function that both libraries have under one name, and what it is given."""
+    """A class or a function that both libraries have under one name, and what it is given.
 
-    layer: str
+    In place of the name may stand a function that builds the layer from either library's `nn`.
+    """
+
+    layer: str | Callable[..., Any]
     inputs: tuple[Input, ...]
     settings: dict[str, Any] | None = None  # of a class; None for a function
     keywords: dict[str, Any] = field(default_factory=dict)  # of the call; an Input is drawn
-    order: tuple[int, ...] | None = None  # the inputs by position, if one is passed twice
+    order: tuple[Any, ...] | None = None  # the inputs by position: some twice, or in a tuple
 
     @property
     def is_random(self) -> bool:
         """With dropout the two libraries' results cannot be compared."""
         options = (self.settings or {}) | self.keywords
-        return any(options.get(name) for name in ("p", "dropout", "dropout_p"))
+        is_dropout = isinstance(self.layer, str) and "dropout" in self.layer.lower()
+        return is_dropout or any(options.get(name) for name in ("dropout", "dropout_p"))
+
+    def build(self, nn: Any, *functions: Any) -> Any:
+        """The layer in one library: from its `nn`, or else from its modules of `functions`."""
+        if not isinstance(self.layer, str):
+            return self.layer(nn, **self.settings or {})
+        home = next((each for each in functions if hasattr(each, self.layer)), nn)
+        layer = getattr(home, self.layer)
+        return layer if self.settings is None else layer(**self.settings)
 
 
 def data(*shape: int, has_channels: bool = False) -> Input:
@@ -65,7 +77,7 @@ def padding(*shape: int, marks: bool = True) -> Input:
     return Input(lambda rng: (np.arange(length) >= rng.integers(*lengths)) == marks)
 
 
-def module(layer: str, *inputs: Input, **settings: Any) -> Case:
+def module(layer: str | Callable[..., Any], *inputs: Input, **settings: Any) -> Case:
     return Case(layer, inputs, settings)
 
 
