@@ -52,9 +52,11 @@ def describe(value: Any, _within: tuple[int, ...] = ()) -> str:
 def _settings(value: Any) -> list[str]:
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     hidden = {field.name for field in fields if not field.metadata.get("described", True)}
-    if type(value).__module__.startswith("parameter_server."):
-        # So that a setting which a later release adds does not change stored descriptions.
-        hidden |= {field.name for field in fields if is_default(value, field)}
+    # A setting that a later release adds must not change stored descriptions. A user's subclass
+    # lists its defaults too, so for its sake such a setting is marked.
+    is_ours = type(value).__module__.startswith("parameter_server.")
+    optional = (field for field in fields if is_ours or field.metadata.get("is_later"))
+    hidden |= {field.name for field in optional if is_default(value, field)}
     names = {*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())} - hidden
     return sorted(name for name in names if not name.startswith("_") and hasattr(value, name))
 

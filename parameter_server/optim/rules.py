@@ -86,9 +86,9 @@ class Adam(_Rule):
     eps: float = 1e-8
     weight_decay: float = 0.0
     amsgrad: bool = False
+    decoupled_weight_decay: bool = field(default=False, kw_only=True, metadata={"is_later": True})
 
     elementwise = True
-    _decouples_decay = False
     _on_rows = False
 
     def __post_init__(self) -> None:
@@ -107,7 +107,8 @@ class Adam(_Rule):
     def update(self, delta: Array, state: State, weight: Array, step: int) -> Array:
         lr = rate_at(self.lr, step)
         first, second = self.betas
-        delta = self._gradient(delta, weight, 0 if self._decouples_decay else self.weight_decay)
+        penalty = 0 if self.decoupled_weight_decay else self.weight_decay
+        delta = self._gradient(delta, weight, penalty)
         state["steps"] += 1
         state["mean"] = first * state["mean"] + (1 - first) * delta
         state["mean_square"] = square = second * state["mean_square"] + (1 - second) * delta * delta
@@ -119,7 +120,7 @@ class Adam(_Rule):
         size = lr * correction / (1 - first ** state["steps"])
         eps = self.eps if self._on_rows else self.eps * correction
         change = size * state["mean"] / (np.sqrt(square) + eps)
-        if self._decouples_decay and self.weight_decay:
+        if self.decoupled_weight_decay and self.weight_decay:
             return change + lr * self.weight_decay * weight
         return change
 
@@ -134,8 +135,7 @@ class AdamW(Adam):
     """Adam whose weight decay bypasses the moments (Loshchilov and Hutter)."""
 
     weight_decay: float = 1e-2
-
-    _decouples_decay = True
+    decoupled_weight_decay: bool = field(default=True, init=False, repr=False)
 
 
 @dataclass

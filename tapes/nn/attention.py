@@ -1,19 +1,20 @@
-"""Attention, and the transformer layer around it."""
+"""Attention, as a function and as a layer with its projections."""
 
-from collections.abc import Callable
+import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tapes.core.dispatch import array_of
-from tapes.devices import from_tensor
-from tapes.nn.activations import gelu, relu
+from tapes.core.dispatch import array_of, value_of
+from tapes.core.weight import Weight
+from tapes.devices import Array, array_module, from_tensor
 from tapes.nn.dense import Linear, linear
 from tapes.nn.dot_product_attention import Heads, attend
 from tapes.nn.module import Module
-from tapes.nn.normalization import LayerNorm
 from tapes.nn.parameters import constant, require_probability, require_sizes, uniform
-from tapes.nn.regularization import Dropout
+
+Shape = tuple[int, ...]
 
 
 def scaled_dot_product_attention(
@@ -25,10 +26,12 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     *,
     scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Any:
     """`softmax(scale * query @ key.mT + mask) @ value`, over `(..., length, width)`.
 
-    A boolean mask is True where attention is allowed; a float mask is added to the scores.
+    A boolean mask is True where attention is allowed; a float mask is added to the scores. With
+    `enable_gqa`, keys and values may have fewer heads, on axis -3, each shared by a group.
     """
     q, k, v = query.shape, key.shape, value.shape
     if min(len(q), len(k), len(v)) < 2 or q[-1] != k[-1] or k[-2] != v[-2]:
@@ -36,14 +39,36 @@ def scaled_dot_product_attention(
             f"scaled_dot_product_attention needs a query (..., L, E), a key (..., S, E) and a "
             f"value (..., S, V), not {q}, {k} and {v}."
         )
+    if not q[:-2] == k[:-2] == v[:-2]:
+        _check_stacks(q, k, v, enable_gqa)
     masks = [] if attn_mask is None else [attn_mask]
     return attend((query, key, value), None, masks, dropout_p, is_causal, scale)[0]
+
+
+def _check_stacks(q: Shape, k: Shape, v: Shape, enable_gqa: bool) -> None:
+    """The axes before the last two must broadcast, once groups of heads are counted as one."""
+    stacks = [q[:-2], k[:-2], v[:-2]]
+    if enable_gqa and all(stacks):
+        stacks = [(*x[:-1], 1) if 0 < x[-1] < q[-3] and not q[-3] % x[-1] else x for x in stacks]
+    try:
+        np.broadcast_shapes(*stacks)
+    except ValueError:
+        raise ValueError(
+            f"scaled_dot_product_attention: the batches and heads of a query {q}, a key {k} and a "
+            f"value {v} do not broadcast. Fewer heads of keys and values need enable_gqa=True, and "
+            "their number must divide that of the queries."
+        ) from None
+
+
+def _draw_normal(deviation: float, rng: np.random.Generator, shape: Shape, dtype: Any) -> Array:
+    return deviation * rng.standard_normal(shape)
 
 
 class MultiheadAttention(Module):
     """Attention in `num_heads` subspaces, between projections in and out.
 
-    Inputs are `(L, N, E)`, `(N, L, E)` with `batch_first`, or unbatched `(L, E)`.
+    Inputs are `(L, N, E)`, `(N, L, E)` with `batch_first`, or unbatched `(L, E)`. `add_bias_kv` and
+    `add_zero_attn` each append a key and a value, learned or zero, that no mask hides.
     """
 
     def __init__(
@@ -52,10 +77,12 @@ class MultiheadAttention(Module):
         num_heads: int,
         dropout: float = 0.0,
         bias: bool = True,
-        *,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
         kdim: int | None = None,
         vdim: int | None = None,
         batch_first: bool = False,
+        *,
         dtype: Any = np.float32,
     ) -> None:
         kdim, vdim = (embed_dim if width is None else width for width in (kdim, vdim))
@@ -78,6 +105,10 @@ class MultiheadAttention(Module):
             self.k_proj_weight = glorot(embed_dim, kdim)
             self.v_proj_weight = glorot(embed_dim, vdim)
         self.in_proj_bias = constant((3 * embed_dim,), 0, dtype) if bias else None
+        draw = partial(_draw_normal, 1 / math.sqrt(embed_dim))
+        self.bias_k = Weight.lazy((1, 1, embed_dim), draw, dtype) if add_bias_kv else None
+        self.bias_v = Weight.lazy((1, 1, embed_dim), draw, dtype) if add_bias_kv else None
+        self.add_zero_attn = add_zero_attn
         self.out_proj = Linear(embed_dim, embed_dim, bias=False, dtype=dtype)
         self.out_proj.bias = constant((embed_dim,), 0, dtype) if bias else None
 
@@ -99,10 +130,19 @@ class MultiheadAttention(Module):
         along = int(is_batched and self.batch_first)
         batch = query.shape[1 - along] if is_batched else 1
         scores = batch, self.num_heads, query.shape[along], key.shape[along]
+        added = (self.bias_k is not None) + bool(self.add_zero_attn)
+        sources = self._project(query, key, value, may_join=not added)
+        masks = self._masks(scores, is_batched, attn_mask, key_padding_mask)
+        if added:
+            sources[1:] = map(self._appended, sources[1:], (self.bias_k, self.bias_v), [along] * 2)
+            if is_causal:
+                xp = array_module(value_of(sources[0]))
+                masks.append(xp.arange(scores[2])[:, None] >= xp.arange(scores[3]))
+            masks, is_causal = [_widened(mask, added) for mask in masks], False
         mixed, weights = attend(
-            self._project(query, key, value),
+            sources,
             Heads(self.num_heads, order),
-            self._masks(scores, is_batched, attn_mask, key_padding_mask),
+            masks,
             self.dropout if self.training else 0.0,
             is_causal,
             needs_weights=need_weights,
@@ -113,7 +153,7 @@ class MultiheadAttention(Module):
         weights = weights.mean(axis=1) if average_attn_weights else weights
         return output, weights if is_batched else weights[0]
 
-    def _check(self, q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> None:
+    def _check(self, q: Shape, k: Shape, v: Shape) -> None:
         widths, batch = (self.embed_dim, self.kdim, self.vdim), 0 if self.batch_first else 1
         if not (
             len(q) == len(k) in (2, 3)
@@ -127,20 +167,29 @@ class MultiheadAttention(Module):
                 f"{widths} and the layout {layout}."
             )
 
-    def _project(self, query: Any, key: Any, value: Any) -> list[Any]:
-        """The three projections; for self-attention, side by side in one array."""
+    def _project(self, query: Any, key: Any, value: Any, may_join: bool) -> list[Any]:
+        """The three projections; for self-attention, side by side in one array if they may be."""
         packed, bias, width = self.in_proj_weight, self.in_proj_bias, self.embed_dim
         thirds = [slice(i * width, (i + 1) * width) for i in range(3)]
         if packed is None:
             weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
-        elif query is key is value:
+        elif may_join and query is key is value:
             return [linear(query, packed, bias)]
         else:
             weights = [packed[third] for third in thirds]
         biases = [None if bias is None else bias[third] for third in thirds]
         return list(map(linear, (query, key, value), weights, biases))
 
-    def _masks(self, shape: tuple[int, ...], is_batched: bool, pairs: Any, keys: Any) -> list[Any]:
+    def _appended(self, x: Any, learned: Any, axis: int) -> Any:
+        """Projected keys or values, followed by the learned one and the zero one."""
+        shape, parts = (*x.shape[:axis], 1, *x.shape[axis + 1 :]), [x]
+        if learned is not None:
+            parts.append(np.broadcast_to(learned.reshape(-1), shape))
+        if self.add_zero_attn:
+            parts.append(array_module(value_of(x)).zeros(shape, x.dtype))
+        return np.concatenate(parts, axis)
+
+    def _masks(self, shape: Shape, is_batched: bool, pairs: Any, keys: Any) -> list[Any]:
         """The two masks, fit for scores of `shape`, and True where allowed."""
         batch, heads, targets, sources = shape
         by_pair = {(targets, sources): shape[2:], (batch * heads, targets, sources): shape}
@@ -159,56 +208,7 @@ class MultiheadAttention(Module):
         return masks
 
 
-class TransformerEncoderLayer(Module):
-    """Self-attention, then a two-layer network, each with a residual path and a layer norm."""
-
-    def __init__(
-        self,
-        d_model: int,
-        nhead: int,
-        dim_feedforward: int = 2048,
-        dropout: float = 0.1,
-        activation: str | Callable[[Any], Any] = "relu",
-        layer_norm_eps: float = 1e-5,
-        batch_first: bool = False,
-        norm_first: bool = False,
-        bias: bool = True,
-        *,
-        dtype: Any = np.float32,
-    ) -> None:
-        if not callable(activation) and activation not in ("relu", "gelu"):
-            raise ValueError(
-                f"activation must be 'relu', 'gelu' or a function, not {activation!r}."
-            )
-        self.self_attn = MultiheadAttention(
-            d_model, nhead, dropout, bias, batch_first=batch_first, dtype=dtype
-        )
-        self.linear1 = Linear(d_model, dim_feedforward, bias, dtype=dtype)
-        self.linear2 = Linear(dim_feedforward, d_model, bias, dtype=dtype)
-        self.norm1 = LayerNorm(d_model, layer_norm_eps, bias=bias, dtype=dtype)
-        self.norm2 = LayerNorm(d_model, layer_norm_eps, bias=bias, dtype=dtype)
-        self.dropout, self.norm_first = Dropout(dropout), norm_first
-        named: dict[str, Callable[[Any], Any]] = {"relu": relu, "gelu": gelu}
-        self.activation = activation if callable(activation) else named[activation]
-
-    def forward(
-        self,
-        src: Any,
-        src_mask: Any = None,
-        src_key_padding_mask: Any = None,
-        is_causal: bool = False,
-    ) -> Any:
-        def attend(x: Any) -> Any:
-            options = {"attn_mask": src_mask, "is_causal": is_causal, "need_weights": False}
-            return self.self_attn(x, x, x, src_key_padding_mask, **options)[0]
-
-        def feed_forward(x: Any) -> Any:
-            return self.linear2(self.dropout(self.activation(self.linear1(x))))
-
-        x = src
-        for branch, norm in (attend, self.norm1), (feed_forward, self.norm2):
-            if self.norm_first:
-                x = self.dropout(branch(norm(x))) + x
-            else:
-                x = norm(self.dropout(branch(x)) + x)
-        return x
+def _widened(mask: Any, keys: int) -> Any:
+    """A mask that also shows some more keys."""
+    margins = [*[(0, 0)] * (mask.ndim - 1), (0, keys)]
+    return np.pad(mask, margins, constant_values=mask.dtype.kind == "b")

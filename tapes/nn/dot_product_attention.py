@@ -81,7 +81,7 @@ def _attend_decomposed(
     seed: Array | None,
 ) -> tuple[Any, Any]:
     query, key, value = _split(sources, heads)
-    scores = _batched_matmul(query, np.swapaxes(key, -1, -2))
+    scores = _grouped_matmul(query, np.swapaxes(key, -1, -2))
     if masks:
         scores, scale = scores * scale, 1.0
     for mask in masks:
@@ -92,7 +92,16 @@ def _attend_decomposed(
             scores = scores + mask.astype(scores.dtype)
     weights = scaled_softmax(scores, scale=scale, causal=is_causal)
     weights = _dropout(weights, p=p, key=seed) if p else weights
-    return _batched_matmul(weights, value), weights
+    return _grouped_matmul(weights, value), weights
+
+
+def _grouped_matmul(a: Any, b: Any) -> Any:
+    """Where `b` has fewer heads, each serves a group of those of `a`, whose rows are joined."""
+    if min(a.ndim, b.ndim) < 3 or not 1 < b.shape[-3] < a.shape[-3]:
+        return _batched_matmul(a, b)
+    (*batch, heads, rows, depth), groups = a.shape, b.shape[-3]
+    joined = _batched_matmul(a.reshape(*batch, groups, heads // groups * rows, depth), b)
+    return joined.reshape(*joined.shape[:-3], heads, rows, b.shape[-1])
 
 
 @defines(arrays_of, residuals=["is_transposed"])
@@ -127,8 +136,8 @@ def _checked(mask: Any, like: Array, shape: tuple[int, ...]) -> Any:
 def _can_fuse(q: Array, k: Array, v: Array) -> bool:
     return (
         suits_kernels(_LEAST_SIZE, k, q, v)
-        and q.ndim <= 4
-        and q.shape[:-2] == k.shape[:-2] == v.shape[:-2]
+        and max(k.ndim, v.ndim) <= q.ndim <= 4
+        and all(x.shape[axis] <= q.shape[axis] for x in (k, v) for axis in range(-x.ndim, -2))
         and (q.shape[-1], k.shape[-2]) == (k.shape[-1], v.shape[-2])
         and min(q.size, v.size) > 0
     )

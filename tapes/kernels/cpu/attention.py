@@ -2,6 +2,7 @@
 
 Arrays are `(batch, heads, length, width)`. Queries are taken in blocks, whose scores form a panel.
 A short sequence's weights are kept for the backward pass, and a long one's are computed again.
+Keys and values may have fewer heads than the queries, or a batch of one, and are then shared.
 """
 
 from typing import Any, NamedTuple
@@ -72,7 +73,14 @@ def attend(qkv: Any, bias: Array | None, settings: Settings, out: Array) -> tupl
 
 def attend_deltas(qkv: Any, by_key: Array, weights: Array, settings: Settings, arrays: Any) -> None:
     """`arrays` are the delta of `out`, and then the three to write, whose rows are dense."""
-    _attend_deltas(*arrays, _fields(qkv, by_key, weights, settings))
+    (delta, *targets), stack = arrays, qkv[0].shape[:2]
+    # Each head of the queries has its own deltas of what it shares, so no two threads meet.
+    own = [x if x.shape[:2] == stack else aligned_empty(*stack, *x.shape[2:]) for x in targets]
+    _attend_deltas(delta, *own, _fields(qkv, by_key, weights, settings))
+    for parts, target in zip(own, targets, strict=True):
+        if parts is not target:
+            batch, heads, *matrix = target.shape
+            parts.reshape(batch, stack[0] // batch, heads, -1, *matrix).sum((1, 3), out=target)
 
 
 def empty_like(x: Array, width: int) -> Array:
@@ -91,9 +99,16 @@ def _fields(qkv: Any, bias: Array, weights: Array, settings: Settings) -> tuple[
     """A `Problem`'s, in a plain tuple, which a signature can name."""
     (q, k, _), (scale, is_causal, p, seed) = qkv, settings
     if bias.size:
-        bias = np.broadcast_to(bias, (*k.shape[:3], q.shape[2]))
+        bias = np.broadcast_to(bias, (*q.shape[:2], k.shape[2], q.shape[2]))
     dropout, size = dropout_settings(p, seed if p else (0, 0)), _block_size(q.shape[2], is_causal)
     return *qkv, bias, weights, scale, bool(is_causal), p > 0, dropout, size
+
+
+@inlined
+def _shared(problem: Problem, stack: Array, n: int, h: int) -> MatrixTuple:
+    """The keys or the values of one head of the queries."""
+    batch, heads = problem.q.shape[:2]
+    return matrix_of(stack, n * stack.shape[0] // batch, h * stack.shape[1] // heads)
 
 
 @inlined
@@ -149,7 +164,7 @@ def _weigh(
 ) -> None:
     queries = transposed(submatrix(matrix_of(problem.q, n, h), block.first, 0))
     shape = block.seen, problem.q.shape[3], block.size
-    gemm(matrix_of(problem.k, n, h), queries, zeros, NO_FLOOR, panel, shape, scratch)
+    gemm(_shared(problem, problem.k, n, h), queries, zeros, NO_FLOOR, panel, shape, scratch)
     attention_panels.softmax(panel, block, problem.scale, problem.is_causal)
 
 
@@ -171,7 +186,8 @@ def _attend_heads(first: int, last: int, problem: Problem, out: Array) -> None:
             if problem.drops:
                 attention_panels.drop(weights, dropped, 0, block, problem.dropout)
                 weights = dropped
-            values, target = matrix_of(problem.v, n, h), submatrix(matrix_of(out, n, h), query, 0)
+            values = _shared(problem, problem.v, n, h)
+            target = submatrix(matrix_of(out, n, h), query, 0)
             shape = block.size, block.seen, out.shape[3]
             gemm(transposed(weights), values, zeros, NO_FLOOR, target, shape, scratch)
     memory[0] = panels[0] = 0  # Numba would free them after their last use
@@ -199,7 +215,8 @@ def _head_deltas(first: int, last: int, problem: Problem, arrays: Any) -> None:
     latest = (queries - 1) // problem.block_size * problem.block_size
     for head in range(first, last):
         n, h = divmod(head, heads)
-        q, k, v = matrix_of(problem.q, n, h), matrix_of(problem.k, n, h), matrix_of(problem.v, n, h)
+        q = matrix_of(problem.q, n, h)
+        k, v = _shared(problem, problem.k, n, h), _shared(problem, problem.v, n, h)
         k_total, v_total = matrix_of(k_delta, n, h), matrix_of(v_delta, n, h)
         for query in range(latest, -1, -problem.block_size):
             block, given = _block(problem, n, h, query), submatrix(matrix_of(delta, n, h), query, 0)

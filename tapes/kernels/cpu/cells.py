@@ -1,4 +1,4 @@
-"""The cells of LSTM and GRU, for 16 units of one row. This module imports Numba, so import it late.
+"""Recurrent cells, for 16 units of one row. This module imports Numba, so import it late.
 
 Gates lie a `gap` of bytes apart. `saved` has four lines: the hidden state's share of each gate,
 which a cell replaces with what its backward pass needs.
@@ -8,13 +8,29 @@ from typing import Any
 
 from tapes.devices.formulas import vectorized
 from tapes.devices.jit import inlined
-from tapes.devices.simd import fma, load, store
-from tapes.kernels import exponentials
+from tapes.devices.simd import fma, load, splat, store, vmax
+from tapes.kernels import exponentials, masks
 from tapes.kernels.cpu.vectors import LINE, load_up_to, store_up_to
+
+KINDS = "tanh", "relu", "gru", "lstm"
+TANH, RELU, GRU, LSTM = range(len(KINDS))
 
 _sigmoid, _tanh = vectorized(exponentials.sigmoid.plain), vectorized(exponentials.tanh.plain)
 _sigmoid_delta = vectorized(exponentials.sigmoid_delta.plain)
 _tanh_delta = vectorized(exponentials.tanh_delta.plain)
+_relu_delta = vectorized(masks.where_positive.plain)
+
+
+@inlined
+def elman(kind: int, inputs: int, hidden: int, count: int) -> None:
+    """Replace the hidden state's share of the one gate with the next hidden state."""
+    total = load_up_to(hidden, count) + load_up_to(inputs, count)
+    store_up_to(hidden, _tanh(total) if kind == TANH else vmax(total, splat(0)), count)
+
+
+@inlined
+def elman_delta(kind: int, delta: Any, after: Any) -> Any:
+    return _tanh_delta(delta, after) if kind == TANH else _relu_delta(delta, after)
 
 
 @inlined

@@ -25,3 +25,15 @@ def test_descriptions_hold_settings_and_nothing_that_varies():
     assert optim.describe(custom) == "Whole(itself=..., other=object(), rate=0.5)"
     assert optim.describe(optim.Adam(0.5, eps=1e-8, amsgrad=True)) == "Adam(amsgrad=True, lr=0.5)"
     assert optim.describe(TopK(0.01)) == "TopK(fraction=0.01)"
+
+
+def test_a_later_setting_is_described_only_where_it_is_used():
+    class Mine(optim.Adam):
+        pass
+
+    assert optim.describe(optim.AdamW(0.5)) == "AdamW(lr=0.5)"
+    assert optim.describe(Mine(0.5)) == (
+        "Mine(amsgrad=False, betas=(0.9, 0.999), eps=1e-08, lr=0.5, maximize=False, weight_decay=0)"
+    )
+    for kind in optim.Adam, Mine:
+        assert "decoupled_weight_decay=True" in optim.describe(kind(decoupled_weight_decay=True))

@@ -1,5 +1,6 @@
 """The rules against PyTorch, and the checks of their settings."""
 
+import inspect
 import math
 
 import numpy as np
@@ -19,6 +20,7 @@ RULES = [
     ("SGD", {"momentum": 0.8, "nesterov": True}),
     ("Adam", {}),
     ("Adam", {"betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1, "amsgrad": True}),
+    ("Adam", {"weight_decay": 0.1, "decoupled_weight_decay": True, "maximize": True}),
     ("AdamW", {}),
     ("Adagrad", {}),
     ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5}),
@@ -57,6 +59,16 @@ def test_fifty_steps_match_pytorch(torch, kind, settings):
         getattr(optim, kind)(0.05, **settings),
         lambda parameters: getattr(torch.optim, kind)(parameters.values(), 0.05, **settings),
     )
+
+
+@pytest.mark.parametrize("kind", sorted({kind for kind, _ in RULES}))
+def test_a_rule_has_every_argument_of_pytorchs_that_changes_a_result(torch, kind):
+    def defaults(library):
+        listed = inspect.signature(getattr(library, kind)).parameters
+        switches = "params", "foreach", "fused", "capturable", "differentiable"
+        return {name: each.default for name, each in listed.items() if name not in switches}
+
+    assert defaults(optim) == defaults(torch.optim)
 
 
 def test_penalties_clips_and_a_schedule_match_pytorch(torch):

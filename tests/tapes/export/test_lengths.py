@@ -6,6 +6,7 @@ import pytest
 import tapes
 from tapes import nn
 from tests.tapes.export.running import assert_same, exported, run, session_of
+from tests.tapes.nn.layer_table.sequences import packed
 
 WORDS = {"x": "words"}
 
@@ -65,6 +66,32 @@ def test_two_lengths_that_are_equal_in_the_example(tmp_path):
 
     path = exported(model, {"a": ids(4, 6), "b": ids(4, 6)}, tmp_path, lengths={"a": "m", "b": "n"})
     batch = {"a": ids(3, 2), "b": ids(3, 15)}
+    assert_same(run(path, batch)["output"], model(batch))
+
+
+@pytest.mark.parametrize("units", [3, 40])
+def test_packed_sequences_take_any_lengths_within_the_examples(units, tmp_path):
+    words = nn.Embedding(9, 4)
+    lstm = nn.LSTM(4, units, batch_first=True, bidirectional=True, proj_size=2)
+
+    def model(batch):
+        output, (_, cell) = packed(lstm, words(batch["x"]), batch["n"])
+        return output * cell.sum((0, 2))[:, None, None]
+
+    path = exported(model, {"x": ids(2, 3), "n": np.array([3, 1])}, tmp_path)
+    batch = {"x": ids(5, 3), "n": np.array([1, 2, 3, 2, 1])}
+    assert_same(run(path, batch)["output"], model(batch))
+
+
+def test_a_transformer_takes_any_two_lengths(tmp_path):
+    words, layer = nn.Embedding(9, 4), nn.Transformer(4, 2, 1, 1, 8, batch_first=True).eval()
+
+    def model(batch):
+        source, target = words(batch["a"]), words(batch["b"])
+        return layer(source, target, memory_key_padding_mask=batch["a"] == 1, tgt_is_causal=True)
+
+    path = exported(model, {"a": ids(4, 6), "b": ids(4, 9)}, tmp_path, lengths={"a": "m", "b": "n"})
+    batch = {"a": ids(3, 11), "b": ids(3, 2)}
     assert_same(run(path, batch)["output"], model(batch))
 
 

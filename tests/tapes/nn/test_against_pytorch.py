@@ -120,6 +120,10 @@ def test_safetensors_move_both_ways(tmp_path):
         ("BatchNorm1d", (3,)),
         ("GRU", (9, 200)),
         ("TransformerEncoderLayer", (512, 2, 512)),
+        ("LSTM", (30, 300, 1, True, False, 0.0, False, 20)),
+        ("RNNCell", (9, 900)),
+        ("MultiheadAttention", (1200, 2, 0.0, False, True, False, 8, 8)),
+        ("Transformer", (400, 2, 1, 1, 500, 0.1, "relu", None, None, 1e-5, True)),
     ],
 )
 def test_initial_distributions_are_pytorchs(name, settings):

@@ -19,7 +19,8 @@ from tests.tapes.nn.layer_table.sequences import FUTURE
 @pytest.fixture(autouse=True)
 def always_fuse(monkeypatch):
     monkeypatch.setattr("tapes.nn.dot_product_attention._LEAST_SIZE", 1)
-    monkeypatch.setattr("tapes.nn.recurrent._LEAST_SIZE", 1)
+    monkeypatch.setattr("tapes.nn.recurrent_scan._LEAST_SIZE", 1)
+    monkeypatch.setattr("tapes.nn.recurrent_cells._LEAST_SIZE", 1)
 
 
 def built(name, dtype, *settings, **options):
