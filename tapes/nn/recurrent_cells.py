@@ -1,18 +1,22 @@
 """Recurrent cells: the formula of one step, and the layers that take one step a call."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import numpy as np
 
 from tapes.core.dispatch import arrays_of, value_of
+from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.devices import Array, array_module, to_device
 from tapes.kernels.cpu.late import LateModule, suits_kernels
+from tapes.kernels.moments import sum_of_rows
+from tapes.kernels.products import add_product, affine, product
 from tapes.nn.activations import relu, sigmoid
 from tapes.nn.dense import linear
 from tapes.nn.module import Module
 from tapes.nn.parameters import require_sizes, shape_error, uniform
+from tapes.ops.products import as_matrix
 
 State = tuple[Any, ...]  # the hidden state, and then an LSTM's cell
 
@@ -20,7 +24,7 @@ GATES = {"tanh": 1, "relu": 1, "gru": 3, "lstm": 4}
 """The kinds of cell, and how many gates each has."""
 
 _kernels = LateModule("single_step")
-_LEAST_SIZE = 1 << 8  # of the gates, for Numba to pay
+_LEAST_SIZE = 1 << 6  # of the gates, for Numba to pay
 
 
 def advance(kind: str, from_input: Any, from_hidden: Any, memory: Any) -> State:
@@ -43,19 +47,72 @@ def _split(gates: Any, count: int) -> list[Any]:
 
 
 @defines(arrays_of, residuals=["saved"])
-def _cell(from_input: Array, from_hidden: Array, memory: Array, *, kind: str) -> Any:
-    """`advance` for a batch of LSTMs or GRUs, with the state stacked."""
-    return _kernels.step(from_input, from_hidden, memory)
+def _cell(
+    x: Array,
+    weight_ih: Array,
+    weight_hh: Array,
+    bias_ih: Array | None,
+    bias_hh: Array | None,
+    hidden: Array,
+    cell: Array | None,
+    *,
+    kind: str,
+) -> tuple[Array, Array]:
+    """A whole step as one op. An LSTM's next hidden state and cell are stacked."""
+    from_input = affine(as_matrix(x), weight_ih.T, bias_ih)
+    from_hidden = affine(as_matrix(hidden), weight_hh.T, bias_hh)
+    memory = as_matrix(hidden if cell is None else cell)
+    after, saved = _kernels.step(kind, from_input, from_hidden, memory)
+    return after.reshape(hidden.shape if cell is None else (2, *hidden.shape)), saved
 
 
-_cell.joint_backward(
-    lambda delta, memory, result, saved: _kernels.step_deltas(delta, memory, result, saved)
-)
+@_cell.joint_backward
+def _cell_backward(
+    delta: Array,
+    x: Array,
+    weight_ih: Array,
+    weight_hh: Array,
+    hidden: Array,
+    cell: Array | None,
+    result: Array,
+    saved: Array,
+    kind: str,
+) -> tuple[Any, ...]:
+    arrays = map(as_matrix, (delta, hidden if cell is None else cell, result))
+    of_input, of_hidden, of_memory = _kernels.step_deltas(kind, *arrays, saved)
+
+    def hidden_delta(_: Array | None) -> Array:
+        if kind == "gru":  # part of its state passes the gates by
+            return add_product(of_hidden, weight_hh, of_memory).reshape(hidden.shape)
+        return product(of_hidden, weight_hh).reshape(hidden.shape)
+
+    return (
+        Into(lambda _: product(of_input, weight_ih).reshape(x.shape)),
+        *weight_deltas(of_input, of_hidden, as_matrix(x), as_matrix(hidden)),
+        Into(hidden_delta),
+        of_memory.reshape(hidden.shape),
+    )
+
+
+def weight_deltas(of_input: Array, of_hidden: Array, x: Array, hidden: Array) -> list[Into]:
+    """Those of the two weights and the two biases, from those of the two shares of the gates."""
+    return [
+        Into(lambda out: product(of_input.T, x, out)),
+        Into(lambda out: product(of_hidden.T, hidden, out)),
+        Into(lambda out: sum_of_rows(of_input, out)),
+        Into(lambda out: sum_of_rows(of_hidden, out)),
+    ]
 
 
 @_cell.decomposed
-def _cell_decomposed(from_input: Any, from_hidden: Any, memory: Any, *, kind: str) -> Any:
-    return np.stack(advance(kind, from_input, from_hidden, memory))
+def _cell_decomposed(x: Any, *operands: Any, kind: str) -> Any:
+    weight_ih, weight_hh, bias_ih, bias_hh, hidden, cell = operands
+    shares = linear(x, weight_ih, bias_ih), linear(hidden, weight_hh, bias_hh)
+    return (
+        advance(kind, *shares, hidden)[0]
+        if cell is None
+        else np.stack(advance(kind, *shares, cell))
+    )
 
 
 def kind_of(nonlinearity: str) -> str:
@@ -103,20 +160,12 @@ class _Cell(Module):
             raise shape_error(type(self).__name__, shape, self.weight_ih, advice)
         shapes = [(*shape[:-1], self.hidden_size)] * (2 if kind == "lstm" else 1)
         state = initial_state(self, input, self.weight_ih, hx, *shapes)
-        if len(shape) == 1:
-            state = tuple(part[0] for part in self._step(input[None], [x[None] for x in state]))
-        else:
-            state = self._step(input, state)
-        return state if kind == "lstm" else state[0]
-
-    def _step(self, x: Any, state: Sequence[Any]) -> State:
-        kind, from_input = self._kind, linear(x, self.weight_ih, self.bias_ih)
-        operands = from_input, linear(state[0], self.weight_hh, self.bias_hh), state[-1]
-        if GATES[kind] == 1:
-            return advance(kind, *operands)
-        fuses = suits_kernels(_LEAST_SIZE, *arrays_of(*operands))
-        stack = (_cell if fuses else _cell_decomposed)(*operands, kind=kind)
-        return tuple(stack[i] for i in range(len(state)))
+        weights = self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
+        operands = input, *weights, *(*state, None)[:2]
+        fuses = math.prod(shape[:-1]) * len(self.weight_hh) >= _LEAST_SIZE
+        fuses = fuses and suits_kernels(1, *arrays_of(*operands))
+        after = (_cell if fuses else _cell_decomposed)(*operands, kind=kind)
+        return (after[0], after[1]) if kind == "lstm" else after
 
 
 class RNNCell(_Cell):

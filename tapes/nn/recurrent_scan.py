@@ -10,11 +10,10 @@ from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.devices import Array, on_host
 from tapes.kernels.cpu.late import LateModule, suits_kernels
-from tapes.kernels.moments import sum_of_rows
 from tapes.kernels.packing import packing_of
 from tapes.kernels.products import affine, product
 from tapes.nn.dense import linear
-from tapes.nn.recurrent_cells import GATES, State, advance
+from tapes.nn.recurrent_cells import GATES, State, advance, weight_deltas
 from tapes.nn.utils.rnn import is_within
 
 WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"
@@ -91,10 +90,7 @@ def _scan_backward(
     hidden, cell = of_start.reshape(2, *batch, units)
     return (
         Into(x_delta),
-        Into(lambda out: product(of_input.T, rows, out)),
-        Into(lambda out: product(of_hidden.T, record.states[packing.before], out)),
-        Into(lambda out: sum_of_rows(of_input, out)),
-        Into(lambda out: sum_of_rows(of_hidden, out)),
+        *weight_deltas(of_input, of_hidden, rows, record.states[packing.before]),
         Into(lambda out: product(of_states.T, record.outputs[delta.shape[1] :], out)),
         hidden[..., : weight_hh.shape[1]],
         cell,

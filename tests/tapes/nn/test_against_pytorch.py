@@ -123,7 +123,7 @@ def test_safetensors_move_both_ways(tmp_path):
         ("LSTM", (30, 300, 1, True, False, 0.0, False, 20)),
         ("RNNCell", (9, 900)),
         ("MultiheadAttention", (1200, 2, 0.0, False, True, False, 8, 8)),
-        ("Transformer", (400, 2, 1, 1, 500, 0.1, "relu", None, None, 1e-5, True)),
+        ("Transformer", (900, 2, 1, 1, 800, 0.1, "relu", None, None, 1e-5, True)),
     ],
 )
 def test_initial_distributions_are_pytorchs(name, settings):
