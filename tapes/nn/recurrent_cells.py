@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.dispatch import arrays_of, value_of
+from tapes.core.dispatch import array_of, arrays_of, value_of
 from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.devices import Array, array_module, to_device
@@ -79,7 +79,7 @@ def _cell_backward(
     kind: str,
 ) -> tuple[Any, ...]:
     arrays = map(as_matrix, (delta, hidden if cell is None else cell, result))
-    of_input, of_hidden, of_memory = _kernels.step_deltas(kind, *arrays, saved)
+    of_input, of_hidden, of_memory = _kernels.step_deltas(kind, GATES[kind], *arrays, saved)
 
     def hidden_delta(_: Array | None) -> Array:
         if kind == "gru":  # part of its state passes the gates by
@@ -123,7 +123,8 @@ def kind_of(nonlinearity: str) -> str:
 
 def initial_state(layer: Module, x: Any, weight: Any, given: Any, *shapes: Any) -> State:
     """The state that was `given`, or zeros, in the weight's dtype and on the device in use."""
-    xp = array_module(value_of(x), value_of(weight))
+    weight = array_of(weight)
+    xp = array_module(value_of(x), weight)
     if given is None:
         return tuple(xp.zeros(shape, weight.dtype) for shape in shapes)
     parts = given if len(shapes) > 1 else (given,)

@@ -5,6 +5,7 @@ A short sequence's weights are kept for the backward pass, and a long one's are 
 Keys and values may have fewer heads than the queries, or a batch of one, and are then shared.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.cpu.vectors import FLOAT, LINE, MINUS_INFINITY, address_of, store_up_to
 
 _GRAIN = 1 << 18  # scores times width
+_LEAST_GROUPS = 8  # to keep threads busy; with fewer, each head is a group
 _NONE = np.empty((0, 0, 0, 0), float32)
 _PROBLEM = f"Tuple(({f'{STACK}, ' * 5}float32, boolean, boolean, {DROPOUT}, int64))"
 
@@ -73,14 +75,16 @@ def attend(qkv: Any, bias: Array | None, settings: Settings, out: Array) -> tupl
 
 def attend_deltas(qkv: Any, by_key: Array, weights: Array, settings: Settings, arrays: Any) -> None:
     """`arrays` are the delta of `out`, and then the three to write, whose rows are dense."""
-    (delta, *targets), stack = arrays, qkv[0].shape[:2]
-    # Each head of the queries has its own deltas of what it shares, so no two threads meet.
+    (delta, q_delta, *targets), (batch, heads) = arrays, qkv[0].shape[:2]
+    # One thread sums the deltas of what a group of heads shares. What groups share is summed here.
+    groups = math.lcm(*(x.shape[1] for x in targets))
+    stack = batch, groups if batch * groups >= _LEAST_GROUPS else heads
     own = [x if x.shape[:2] == stack else aligned_empty(*stack, *x.shape[2:]) for x in targets]
-    _attend_deltas(delta, *own, _fields(qkv, by_key, weights, settings))
+    _attend_deltas(delta, q_delta, *own, _fields(qkv, by_key, weights, settings))
     for parts, target in zip(own, targets, strict=True):
         if parts is not target:
-            batch, heads, *matrix = target.shape
-            parts.reshape(batch, stack[0] // batch, heads, -1, *matrix).sum((1, 3), out=target)
+            n, h, *matrix = target.shape
+            parts.reshape(n, batch // n, h, -1, *matrix).sum((1, 3), out=target)
 
 
 def empty_like(x: Array, width: int) -> Array:
@@ -213,15 +217,16 @@ def _head_deltas(first: int, last: int, problem: Problem, arrays: Any) -> None:
     panels, spare, dropped, deltas = _spare_panels(problem)
     (_, heads, queries, width), value_width = q_delta.shape, delta.shape[3]
     latest = (queries - 1) // problem.block_size * problem.block_size
-    for head in range(first, last):
+    group = heads // k_delta.shape[1]
+    for head in range(first * group, last * group):
         n, h = divmod(head, heads)
         q = matrix_of(problem.q, n, h)
         k, v = _shared(problem, problem.k, n, h), _shared(problem, problem.v, n, h)
-        k_total, v_total = matrix_of(k_delta, n, h), matrix_of(v_delta, n, h)
+        k_total, v_total = matrix_of(k_delta, n, h // group), matrix_of(v_delta, n, h // group)
         for query in range(latest, -1, -problem.block_size):
             block, given = _block(problem, n, h, query), submatrix(matrix_of(delta, n, h), query, 0)
             count, seen, k_start, v_start = block.size, block.seen, k_total, v_total
-            if query == latest:  # it tends to see the most keys, and starts their sums
+            if query == latest and not h % group:  # it tends to see the most keys: it starts
                 k_start = v_start = zeros
                 _clear(k_total, seen, block.keys, width)
                 _clear(v_total, seen, block.keys, value_width)
@@ -245,4 +250,6 @@ def _attend_deltas(
     delta: Array, q_delta: Array, k_delta: Array, v_delta: Array, fields: Any
 ) -> None:
     problem, arrays = Problem(*fields), (delta, q_delta, k_delta, v_delta)
-    parallel_for(_head_deltas, delta.shape[0] * delta.shape[1], _grain(problem), (problem, arrays))
+    batch, groups = k_delta.shape[:2]
+    grain = (_grain(problem) - 1) * groups // delta.shape[1] + 1
+    parallel_for(_head_deltas, batch * groups, grain, (problem, arrays))

@@ -34,10 +34,10 @@ def step(kind: str, from_input: Array, from_hidden: Array, before: Array) -> tup
 
 
 def step_deltas(
-    kind: str, delta: Array, before: Array, after: Array, saved: Array
+    kind: str, gates: int, delta: Array, before: Array, after: Array, saved: Array
 ) -> tuple[Array, Array, Array]:
     """The deltas of the two shares, and what reaches `before` other than through its share."""
-    (rows, units), gates = before.shape, {"gru": 3, "lstm": 4}.get(kind, 1)
+    rows, units = before.shape
     of_input, of_before = np.empty((rows, gates * units), float32), np.zeros((rows, units), float32)
     deltas = of_input, np.empty_like(of_input) if kind == "gru" else of_input, of_before
     _step_deltas(KINDS.index(kind), (delta, before, after, saved, *deltas))

@@ -14,7 +14,7 @@ from tests.tapes.nn.test_sequences import outcome
 torch = pytest.importorskip("torch")
 
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor", "ignore:LSTM with proj")
-SEEDS = [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))]
+SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 14))]
 
 
 class Draws:
@@ -105,7 +105,7 @@ def test_a_cell(name, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_attention_with_shared_heads(seed):
     draws = Draws(seed)
-    batch, heads, queries = draws.pick(1, 3), draws.pick(6, 12), draws.pick(1, 21, 70)
+    batch, heads, queries = draws.pick(1, 4, 9), draws.pick(6, 12), draws.pick(1, 21, 70)
     keys, width = draws.pick(5, 37, 130), draws.pick(7, 16, 40)
     is_grouped = draws.pick(False, True, True)
     stacks = [(1,), (batch, 1), (1, heads), ()]

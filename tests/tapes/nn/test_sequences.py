@@ -13,7 +13,7 @@ from tapes.devices.threads import using_threads
 from tests.tapes.compiler.comparing import compare
 from tests.tapes.kernels.cpu.test_rowwise import HAS_FMA, uniform
 from tests.tapes.nn.layer_table.pairing import flat
-from tests.tapes.nn.layer_table.sequences import FUTURE
+from tests.tapes.nn.layer_table.sequences import FUTURE, packed
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +54,13 @@ def attention(queries, keys, width, value_width, stack=(2, 3), **options):
     )
 
 
+def grouped(*stacks, **options):
+    arrays = [uniform(*stack, 70, 9, seed=n) for n, stack in enumerate(stacks)]
+    return lambda dtype: outcome(
+        lambda *qkv: nn.scaled_dot_product_attention(*qkv, **options), arrays, dtype
+    )
+
+
 def multihead(*shapes, batch_first=False, **options):
     def run(dtype):
         layer = built("MultiheadAttention", dtype, 24, 3, 0.2, batch_first=batch_first)
@@ -77,6 +84,22 @@ def recurrent(name, shape, units, start=None, **options):
             dtype,
             layer,
         )
+
+    return run
+
+
+def with_lengths(name, units, **options):
+    def run(dtype):
+        layer, lengths = built(name, dtype, 5, units, **options), np.arange(19) * 7 % 11 + 1
+        return outcome(lambda x: packed(layer, x, lengths), [uniform(12, 19, 5)], dtype, layer)
+
+    return run
+
+
+def cell(name, units):
+    def run(dtype):
+        layer = built(name, dtype, 5, units)
+        return outcome(lambda x: layer(x, layer(x)), [uniform(130, 5)], dtype, layer)
 
     return run
 
@@ -117,16 +140,29 @@ for name in "LSTM", "GRU":
         f"{name} wide": recurrent(name, (3, 10, 4), 230),
     }
 
+VARIANTS = {
+    "grouped queries": grouped((4, 6), (4, 2), (4, 2), enable_gqa=True, is_causal=True),
+    "grouped with dropout": grouped((1, 6), (1, 3), (1, 2), enable_gqa=True, dropout_p=0.2),
+    "one key for all": grouped((9, 3), (9, 1), ()),
+    "RNN": recurrent("RNN", (9, 13, 5), 75, (2, 13), bidirectional=True),
+    "RNN wide": with_lengths("RNN", 370, nonlinearity="relu"),
+    "GRU with lengths": with_lengths("GRU", 75, bidirectional=True),
+    "LSTM projected": with_lengths("LSTM", 75, proj_size=21, bidirectional=True),
+    "LSTM projected wide": with_lengths("LSTM", 230, proj_size=150),
+    **{name: cell(name, 75) for name in ("RNNCell", "GRUCell", "LSTMCell")},
+}
 
-@pytest.mark.parametrize("case", CASES)
+
+@pytest.mark.parametrize("case", CASES | VARIANTS)
 def test_a_fused_layer_matches_float64(case):
-    for got, want in zip(CASES[case](np.float32), CASES[case](np.float64), strict=True):
+    run = (CASES | VARIANTS)[case]
+    for got, want in zip(run(np.float32), run(np.float64), strict=True):
         assert (got.dtype, got.shape) == (np.float32, want.shape)
         np.testing.assert_allclose(got, want, atol=1e-5 * max(abs(want).max(), 1), equal_nan=False)
 
 
-def fingerprint():
-    parts = (np.ascontiguousarray(part) for case in CASES.values() for part in case(np.float32))
+def fingerprint(cases=CASES):
+    parts = (np.ascontiguousarray(part) for case in cases.values() for part in case(np.float32))
     return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
 
@@ -135,6 +171,7 @@ def fingerprint():
 def test_the_bits_are_the_same_everywhere(threads):
     with using_threads(threads):
         assert fingerprint() == "45ec0ce4352860af"
+        assert fingerprint(VARIANTS) == "640fcf6b81f08920"
 
 
 def test_a_hidden_key_may_be_nan():
@@ -155,14 +192,14 @@ def test_a_learned_bias_gets_its_delta():
     np.testing.assert_allclose(got, want, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["MultiheadAttention", "LSTM", "GRU"])
+@pytest.mark.parametrize("name", ["MultiheadAttention", "LSTM", "GRU", "RNN", "LSTMCell"])
 def test_a_fused_layer_has_a_second_derivative(name):
     def curvature(dtype):
         layer, x = built(name, dtype, 8, 2), uniform(5, 3, 8).astype(dtype)
 
         def output(x):
             if name != "MultiheadAttention":
-                return layer(x)[0]
+                return layer(x[0] if name == "LSTMCell" else x)[0]
             return layer(x, x, x, np.eye(3, 5, 1, bool), need_weights=False, is_causal=True)[0]
 
         slopes = grad(lambda x: np.sin(output(x)).sum())
@@ -185,4 +222,16 @@ def test_fused_layers_are_traced_with_their_masks_and_dropout():
         for n in range(6)
     ]
     runs, messages = compare(lambda: grad(loss), model, batches)
+    assert runs < len(batches) and not messages
+
+
+@pytest.mark.parametrize("name", ["RNNCell", "GRUCell", "LSTMCell"])
+def test_fused_cells_and_grouped_queries_are_traced_and_recomputed(name):
+    def loss(model, batch):
+        state = model(batch["x"])
+        x = flat(tapes.checkpoint(model)(batch["x"], state))[0].reshape(4, 5, 3)
+        return np.square(nn.scaled_dot_product_attention(x, x[:2], x[2:], enable_gqa=True)).sum()
+
+    batches = [{"x": uniform(20, 4, seed=n)} for n in range(4)]
+    runs, messages = compare(lambda: grad(loss), getattr(nn, name)(4, 3), batches)
     assert runs < len(batches) and not messages

@@ -12,6 +12,10 @@ def self_attention(**options):
     return lambda layer, x, *masks: layer(x, x, x, *masks, **options)
 
 
+def causal(layer, x, padding, future):
+    return layer(x, x, x, padding, attn_mask=future, is_causal=True)
+
+
 def with_mask(layer, query, key, value, mask):
     return layer(query, key, value, attn_mask=mask, average_attn_weights=False)
 
@@ -45,8 +49,8 @@ CASES = [
     function(attention)((2, 3, 2), (2, 4, 2), (2, 4, 3), (3, 4)),
     function(attention, attn_mask=NOTHING_FOR_ONE_ROW)((2, 3, 2), (2, 4, 2), (2, 4, 3)),
     function(attention, enable_gqa=True)((4, 2, 2), (2, 3, 2), (2, 3, 1)),
-    layer("MultiheadAttention", 2, 1, 0.0, False, True, True, call=self_attention())(
-        (3, 2, 2), PADDING
+    layer("MultiheadAttention", 2, 1, 0.0, False, True, True, call=causal)(
+        (3, 2, 2), PADDING, FUTURE
     ),
     layer("MultiheadAttention", 4, 2)((3, 2, 4), (2, 2, 4), (2, 2, 4)),
     layer("MultiheadAttention", 4, 2, bias=False, call=self_attention())((3, 4)),
