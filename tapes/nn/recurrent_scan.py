@@ -106,7 +106,8 @@ def _scan_decomposed(x: Any, *operands: Any, kind: str, backwards: bool) -> Any:
         is_running = is_within(lengths, x)
         x, is_running = np.where(is_running, x, 0), is_running[order]
     inputs = linear(x[order] if backwards else x, weight_ih, bias_ih)
-    state, outputs = (hidden,) if cell is None else (hidden, cell), []
+    state: State = (hidden,) if cell is None else (hidden, cell)
+    outputs = []
     for step in range(len(x)):
         after = advance(kind, inputs[step], linear(state[0], weight_hh, bias_hh), state[-1])
         if weight_hr is not None:

@@ -109,7 +109,7 @@ def _fields(qkv: Any, bias: Array, weights: Array, settings: Settings) -> tuple[
 
 
 @inlined
-def _shared(problem: Problem, stack: Array, n: int, h: int) -> MatrixTuple:
+def _shared(problem: Problem, stack: Array, n: int, h: int) -> Any:
     """The keys or the values of one head of the queries."""
     batch, heads = problem.q.shape[:2]
     return matrix_of(stack, n * stack.shape[0] // batch, h * stack.shape[1] // heads)
