@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, NoReturn
 
+from tapes.nn import utils as utils
 from tapes.nn.activations import (
     ELU,
     GELU,
@@ -23,11 +24,7 @@ from tapes.nn.activations import (
     softmax,
     softplus,
 )
-from tapes.nn.attention import (
-    MultiheadAttention,
-    TransformerEncoderLayer,
-    scaled_dot_product_attention,
-)
+from tapes.nn.attention import MultiheadAttention, scaled_dot_product_attention
 from tapes.nn.containers import ModuleDict, ModuleList, Sequential
 from tapes.nn.convolution import Conv1d, Conv2d, conv1d, conv2d
 from tapes.nn.dense import Flatten, Identity, Linear, Unflatten, linear
@@ -53,14 +50,23 @@ from tapes.nn.pooling import (
     MaxPool1d,
     MaxPool2d,
 )
-from tapes.nn.recurrent import GRU, LSTM
+from tapes.nn.recurrent import GRU, LSTM, RNN
+from tapes.nn.recurrent_cells import GRUCell, LSTMCell, RNNCell
 from tapes.nn.regularization import Dropout, dropout
+from tapes.nn.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 
 __all__ = [
     "ELU",
     "GELU",
     "GRU",
     "LSTM",
+    "RNN",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AdaptiveMaxPool1d",
@@ -77,7 +83,9 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "Flatten",
+    "GRUCell",
     "Identity",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -89,6 +97,7 @@ __all__ = [
     "ModuleList",
     "MultiheadAttention",
     "RMSNorm",
+    "RNNCell",
     "ReLU",
     "Sequential",
     "SiLU",
@@ -96,6 +105,10 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Tanh",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
     "TransformerEncoderLayer",
     "Unflatten",
     "accuracy",

@@ -61,7 +61,7 @@ def test_a_primitive_of_numpy_calls_and_any_function_of_weights_alone(tmp_path):
     weight = tapes.Weight(np.eye(4, dtype=np.float32) + 0.1)
 
     def model(x):
-        np.median(x)  # no output needs it
+        np.nanmedian(x)  # no output needs it
         return cubed(x) @ np.linalg.inv(weight)
 
     assert_same(run(exported(model, X[:2], tmp_path), X)["output"], X**3 @ np.linalg.inv(weight))
@@ -76,7 +76,7 @@ def through_a_view(x):
 @pytest.mark.parametrize(
     ("model", "words"),
     [
-        (lambda x: np.median(x, 1), "uses median, which has no ONNX form"),
+        (lambda x: np.nanmedian(x, 1), "uses nanmedian, which has no ONNX form"),
         (lambda x: np.linalg.inv(x.reshape(-1, 2, 2)), "uses inv, which has no ONNX form"),
         (lambda x: spectrum(x), "uses spectrum, which has no ONNX form"),
         (lambda x: np.add.accumulate(x), "uses add.accumulate"),
