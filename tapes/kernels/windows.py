@@ -22,6 +22,7 @@ class Window(NamedTuple):
     """The geometry of a sliding window; each field is (height, width).
 
     `padding` is the amount before the image. After it comes as much as the `output` size needs.
+    A volume's window has the depth first, and is only split: `in_plane` and `through_planes`.
     """
 
     size: Pair
@@ -29,6 +30,20 @@ class Window(NamedTuple):
     padding: Pair
     dilation: Pair
     output: Pair
+
+    @classmethod
+    def tiling(cls, size: Any, output: Any) -> Window:
+        """Windows that lie side by side."""
+        zeros, ones = (tuple([n] * len(size)) for n in (0, 1))
+        return cls._make([size, size, zeros, ones, output])
+
+    def in_plane(self) -> Window:
+        return self._make(field[1:] for field in self)
+
+    def through_planes(self, pixels: int) -> Window:
+        """Over an image in which each of a volume's planes is a row of so many pixels."""
+        across = Window.tiling((1,), (pixels,))
+        return self._make((ours[0], each[0]) for ours, each in zip(self, across, strict=True))
 
     def overlaps(self, image: Pair) -> Iterator[tuple[Any, Any]]:
         """For each element of the window, its index in the patches and in the images."""
@@ -39,16 +54,15 @@ class Window(NamedTuple):
     def tiles(self, image: Pair) -> bool:
         """Whether the windows lie side by side, and cover the image exactly."""
         covered = self.output[0] * self.size[0], self.output[1] * self.size[1]
-        return (self.stride, self.padding, self.dilation, covered) == (
-            self.size,
-            (0, 0),
-            (1, 1),
-            image,
-        )
+        return covered == image and self[1:4] == (self.size, (0, 0), (1, 1))
+
+    def starts(self, xp: ArrayModule, axis: int, length: int) -> Array:
+        """Along one axis, where each window starts."""
+        return xp.arange(self.output[axis]) * self.stride[axis] - self.padding[axis]
 
     def counts(self, xp: ArrayModule, axis: int, length: int, margin: int) -> Array:
         """Along one axis, how many elements of each window are within `margin` of the image."""
-        starts = xp.arange(self.output[axis]) * self.stride[axis] - self.padding[axis]
+        starts = self.starts(xp, axis, length)
         return xp.minimum(starts + self.size[axis], length + margin) - xp.maximum(starts, -margin)
 
     def margins(self, image: Pair) -> tuple[int, int, int, int]:
@@ -102,6 +116,15 @@ class Bins(NamedTuple):
     """An adaptive pool's windows, which differ in size, for an output of this height and width."""
 
     output: Pair
+
+    def in_plane(self) -> Bins:
+        return self._make([self.output[1:]])
+
+    def through_planes(self, pixels: int) -> Bins:
+        return Bins((self.output[0], pixels))
+
+    def starts(self, xp: ArrayModule, axis: int, length: int) -> Array:
+        return xp.arange(self.output[axis]) * length // self.output[axis]
 
     def spans(self, image: Pair) -> list[list[Pair]]:
         """For each axis, where each window starts and stops."""

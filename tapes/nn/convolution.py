@@ -5,65 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.dispatch import arrays_of, shape_of
-from tapes.core.nodes import Into
-from tapes.core.primitive import defines
-from tapes.devices import Array, array_module
-from tapes.kernels.convolution import choose_method
-from tapes.kernels.layout import dense
-from tapes.kernels.moments import sum_of_rows
-from tapes.kernels.windows import Window
+from tapes.core.dispatch import shape_of
 from tapes.nn.module import Module
+from tapes.nn.padding import MODES, pad
 from tapes.nn.parameters import require_sizes, shape_error, uniform
-from tapes.nn.windows import Sizes, channels_last, place_window, require_rank, sizes
-from tapes.ops.elementwise import cast
-from tapes.ops.products import as_matrix
-from tapes.ops.windows import unfold
-
-
-def _as_2d(weight: Array, window: Window) -> Array:
-    """A 1-D weight gets height 1."""
-    return weight.reshape(*weight.shape[:2], *window.size)
-
-
-@defines(arrays_of, residuals=["pixels"])
-def _conv(
-    images: Array, weight: Array, bias: Array | None, *, window: Window, groups: int
-) -> tuple[Array, Array]:
-    """Cross-correlate `(N, H, W, C)` images."""
-    pixels, weight = dense(images.astype(weight.dtype, copy=False)), _as_2d(weight, window)
-    return choose_method(pixels, weight, window, groups).forward(pixels, weight, bias), pixels
-
-
-@_conv.joint_backward
-def _conv_backward(
-    delta: Array, pixels: Array, weight: Array, window: Window, groups: int
-) -> tuple[Into, Into, Into]:
-    delta, filters = dense(delta), _as_2d(weight, window)
-    method = choose_method(pixels, filters, window, groups)
-
-    def weight_delta(out: Array | None) -> Array:
-        out = array_module(weight).empty(weight.shape, weight.dtype) if out is None else out
-        method.weight_delta(pixels, delta, _as_2d(out, window))
-        return out
-
-    return (
-        Into(lambda _: method.images_delta(delta, filters, pixels.shape[1:3])),
-        Into(weight_delta),
-        Into(lambda out: sum_of_rows(as_matrix(delta), out)),
-    )
-
-
-@_conv.decomposed
-def _conv_decomposed(images: Any, weight: Any, bias: Any, *, window: Window, groups: int) -> Any:
-    (filters, depth), area = weight.shape[:2], math.prod(window.size)
-    pixels = len(images) * math.prod(window.output)
-    patches = unfold(cast(images, weight.dtype), window=window).reshape(pixels, area, groups, depth)
-    columns = patches.transpose(2, 0, 1, 3).reshape(groups, pixels, area * depth)
-    matrices = weight.reshape(groups, -1, depth, area).transpose(0, 3, 2, 1)
-    result = columns @ matrices.reshape(groups, area * depth, -1)
-    result = result.transpose(1, 0, 2).reshape(len(images), *window.output, filters)
-    return result if bias is None else cast(result + bias, weight.dtype)
+from tapes.nn.windows import Sizes, channels_last, margins, place_window, require_rank, sizes
+from tapes.ops.convolution import conv, conv_volumes
 
 
 def conv1d(
@@ -92,25 +39,56 @@ def conv2d(
     return _convolve(2, input, weight, bias, (stride, padding, dilation), groups)
 
 
+def conv3d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Any:
+    """Cross-correlate `(N, C, D, H, W)` with a weight `(F, C / groups, kD, kH, kW)`."""
+    return _convolve(3, input, weight, bias, (stride, padding, dilation), groups)
+
+
 def _convolve(rank: int, input: Any, weight: Any, bias: Any, steps: Any, groups: int) -> Any:
-    layer, shape, filters = f"Conv{rank}d", shape_of(input), shape_of(weight)
+    layer, shape = f"Conv{rank}d", shape_of(input)
+    require_operands(layer, rank, shape, weight, bias, groups)
+    window = place_window(layer, shape, shape_of(weight)[2:], *steps)
+    convolve = conv_volumes if rank == 3 else conv
+    return channels_last(
+        lambda x: convolve(x, weight, bias, window=window, groups=groups), input, rank
+    )
+
+
+def require_operands(
+    layer: str,
+    rank: int,
+    shape: tuple[int, ...],
+    weight: Any,
+    bias: Any,
+    groups: int,
+    is_transposed: bool = False,
+) -> None:
+    """Refuse an input of this shape, a weight and a bias that do not fit each other."""
+    filters = shape_of(weight)
     require_rank(layer, shape, rank)
     if len(filters) != rank + 2 or groups < 1 or filters[0] % groups:
         advice = f"The weight needs {rank + 2} axes, and filters that make {groups} equal groups."
         raise shape_error(layer, shape, weight, advice)
-    if shape[-rank - 1] != filters[1] * groups:
-        advice = f"It needs {filters[1] * groups} channels, ahead of its spatial axes."
+    inputs, outputs = (filters[1] * groups, filters[0])[:: -1 if is_transposed else 1]
+    if shape[-rank - 1] != inputs:
+        advice = f"It needs {inputs} channels, ahead of its spatial axes."
         raise shape_error(layer, shape, weight, advice)
-    if bias is not None and shape_of(bias) != filters[:1]:
+    if bias is not None and shape_of(bias) != (outputs,):
         raise ValueError(f"{layer}: a bias of {shape_of(bias)} does not fit a weight of {filters}.")
-    window = place_window(layer, shape, filters[2:], *steps)
-    return channels_last(
-        lambda x: _conv(x, weight, bias, window=window, groups=groups), input, rank
-    )
 
 
 class _Convolution(Module):
     _rank: int
+    _is_transposed = False
+    padding_mode = "zeros"
 
     def __init__(
         self,
@@ -122,6 +100,7 @@ class _Convolution(Module):
         dilation: Sizes = 1,
         groups: int = 1,
         bias: bool = True,
+        padding_mode: str = "zeros",
         *,
         dtype: Any = np.float32,
     ) -> None:
@@ -131,18 +110,29 @@ class _Convolution(Module):
             raise ValueError(
                 f"{layer}: groups={groups} must divide both {in_channels} and {out_channels}."
             )
+        modes = ("zeros",) if self._is_transposed else ("zeros", *MODES)
+        if padding_mode not in modes:
+            raise ValueError(f"{layer}: padding_mode must be in {modes}, not {padding_mode!r}.")
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.kernel_size = sizes(layer, "kernel_size", kernel_size, rank)
         self.stride = sizes(layer, "stride", stride, rank)
         self.dilation = sizes(layer, "dilation", dilation, rank)
-        is_named = padding in ("same", "valid")
+        is_named = padding in ("same", "valid") and not self._is_transposed
         self.padding = padding if is_named else sizes(layer, "padding", padding, rank, least=0)
-        shape = out_channels, in_channels // groups, *self.kernel_size
+        self.padding_mode = padding_mode
+        filters, channels = (out_channels, in_channels)[:: -1 if self._is_transposed else 1]
+        shape = filters, channels // groups, *self.kernel_size
         self.weight = uniform(shape, math.prod(shape[1:]), dtype)
-        self.bias = uniform(shape[:1], math.prod(shape[1:]), dtype) if bias else None
+        self.bias = uniform((out_channels,), math.prod(shape[1:]), dtype) if bias else None
 
     def forward(self, x: Any) -> Any:
-        steps = self.stride, self.padding, self.dilation
+        layer, padding = type(self).__name__, self.padding
+        if self.padding_mode != "zeros":
+            require_rank(layer, shape_of(x), self._rank)
+            totals = margins(layer, self.kernel_size, self.stride, padding, self.dilation)
+            widths = [n for total in totals[::-1] for n in (total // 2, total - total // 2)]
+            x, padding = pad(x, widths, self.padding_mode), 0
+        steps = self.stride, padding, self.dilation
         return _convolve(self._rank, x, self.weight, self.bias, steps, self.groups)
 
 
@@ -156,3 +146,9 @@ class Conv2d(_Convolution):
     """`conv2d` as a layer. `padding` may also be "same" or "valid"."""
 
     _rank = 2
+
+
+class Conv3d(_Convolution):
+    """`conv3d` as a layer. `padding` may also be "same" or "valid"."""
+
+    _rank = 3

@@ -1,15 +1,17 @@
-"""Sliding windows over images, and the convolution made of them."""
+"""Sliding windows over images, the convolution made of them, and resampling."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tapes.core.dispatch import METHODS, arrays_of
+from tapes.core.dispatch import METHODS, arrays_of, shape_of
 from tapes.core.primitive import defines
 from tapes.devices import Array
-from tapes.kernels import windows
+from tapes.kernels import resampling, windows
+from tapes.kernels.resampling import Taps
 from tapes.kernels.windows import Pair, Window
 from tapes.ops.elementwise import add
 from tapes.ops.products import tensordot
@@ -32,6 +34,22 @@ unfold.backward(
     lambda delta, images_shape, window: fold(delta, window=window, size=images_shape[1:3])
 )
 fold.backward(lambda delta, window: unfold(delta, window=window))
+
+
+@defines(arrays_of)
+def resample(maps: Array, *, axes: tuple[Taps, ...]) -> Array:
+    """Apply a sparse matrix along each spatial axis of `(N, ..., C)`."""
+    return resampling.resample(maps, axes)
+
+
+resample.backward(lambda delta, axes: resample(delta, axes=tuple(x.transposed for x in axes)))
+
+
+def by_planes(operation: Callable[[Any], Any], volumes: Any) -> Any:
+    """Apply an operation on images to each plane of `(N, D, H, W, C)`."""
+    count, depth, *image = shape_of(volumes)
+    result = operation(reshape(volumes, (count * depth, *image)))
+    return reshape(result, (count, depth, *result.shape[1:]))
 
 
 def _pair(setting: Any, name: str, least: int) -> Pair:

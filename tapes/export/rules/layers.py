@@ -8,8 +8,11 @@ import numpy as np
 
 from tapes.export.graph import Graph, Tensor, working_dtype
 from tapes.export.rules.registry import formula, rule
+from tapes.kernels import resampling
+from tapes.kernels.resampling import Taps
 from tapes.kernels.windows import Pair, Window
 from tapes.nn import linear, losses, relu, sigmoid
+from tapes.nn.padding import inside, opposite
 
 
 def _activation(name: str, op: str, **attributes: Any) -> None:
@@ -117,13 +120,36 @@ def _geometry(window: Window) -> dict[str, Any]:
 def _conv(
     graph: Graph, out: Tensor, images: Any, weight: Any, bias: Any, *, window: Window, groups: int
 ) -> str:
+    options = {"group": groups, "pads": _margins(images, window), **_geometry(window)}
+    return _convolve("Conv", graph, out, images, weight, bias, options)
+
+
+@rule("conv_transpose")
+def _conv_transpose(
+    graph: Graph,
+    out: Tensor,
+    maps: Any,
+    weight: Any,
+    bias: Any,
+    *,
+    window: Window,
+    groups: int,
+    size: Pair,
+) -> str:
+    extras = [max(-margin, 0) for margin in window.margins(size)[2:]]
+    options = {"group": groups, "pads": _margins(out, window), "output_padding": extras}
+    return _convolve("ConvTranspose", graph, out, maps, weight, bias, options | _geometry(window))
+
+
+def _convolve(
+    op: str, graph: Graph, out: Tensor, images: Any, weight: Any, bias: Any, options: Any
+) -> str:
     dtype = working_dtype("Conv", out.dtype)
     filters = graph.name_of(weight, dtype)
     if weight.ndim == 3:
         filters = graph.add("Unsqueeze", filters, [2])
     biases = [graph.name_of(each, dtype) for each in _present(bias)]
-    options = {"group": groups, "pads": _margins(images, window), **_geometry(window)}
-    maps = graph.add("Conv", _channels_first(graph, images, dtype), filters, *biases, **options)
+    maps = graph.add(op, _channels_first(graph, images, dtype), filters, *biases, **options)
     return _channels_last(graph, maps, dtype, out)
 
 
@@ -151,12 +177,42 @@ def _average_pool(graph: Graph, out: Tensor, images: Tensor, *, window: Any, mar
 
 
 @formula("unfold")
-def _unfold(images: Any, *, window: Window) -> Any:
+def _unfold(images: Any, *, window: Window, fill: float = 0.0) -> Any:
     top, left, bottom, right = _margins(images, window)
-    padded = np.pad(images, [(0, 0), (top, bottom), (left, right), (0, 0)])
+    padded = np.pad(images, [(0, 0), (top, bottom), (left, right), (0, 0)], constant_values=fill)
     rows, columns = (
         [slice(tap * gap, tap * gap + (count - 1) * step + 1, step) for tap in range(size)]
         for size, step, _, gap, count in zip(*window, strict=True)
     )
     taps = [padded[:, row, column] for row, column in itertools.product(rows, columns)]
     return np.stack(taps, 3).reshape(len(images), *window.output, *window.size, images.shape[3])
+
+
+@formula("fold")
+def _fold(patches: Any, *, window: Window, size: Pair) -> Any:
+    """Along each axis, the transpose of picking every window's elements."""
+    axes = []
+    for axis, length in enumerate(size):
+        taps = np.arange(window.size[axis]) * window.dilation[axis]
+        sources = np.add.outer(window.starts(np, axis, length), taps)
+        axes.append(Taps.by_output(length, sources.ravel()).transposed)
+    lengths = (taps.length for taps in axes)
+    maps = patches.swapaxes(2, 3).reshape(len(patches), *lengths, patches.shape[-1])
+    return _resample(maps, axes=tuple(axes))
+
+
+@formula("resample")
+def _resample(maps: Any, *, axes: tuple[Taps, ...]) -> Any:
+    return resampling.resample.plain(maps, axes)
+
+
+@formula("argmax_pool")
+def _argmax_pool(images: Any, *, window: Window) -> Any:
+    patches = _unfold(images, window=window, fill=-math.inf)
+    return patches.reshape(*patches.shape[:3], -1, images.shape[3]).argmax(3)
+
+
+@formula("frame")
+def _frame(x: Any, *, widths: tuple[Pair, ...], value: float) -> Any:
+    kept = x[inside(x.shape, opposite(widths))]
+    return np.pad(kept, np.maximum(widths, 0), constant_values=value)

@@ -9,6 +9,7 @@ from typing import Any
 
 from tapes.kernels import columns as _columns
 from tapes.kernels import layout as _layout
+from tapes.kernels import resampling as _resampling
 from tapes.kernels import windows as _windows
 from tapes.kernels.cpu.late import LateModule
 from tapes.kernels.routine import Routine
@@ -28,3 +29,4 @@ _register("pooling", _windows.max_pool)
 _register("pooling", _windows.max_pool_delta, least_size=1)  # a global pool's delta is small
 _register("pooling", _windows.average_pool)
 _register("pooling", _windows.average_pool_delta, least_size=1)
+_register("resampling", _resampling.resample)

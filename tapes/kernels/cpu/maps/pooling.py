@@ -101,8 +101,8 @@ def _spans(window: Window | Bins, margin: Pair, image: Pair) -> list[Array]:
         return [np.array([(a, b, 1, 0, b - a) for a, b in each]) for each in window.spans(image)]
     tables = []
     for axis, length in enumerate(image):
-        size, stride, padding, gap, output = (field[axis] for field in window)
-        starts = np.arange(output) * stride - padding
+        size, _, _, gap, output = (field[axis] for field in window)
+        starts = window.starts(np, axis, length)
         skipped = np.maximum(-(starts // gap), 0)
         stops = np.minimum(starts + (size - 1) * gap + 1, length)
         divisors = window.counts(np, axis, length, margin[axis])

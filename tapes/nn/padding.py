@@ -1,0 +1,161 @@
+"""Padding with a constant, or with the map's own elements."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tapes.core.dispatch import arrays_of, needs_delta, shape_of
+from tapes.core.primitive import defines
+from tapes.devices import Array, array_module
+from tapes.kernels.resampling import Taps
+from tapes.kernels.windows import Pair
+from tapes.nn.module import Module
+from tapes.nn.windows import Sizes, require_rank, resample_maps
+from tapes.ops.shapes import integers
+
+MODES = "reflect", "replicate", "circular"
+
+
+@defines(arrays_of)
+def _frame(x: Array, *, widths: tuple[Pair, ...], value: float) -> Array:
+    """Unlike `np.pad`, this also crops, and keeps the order of the axes in memory."""
+    shape = [n + before + after for n, (before, after) in zip(x.shape, widths, strict=True)]
+    out = array_module(x).full_like(x, value, shape=shape)
+    out[inside(shape, widths)] = x[inside(x.shape, opposite(widths))]
+    return out
+
+
+_frame.backward(lambda delta, widths: _frame(delta, widths=opposite(widths), value=0))
+
+
+def opposite(widths: tuple[Pair, ...]) -> tuple[Pair, ...]:
+    return tuple((-before, -after) for before, after in widths)
+
+
+def inside(shape: Sequence[int], widths: tuple[Pair, ...]) -> tuple[slice, ...]:
+    """The part of a padded array that is not padding."""
+    pairs = zip(shape, widths, strict=True)
+    return tuple(slice(max(before, 0), max(n - max(after, 0), 0)) for n, (before, after) in pairs)
+
+
+@functools.lru_cache(256)
+def _taps(mode: str, length: int, before: int, after: int) -> Taps:
+    places = np.arange(-before, length + after)
+    if mode == "reflect":
+        most, sources = length - 1, length - 1 - abs(length - 1 - abs(places))
+    elif mode == "circular":  # what is cropped does not come round
+        first, most = max(-before, 0), length + min(before, 0) + min(after, 0)
+        sources = first + (places - first) % max(most, 1)
+    else:
+        most, sources = max(before, after) if length else 0, places.clip(0, length - 1)
+    if max(before, after) > most:
+        raise ValueError(
+            f"pad: mode {mode!r} can add at most {most} to each end of an axis of {length}, not "
+            f"{(before, after)}."
+        )
+    return Taps.by_output(length, sources)
+
+
+def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
+    """Add `pad[0]` before the last axis and `pad[1]` after it, and so on towards the first axis.
+
+    A negative width crops. Modes other than "constant" pad the spatial axes of a map, of which
+    there may be up to three: "reflect", "replicate" and "circular".
+    """
+    shape, given = shape_of(input), integers(pad)
+    rank = len(given) // 2
+    if len(given) % 2 or rank > len(shape):
+        raise ValueError(f"pad needs two widths for some last axes of {shape}, not {given}.")
+    widths = ((0, 0),) * (len(shape) - rank) + tuple(zip(given[::2], given[1::2], strict=True))[
+        ::-1
+    ]
+    if any(n + min(a, 0) + min(b, 0) < 0 for n, (a, b) in zip(shape, widths, strict=True)):
+        raise ValueError(f"pad: {given} crops more than there is of an input of shape {shape}.")
+    if needs_delta(value):
+        raise TypeError("pad has no gradient rule for value; use np.concatenate.")
+    if mode == "constant":
+        return _frame(input, widths=widths, value=0 if value is None else value)
+    if mode not in MODES:
+        raise ValueError(f"pad: mode must be in {('constant', *MODES)}, not {mode!r}.")
+    if value:
+        raise ValueError(f"pad: a value needs mode 'constant', not {mode!r}.")
+    if not 1 <= rank <= 3:
+        raise ValueError(f"pad: mode {mode!r} needs 2, 4 or 6 widths, not {given}.")
+    require_rank(f"pad with {len(given)} widths and mode {mode!r}", shape, rank)
+    axes = [_taps(mode, shape[axis], *widths[axis]) for axis in range(-rank, 0)]
+    return resample_maps(input, axes)
+
+
+class _Pad(Module):
+    """`pad` as a layer. One number is the width of every side."""
+
+    _rank: int
+    _mode: str
+
+    def __init__(self, padding: Sizes) -> None:
+        given, sides = integers(padding), 2 * self._rank
+        self.padding = given if np.ndim(padding) else given * sides
+        if len(self.padding) != sides:
+            raise ValueError(
+                f"{type(self).__name__}: padding must be an integer or a tuple of {sides}, not "
+                f"{padding!r}."
+            )
+
+    def forward(self, x: Any) -> Any:
+        return pad(x, self.padding, self._mode)
+
+
+class ZeroPad1d(_Pad):
+    """Pads `(N, C, L)` with zeros."""
+
+    _rank, _mode = 1, "constant"
+
+
+class ZeroPad2d(_Pad):
+    """Pads `(N, C, H, W)` with zeros."""
+
+    _rank, _mode = 2, "constant"
+
+
+class ZeroPad3d(_Pad):
+    """Pads `(N, C, D, H, W)` with zeros."""
+
+    _rank, _mode = 3, "constant"
+
+
+class ReflectionPad1d(_Pad):
+    """Pads `(N, C, L)` with its mirror image."""
+
+    _rank, _mode = 1, "reflect"
+
+
+class ReflectionPad2d(_Pad):
+    """Pads `(N, C, H, W)` with its mirror image."""
+
+    _rank, _mode = 2, "reflect"
+
+
+class ReflectionPad3d(_Pad):
+    """Pads `(N, C, D, H, W)` with its mirror image."""
+
+    _rank, _mode = 3, "reflect"
+
+
+class ReplicationPad1d(_Pad):
+    """Pads `(N, C, L)` with copies of its edge."""
+
+    _rank, _mode = 1, "replicate"
+
+
+class ReplicationPad2d(_Pad):
+    """Pads `(N, C, H, W)` with copies of its edge."""
+
+    _rank, _mode = 2, "replicate"
+
+
+class ReplicationPad3d(_Pad):
+    """Pads `(N, C, D, H, W)` with copies of its edge."""
+
+    _rank, _mode = 3, "replicate"

@@ -1,0 +1,133 @@
+"""Pooling of channels-last maps. A volume is pooled within its planes, and then through them."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapes.core.dispatch import arrays_of
+from tapes.core.primitive import defines
+from tapes.devices import Array, array_module
+from tapes.kernels.resampling import Taps
+from tapes.kernels.windows import (
+    Bins,
+    Pair,
+    Window,
+    average_pool,
+    average_pool_delta,
+    max_pool,
+    max_pool_delta,
+)
+from tapes.ops.shapes import reshape
+from tapes.ops.windows import by_planes, resample, unfold
+
+
+@defines(arrays_of, residuals=["places"])
+def _max_pool(images: Array, *, window: Window) -> tuple[Array, Array]:
+    return max_pool(images, window)
+
+
+@_max_pool.backward
+def _max_pool_rule(delta: Array, places: Array, window: Window, images_shape: Any) -> Array:
+    return _max_unpool(delta, places, window=window, size=images_shape[1:3])
+
+
+@defines(arrays_of)
+def _max_unpool(maxima: Array, places: Array, *, window: Window, size: Pair) -> Array:
+    """Images of zeros, with each maximum added at its place in its window."""
+    return max_pool_delta(maxima, places, window, size)
+
+
+def _max_unpool_rule(delta: Array, places: Array, window: Window) -> Array:
+    shape = *places.shape[:3], math.prod(window.size), places.shape[3]
+    patches = unfold(delta, window=window).reshape(shape)
+    return np.take_along_axis(patches, places[:, :, :, None].astype(np.int64), 3)[:, :, :, 0]
+
+
+_max_unpool.backward(_max_unpool_rule, None)
+
+
+@defines(arrays_of)
+def _argmax_pool(images: Array, *, window: Window) -> Array:
+    """Where in its window each maximum is."""
+    return max_pool(images, window)[1].astype(np.int64)
+
+
+@defines(arrays_of)
+def _average_pool(images: Array, *, window: Window | Bins, margin: Pair) -> Array:
+    return average_pool(images, window, margin)
+
+
+@defines(arrays_of)
+def _average_unpool(means: Array, *, window: Window | Bins, margin: Pair, size: Pair) -> Array:
+    """The transpose of `_average_pool`: images in which each mean is shared out over its window."""
+    return average_pool_delta(means, window, margin, size)
+
+
+_average_pool.backward(
+    lambda delta, window, margin, images_shape: _average_unpool(
+        delta, window=window, margin=margin, size=images_shape[1:3]
+    )
+)
+_average_unpool.backward(
+    lambda delta, window, margin: _average_pool(delta, window=window, margin=margin)
+)
+
+
+def _through_planes(pool: Callable[[Any], Any], volumes: Any) -> Any:
+    """Apply a pool of images to the depth, with each plane as one pixel."""
+    count, depth, *plane = volumes.shape
+    result = pool(reshape(volumes, (count, depth, 1, math.prod(plane))))
+    return reshape(result, (count, result.shape[1], *plane))
+
+
+def means(maps: Any, window: Window | Bins, margin: tuple[int, ...]) -> Any:
+    """Each window's mean. The padding counts as zeros up to `margin` from the map."""
+    if maps.ndim == 4:
+        return _average_pool(maps, window=window, margin=margin[:2])
+    planes = by_planes(lambda x: means(x, window.in_plane(), margin[1:]), maps)
+    return _through_planes(lambda x: means(x, window.through_planes(1), (margin[0], 0)), planes)
+
+
+def maxima(maps: Any, window: Window | Bins) -> Any:
+    if maps.ndim == 4:
+        images, even = _evened(maps, window)
+        return _max_pool(images, window=even)
+    planes = by_planes(lambda x: maxima(x, window.in_plane()), maps)
+    return _through_planes(lambda x: maxima(x, window.through_planes(1)), planes)
+
+
+def indices_of_maxima(maps: Array, window: Window | Bins) -> Array:
+    """For plain arrays: each maximum's index in the flattened spatial axes."""
+    if maps.ndim == 5:
+        flat, deep = window.in_plane(), window.through_planes(1)
+        planes = by_planes(lambda x: maxima(x, flat), maps)
+        within = by_planes(lambda x: indices_of_maxima(x, flat), maps)
+        depths = _through_planes(lambda x: indices_of_maxima(x, deep), planes)
+        return depths * math.prod(maps.shape[2:4]) + np.take_along_axis(within, depths, 1)
+    xp, (height, width), (images, even) = array_module(maps), maps.shape[1:3], _evened(maps, window)
+    places = _argmax_pool(images, window=even)
+    rows = window.starts(xp, 0, height)[:, None, None] + places // even.size[1] * even.dilation[0]
+    columns = window.starts(xp, 1, width)[:, None] + places % even.size[1] * even.dilation[1]
+    return np.maximum(rows, 0) * width + np.maximum(columns, 0)  # the padding ties with -inf
+
+
+def _evened(images: Any, window: Window | Bins) -> tuple[Any, Window]:
+    """Bins become windows of one size, by repeating the last element of each shorter one."""
+    if isinstance(window, Window):
+        return images, window
+    axes, even = _even_bins(window, images.shape[1:3])
+    return resample(images, axes=axes), even
+
+
+@functools.lru_cache(256)
+def _even_bins(bins: Bins, image: Pair) -> tuple[tuple[Taps, ...], Window]:
+    axes, size = [], []
+    for spans, length in zip(bins.spans(image), image, strict=True):
+        starts, stops = np.array(spans).T[:, :, None]
+        size.append(int((stops - starts).max()))
+        sources = np.minimum(starts + np.arange(size[-1]), stops - 1)
+        axes.append(Taps.by_output(length, sources.ravel()))
+    return tuple(axes), Window.tiling(tuple(size), bins.output)
