@@ -31,10 +31,15 @@ from workers.worker import arithmetic
 
 TURN_SECONDS, LEAST_CALLS = 0.03, 3
 SPIN_SECONDS = 0.03  # idle threads of both libraries spin for less than this before they sleep
-TOLERANCE = 2e-3  # relative to an array's norm; a ReLU's input near 0 may round either way
+HEAP_BLOCKS = 16  # of 16 MB, which are touched first, so that no timed call waits for new pages
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 Results = dict[str, Any]  # the output, and the deltas of the inputs and weights
+
+
+def channels_last(x: NDArray[Any]) -> NDArray[Any]:
+    """The same array, with axis 1 last in memory."""
+    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
 
 
 class Run:
@@ -77,30 +82,26 @@ class Ours(Run):
     def __init__(self, case: Case) -> None:
         super().__init__(case, case.build(nn), np.array)
         self._rng = np.random.default_rng(2)
-        self._leaves = {
-            position: tapes.Weight(np.moveaxis(x, 1, -1).copy() if each.has_channels else x)
-            for position, (each, x) in enumerate(zip(case.inputs, self.arrays, strict=True))
-            if each.needs_delta
-        }
+        self._leaves = {}
+        for position, (each, x) in enumerate(zip(case.inputs, self.arrays, strict=True)):
+            if each.needs_delta:
+                self._leaves[position] = leaf = tapes.Weight(x)
+                leaf.data = channels_last(x) if each.has_channels else x
 
     def __call__(self) -> Any:
         return differentiate(self._loss, rng=lambda: self._rng).deltas
 
     def _loss(self) -> Any:
-        inputs = [self._as_given(self._leaves.get(n, x), n) for n, x in enumerate(self.arrays)]
+        inputs = [self._leaves.get(n, x) for n, x in enumerate(self.arrays)]
         output = mean_to_scalar(self.forward(inputs))
         if self.delta is None:
             self._output = np.array(value_of(output))
             self.delta = self.delta_like(self._output)
         return tapes.UnaryTape.of(np.zeros((), np.float32), output, lambda _: self.delta)
 
-    def _as_given(self, x: Any, position: int) -> Any:
-        is_moved = position in self._leaves and self.case.inputs[position].has_channels
-        return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1)) if is_moved else x
-
     def results(self) -> Results:
         deltas = self()
-        found = {f"input {n}": self._as_given(deltas[x], n) for n, x in self._leaves.items()}
+        found = {f"input {n}": deltas[x] for n, x in self._leaves.items()}
         for name, weight in getattr(self.layer, "named_weights", dict)().items():
             delta = deltas[weight]
             is_sparse = isinstance(delta, tapes.SparseRows)
@@ -124,9 +125,8 @@ class PyTorch(Run):
         super().__init__(case, layer, torch.as_tensor)
         self._inputs = []
         for each, array in zip(case.inputs, self.arrays, strict=True):
-            x = torch.as_tensor(array)
-            if each.has_channels and is_channels_last:
-                x = x.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
+            is_moved = each.has_channels and is_channels_last
+            x = torch.as_tensor(channels_last(array) if is_moved else array)
             self._inputs.append(x.requires_grad_(each.needs_delta))
         inputs = {f"input {n}": x for n, x in enumerate(self._inputs) if x.requires_grad}
         self._leaves = inputs | weights
@@ -145,13 +145,13 @@ class PyTorch(Run):
         return {"output": self._output, **deltas}
 
 
-def differences(ours: Results, theirs: Results) -> list[str]:
+def differences(ours: Results, theirs: Results, tolerance: float = Case.tolerance) -> list[str]:
     """The names of the results that are further apart than rounding explains."""
     norm = np.linalg.norm
     return [
         name
         for name, expected in theirs.items()
-        if not norm(ours[name] - expected) <= TOLERANCE * norm(expected) + 1e-5
+        if not norm(ours[name] - expected) <= tolerance * norm(expected) + 1e-5
     ]
 
 
@@ -172,7 +172,7 @@ def prepare(case: Case) -> tuple[Ours, list[PyTorch], list[str]]:
     layouts = [False, True] if any(each.has_channels for each in case.inputs) else [False]
     peers = [PyTorch(ours, is_channels_last) for is_channels_last in layouts]
     results, expected = ours.results(), [peer.results() for peer in peers]
-    return ours, peers, [] if case.is_random else differences(results, expected[0])
+    return ours, peers, [] if case.is_random else differences(results, expected[0], case.tolerance)
 
 
 def compare(ours: Ours, peers: list[PyTorch], flags: argparse.Namespace) -> list[list[float]]:
@@ -199,6 +199,7 @@ def main() -> None:
 
     print_machine("torch")
     arithmetic.tune_allocator()
+    [np.ones(1 << 24, np.uint8) for _ in range(HEAP_BLOCKS)].clear()
     torch.sparse.check_sparse_tensor_invariants.disable()
     times, apart = {}, []
     with arithmetic.one_thread(), using_threads(flags.threads):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -59,11 +60,16 @@ def _terms(taps: Taps, xp: ArrayModule, dtype: Any) -> tuple[Array, Array]:
 @Routine
 def resample(maps: Array, axes: tuple[Taps, ...]) -> Array:
     """Apply a matrix along each axis of `(N, ..., C)` between the first and the last."""
-    xp, dtype = array_module(maps), maps.dtype
-    for axis, taps in enumerate(axes, 1):
+    return resample_from(1, maps, axes)
+
+
+def resample_from(first: int, maps: Array, axes: Sequence[Taps]) -> Array:
+    """The matrices go along the axes from `first` on."""
+    xp, given = array_module(maps), maps
+    for axis, taps in enumerate(axes, first):
         if taps.is_identity:
             continue
-        sources, weights = _terms(taps, xp, np.result_type(dtype, np.float32))
+        sources, weights = _terms(taps, xp, np.result_type(given.dtype, np.float32))
         if taps.only_picks:
             maps = maps.take(sources[0], axis)
             continue
@@ -73,4 +79,4 @@ def resample(maps: Array, axes: tuple[Taps, ...]) -> Array:
         weights = weights.reshape(*weights.shape, *[1] * (maps.ndim - axis - 1))
         terms = (maps.take(sources[k], axis) * weights[k] for k in range(len(sources)))
         maps = sum(terms, next(terms))
-    return maps.astype(dtype, copy=False)
+    return maps.astype(given.dtype, copy=maps is given)

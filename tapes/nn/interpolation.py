@@ -13,7 +13,8 @@ from tapes.devices import Array, from_tensor
 from tapes.kernels.resampling import Taps
 from tapes.nn.module import Module
 from tapes.nn.pooling_functions import adaptive_avg_pool
-from tapes.nn.windows import Sizes, floating, resample_maps, sizes
+from tapes.nn.windows import Sizes, floating, sizes
+from tapes.ops.windows import resample
 
 Factors = float | Sequence[float]
 
@@ -129,10 +130,11 @@ def interpolate(
         return adaptive_avg_pool(rank, input, counts)
     by_axis = zip(lengths, counts, steps, strict=True)
     if mode not in _RANKS:
-        return resample_maps(input, [_nearest(*each, mode == "nearest-exact") for each in by_axis])
+        is_exact = mode == "nearest-exact"
+        return resample(input, axes=tuple(_nearest(*each, is_exact) for each in by_axis))
     options = mode == "bicubic", bool(align_corners), bool(antialias)
-    axes = [_blend(*each, *options) for each in by_axis]
-    return resample_maps(floating(from_tensor(input)), axes)
+    axes = tuple(_blend(*each, *options) for each in by_axis)
+    return resample(floating(from_tensor(input)), axes=axes)
 
 
 class Upsample(Module):

@@ -12,32 +12,39 @@ from tapes.devices import Array, array_module
 from tapes.kernels.resampling import Taps
 from tapes.kernels.windows import Pair
 from tapes.nn.module import Module
-from tapes.nn.windows import Sizes, require_rank, resample_maps
+from tapes.nn.windows import Sizes, require_rank
+from tapes.ops.indexing import getitem
 from tapes.ops.shapes import integers
+from tapes.ops.windows import resample
 
 MODES = "reflect", "replicate", "circular"
 
 
 @defines(arrays_of)
 def _frame(x: Array, *, widths: tuple[Pair, ...], value: float) -> Array:
-    """Unlike `np.pad`, this also crops, and keeps the order of the axes in memory."""
+    """Unlike `np.pad`, this keeps the order of the axes in memory."""
     shape = [n + before + after for n, (before, after) in zip(x.shape, widths, strict=True)]
-    out = array_module(x).full_like(x, value, shape=shape)
-    out[inside(shape, widths)] = x[inside(x.shape, opposite(widths))]
+    out, inner = array_module(x).empty_like(x, shape=shape), _inside(shape, widths)
+    out[inner] = x
+    for axis, kept in enumerate(inner):
+        if any(widths[axis]):
+            out[*inner[:axis], : kept.start] = out[*inner[:axis], kept.stop :] = value
     return out
 
 
-_frame.backward(lambda delta, widths: _frame(delta, widths=opposite(widths), value=0))
+_frame.backward(lambda delta, widths: delta[_inside(delta.shape, widths)])
 
 
-def opposite(widths: tuple[Pair, ...]) -> tuple[Pair, ...]:
-    return tuple((-before, -after) for before, after in widths)
+def _inside(shape: Sequence[int], widths: Sequence[Pair]) -> tuple[slice, ...]:
+    return tuple(slice(before, n - after) for n, (before, after) in zip(shape, widths, strict=True))
 
 
-def inside(shape: Sequence[int], widths: tuple[Pair, ...]) -> tuple[slice, ...]:
-    """The part of a padded array that is not padding."""
-    pairs = zip(shape, widths, strict=True)
-    return tuple(slice(max(before, 0), max(n - max(after, 0), 0)) for n, (before, after) in pairs)
+def _pad_with(value: float, input: Any, widths: tuple[Pair, ...]) -> Any:
+    crops = [(max(-before, 0), max(-after, 0)) for before, after in widths]
+    if any(map(any, crops)):
+        input = getitem(input, _inside(shape_of(input), crops))
+        widths = tuple((max(before, 0), max(after, 0)) for before, after in widths)
+    return _frame(input, widths=widths, value=value)
 
 
 @functools.lru_cache(256)
@@ -76,7 +83,7 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | N
     if needs_delta(value):
         raise TypeError("pad has no gradient rule for value; use np.concatenate.")
     if mode == "constant":
-        return _frame(input, widths=widths, value=0 if value is None else value)
+        return _pad_with(0 if value is None else value, input, widths)
     if mode not in MODES:
         raise ValueError(f"pad: mode must be in {('constant', *MODES)}, not {mode!r}.")
     if value:
@@ -84,8 +91,8 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | N
     if not 1 <= rank <= 3:
         raise ValueError(f"pad: mode {mode!r} needs 2, 4 or 6 widths, not {given}.")
     require_rank(f"pad with {len(given)} widths and mode {mode!r}", shape, rank)
-    axes = [_taps(mode, shape[axis], *widths[axis]) for axis in range(-rank, 0)]
-    return resample_maps(input, axes)
+    axes = tuple(_taps(mode, shape[axis], *widths[axis]) for axis in range(-rank, 0))
+    return resample(input, axes=axes)
 
 
 class _Pad(Module):

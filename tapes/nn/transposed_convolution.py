@@ -89,6 +89,9 @@ def _transposed(
             f"{layer}: an input of shape {shape} is too small for padding {before}, which is cut "
             "from the result."
         )
+    # One pixel can have any stride. With this one, no work goes into the zeros around it.
+    by_axis = zip(shape[-rank:], kernel, strides, strict=True)
+    strides = tuple(max(n, step) if length == 1 else step for length, n, step in by_axis)
     window = window_of(kernel, strides, before, gaps, shape[-rank:])
     settings: Any = {"window": window, "groups": groups, "size": with_height(size)}
     convolve = conv_transpose_volumes if rank == 3 else conv_transpose

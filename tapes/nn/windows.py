@@ -8,15 +8,12 @@ import numpy as np
 
 from tapes.core.dispatch import shape_of
 from tapes.devices import from_tensor
-from tapes.kernels.resampling import Taps
 from tapes.kernels.windows import Window
 from tapes.ops.shapes import reshape, transpose
-from tapes.ops.windows import resample
 
 Sizes = int | Sequence[int]
 
 _AXES = {1: "C, L", 2: "C, H, W", 3: "C, D, H, W"}
-_ONE_ROW = Taps(1, 1, 0, 0, 1)
 
 
 def sizes(layer: str, name: str, setting: Any, rank: int, least: int = 1) -> tuple[int, ...]:
@@ -98,7 +95,7 @@ def window_of(*fields: Sequence[int]) -> Window:
     return Window._make(map(with_height, fields, (1, 1, 0, 1, 1)))
 
 
-def with_height(settings: Sequence[Any], height: Any = 1) -> Any:
+def with_height(settings: Sequence[int], height: int = 1) -> Any:
     """A tuple in which a sequence's one setting follows that for its height."""
     return (height, *settings) if len(settings) == 1 else tuple(settings)
 
@@ -131,9 +128,3 @@ def channels_last(operation: Callable[[Any], Any], input: Any, rank: int) -> Any
     if not is_reshaped:
         return result
     return reshape(result, (*shape[: -rank - 1], result.shape[1], *result.shape[-rank:]))
-
-
-def resample_maps(input: Any, axes: Sequence[Taps]) -> Any:
-    """Apply a matrix along each spatial axis of a channels-first input."""
-    every = with_height(axes, _ONE_ROW)
-    return channels_last(lambda maps: resample(maps, axes=every), input, len(axes))

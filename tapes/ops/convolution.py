@@ -11,7 +11,7 @@ from tapes.core.dispatch import arrays_of, shape_of
 from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.devices import Array, array_module
-from tapes.kernels.convolution import Method, choose_method
+from tapes.kernels.convolution import Im2col, Method, choose_method
 from tapes.kernels.layout import dense
 from tapes.kernels.moments import add_to_rows, sum_of_rows
 from tapes.kernels.windows import Pair, Window
@@ -19,6 +19,8 @@ from tapes.ops.elementwise import add, cast
 from tapes.ops.products import as_matrix
 from tapes.ops.shapes import reshape, tile, transpose
 from tapes.ops.windows import by_planes, fold, unfold
+
+_FEW_CHANNELS = 4  # which leave the direct method's vectors nearly empty
 
 
 def _as_2d(weight: Array, window: Window) -> Array:
@@ -84,7 +86,10 @@ def conv_transpose(
 ) -> tuple[Array, Array]:
     """The transpose of `conv`: from its result's shape to images of this height and width."""
     pixels, weight = dense(maps.astype(weight.dtype, copy=False)), _as_2d(weight, window)
-    images = choose_method(pixels, weight, window, groups).images_delta(pixels, weight, size)
+    method = choose_method(pixels, weight, window, groups)
+    if groups == 1 and weight.shape[1] <= _FEW_CHANNELS:
+        method = Im2col(window, groups)
+    images = dense(method.images_delta(pixels, weight, size))
     return images if bias is None or not images.size else add_to_rows(images, bias), pixels
 
 
@@ -152,7 +157,10 @@ def conv_transpose_volumes(
     filters, parts = _flattened(weight, groups)
     settings = {"window": window.in_plane(), "groups": parts, "size": size[1:]}
     maps = maps if parts == groups else tile(maps, planes)
-    stacks = by_planes(lambda images: conv_transpose(images, filters, None, **settings), maps)
+    through, early = window.through_planes(pixels), None
+    if bias is not None and through.tiles((size[0], pixels)):  # the kernel adds it in place
+        early, bias = tile(bias, planes), None
+    stacks = by_planes(lambda images: conv_transpose(images, filters, early, **settings), maps)
     stacks = reshape(stacks, (count, depth, pixels, planes, 1, channels))
-    volumes = fold(stacks, window=window.through_planes(pixels), size=(size[0], pixels))
+    volumes = fold(stacks, window=through, size=(size[0], pixels))
     return _plus_bias(reshape(volumes, (count, *size, channels)), bias)

@@ -20,7 +20,7 @@ from tapes.kernels.windows import (
     max_pool,
     max_pool_delta,
 )
-from tapes.ops.shapes import reshape
+from tapes.ops.shapes import reshape, transpose
 from tapes.ops.windows import by_planes, resample, unfold
 
 
@@ -52,7 +52,7 @@ _max_unpool.backward(_max_unpool_rule, None)
 @defines(arrays_of)
 def _argmax_pool(images: Array, *, window: Window) -> Array:
     """Where in its window each maximum is."""
-    return max_pool(images, window)[1].astype(np.int64)
+    return max_pool(images, window)[1]
 
 
 @defines(arrays_of)
@@ -83,20 +83,29 @@ def _through_planes(pool: Callable[[Any], Any], volumes: Any) -> Any:
     return reshape(result, (count, result.shape[1], *plane))
 
 
+def _pool_volumes(pool: Callable[..., Any], volumes: Any, window: Window | Bins) -> Any:
+    """`pool(images, window, axis)` is told the volume's axis that is the images' height."""
+    count, *size, channels = volumes.shape
+    if window == Window.tiling(tuple(size), (1, 1, 1)):  # a global pool needs one pass only
+        row = 1, math.prod(size)
+        pooled = pool(reshape(volumes, (count, *row, channels)), Window.tiling(row, (1, 1)), 1)
+        return reshape(pooled, (count, 1, 1, 1, channels))
+    planes = by_planes(lambda x: pool(x, window.in_plane(), 1), volumes)
+    return _through_planes(lambda x: pool(x, window.through_planes(1), 0), planes)
+
+
 def means(maps: Any, window: Window | Bins, margin: tuple[int, ...]) -> Any:
     """Each window's mean. The padding counts as zeros up to `margin` from the map."""
-    if maps.ndim == 4:
-        return _average_pool(maps, window=window, margin=margin[:2])
-    planes = by_planes(lambda x: means(x, window.in_plane(), margin[1:]), maps)
-    return _through_planes(lambda x: means(x, window.through_planes(1), (margin[0], 0)), planes)
+    if maps.ndim == 5:
+        return _pool_volumes(lambda x, part, axis: means(x, part, margin[axis:]), maps, window)
+    return _average_pool(maps, window=window, margin=margin[:2])
 
 
 def maxima(maps: Any, window: Window | Bins) -> Any:
-    if maps.ndim == 4:
-        images, even = _evened(maps, window)
-        return _max_pool(images, window=even)
-    planes = by_planes(lambda x: maxima(x, window.in_plane()), maps)
-    return _through_planes(lambda x: maxima(x, window.through_planes(1)), planes)
+    if maps.ndim == 5:
+        return _pool_volumes(lambda x, part, _: maxima(x, part), maps, window)
+    images, even = _evened(maps, window)
+    return _max_pool(images, window=even)
 
 
 def indices_of_maxima(maps: Array, window: Window | Bins) -> Array:
@@ -109,9 +118,10 @@ def indices_of_maxima(maps: Array, window: Window | Bins) -> Array:
         return depths * math.prod(maps.shape[2:4]) + np.take_along_axis(within, depths, 1)
     xp, (height, width), (images, even) = array_module(maps), maps.shape[1:3], _evened(maps, window)
     places = _argmax_pool(images, window=even)
-    rows = window.starts(xp, 0, height)[:, None, None] + places // even.size[1] * even.dilation[0]
-    columns = window.starts(xp, 1, width)[:, None] + places % even.size[1] * even.dilation[1]
-    return np.maximum(rows, 0) * width + np.maximum(columns, 0)  # the padding ties with -inf
+    rows, columns = window.starts(xp, 0, height)[:, None], window.starts(xp, 1, width)
+    down, across = (xp.arange(even.size[axis]) * even.dilation[axis] for axis in (0, 1))
+    offsets = (down[:, None] * width + across).ravel()
+    return offsets.take(places) + (rows * width + columns)[:, :, None]
 
 
 def _evened(images: Any, window: Window | Bins) -> tuple[Any, Window]:
@@ -119,7 +129,7 @@ def _evened(images: Any, window: Window | Bins) -> tuple[Any, Window]:
     if isinstance(window, Window):
         return images, window
     axes, even = _even_bins(window, images.shape[1:3])
-    return resample(images, axes=axes), even
+    return transpose(resample(transpose(images, (0, 3, 1, 2)), axes=axes), (0, 2, 3, 1)), even
 
 
 @functools.lru_cache(256)

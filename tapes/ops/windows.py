@@ -38,8 +38,14 @@ fold.backward(lambda delta, window: unfold(delta, window=window))
 
 @defines(arrays_of)
 def resample(maps: Array, *, axes: tuple[Taps, ...]) -> Array:
-    """Apply a sparse matrix along each spatial axis of `(N, ..., C)`."""
-    return resampling.resample(maps, axes)
+    """Apply a sparse matrix along each spatial axis of `(N, C, ...)` or `(C, ...)`.
+
+    The result is channels-last in memory.
+    """
+    if maps.ndim == len(axes) + 1:
+        return resample.forward(maps[None], axes=axes)[0]
+    result = resampling.resample(maps.transpose(0, *range(2, maps.ndim), 1), axes)
+    return result.transpose(0, -1, *range(1, maps.ndim - 1))
 
 
 resample.backward(lambda delta, axes: resample(delta, axes=tuple(x.transposed for x in axes)))

@@ -31,6 +31,7 @@ class Case:
     settings: dict[str, Any] | None = None  # of a class; None for a function
     keywords: dict[str, Any] = field(default_factory=dict)  # of the call; an Input is drawn
     order: tuple[Any, ...] | None = None  # the inputs by position: some twice, or in a tuple
+    tolerance: float = 2e-3  # relative to an array's norm; a ReLU's input may round either way
 
     @property
     def is_random(self) -> bool:

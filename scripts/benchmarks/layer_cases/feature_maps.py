@@ -22,6 +22,11 @@ def upsample(*shape: int, mode: str, by: float = 2, **settings: Any) -> Case:
     return module("Upsample", maps(*shape), scale_factor=by, mode=mode, **settings)
 
 
+def u_net(**settings: bool) -> Case:
+    """After so many ReLUs and maxima, PyTorch's own two layouts differ by a hundredth."""
+    return Case(unet, (data(4, 3, 64, 64, has_channels=True),), settings, tolerance=0.03)
+
+
 PADDED = {1: maps(32, 64, 256), 2: maps(4, 64, 56, 56), 3: maps(2, 32, 16, 16, 16)}
 
 CASES = {
@@ -52,6 +57,7 @@ CASES = {
     "conv reflect 3x3 64 to 64 at 32": conv(4, 64, 32, 32, to=64, size=3, padding_mode="reflect"),
     "conv circular 1-d 5 32 to 32": conv(32, 32, 256, to=32, size=5, padding_mode="circular"),
     "conv 3-d first 1 to 16 at 32": conv(2, 1, 32, 32, 32, to=16, size=3, is_first=True),
+    "conv 3-d 8 to 8 at 24": conv(2, 8, 24, 24, 24, to=8, size=3),
     "conv 3-d 32 to 32 at 16": conv(2, 32, 16, 16, 16, to=32, size=3),
     "conv 3-d 24 to 40 at 12": conv(2, 24, 12, 12, 12, to=40, size=3),
     "conv 3-d 256 to 256 at 4": conv(4, 256, 4, 4, 4, to=256, size=3),
@@ -118,6 +124,6 @@ CASES = {
     "pool max global 3-d": module("AdaptiveMaxPool3d", maps(8, 128, 4, 7, 7), output_size=1),
     "pool average 3-d": module("AvgPool3d", maps(2, 32, 24, 24, 24), kernel_size=2),
     "pool average global 3-d": module("AdaptiveAvgPool3d", maps(8, 256, 4, 7, 7), output_size=1),
-    "u-net transposed": module(unet, data(4, 3, 64, 64, has_channels=True), is_bilinear=False),
-    "u-net bilinear": module(unet, data(4, 3, 64, 64, has_channels=True), is_bilinear=True),
+    "u-net transposed": u_net(is_bilinear=False),
+    "u-net bilinear": u_net(is_bilinear=True),
 }

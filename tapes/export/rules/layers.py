@@ -8,11 +8,9 @@ import numpy as np
 
 from tapes.export.graph import Graph, Tensor, working_dtype
 from tapes.export.rules.registry import formula, rule
-from tapes.kernels import resampling
-from tapes.kernels.resampling import Taps
+from tapes.kernels.resampling import Taps, resample_from
 from tapes.kernels.windows import Pair, Window
 from tapes.nn import linear, losses, relu, sigmoid
-from tapes.nn.padding import inside, opposite
 
 
 def _activation(name: str, op: str, **attributes: Any) -> None:
@@ -198,12 +196,12 @@ def _fold(patches: Any, *, window: Window, size: Pair) -> Any:
         axes.append(Taps.by_output(length, sources.ravel()).transposed)
     lengths = (taps.length for taps in axes)
     maps = patches.swapaxes(2, 3).reshape(len(patches), *lengths, patches.shape[-1])
-    return _resample(maps, axes=tuple(axes))
+    return resample_from(1, maps, axes)
 
 
 @formula("resample")
 def _resample(maps: Any, *, axes: tuple[Taps, ...]) -> Any:
-    return resampling.resample.plain(maps, axes)
+    return resample_from(maps.ndim - len(axes), maps, axes)
 
 
 @formula("argmax_pool")
@@ -214,5 +212,4 @@ def _argmax_pool(images: Any, *, window: Window) -> Any:
 
 @formula("frame")
 def _frame(x: Any, *, widths: tuple[Pair, ...], value: float) -> Any:
-    kept = x[inside(x.shape, opposite(widths))]
-    return np.pad(kept, np.maximum(widths, 0), constant_values=value)
+    return np.pad(x, widths, constant_values=value)

@@ -18,6 +18,7 @@ from tapes.devices.emitter import (
     loop,
     minimum,
     prefetch,
+    round_up,
     select,
     when,
 )
@@ -28,9 +29,7 @@ from tapes.kernels.cpu.maps.vectors import (
     LINE,
     WORD,
     Count,
-    constant,
     entry,
-    load,
     subroutine,
 )
 
@@ -38,8 +37,9 @@ PANEL = 4 * LANES  # the most columns in a product
 PITCH = PANEL * FLOAT
 ACCUMULATE = 0  # in place of a bias: add to what the result holds
 
-# The rows of a tile, by its vectors. Its sums fill most of the registers.
-_HEIGHTS = {1: 8, 2: 6, 3: 6, 4: 6} if "+avx512f" in processor()[1].split(",") else {1: 6}
+# The rows of a tile, by its columns. Its sums fill most of the registers.
+_HAS_AVX512 = "+avx512f" in processor()[1].split(",")
+_HEIGHTS = {16: 8, 32: 6, 48: 6, 64: 6} if _HAS_AVX512 else {8: 8, 16: 6}
 _SHORT = 4  # the rows of the last tiles
 
 
@@ -97,8 +97,8 @@ def multiply(
 
     If `is_lanewise`, it is `left[i, k, j]`: each column has a left operand of its own.
     """
-    widest = max(_HEIGHTS) * LANES
-    tiles = divide_up(rows, _HEIGHTS[1]) * divide_up(columns, widest)
+    narrowest, widest = min(_HEIGHTS), max(_HEIGHTS)
+    tiles = divide_up(rows, _HEIGHTS[LANES]) * divide_up(columns, widest)
     quotas = [divide_up(each.runs, tiles) for each in (first, second)]
     done = Mutable(Int.of(0))
 
@@ -113,7 +113,7 @@ def multiply(
         across, count = column * FLOAT, minimum(columns - column, widest)
         factor = left._replace(address=left.address + across) if is_lanewise else left
         for wide, tall in _HEIGHTS.items():
-            with when(divide_up(count, LANES) == wide):
+            with when(round_up(count, narrowest) == wide):
                 # Two short tiles waste less than a tall and a short one on the last 7 or 8 rows.
                 whole, rest = rows // tall * tall, rows % tall
                 gives_way = (whole > 0) & (rest > 0) & (rest + tall <= 2 * _SHORT)
@@ -124,8 +124,8 @@ def multiply(
                         numbers = [minimum(top + i, rows - 1) for i in range(height)]
                         for number in numbers:
                             target = out.address + entry(out.rows, number) + across
-                            for n in range(wide):
-                                prefetch(target + n * LINE)
+                            for at in range(0, wide * FLOAT, LINE):
+                                prefetch(target + at)
                         line = Right(right.address + across, right.down)
                         sums = _sums(factor, line, numbers, depth, wide, is_lanewise)
                         _finish(sums, out, top, rows, across, count)
@@ -135,15 +135,16 @@ def _sums(
     left: Left, right: Right, rows: list[Int], depth: Int, wide: int, is_lanewise: bool
 ) -> list[list[Vector]]:
     starts = [left.address + entry(left.rows, row) for row in rows]
-    sums = [[Mutable(constant(0)) for _ in range(wide)] for _ in rows]
+    lanes, across = min(wide, LANES), range(0, wide * FLOAT, LINE)
+    sums = [[Mutable(Vector.zeros(lanes)) for _ in across] for _ in rows]
     line = Mutable(right.address)
     for place in loop(left.depths, left.depths + depth * WORD, WORD):
-        offset, factors = Int.load(place), [load(line.value + n * LINE) for n in range(wide)]
+        offset, factors = Int.load(place), [Vector.load(line.value + at, lanes) for at in across]
         for start, row in zip(starts, sums, strict=True):
             if is_lanewise:
-                terms = [load(start + offset + n * LINE) for n in range(wide)]
+                terms = [Vector.load(start + offset + at, lanes) for at in across]
             else:
-                terms = [Float.load(start + offset).splat(LANES)] * wide
+                terms = [Float.load(start + offset).splat(lanes)] * len(across)
             for total, term, factor in zip(row, terms, factors, strict=True):
                 total.value = total.value.plus_product(term, factor)
         line.value += right.down
@@ -158,18 +159,20 @@ def _finish(
     targets = [out.address + entry(out.rows, number) + across for number in numbers]
     addends = [select(out.bias == ACCUMULATE, target, out.bias + across) for target in targets]
 
+    last, whole = len(sums[0]) - 1, len(sums[0][0])
+
     def write(n: int, lanes: Count = None) -> None:
         totals = [
-            row[n] + load(at + n * LINE, lanes) for row, at in zip(sums, addends, strict=True)
+            row[n] + Vector.load(at + n * LINE, whole, lanes)
+            for row, at in zip(sums, addends, strict=True)
         ]
         for total, target in zip(totals, targets, strict=True):
             total.store(target + n * LINE, lanes)
 
-    last = len(sums[0]) - 1
     for n in range(last):
         write(n)
     rest = count - last * LANES
-    with when(rest == LANES):  # without AVX-512, a masked store is many times slower
+    with when(rest == whole):  # without AVX-512, a masked store is many times slower
         write(last)
-    with when(rest < LANES):
+    with when(rest < whole):
         write(last, rest)

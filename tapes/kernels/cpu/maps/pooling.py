@@ -163,14 +163,14 @@ def _pool(
             x, pixel = _span(xs, column), (line * columns + column) * channels * FLOAT
             for c, count in vectors(channels):
                 result = Mutable(constant(-math.inf if index_bytes else 0))
-                index, is_clean = Mutable(constant(0)), Mutable(equal(constant(0), constant(0)))
+                index = Mutable(constant(0))
                 for address, number in _taps(image + c, images, y, x, wide, unrolled):
                     prefetch(address + _AHEAD_BYTES)
                     value = load(address, count)
                     if index_bytes:
-                        wins = exceeds(value, result.value) & is_clean.value  # the first NaN wins
-                        is_clean.value &= equal(value, value)
-                        result.value = select(wins, value, result.value)
+                        best = result.value
+                        wins = exceeds(value, best) & equal(best, best)  # the first NaN wins
+                        result.value = select(wins, value, best)
                         index.value = select(wins, number, index.value)
                     else:
                         result.value += value

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tapes.devices import Array
-from tapes.devices.emitter import Float, Int, Mutable, Vector, loop, when
+from tapes.devices.emitter import Float, Int, Mutable, Vector, loop, select, when
 from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
 from tapes.kernels.cpu.maps.layout import GRAIN
 from tapes.kernels.cpu.maps.vectors import FLOAT, LANES, LINE, Count, constant, entry, load, vectors
@@ -15,6 +15,7 @@ from tapes.kernels.layout import dense
 from tapes.kernels.resampling import Taps
 
 _BLOCK = 4  # vectors that share a loop over the taps
+_ONE = int(np.float32(1).view(np.int32))  # a line with this weight alone is read where it lies
 
 
 def resample(maps: Array, axes: tuple[Taps, ...]) -> Array:
@@ -22,9 +23,9 @@ def resample(maps: Array, axes: tuple[Taps, ...]) -> Array:
     out = aligned_empty(count, *(taps.count for taps in axes), channels)
     if out.size:
         lines = [x.reshape(count, -1, *x.shape[-2:]) for x in (dense(maps), out)]
-        arrays, worth = (*lines, *_tables(axes[:-1]), *_tables(axes[-1:])), maps.size + out.size
+        arrays = *lines, _runs(axes[-1]), *_tables(axes[:-1]), *_tables(axes[-1:])
         items, scratch = count * lines[1].shape[1], width * channels * FLOAT + LINE
-        _resample_lines(arrays, items=items, worth=worth // GRAIN, scratch=scratch)
+        _resample_lines(arrays, items=items, worth=(maps.size + out.size) // GRAIN, scratch=scratch)
     return out
 
 
@@ -40,22 +41,37 @@ def _tables(axes: tuple[Taps, ...]) -> tuple[Array, Array, Array]:
     return whole.starts, whole.sources, whole.weights.astype(np.float32)
 
 
+@functools.lru_cache(256)
+def _runs(taps: Taps) -> Array:
+    """The bounds of the runs in which each output has the taps of the last, moved on by one.
+
+    A run is mixed as if it were one wide pixel. Most of a padded line is one run.
+    """
+    counts = np.diff(taps.starts)
+    earlier = np.arange(len(taps.sources)) - counts[taps.targets]
+    is_moved = (taps.sources[earlier] + 1 == taps.sources) & (taps.weights[earlier] == taps.weights)
+    is_bound = np.r_[True, counts[1:] != counts[:-1], True]
+    is_bound[taps.targets[~is_moved]] = True
+    return np.flatnonzero(is_bound)
+
+
 class _Matrix(NamedTuple):
-    """The addresses of a `Taps`' arrays."""
+    """The addresses of a `Taps`' arrays, and the bytes from one of its inputs to the next."""
 
     starts: Int
     sources: Int
     weights: Int
+    pitch: Int
 
 
 def _mix(matrix: _Matrix, row: Int, inputs: Int, floats: Int, target: Int, end: Int) -> None:
     """One row of `matrix` times inputs of `floats` each. It may write past the target, to `end`."""
-    first, last, pitch = entry(matrix.starts, row), entry(matrix.starts, row + 1), floats * FLOAT
+    first, last = entry(matrix.starts, row), entry(matrix.starts, row + 1)
 
     def sums(start: Int, wide: int, count: Count = None) -> list[Vector]:
         totals = [Mutable(constant(0)) for _ in range(wide)]
         for tap in loop(first, last):
-            source = start + entry(matrix.sources, tap) * pitch
+            source = start + entry(matrix.sources, tap) * matrix.pitch
             weight = Float.load(matrix.weights + tap * FLOAT).splat(LANES)
             for n, total in enumerate(totals):
                 total.value = total.value.plus_product(load(source + n * LINE, count), weight)
@@ -74,15 +90,26 @@ def _mix(matrix: _Matrix, row: Int, inputs: Int, floats: Int, target: Int, end: 
 
 
 @EmittedKernel
-def _resample_lines(share: Share, maps: Tensor, out: Tensor, *tables: Tensor) -> None:
+def _resample_lines(share: Share, maps: Tensor, out: Tensor, runs: Tensor, *tables: Tensor) -> None:
     """An item is a line of `out`, which is `(N, lines, width, C)`."""
     (_, height, width, channels), (_, rows, columns, _) = maps.shape, out.shape
-    down, across = (_Matrix(*(each.data for each in tables[n : n + 3])) for n in (0, 3))
-    floats, pixel, mixed = width * channels, channels * FLOAT, share.scratch
+    addresses, pixel = [table.data for table in tables], channels * FLOAT
+    down, across = (
+        _Matrix._make([*addresses[:3], width * pixel]),
+        _Matrix._make([*addresses[3:], pixel]),
+    )
     for line in loop(share.first, share.last):
-        image = maps.data + line // rows * height * width * pixel
-        _mix(down, line % rows, image, floats, mixed, mixed + width * pixel + LINE)
+        image, row = maps.data + line // rows * height * down.pitch, line % rows
+        tap, mixed = entry(down.starts, row), Mutable(share.scratch)
+        needs_mixing = Mutable(Int.of(0) == 0)
+        with when(entry(down.starts, row + 1) == tap + 1):
+            needs_mixing.value = Int.load(down.weights + tap * FLOAT, 32) != _ONE
+            picked = image + entry(down.sources, tap) * down.pitch
+            mixed.value = select(needs_mixing.value, mixed.value, picked)
+        with when(needs_mixing.value):
+            _mix(down, row, image, width * channels, mixed.value, mixed.value + down.pitch + LINE)
         start = out.data + line * columns * pixel
         end = start + columns * pixel
-        for column in loop(0, columns):
-            _mix(across, column, mixed, channels, start + column * pixel, end)
+        for run in loop(0, runs.shape[0] - 1):
+            first, last = entry(runs.data, run), entry(runs.data, run + 1)
+            _mix(across, first, mixed.value, (last - first) * channels, start + first * pixel, end)
