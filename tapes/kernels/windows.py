@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapes.devices import Array, ArrayModule, array_module
+from tapes.kernels.resampling import Taps
 from tapes.kernels.routine import Routine
 
 Pair = tuple[int, int]
@@ -59,6 +60,11 @@ class Window(NamedTuple):
     def starts(self, xp: ArrayModule, axis: int, length: int) -> Array:
         """Along one axis, where each window starts."""
         return xp.arange(self.output[axis]) * self.stride[axis] - self.padding[axis]
+
+    def picks(self, axis: int, length: int) -> Taps:
+        """Along one axis, the matrix that gives the elements of each window in turn."""
+        taps = np.arange(self.size[axis]) * self.dilation[axis]
+        return Taps.by_output(length, np.add.outer(self.starts(np, axis, length), taps).ravel())
 
     def counts(self, xp: ArrayModule, axis: int, length: int, margin: int) -> Array:
         """Along one axis, how many elements of each window are within `margin` of the image."""

@@ -121,7 +121,14 @@ def indices_of_maxima(maps: Array, window: Window | Bins) -> Array:
     rows, columns = window.starts(xp, 0, height)[:, None], window.starts(xp, 1, width)
     down, across = (xp.arange(even.size[axis]) * even.dilation[axis] for axis in (0, 1))
     offsets = (down[:, None] * width + across).ravel()
-    return offsets.take(places) + (rows * width + columns)[:, :, None]
+    indices = offsets.take(places) + (rows * width + columns)[:, :, None]
+    if not any(even.padding):
+        return indices
+    # The padding ties with a maximum of -inf, whose index is that of the window's first pixel.
+    rows, columns = (
+        np.maximum(x, x % gap) for x, gap in zip((rows, columns), even.dilation, strict=True)
+    )
+    return np.maximum(indices, (rows * width + columns)[:, :, None])
 
 
 def _evened(images: Any, window: Window | Bins) -> tuple[Any, Window]:

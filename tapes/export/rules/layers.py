@@ -188,12 +188,7 @@ def _unfold(images: Any, *, window: Window, fill: float = 0.0) -> Any:
 
 @formula("fold")
 def _fold(patches: Any, *, window: Window, size: Pair) -> Any:
-    """Along each axis, the transpose of picking every window's elements."""
-    axes = []
-    for axis, length in enumerate(size):
-        taps = np.arange(window.size[axis]) * window.dilation[axis]
-        sources = np.add.outer(window.starts(np, axis, length), taps)
-        axes.append(Taps.by_output(length, sources.ravel()).transposed)
+    axes = [window.picks(axis, length).transposed for axis, length in enumerate(size)]
     lengths = (taps.length for taps in axes)
     maps = patches.swapaxes(2, 3).reshape(len(patches), *lengths, patches.shape[-1])
     return resample_from(1, maps, axes)

@@ -13,7 +13,6 @@ from tapes.kernels.cpu import (
     moments,
     products,
     rows,
-    windows,
 )
 
 __all__ = [
@@ -26,5 +25,4 @@ __all__ = [
     "moments",
     "products",
     "rows",
-    "windows",
 ]

@@ -25,6 +25,8 @@ _register("columns", _columns.column_sums)
 _register("columns", _columns.map_columns)
 _register("columns", _columns.mix_columns)
 _register("layout", _layout.transposed)
+_register("patches", _windows.unfold, least_size=1 << 11)
+_register("patches", _windows.fold, least_size=1 << 14)  # the plain version sums in another order
 _register("pooling", _windows.max_pool)
 _register("pooling", _windows.max_pool_delta, least_size=1)  # a global pool's delta is small
 _register("pooling", _windows.average_pool)

@@ -23,6 +23,7 @@ from tapes.kernels.cpu.maps.panels import (
     ahead,
     multiply,
 )
+from tapes.kernels.cpu.maps.patches import fold_products
 from tapes.kernels.cpu.maps.vectors import FLOAT, LANES, load, vectors
 from tapes.kernels.cpu.maps.weights import add_parts, count_parts
 from tapes.kernels.cpu.operands import aligned_empty
@@ -46,17 +47,21 @@ class Depthwise:
         return out
 
     def images_delta(self, delta: Array, weight: Array, size: Pair) -> Array:
-        """The flipped filters slide over the delta, which is spread out by the stride."""
-        out, window = aligned_empty(len(delta), *size, len(weight)), self.window
-        flipped = Window(window.size, (1, 1), window.flipped_padding(), window.dilation, size)
-        _slide(delta, _terms(weight[:, :, ::-1, ::-1], None), out, flipped, window.stride)
+        """The flipped filters slide over the delta, unless a stride would put zeros in it."""
+        window = self.window
+        if window.stride == (1, 1):
+            out = aligned_empty(len(delta), *size, len(weight))
+            flipped = window._replace(padding=window.flipped_padding(), output=size)
+            _slide(delta, _terms(weight[:, :, ::-1, ::-1], None), out, flipped)
+        else:
+            out = fold_products(delta, _terms(weight, None), window, size)
         if len(weight) == self.groups:
             return out
         return out.reshape(*out.shape[:3], self.groups, -1).sum(axis=4)
 
     def weight_delta(self, images: Array, delta: Array, out: Array) -> None:
         images = self._for_each_filter(images, len(out))
-        plan, tables, scratch = _plan(images.shape[1:], self.window, (1, 1))
+        plan, tables, scratch = _plan(images.shape[1:], self.window)
         parts = count_parts(
             min(len(images) * plan.bands, delta.size // len(out) // _LEAST_PIXELS), 1
         )
@@ -79,8 +84,8 @@ def _terms(weight: Array, bias: Array | None) -> Array:
     return terms
 
 
-def _slide(images: Array, terms: Array, out: Array, window: Window, spacing: Pair = (1, 1)) -> None:
-    plan, tables, scratch = _plan(images.shape[1:], window, spacing)
+def _slide(images: Array, terms: Array, out: Array, window: Window) -> None:
+    plan, tables, scratch = _plan(images.shape[1:], window)
     arrays, items = (images, terms, out, *tables), len(images) * plan.bands
     worth = (images.size + out.size) // GRAIN
     _bands(arrays, (plan,), items=items, worth=worth, scratch=scratch, is_weight_delta=False)
@@ -90,7 +95,6 @@ class _Plan(NamedTuple):
     """How an image is cut into bands. The numbers are `Int`s within the task."""
 
     image: Place  # its height and width
-    spacing: Place  # between its pixels
     padding: Place
     output: Place
     stride: Any  # between rows of windows
@@ -102,12 +106,12 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(256)
-def _plan(shape: tuple[int, ...], window: Window, spacing: Pair) -> tuple[_Plan, list[Array], int]:
+def _plan(shape: tuple[int, ...], window: Window) -> tuple[_Plan, list[Array], int]:
     """Also the offsets of a band's windows, taps and results, and the scratch space's size."""
     image, channels = (shape[0], shape[1]), shape[2]
     if image[0] == window.size[0] == window.output[0] == 1 and not window.padding[0]:
         # A sequence stands upright, so that it can be cut into bands.
-        image, spacing, window = image[::-1], spacing[::-1], Window(*(x[::-1] for x in window))
+        image, window = image[::-1], Window(*(x[::-1] for x in window))
     size, stride, padding, dilation, (rows, columns) = window
     reach, pitch = (
         (size[0] - 1) * dilation[0] + 1,
@@ -122,9 +126,7 @@ def _plan(shape: tuple[int, ...], window: Window, spacing: Pair) -> tuple[_Plan,
         return ((down[:, None] * width + across) * pitch).ravel()
 
     targets = np.arange(max(band * columns, size[0] * size[1])) * channels * FLOAT
-    plan = _Plan(
-        image, spacing, padding, window.output, stride[0], reach, width, pitch, band, bands
-    )
+    plan = _Plan(image, padding, window.output, stride[0], reach, width, pitch, band, bands)
     scratch = PITCH + (band * columns + ((band - 1) * stride[0] + reach) * width) * pitch
     return plan, [grid((band, columns), stride), grid(size, dilation), targets], scratch
 
@@ -133,23 +135,21 @@ def _stage(
     source: Int, across: Int, count: Int, plan: _Plan, corner: Place, size: Place, target: Int
 ) -> None:
     """Copy a rectangle of `count` channels of an image, with zeros where it has no pixel."""
-    (height, width), (down, gap), pitch = plan.image, plan.spacing, plan.pitch
-    first = divide_up(maximum(corner[1], 0), gap)
-    last = maximum(minimum(divide_up(maximum(corner[1] + size[1], 0), gap), width), first)
-    lead = minimum(first * gap - corner[1], size[1])
+    (height, width), pitch, first = plan.image, plan.pitch, maximum(corner[1], 0)
+    last = maximum(minimum(corner[1] + size[1], width), first)
+    lead = minimum(first - corner[1], size[1])
     for i in loop(0, size[0]):
         row, line = corner[0] + i, target + i * size[1] * pitch
-        is_inside = (row >= 0) & (row < height * down) & (row % down == 0)
-        is_dense = is_inside & (gap == 1)
-        after = select(is_dense, lead + last - first, 0)
-        clear(line, select(is_dense, lead, 0) * pitch // FLOAT)
+        is_inside = (row >= 0) & (row < height)
+        after = select(is_inside, lead + last - first, 0)
+        clear(line, select(is_inside, lead, 0) * pitch // FLOAT)
         clear(line + after * pitch, (size[1] - after) * pitch // FLOAT)
         with when(is_inside):
-            start, place = source + row // down * width * across, Mutable(line + lead * pitch)
+            start, place = source + row * width * across, Mutable(line + lead * pitch)
             for pixel in loop(start + first * across, start + last * across, across):
                 for j, lanes in vectors(count):
                     load(pixel + j, lanes).store(place.value + j)
-                place.value += gap * pitch
+                place.value += pitch
 
 
 @EmittedKernel
@@ -179,12 +179,12 @@ def _bands(
         result = maps.data + (image * rows + top) * columns * across
         corner = top * plan.stride - plan.padding[0], Int.of(0) - plan.padding[1]
         size = (tall - 1) * plan.stride + plan.reach, plan.width
-        reached = minimum(maximum(corner[0] + size[0], 0) // plan.spacing[0], plan.image[0])
+        reached = minimum(maximum(corner[0] + size[0], 0), plan.image[0])
         for panel in loop(0, panels):
             at, count = panel * PITCH, minimum(channels - panel * PANEL, PANEL)
             _stage(source + at, across, count, plan, corner, size, padded)
             following = (
-                ahead(source + reached * line, size[0] // plan.spacing[0] * line, panel, panels),
+                ahead(source + reached * line, size[0] * line, panel, panels),
                 ahead(result + tall * columns * across, tall * columns * across, panel, panels),
             )
             if sums is None or is_first is None:

@@ -9,12 +9,20 @@ from tapes.devices import Array
 from tapes.devices.emitter import Float, Int, Mutable, Vector, loop, select, when
 from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
 from tapes.kernels.cpu.maps.layout import GRAIN
-from tapes.kernels.cpu.maps.vectors import FLOAT, LANES, LINE, Count, constant, entry, load, vectors
+from tapes.kernels.cpu.maps.vectors import (
+    FLOAT,
+    LANES,
+    LINE,
+    Count,
+    constant,
+    entry,
+    fill_blocks,
+    load,
+)
 from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.layout import dense
 from tapes.kernels.resampling import Taps
 
-_BLOCK = 4  # vectors that share a loop over the taps
 _ONE = int(np.float32(1).view(np.int32))  # a line with this weight alone is read where it lies
 
 
@@ -68,25 +76,16 @@ def _mix(matrix: _Matrix, row: Int, inputs: Int, floats: Int, target: Int, end: 
     """One row of `matrix` times inputs of `floats` each. It may write past the target, to `end`."""
     first, last = entry(matrix.starts, row), entry(matrix.starts, row + 1)
 
-    def sums(start: Int, wide: int, count: Count = None) -> list[Vector]:
+    def sums(at: Int, wide: int, count: Count) -> list[Vector]:
         totals = [Mutable(constant(0)) for _ in range(wide)]
         for tap in loop(first, last):
-            source = start + entry(matrix.sources, tap) * matrix.pitch
+            source = inputs + at + entry(matrix.sources, tap) * matrix.pitch
             weight = Float.load(matrix.weights + tap * FLOAT).splat(LANES)
             for n, total in enumerate(totals):
                 total.value = total.value.plus_product(load(source + n * LINE, count), weight)
         return [total.value for total in totals]
 
-    blocks = floats // (_BLOCK * LANES) * (_BLOCK * LINE)
-    for at in loop(0, blocks, _BLOCK * LINE):
-        for n, total in enumerate(sums(inputs + at, _BLOCK)):
-            total.store(target + at + n * LINE)
-    for at, count in vectors(floats % (_BLOCK * LANES)):
-        (total,), place = sums(inputs + blocks + at, 1, count), target + blocks + at
-        with when(place + LINE <= end):  # without AVX-512, a masked store is many times slower
-            total.store(place)
-        with when(place + LINE > end):
-            total.store(place, count)
+    fill_blocks(target, floats, end, sums)
 
 
 @EmittedKernel

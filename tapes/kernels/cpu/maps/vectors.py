@@ -27,6 +27,7 @@ Count = Int | None
 """The lanes of a vector that are in use, or None for all."""
 
 _FLOATS, _DOUBLES = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.DoubleType(), LANES)
+_BLOCK = 4  # vectors that share the cost of an inner loop
 _ALIGNMENT = ir.IntType(32)(1)
 
 
@@ -61,6 +62,32 @@ def vectors(floats: Int) -> Iterator[tuple[Int, Count]]:
 
 def load(address: Int, count: Count = None) -> Vector:
     return Vector.load(address, LANES, count)
+
+
+def store_before(end: Int, value: Vector, address: Int, count: Count) -> None:
+    """Write `count` lanes, and any others before `end`: those are yet to be written.
+
+    Without AVX-512, a masked store is many times slower.
+    """
+    if count is None:
+        value.store(address)
+        return
+    with when(address + LINE <= end):
+        value.store(address)
+    with when(address + LINE > end):
+        value.store(address, count)
+
+
+def fill_blocks(
+    target: Int, floats: Int, end: Int, compute: Callable[[Int, int, Count], list[Vector]]
+) -> None:
+    """Write `compute(offset, vectors, count)`, several vectors at a time. See `store_before`."""
+    blocks = floats // (_BLOCK * LANES) * (_BLOCK * LINE)
+    for at in loop(0, blocks, _BLOCK * LINE):
+        for n, value in enumerate(compute(at, _BLOCK, None)):
+            value.store(target + at + n * LINE)
+    for at, count in vectors(floats % (_BLOCK * LANES)):
+        store_before(end, compute(blocks + at, 1, count)[0], target + blocks + at, count)
 
 
 def constant(value: float) -> Vector:
