@@ -61,6 +61,11 @@ class Window(NamedTuple):
         """Along one axis, where each window starts."""
         return xp.arange(self.output[axis]) * self.stride[axis] - self.padding[axis]
 
+    def offset(self, place: Array, width: int) -> Array:
+        """From a window's first pixel to this one of its own, in a flat image of this width."""
+        (down, across), wide = self.dilation, self.size[1]
+        return place // wide * (down * width) + place % wide * across
+
     def picks(self, axis: int, length: int) -> Taps:
         """Along one axis, the matrix that gives the elements of each window in turn."""
         taps = np.arange(self.size[axis]) * self.dilation[axis]

@@ -23,7 +23,7 @@ MODES = "reflect", "replicate", "circular"
 @defines(arrays_of)
 def _frame(x: Array, *, widths: tuple[Pair, ...], value: float) -> Array:
     """Unlike `np.pad`, this keeps the order of the axes in memory."""
-    shape = [n + before + after for n, (before, after) in zip(x.shape, widths, strict=True)]
+    shape = tuple(n + sum(ends) for n, ends in zip(x.shape, widths, strict=True))
     out, inner = array_module(x).empty_like(x, shape=shape), _inside(shape, widths)
     out[inner] = x
     for axis, kept in enumerate(inner):
@@ -99,7 +99,8 @@ class _Pad(Module):
     """`pad` as a layer. One number is the width of every side."""
 
     _rank: int
-    _mode: str
+    _mode = "constant"
+    value: float | None = None
 
     def __init__(self, padding: Sizes) -> None:
         given, sides = integers(padding), 2 * self._rank
@@ -111,25 +112,31 @@ class _Pad(Module):
             )
 
     def forward(self, x: Any) -> Any:
-        return pad(x, self.padding, self._mode)
+        return pad(x, self.padding, self._mode, self.value)
+
+
+class _ConstantPad(_Pad):
+    def __init__(self, padding: Sizes, value: float) -> None:
+        super().__init__(padding)
+        self.value = value
 
 
 class ZeroPad1d(_Pad):
     """Pads `(N, C, L)` with zeros."""
 
-    _rank, _mode = 1, "constant"
+    _rank = 1
 
 
 class ZeroPad2d(_Pad):
     """Pads `(N, C, H, W)` with zeros."""
 
-    _rank, _mode = 2, "constant"
+    _rank = 2
 
 
 class ZeroPad3d(_Pad):
     """Pads `(N, C, D, H, W)` with zeros."""
 
-    _rank, _mode = 3, "constant"
+    _rank = 3
 
 
 class ReflectionPad1d(_Pad):
@@ -166,3 +173,39 @@ class ReplicationPad3d(_Pad):
     """Pads `(N, C, D, H, W)` with copies of its edge."""
 
     _rank, _mode = 3, "replicate"
+
+
+class CircularPad1d(_Pad):
+    """Pads `(N, C, L)` with what is at the opposite end."""
+
+    _rank, _mode = 1, "circular"
+
+
+class CircularPad2d(_Pad):
+    """Pads `(N, C, H, W)` with what is at the opposite end."""
+
+    _rank, _mode = 2, "circular"
+
+
+class CircularPad3d(_Pad):
+    """Pads `(N, C, D, H, W)` with what is at the opposite end."""
+
+    _rank, _mode = 3, "circular"
+
+
+class ConstantPad1d(_ConstantPad):
+    """Pads `(N, C, L)` with `value`."""
+
+    _rank = 1
+
+
+class ConstantPad2d(_ConstantPad):
+    """Pads `(N, C, H, W)` with `value`."""
+
+    _rank = 2
+
+
+class ConstantPad3d(_ConstantPad):
+    """Pads `(N, C, D, H, W)` with `value`."""
+
+    _rank = 3

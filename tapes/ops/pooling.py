@@ -50,9 +50,10 @@ _max_unpool.backward(_max_unpool_rule, None)
 
 
 @defines(arrays_of)
-def _argmax_pool(images: Array, *, window: Window) -> Array:
-    """Where in its window each maximum is."""
-    return max_pool(images, window)[1]
+def _argmax_pool(images: Array, *, window: Window, width: int) -> Array:
+    """Each maximum's distance from its window's first pixel, in a flat image of this width."""
+    offsets = window.offset(array_module(images).arange(math.prod(window.size)), width)
+    return offsets.take(max_pool(images, window)[1])
 
 
 @defines(arrays_of)
@@ -117,11 +118,8 @@ def indices_of_maxima(maps: Array, window: Window | Bins) -> Array:
         depths = _through_planes(lambda x: indices_of_maxima(x, deep), planes)
         return depths * math.prod(maps.shape[2:4]) + np.take_along_axis(within, depths, 1)
     xp, (height, width), (images, even) = array_module(maps), maps.shape[1:3], _evened(maps, window)
-    places = _argmax_pool(images, window=even)
     rows, columns = window.starts(xp, 0, height)[:, None], window.starts(xp, 1, width)
-    down, across = (xp.arange(even.size[axis]) * even.dilation[axis] for axis in (0, 1))
-    offsets = (down[:, None] * width + across).ravel()
-    indices = offsets.take(places) + (rows * width + columns)[:, :, None]
+    indices = _argmax_pool(images, window=even, width=width) + (rows * width + columns)[:, :, None]
     if not any(even.padding):
         return indices
     # The padding ties with a maximum of -inf, whose index is that of the window's first pixel.
@@ -146,5 +144,7 @@ def _even_bins(bins: Bins, image: Pair) -> tuple[tuple[Taps, ...], Window]:
         starts, stops = np.array(spans).T[:, :, None]
         size.append(int((stops - starts).max()))
         sources = np.minimum(starts + np.arange(size[-1]), stops - 1)
-        axes.append(Taps.by_output(length, sources.ravel()))
+        axes.append(taps := Taps.by_output(length, sources.ravel()))
+        # The pinned bits have the delta of a pixel that is in many bins added from the last bin.
+        taps.transposed = Taps(length, taps.count, taps.sources[::-1], taps.targets[::-1], 1)
     return tuple(axes), Window.tiling(tuple(size), bins.output)

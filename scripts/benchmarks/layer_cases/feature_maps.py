@@ -97,7 +97,11 @@ CASES = {
     ),
     **{
         f"pad {kind.lower()} {rank}-d": module(f"{kind}Pad{rank}d", x, padding=2)
-        for kind in ("Zero", "Reflection", "Replication")
+        for kind in ("Zero", "Reflection", "Replication", "Circular")
+        for rank, x in PADDED.items()
+    },
+    **{
+        f"pad constant {rank}-d": module(f"ConstantPad{rank}d", x, padding=1, value=1.0)
         for rank, x in PADDED.items()
     },
     "pad reflection 3 at 128": module("ReflectionPad2d", maps(4, 3, 128, 128), padding=3),

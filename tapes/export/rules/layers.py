@@ -200,9 +200,9 @@ def _resample(maps: Any, *, axes: tuple[Taps, ...]) -> Any:
 
 
 @formula("argmax_pool")
-def _argmax_pool(images: Any, *, window: Window) -> Any:
+def _argmax_pool(images: Any, *, window: Window, width: int) -> Any:
     patches = _unfold(images, window=window, fill=-math.inf)
-    return patches.reshape(*patches.shape[:3], -1, images.shape[3]).argmax(3)
+    return window.offset(patches.reshape(*patches.shape[:3], -1, images.shape[3]).argmax(3), width)
 
 
 @formula("frame")

@@ -1,4 +1,4 @@
-"""Convolution, pooling and batch norm give the same bits on any x86-64, with any threads."""
+"""The layers on maps give the same bits on any x86-64, with any threads."""
 
 import hashlib
 
@@ -19,6 +19,14 @@ LAYERS = {
     "max": (lambda: nn.MaxPool2d(3, 2, 1), (7, 24, 31, 30), "71809210a2e0"),
     "average": (lambda: nn.AvgPool2d(3, 2, 1, True, False), (7, 24, 31, 30), "220bb669aa87"),
     "adaptive": (lambda: nn.AdaptiveAvgPool2d(4), (7, 24, 31, 30), "81b9dc4fd821"),
+    "uneven max": (lambda: nn.AdaptiveMaxPool2d((4, 19)), (7, 24, 31, 5), "885799880ff8"),
+    "narrow": (lambda: nn.Conv2d(6, 24, 3), (8, 6, 29, 30), "38c605fbd88a"),
+    "volume": (lambda: nn.Conv3d(8, 20, 3, 1, 1), (2, 8, 9, 20, 21), "93ec980664a2"),
+    "transposed": (lambda: nn.ConvTranspose2d(24, 20, 3, 2, 1), (8, 24, 19, 20), "2c491baa53e5"),
+    "to colours": (lambda: nn.ConvTranspose2d(24, 3, 4, 2, 1), (8, 24, 29, 30), "83e34a0b33e8"),
+    "to volumes": (lambda: nn.ConvTranspose3d(24, 9, 3, 2), (2, 24, 7, 9, 10), "db4b5dfe70d2"),
+    "bicubic": (lambda: nn.Upsample((40, 23), mode="bicubic"), (7, 21, 31, 30), "37a5465e9a56"),
+    "reflected": (lambda: nn.ReflectionPad2d(3), (7, 21, 31, 30), "ccf64a8c3d91"),
 }
 
 

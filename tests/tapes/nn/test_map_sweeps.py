@@ -134,11 +134,11 @@ def agrees(family, seed):
         expected = theirs(tensor.requires_grad_())
     except (RuntimeError, ValueError):
         return False
-    if not expected.numel():
-        return False
     if options.get("return_indices"):
         expected, indices = expected
         np.testing.assert_array_equal(ours(x)[1], indices.numpy(), what, strict=True)
+    if not expected.numel():
+        return False
     delta = rng.standard_normal(expected.shape, np.float32)
     expected.backward(torch.tensor(delta))
 
@@ -164,3 +164,12 @@ FAMILIES = convolution, transposed, sliding_pool, adaptive_pool, padding, interp
 def test_a_family_matches_pytorch(family, seeds):
     torch.manual_seed(0)
     assert sum(agrees(family, seed) for seed in seeds) >= len(seeds) / 2
+
+
+@pytest.mark.parametrize("name", ["Conv3d", "ConvTranspose1d", "ConvTranspose3d"])
+def test_initial_values_have_pytorchs_bounds(name):
+    ours, theirs = (
+        getattr(side, name)(8, 900, 2, groups=2).state_dict() for side in (nn, torch.nn)
+    )
+    for path, expected in theirs.items():
+        assert abs(ours[path]).max() == pytest.approx(expected.abs().max().item(), 0.03)

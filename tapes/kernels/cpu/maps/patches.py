@@ -1,23 +1,22 @@
 """Copying windows out of images, and adding them up again. Neither needs a padded image."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tapes.devices import Array
-from tapes.devices.emitter import Float, Int, Mutable, Vector, loop, select, when
+from tapes.devices.emitter import Float, Int, Mutable, loop, when
 from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
 from tapes.kernels.cpu.maps.layout import GRAIN, packed
 from tapes.kernels.cpu.maps.vectors import (
     FLOAT,
     LANES,
-    LINE,
     WORD,
-    Count,
+    blocks,
     constant,
     entry,
-    fill_blocks,
     load,
     store_before,
     vectors,
@@ -26,42 +25,62 @@ from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.layout import dense
 from tapes.kernels.windows import Pair, Window
 
+_FEW = 4  # channels, which are quicker to copy one by one
+
 
 def unfold(images: Array, window: Window, fill: float = 0.0) -> Array:
-    patches = aligned_empty(len(images), *window.output, *window.size, images.shape[3])
-    arrays, lines = (dense(images), patches, np.array([fill], np.float32)), patches.shape[:2]
-    _unfold(arrays, (window,), items=lines[0] * lines[1], worth=patches.size // GRAIN)
+    count, _, width, channels = images.shape
+    patches = aligned_empty(count, *window.output, *window.size, channels)
+    offsets = _elements(window, width, channels if channels <= _FEW else 0)
+    arrays = dense(images), patches, offsets, np.array([fill], np.float32)
+    _unfold(arrays, (window,), items=count * window.output[0], worth=patches.size // GRAIN)
     return patches
 
 
+@functools.lru_cache(256)
+def _elements(window: Window, width: int, channels: int) -> Array:
+    """The offset of each of a window's elements from its first."""
+    pixels = window.offset(np.arange(window.size[0] * window.size[1]), width)
+    return np.add.outer(pixels * channels, np.arange(channels)).ravel() * FLOAT
+
+
 @EmittedKernel
-def _unfold(share: Share, images: Tensor, patches: Tensor, fill: Tensor, window: Any) -> None:
-    """An item is a row of windows."""
+def _unfold(
+    share: Share, images: Tensor, patches: Tensor, offsets: Tensor, fill: Tensor, window: Any
+) -> None:
+    """An item is a row of windows. If there are `offsets`, they serve those within the image."""
     (_, height, width, channels), filler = images.shape, Float.load(fill.data).splat(LANES)
-    (tall, wide), stride, (top, left), gap, (rows, columns) = window
-    pixel = channels * FLOAT
-    length = columns * tall * wide * pixel
+    (tall, wide), stride, padding, gap, (rows, columns) = window
+    pixel, reach = channels * FLOAT, ((tall - 1) * gap[0], (wide - 1) * gap[1])
+    patch = tall * wide * pixel
+
+    def copy_pixels(corner: Int, top: Int, left: Int, start: Int, end: Int) -> None:
+        target = Mutable(start)
+        for y in loop(top, top + reach[0] + 1, gap[0]):
+            for x in loop(left, left + reach[1] + 1, gap[1]):
+                is_inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+                source = corner + ((y - top) * width + x - left) * pixel
+                with when(is_inside):
+                    for at, count in vectors(channels):
+                        store_before(end, load(source + at, count), target.value + at, count)
+                with when(~is_inside):
+                    for at, count in vectors(channels):
+                        store_before(end, filler, target.value + at, count)
+                target.value += pixel
+
     for line in loop(share.first, share.last):
-        image, target = (
-            images.data + line // rows * height * width * pixel,
-            Mutable(patches.data + line * length),
-        )
-        end, first_y = target.value + length, line % rows * stride[0] - top
+        top, start = line % rows * stride[0] - padding[0], patches.data + line * columns * patch
+        source = images.data + (line // rows * height + top) * width * pixel
+        may_list = (offsets.shape[0] > 0) & (top >= 0) & (top + reach[0] < height)
         for column in loop(0, columns):
-            first_x = column * stride[1] - left
-            is_whole = (gap[1] == 1) & (first_x >= 0) & (first_x + wide <= width)
-            run = select(is_whole, wide, 1)  # pixels that are copied at once
-            for y in loop(first_y, first_y + tall * gap[0], gap[0]):
-                for x in loop(first_x, first_x + wide * gap[1], run * gap[1]):
-                    is_inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-                    with when(is_inside):
-                        source = image + (y * width + x) * pixel
-                        for at, count in vectors(run * channels):
-                            store_before(end, load(source + at, count), target.value + at, count)
-                    with when(~is_inside):
-                        for at, count in vectors(run * channels):
-                            store_before(end, filler, target.value + at, count)
-                    target.value += run * pixel
+            left, target = column * stride[1] - padding[1], start + column * patch
+            corner = source + left * pixel
+            is_listed = may_list & (left >= 0) & (left + reach[1] < width)
+            with when(is_listed):
+                for k in loop(0, offsets.shape[0]):
+                    Float.load(corner + entry(offsets.data, k)).store(target + k * FLOAT)
+            with when(~is_listed):
+                copy_pixels(corner, top, left, target, start + columns * patch)
 
 
 def fold(patches: Array, window: Window, image: Pair) -> Array:
@@ -71,7 +90,7 @@ def fold(patches: Array, window: Window, image: Pair) -> Array:
 
 
 def fold_products(maps: Array, terms: Array, window: Window, image: Pair) -> Array:
-    """The `fold` of patches that are never built: each pixel of `maps` times each row of `terms`."""
+    """The `fold` of patches that are never built: each pixel times each row of `terms`."""
     return _fold_images(maps, terms, window, (*image, maps.shape[3]))
 
 
@@ -106,6 +125,14 @@ def _rows_of(starts: Tensor, rows: Tensor, place: Int) -> tuple[Int, Int, int]:
     )
 
 
+def _windows(image: Int, ys: Any, xs: Any) -> Iterator[tuple[Int, Int]]:
+    """Loop over the windows that hold a pixel: each one's address, and the offset of its tap."""
+    for y in loop(*ys):
+        line, taps = image + entry(y, 0), entry(y, 1)
+        for x in loop(*xs):
+            yield line + entry(x, 0), taps + entry(x, 1)
+
+
 @EmittedKernel
 def _fold(
     share: Share, maps: Tensor, terms: Tensor, images: Tensor, *tables: Tensor, has_terms: bool
@@ -113,25 +140,20 @@ def _fold(
     """An item is a line of the images. Each pixel adds up its windows in their order."""
     (_, height, width, channels), (_, rows, columns, depth) = images.shape, maps.shape
     pixel = channels * FLOAT
-
-    def sums(source: Int, ys: Any, xs: Any, at: Int, wide: int, count: Count) -> list[Vector]:
-        totals = [Mutable(constant(0)) for _ in range(wide)]
-        for y in loop(*ys):
-            line, taps = source + at + entry(y, 0), entry(y, 1)
-            for x in loop(*xs):
-                start, tap = line + entry(x, 0), taps + entry(x, 1)
-                for n, total in enumerate(totals):
-                    if has_terms:
-                        term = load(terms.data + at + tap + n * LINE)
-                        total.value = total.value.plus_product(load(start + n * LINE, count), term)
-                    else:
-                        total.value += load(start + tap + n * LINE, count)
-        return [total.value for total in totals]
-
     for line in loop(share.first, share.last):
-        source = maps.data + line // height * rows * columns * depth * FLOAT
+        image = maps.data + line // height * rows * columns * depth * FLOAT
         ys, start = _rows_of(*tables[:2], line % height), images.data + line * width * pixel
         end = start + width * pixel
-        for x in loop(0, width):
-            compute = functools.partial(sums, source, ys, _rows_of(*tables[2:], x))
-            fill_blocks(start + x * pixel, channels, end, compute)
+        for column in loop(0, width):
+            xs = _rows_of(*tables[2:], column)
+            for at, parts, count in blocks(channels, 4):
+                totals = {part: Mutable(constant(0)) for part in parts}
+                for source, tap in _windows(image + at, ys, xs):
+                    for part, total in totals.items():
+                        if has_terms:
+                            factors = load(source + part, count), load(terms.data + at + tap + part)
+                            total.value = total.value.plus_product(*factors)
+                        else:
+                            total.value += load(source + tap + part, count)
+                for part, total in totals.items():
+                    store_before(end, total.value, start + column * pixel + at + part, count)

@@ -6,18 +6,18 @@ from typing import NamedTuple
 import numpy as np
 
 from tapes.devices import Array
-from tapes.devices.emitter import Float, Int, Mutable, Vector, loop, select, when
+from tapes.devices.emitter import Float, Int, Mutable, loop, select, when
 from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
 from tapes.kernels.cpu.maps.layout import GRAIN
 from tapes.kernels.cpu.maps.vectors import (
     FLOAT,
     LANES,
     LINE,
-    Count,
+    blocks,
     constant,
     entry,
-    fill_blocks,
     load,
+    store_before,
 )
 from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.layout import dense
@@ -75,17 +75,15 @@ class _Matrix(NamedTuple):
 def _mix(matrix: _Matrix, row: Int, inputs: Int, floats: Int, target: Int, end: Int) -> None:
     """One row of `matrix` times inputs of `floats` each. It may write past the target, to `end`."""
     first, last = entry(matrix.starts, row), entry(matrix.starts, row + 1)
-
-    def sums(at: Int, wide: int, count: Count) -> list[Vector]:
-        totals = [Mutable(constant(0)) for _ in range(wide)]
+    for at, parts, count in blocks(floats, 4):
+        totals = {part: Mutable(constant(0)) for part in parts}
         for tap in loop(first, last):
             source = inputs + at + entry(matrix.sources, tap) * matrix.pitch
             weight = Float.load(matrix.weights + tap * FLOAT).splat(LANES)
-            for n, total in enumerate(totals):
-                total.value = total.value.plus_product(load(source + n * LINE, count), weight)
-        return [total.value for total in totals]
-
-    fill_blocks(target, floats, end, sums)
+            for part, total in totals.items():
+                total.value = total.value.plus_product(load(source + part, count), weight)
+        for part, total in totals.items():
+            store_before(end, total.value, target + at + part, count)
 
 
 @EmittedKernel

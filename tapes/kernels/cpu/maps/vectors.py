@@ -27,7 +27,6 @@ Count = Int | None
 """The lanes of a vector that are in use, or None for all."""
 
 _FLOATS, _DOUBLES = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.DoubleType(), LANES)
-_BLOCK = 4  # vectors that share the cost of an inner loop
 _ALIGNMENT = ir.IntType(32)(1)
 
 
@@ -78,16 +77,16 @@ def store_before(end: Int, value: Vector, address: Int, count: Count) -> None:
         value.store(address, count)
 
 
-def fill_blocks(
-    target: Int, floats: Int, end: Int, compute: Callable[[Int, int, Count], list[Vector]]
-) -> None:
-    """Write `compute(offset, vectors, count)`, several vectors at a time. See `store_before`."""
-    blocks = floats // (_BLOCK * LANES) * (_BLOCK * LINE)
-    for at in loop(0, blocks, _BLOCK * LINE):
-        for n, value in enumerate(compute(at, _BLOCK, None)):
-            value.store(target + at + n * LINE)
-    for at, count in vectors(floats % (_BLOCK * LANES)):
-        store_before(end, compute(blocks + at, 1, count)[0], target + blocks + at, count)
+def blocks(floats: Int, wide: int) -> Iterator[tuple[Int, range, Count]]:
+    """Like `vectors`, but `wide` at a time while they last, to share the cost of an inner loop.
+
+    Yields a block's offset, those of its vectors within it, and their count.
+    """
+    whole = floats // (wide * LANES) * (wide * LINE)
+    for offset in loop(0, whole, wide * LINE):
+        yield offset, range(0, wide * LINE, LINE), None
+    for offset, count in vectors(floats % (wide * LANES)):
+        yield whole + offset, range(1), count
 
 
 def constant(value: float) -> Vector:
