@@ -39,12 +39,12 @@ class Window(NamedTuple):
         return cls._make([size, size, zeros, ones, output])
 
     def in_plane(self) -> Window:
-        return self._make(field[1:] for field in self)
+        return Window._make(field[1:] for field in self)
 
     def through_planes(self, pixels: int) -> Window:
         """Over an image in which each of a volume's planes is a row of so many pixels."""
         across = Window.tiling((1,), (pixels,))
-        return self._make((ours[0], each[0]) for ours, each in zip(self, across, strict=True))
+        return Window._make((ours[0], each[0]) for ours, each in zip(self, across, strict=True))
 
     def overlaps(self, image: Pair) -> Iterator[tuple[Any, Any]]:
         """For each element of the window, its index in the patches and in the images."""
@@ -129,7 +129,7 @@ class Bins(NamedTuple):
     output: Pair
 
     def in_plane(self) -> Bins:
-        return self._make([self.output[1:]])
+        return Bins._make([self.output[1:]])
 
     def through_planes(self, pixels: int) -> Bins:
         return Bins((self.output[0], pixels))

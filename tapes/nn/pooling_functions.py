@@ -149,7 +149,8 @@ def window_settings(layer: str, rank: int, *window: Any) -> tuple[tuple[int, ...
 
 def _slide(layer: str, rank: int, input: Any, window: Any, ceil_mode: bool) -> Window:
     require_rank(layer, shape := shape_of(input), rank)
-    return place_window(layer, shape, *window_settings(layer, rank, *window), ceil_mode)
+    size, stride, padding, dilation = window_settings(layer, rank, *window)
+    return place_window(layer, shape, size, stride, padding, dilation, ceil_mode)
 
 
 def output_sizes(layer: str, rank: int, output_size: OutputSize) -> tuple[Any, ...]:

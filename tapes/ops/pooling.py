@@ -92,7 +92,10 @@ def _pool_volumes(pool: Callable[..., Any], volumes: Any, window: Window | Bins)
         pooled = pool(reshape(volumes, (count, *row, channels)), Window.tiling(row, (1, 1)), 1)
         return reshape(pooled, (count, 1, 1, 1, channels))
     planes = by_planes(lambda x: pool(x, window.in_plane(), 1), volumes)
-    return _through_planes(lambda x: pool(x, window.through_planes(1), 0), planes)
+    deep = window.through_planes(1)
+    if deep == Window.tiling((1, 1), (size[0], 1)):
+        return planes
+    return _through_planes(lambda x: pool(x, deep, 0), planes)
 
 
 def means(maps: Any, window: Window | Bins, margin: tuple[int, ...]) -> Any:

@@ -116,13 +116,10 @@ def _windows_over(window: Window, axis: int, length: int, pitch: int, step: int)
     return [taps.starts * 2 * WORD, np.stack([numbers * pitch, places * step], axis=1)]
 
 
-def _rows_of(starts: Tensor, rows: Tensor, place: Int) -> tuple[Int, Int, int]:
+def _rows_of(tables: tuple[Tensor, ...], place: Int) -> tuple[Int, Int, int]:
     """The range of the addresses of one pixel's rows."""
-    return (
-        rows.data + entry(starts.data, place),
-        rows.data + entry(starts.data, place + 1),
-        2 * WORD,
-    )
+    starts, rows = (table.data for table in tables)
+    return rows + entry(starts, place), rows + entry(starts, place + 1), 2 * WORD
 
 
 def _windows(image: Int, ys: Any, xs: Any) -> Iterator[tuple[Int, Int]]:
@@ -142,10 +139,10 @@ def _fold(
     pixel = channels * FLOAT
     for line in loop(share.first, share.last):
         image = maps.data + line // height * rows * columns * depth * FLOAT
-        ys, start = _rows_of(*tables[:2], line % height), images.data + line * width * pixel
+        ys, start = _rows_of(tables[:2], line % height), images.data + line * width * pixel
         end = start + width * pixel
         for column in loop(0, width):
-            xs = _rows_of(*tables[2:], column)
+            xs = _rows_of(tables[2:], column)
             for at, parts, count in blocks(channels, 4):
                 totals = {part: Mutable(constant(0)) for part in parts}
                 for source, tap in _windows(image + at, ys, xs):
