@@ -6,6 +6,8 @@ from itertools import accumulate, pairwise
 from tapes.devices import Array, array_module
 from tapes.kernels.routine import Routine
 
+FEW_CHANNELS = 4  # so few leave a vector along the channels nearly empty
+
 
 @Routine
 def transposed(stack: Array, out: Array | None = None) -> Array:

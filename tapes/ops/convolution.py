@@ -12,15 +12,13 @@ from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.devices import Array, array_module
 from tapes.kernels.convolution import Im2col, Method, choose_method
-from tapes.kernels.layout import dense
+from tapes.kernels.layout import FEW_CHANNELS, dense
 from tapes.kernels.moments import add_to_rows, sum_of_rows
 from tapes.kernels.windows import Pair, Window
 from tapes.ops.elementwise import add, cast
 from tapes.ops.products import as_matrix
 from tapes.ops.shapes import reshape, tile, transpose
 from tapes.ops.windows import by_planes, fold, unfold
-
-_FEW_CHANNELS = 4  # which leave the direct method's vectors nearly empty
 
 
 def _as_2d(weight: Array, window: Window) -> Array:
@@ -87,7 +85,7 @@ def conv_transpose(
     """The transpose of `conv`: from its result's shape to images of this height and width."""
     pixels, weight = dense(maps.astype(weight.dtype, copy=False)), _as_2d(weight, window)
     method = choose_method(pixels, weight, window, groups)
-    if groups == 1 and weight.shape[1] <= _FEW_CHANNELS:
+    if groups == 1 and weight.shape[1] <= FEW_CHANNELS:
         method = Im2col(window, groups)
     images = dense(method.images_delta(pixels, weight, size))
     return images if bias is None or not images.size else add_to_rows(images, bias), pixels
@@ -134,8 +132,13 @@ def conv_volumes(volumes: Any, weight: Any, bias: Any, *, window: Window, groups
     """`conv` of `(N, D, H, W, C)`, with a window of three axes."""
     count, depth, height, width, channels = shape_of(volumes)
     planes, through = window.size[0], window.through_planes(height * width)
+    rows = reshape(volumes, (count, depth, height * width, channels))
+    if window.in_plane() == Window.tiling((1, 1), (height, width)):
+        columns = reshape(weight, shape_of(weight)[:4])
+        maps = conv(rows, columns, bias, window=through, groups=groups)
+        return reshape(maps, (count, *window.output, len(weight)))
     if through != Window.tiling((1, 1), (depth, height * width)):
-        stacks = unfold(reshape(volumes, (count, depth, height * width, channels)), window=through)
+        stacks = unfold(rows, window=through)
         volumes = reshape(stacks, (count, window.output[0], height, width, planes * channels))
     filters, parts = _flattened(weight, groups)
 

@@ -6,9 +6,10 @@ from scripts.benchmarks.layer_cases.case import Case, data, function, maps, modu
 from scripts.benchmarks.layer_cases.unet import unet
 
 
-def conv(*shape: int, to: int, size: int, is_first: bool = False, **settings: Any) -> Case:
+def conv(*shape: int, to: int, size: Any, is_first: bool = False, **settings: Any) -> Case:
     x = data(*shape, has_channels=True) if is_first else maps(*shape)
-    settings = {"padding": settings.get("dilation", 1) * (size // 2), **settings}
+    if "padding" not in settings:
+        settings["padding"] = settings.get("dilation", 1) * (size // 2)
     sizes = {"in_channels": shape[1], "out_channels": to, "kernel_size": size}
     return module(f"Conv{len(shape) - 2}d", x, **sizes, **settings)
 
@@ -62,6 +63,7 @@ CASES = {
     "conv 3-d 24 to 40 at 12": conv(2, 24, 12, 12, 12, to=40, size=3),
     "conv 3-d 256 to 256 at 4": conv(4, 256, 4, 4, 4, to=256, size=3),
     "conv 3-d strided 32 to 64 at 16": conv(4, 32, 16, 16, 16, to=64, size=3, stride=2),
+    "conv 3-d in time 144 to 64": conv(2, 144, 8, 14, 14, to=64, size=(3, 1, 1), padding=(1, 0, 0)),
     "conv 3-d 1x1 64 to 32 at 16": conv(2, 64, 16, 16, 16, to=32, size=1),
     "conv 3-d depthwise 48 at 14": conv(2, 48, 8, 14, 14, to=48, size=3, groups=48),
     "transposed 2x2/2 128 to 64 at 28": transposed(4, 128, 28, 28, to=64, size=2, stride=2),

@@ -26,6 +26,7 @@ LAYERS = {
     "to colours": (lambda: nn.ConvTranspose2d(24, 3, 4, 2, 1), (8, 24, 29, 30), "83e34a0b33e8"),
     "to volumes": (lambda: nn.ConvTranspose3d(24, 9, 3, 2), (2, 24, 7, 9, 10), "db4b5dfe70d2"),
     "bicubic": (lambda: nn.Upsample((40, 23), mode="bicubic"), (7, 21, 31, 30), "37a5465e9a56"),
+    "gray": (lambda: nn.Upsample((40, 23), mode="bilinear"), (7, 1, 31, 30), "123f35a2fcf5"),
     "reflected": (lambda: nn.ReflectionPad2d(3), (7, 21, 31, 30), "ccf64a8c3d91"),
 }
 

@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 LONGEST = {1: 60, 2: 20, 3: 9}
-CHANNELS = 1, 3, 16, 21, 32, 72
+CHANNELS = 1, 3, 8, 16, 21, 32, 72
 
 
 class Draws(random.Random):
@@ -23,7 +23,7 @@ class Draws(random.Random):
         self.rank = self.randint(1, 3)
         self.channels = self.choice(CHANNELS)
         self.lengths = self.each(1, LONGEST[self.rank])
-        self.shape = self.randint(1, 4), self.channels, *self.lengths
+        self.shape = self.choice([1, 2, 3, 9]), self.channels, *self.lengths
 
     def each(self, least, most):
         """A number for each axis, and often the same one."""
@@ -36,6 +36,8 @@ class Draws(random.Random):
 
     def window(self):
         size, stride = self.each(1, 4), self.each(1, self.choice([1, 3]))
+        if self.rank == 3 and self.flip():  # a video's window is often in time or in space alone
+            size = self.choice([(size[0], 1, 1), (1, *size[1:])])
         return {
             "kernel_size": size,
             "stride": stride,
@@ -50,7 +52,7 @@ class Draws(random.Random):
 
 def convolution(draw):
     mode = draw.choice(["zeros", "zeros", "reflect", "replicate", "circular"])
-    padding = "same" if draw.random() < 0.2 else draw.each(0, 2)
+    padding = "same" if draw.random() < 0.2 else draw.each(0, draw.randint(0, 2))
     options = {"padding": padding, "padding_mode": mode, "bias": draw.flip()}
     return f"Conv{draw.rank}d", draw.filters() | draw.window() | options
 

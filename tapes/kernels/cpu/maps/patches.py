@@ -22,16 +22,14 @@ from tapes.kernels.cpu.maps.vectors import (
     vectors,
 )
 from tapes.kernels.cpu.operands import aligned_empty
-from tapes.kernels.layout import dense
+from tapes.kernels.layout import FEW_CHANNELS, dense
 from tapes.kernels.windows import Pair, Window
-
-_FEW = 4  # channels, which are quicker to copy one by one
 
 
 def unfold(images: Array, window: Window, fill: float = 0.0) -> Array:
     count, _, width, channels = images.shape
     patches = aligned_empty(count, *window.output, *window.size, channels)
-    offsets = _elements(window, width, channels if channels <= _FEW else 0)
+    offsets = _elements(window, width, channels if channels <= FEW_CHANNELS else 0)
     arrays = dense(images), patches, offsets, np.array([fill], np.float32)
     _unfold(arrays, (window,), items=count * window.output[0], worth=patches.size // GRAIN)
     return patches

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapes.devices import Array
-from tapes.devices.emitter import Int, Mutable, Vector, loop, maximum, prefetch, select
+from tapes.devices.emitter import Int, Mutable, Vector, loop, maximum, prefetch, select, when
 from tapes.kernels import windows
 from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
 from tapes.kernels.cpu.maps.layout import GRAIN, clear
 from tapes.kernels.cpu.maps.vectors import (
     FLOAT,
+    LANES,
     WORD,
+    Count,
     as_vector,
     constant,
     divided,
@@ -116,6 +118,15 @@ def _span(table: Tensor, place: Int) -> _Span:
     return _Span(*(entry(table.data + place * (count * WORD), n) for n in range(count)))
 
 
+def _channels(channels: Int) -> Iterator[tuple[Int, Count]]:
+    """`vectors`, with code of its own for half a vector, which AVX2 stores with no slow mask."""
+    has_half = channels % LANES == LANES // 2
+    rest = select(has_half, channels - LANES // 2, channels)
+    yield from vectors(rest)
+    with when(has_half):
+        yield rest * FLOAT, Int.of(LANES // 2)
+
+
 def _taps(
     corner: Int, images: Tensor, y: _Span, x: _Span, wide: Int, unrolled: Pair | None
 ) -> Iterator[tuple[Int, Vector]]:
@@ -161,7 +172,7 @@ def _pool(
         )
         for column in loop(0, columns):
             x, pixel = _span(xs, column), (line * columns + column) * channels * FLOAT
-            for c, count in vectors(channels):
+            for c, count in _channels(channels):
                 result = Mutable(constant(-math.inf if index_bytes else 0))
                 index = Mutable(constant(0))
                 for address, number in _taps(image + c, images, y, x, wide, unrolled):
@@ -215,7 +226,7 @@ def _unpool(
         clear_up_to(line // rows * height + y.stop)
         for column in loop(0, columns):
             x, pixel = _span(xs, column), (line * columns + column) * channels * FLOAT
-            for c, count in vectors(channels):
+            for c, count in _channels(channels):
                 delta = load(pooled.data + pixel + c, count)
                 if index_bytes:
                     place = argmax.data + (pixel + c) // (FLOAT // index_bytes)

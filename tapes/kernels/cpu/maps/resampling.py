@@ -1,6 +1,7 @@
 """Resampling a line at a time: input lines are mixed into one in cache, and then its pixels."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from tapes.devices import Array
 from tapes.devices.emitter import Float, Int, Mutable, loop, select, when
 from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
-from tapes.kernels.cpu.maps.layout import GRAIN
+from tapes.kernels.cpu.maps.layout import GRAIN, transposed
 from tapes.kernels.cpu.maps.vectors import (
     FLOAT,
     LANES,
@@ -20,13 +21,41 @@ from tapes.kernels.cpu.maps.vectors import (
     store_before,
 )
 from tapes.kernels.cpu.operands import aligned_empty
-from tapes.kernels.layout import dense
+from tapes.kernels.layout import FEW_CHANNELS, dense
 from tapes.kernels.resampling import Taps
 
 _ONE = int(np.float32(1).view(np.int32))  # a line with this weight alone is read where it lies
 
 
 def resample(maps: Array, axes: tuple[Taps, ...]) -> Array:
+    """With few channels the vectors would be nearly empty, so they run along the other axes."""
+    lines, across = math.prod(maps.shape[1:-2]) if axes[1:] else len(maps), axes[-1]
+    is_padding = 2 * len(_runs(across)) < across.count
+    if maps.shape[-1] > FEW_CHANNELS or lines < 8 or is_padding or not all(x.count for x in axes):
+        return _resample(maps, axes)
+    if across.count > across.length:  # the transposes get the smaller array
+        return _down(_across(dense(maps), across), axes[:-1])
+    return _across(_down(dense(maps), axes[:-1]), across)
+
+
+def _down(maps: Array, axes: tuple[Taps, ...]) -> Array:
+    """Along all axes but the width, with each line as one pixel."""
+    if not axes:
+        return maps
+    out = _resample(maps.reshape(*maps.shape[:-2], -1), axes)
+    return out.reshape(*out.shape[:-1], *maps.shape[-2:])
+
+
+def _across(maps: Array, taps: Taps) -> Array:
+    """Along the width, with each column as one pixel."""
+    count, (width, channels) = len(maps) if maps.ndim > 3 else 1, maps.shape[-2:]
+    columns = transposed(maps.reshape(count, -1, width * channels))
+    mixed = _resample(columns.reshape(count, width, -1), (taps,))
+    out = transposed(mixed.reshape(count, taps.count * channels, -1))
+    return out.reshape(*maps.shape[:-2], taps.count, channels)
+
+
+def _resample(maps: Array, axes: tuple[Taps, ...]) -> Array:
     count, (width, channels) = len(maps), maps.shape[-2:]
     out = aligned_empty(count, *(taps.count for taps in axes), channels)
     if out.size:
