@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapes.devices import Array
-from tapes.devices.emitter import Int, Mutable, Vector, loop, maximum, prefetch, select
+from tapes.devices.emitter import Int, Mutable, Vector, loop, maximum, prefetch, select, when
 from tapes.kernels import windows
 from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
 from tapes.kernels.cpu.maps.layout import GRAIN, clear
 from tapes.kernels.cpu.maps.vectors import (
     FLOAT,
+    LANES,
     WORD,
+    Count,
     as_vector,
     constant,
     divided,
@@ -101,8 +103,8 @@ def _spans(window: Window | Bins, margin: Pair, image: Pair) -> list[Array]:
         return [np.array([(a, b, 1, 0, b - a) for a, b in each]) for each in window.spans(image)]
     tables = []
     for axis, length in enumerate(image):
-        size, stride, padding, gap, output = (field[axis] for field in window)
-        starts = np.arange(output) * stride - padding
+        size, _, _, gap, output = (field[axis] for field in window)
+        starts = window.starts(np, axis, length)
         skipped = np.maximum(-(starts // gap), 0)
         stops = np.minimum(starts + (size - 1) * gap + 1, length)
         divisors = window.counts(np, axis, length, margin[axis])
@@ -114,6 +116,15 @@ def _spans(window: Window | Bins, margin: Pair, image: Pair) -> list[Array]:
 def _span(table: Tensor, place: Int) -> _Span:
     count = len(_Span._fields)
     return _Span(*(entry(table.data + place * (count * WORD), n) for n in range(count)))
+
+
+def _channels(channels: Int) -> Iterator[tuple[Int, Count]]:
+    """`vectors`, with code of its own for half a vector, which AVX2 stores with no slow mask."""
+    has_half = channels % LANES == LANES // 2
+    rest = select(has_half, channels - LANES // 2, channels)
+    yield from vectors(rest)
+    with when(has_half):
+        yield rest * FLOAT, Int.of(LANES // 2)
 
 
 def _taps(
@@ -161,16 +172,16 @@ def _pool(
         )
         for column in loop(0, columns):
             x, pixel = _span(xs, column), (line * columns + column) * channels * FLOAT
-            for c, count in vectors(channels):
+            for c, count in _channels(channels):
                 result = Mutable(constant(-math.inf if index_bytes else 0))
-                index, is_clean = Mutable(constant(0)), Mutable(equal(constant(0), constant(0)))
+                index = Mutable(constant(0))
                 for address, number in _taps(image + c, images, y, x, wide, unrolled):
                     prefetch(address + _AHEAD_BYTES)
                     value = load(address, count)
                     if index_bytes:
-                        wins = exceeds(value, result.value) & is_clean.value  # the first NaN wins
-                        is_clean.value &= equal(value, value)
-                        result.value = select(wins, value, result.value)
+                        best = result.value
+                        wins = exceeds(value, best) & equal(best, best)  # the first NaN wins
+                        result.value = select(wins, value, best)
                         index.value = select(wins, number, index.value)
                     else:
                         result.value += value
@@ -215,7 +226,7 @@ def _unpool(
         clear_up_to(line // rows * height + y.stop)
         for column in loop(0, columns):
             x, pixel = _span(xs, column), (line * columns + column) * channels * FLOAT
-            for c, count in vectors(channels):
+            for c, count in _channels(channels):
                 delta = load(pooled.data + pixel + c, count)
                 if index_bytes:
                     place = argmax.data + (pixel + c) // (FLOAT // index_bytes)

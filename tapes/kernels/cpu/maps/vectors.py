@@ -63,6 +63,32 @@ def load(address: Int, count: Count = None) -> Vector:
     return Vector.load(address, LANES, count)
 
 
+def store_before(end: Int, value: Vector, address: Int, count: Count) -> None:
+    """Write `count` lanes, and any others before `end`: those are yet to be written.
+
+    Without AVX-512, a masked store is many times slower.
+    """
+    if count is None:
+        value.store(address)
+        return
+    with when(address + LINE <= end):
+        value.store(address)
+    with when(address + LINE > end):
+        value.store(address, count)
+
+
+def blocks(floats: Int, wide: int) -> Iterator[tuple[Int, range, Count]]:
+    """Like `vectors`, but `wide` at a time while they last, to share the cost of an inner loop.
+
+    Yields a block's offset, those of its vectors within it, and their count.
+    """
+    whole = floats // (wide * LANES) * (wide * LINE)
+    for offset in loop(0, whole, wide * LINE):
+        yield offset, range(0, wide * LINE, LINE), None
+    for offset, count in vectors(floats % (wide * LANES)):
+        yield whole + offset, range(1), count
+
+
 def constant(value: float) -> Vector:
     return Float.of(value).splat(LANES)
 
