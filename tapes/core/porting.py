@@ -35,13 +35,22 @@ _INSTEAD = {
     "an operator": "add sub mul div pow neg eq ne lt le gt ge add_ sub_ mul_ div_",
     "np.{}(x)": "abs exp log log1p sqrt square sin cos tanh sign floor ceil flip roll tril triu",
     "tapes.nn.{}(x)": "relu sigmoid softmax log_softmax",
+    "tapes.nn.{}(x, dim)": "logsumexp",
     "np.argsort(x)": "topk",
     "np.zeros(shape, x.dtype) or np.ones": "new_zeros new_ones",
-    "weight.data = array": "copy_ fill_ zero_ normal_ uniform_",
+    "weight.data = array": "copy_",
+    "tapes.nn.init, or weight.data = array": "fill_ zero_ normal_ uniform_",
     "weight.is_trainable, or module.freeze()": "requires_grad requires_grad_",
     "tapes.grad(function)(model)": "grad",
 }
 INSTEAD = {name: fix.format(name) for fix, names in _INSTEAD.items() for name in names.split()}
+
+INSTEAD_ON_MODULES = {
+    "parameters": "named_weights().values()",
+    "named_parameters": "named_weights().items()",
+    "modules": "named_modules().values()",
+    "requires_grad_": "freeze()",
+}
 
 # Arrays have members of these names, which take other arguments: what they say, and the fix.
 _MISUSES = {

@@ -62,6 +62,7 @@ class Weight(ArrayMethods):
     _handed_out: Literal["", "copy", "data"] = ""  # through `state_dict`, or the array itself
     _was_handed_out_here = False  # by this object, and not by the one that it was cloned from
     _was_reported = False
+    _was_restarted = False  # so the model's layers do not say how it is drawn
 
     def __init__(self, data: Array) -> None:
         # Optimizers update in place, and the caller's array must not change.
@@ -78,6 +79,13 @@ class Weight(ArrayMethods):
         weight._declare(shape, dtype)
         weight._initialiser, weight._origin = initialiser, uuid.uuid4().int
         return weight
+
+    def _restart(self, initialiser: Initialiser) -> None:
+        """Drop the values, their history and any tie to a clone; this will draw them instead."""
+        self._redraw(None)
+        self._initialiser, self._origin, self._drawn_as = initialiser, uuid.uuid4().int, {}
+        self._arrival, self._is_pinned, self._was_reported = None, False, False
+        self._was_restarted = True
 
     def _declare(self, shape: tuple[int, ...], dtype: Any) -> None:
         require_floating(np.dtype(dtype), "A weight")
@@ -169,8 +177,8 @@ class Weight(ArrayMethods):
         return (0, self._local_name) if self._is_pinned else (seed, self._drawn_as.get(name, name))
 
     def _follows_seed(self, seed: int, name: str) -> bool:
-        """Whether a run starts it from the draw of that seed and name, and not from a copy's."""
-        if self.is_given:
+        """Whether a run starts it from its layer's draw for that seed and name, not a copy's."""
+        if self.is_given or self._was_restarted:
             return False
         stream = self._stream(seed, name)
         return stream == (seed, name) or np.array_equal(self._draw(*stream), self._draw(seed, name))

@@ -1,6 +1,6 @@
 """Softmax, cross-entropy and the activations.
 
-An activation and its slope are formulas (see `tapes.devices.formulas`): the text below runs on
+An activation and its slope are formulas (see `tapes.devices.lanes`): the text below runs on
 arrays and on tapes, and is compiled for the CPU. None uses `log1p`, `expm1` or a power, whose
 float32 bits differ between processors.
 """
@@ -157,9 +157,10 @@ def tanh_gelu_delta(delta: Array, x: Array) -> Array:
 
 
 @Routine
-def softplus(x: Array, beta: float) -> Array:
-    x = x * beta
-    return (np.where(x < 0, 0, x) + _log1p(np.exp(-abs(x)))) / beta
+def softplus(x: Array, beta: float, threshold: float = 20.0) -> Array:
+    scaled = x * beta
+    curve = (np.where(scaled < 0, 0, scaled) + _log1p(np.exp(-abs(scaled)))) / beta
+    return np.where(scaled > threshold, x, curve)
 
 
 def _log1p(small: Array) -> Array:
@@ -168,7 +169,7 @@ def _log1p(small: Array) -> Array:
 
 
 @Routine
-def logistic_loss(target: Array, x: Array) -> tuple[Array, Array]:
+def logistic_loss(x: Array, target: Array) -> tuple[Array, Array]:
     """The binary cross-entropy of the logit `x`, and its slope."""
     small = np.exp(-abs(x))
     lesser = small / (1 + small)  # of the two classes' probabilities
@@ -177,8 +178,8 @@ def logistic_loss(target: Array, x: Array) -> tuple[Array, Array]:
 
 
 @Routine
-def softplus_delta(delta: Array, x: Array, beta: float) -> Array:
-    return delta * sigmoid(x * beta)
+def softplus_delta(delta: Array, x: Array, beta: float, threshold: float = 20.0) -> Array:
+    return np.where(x * beta > threshold, delta, delta * sigmoid(x * beta))
 
 
 @Routine
@@ -202,6 +203,37 @@ def leaky_relu_delta(delta: Array, x: Array, slope: float) -> Array:
     return np.where(x > 0, delta, delta * slope)
 
 
+@Routine
+def mish(x: Array) -> Array:
+    return x * _mish_gates(x)[0]
+
+
+@Routine
+def mish_delta(delta: Array, x: Array) -> Array:
+    gate, slope = _mish_gates(x)
+    return delta * (gate + x * slope)
+
+
+def _mish_gates(x: Array) -> tuple[Array, Array]:
+    """`tanh(softplus(x))` and its slope, from one exponential that cannot overflow."""
+    negative = x < 0
+    small = np.exp(np.where(negative, x, -x))
+    part = np.where(negative, small * (small + 2), 1 + 2 * small)
+    share = 1 / (part + np.where(negative, 2, 2 * small * small))
+    return part * share, 4 * np.where(negative, small, small * small) * (1 + small) * share * share
+
+
+@Routine
+def glu(x: Array, gate: Array) -> Array:
+    return x * sigmoid(gate)
+
+
+@Routine
+def glu_deltas(delta: Array, x: Array, gate: Array) -> tuple[Array, Array]:
+    share = sigmoid(gate)
+    return delta * share, delta * share * (1 - share) * x
+
+
 ACTIVATIONS: tuple[Routine[..., Array], ...] = (
     gelu,
     sigmoid,
@@ -222,4 +254,4 @@ SLOPES: tuple[Routine[..., Array], ...] = (
     elu_delta,
     leaky_relu_delta,
 )
-FORMULAS = *ACTIVATIONS, *SLOPES, logistic_loss
+FORMULAS = *ACTIVATIONS, *SLOPES, logistic_loss, mish, mish_delta, glu, glu_deltas

@@ -13,8 +13,10 @@ from tapes.devices import Array
 from tapes.kernels import exponentials, masks
 from tapes.kernels.cpu.late import suits_kernels
 from tapes.kernels.routine import Routine
+from tapes.nn.formulas import WithoutSettings, chain
 from tapes.nn.module import Module
-from tapes.ops.elementwise import keeping_zeros
+from tapes.nn.parameters import as_operand
+from tapes.ops.elementwise import cast, keeping_zeros
 
 
 @defines(arrays_of)
@@ -31,16 +33,9 @@ _relu.backward(lambda delta, result: _where_positive(delta, value_of(result)))
 _where_positive.backward(lambda delta, gate: _where_positive(delta, gate), None)
 
 
-def relu(input: Any) -> Any:
+def relu(input: Any, inplace: bool = False) -> Any:
     """`max(x, 0)`, with slope 0 at 0."""
     return _relu(input)
-
-
-def _chain(routine: Routine[..., Any], delta: Any, saved: Any, *settings: float) -> Any:
-    """An activation's rule. Under a higher derivative, the routine's plain version gets tapes."""
-    if suits_kernels(routine.least_size, delta, saved):  # that version keeps the zeros itself
-        return routine.cpu(delta, saved, *settings)
-    return keep_zeros(routine.plain(delta, saved, *settings), delta)
 
 
 @defines(arrays_of)
@@ -48,10 +43,10 @@ def _leaky_relu(x: Array, *, slope: float) -> Array:
     return exponentials.leaky_relu(x, slope)
 
 
-_leaky_relu.backward(lambda delta, x, slope: _chain(exponentials.leaky_relu_delta, delta, x, slope))
+_leaky_relu.backward(lambda delta, x, slope: chain(exponentials.leaky_relu_delta, delta, x, slope))
 
 
-def leaky_relu(input: Any, negative_slope: float = 0.01) -> Any:
+def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Any:
     """`x` where it is positive, else `negative_slope * x`."""
     return _leaky_relu(input, slope=float(negative_slope))
 
@@ -61,10 +56,10 @@ def _elu(x: Array, *, alpha: float) -> Array:
     return exponentials.elu(x, alpha)
 
 
-_elu.backward(lambda delta, x, alpha: _chain(exponentials.elu_delta, delta, x, alpha))
+_elu.backward(lambda delta, x, alpha: chain(exponentials.elu_delta, delta, x, alpha))
 
 
-def elu(input: Any, alpha: float = 1.0) -> Any:
+def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Any:
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
     return _elu(input, alpha=float(alpha))
 
@@ -87,7 +82,7 @@ def _gelu(x: Array) -> tuple[Array, Array]:
     return exponentials.gelu(x)
 
 
-_gelu.backward(lambda delta, slope: _chain(exponentials.times_slope, delta, slope))
+_gelu.backward(lambda delta, slope: chain(exponentials.times_slope, delta, slope))
 _gelu.decomposed(lambda x: x * _normal_cdf(x))
 
 
@@ -96,7 +91,7 @@ def _tanh_gelu(x: Array) -> Array:
     return exponentials.tanh_gelu(x)
 
 
-_tanh_gelu.backward(lambda delta, x: _chain(exponentials.tanh_gelu_delta, delta, x))
+_tanh_gelu.backward(lambda delta, x: chain(exponentials.tanh_gelu_delta, delta, x))
 
 
 def gelu(input: Any, approximate: str = "none") -> Any:
@@ -113,7 +108,7 @@ def _sigmoid(x: Array) -> Array:
     return exponentials.sigmoid(x)
 
 
-_sigmoid.backward(lambda delta, result: _chain(exponentials.sigmoid_delta, delta, result))
+_sigmoid.backward(lambda delta, result: chain(exponentials.sigmoid_delta, delta, result))
 
 
 def sigmoid(input: Any) -> Any:
@@ -126,7 +121,7 @@ def _tanh(x: Array) -> Array:
     return exponentials.tanh(x)
 
 
-_tanh.backward(lambda delta, result: _chain(exponentials.tanh_delta, delta, result))
+_tanh.backward(lambda delta, result: chain(exponentials.tanh_delta, delta, result))
 
 
 @defines(arrays_of)
@@ -134,25 +129,27 @@ def _silu(x: Array) -> Array:
     return exponentials.silu(x)
 
 
-_silu.backward(lambda delta, x: _chain(exponentials.silu_delta, delta, x))
+_silu.backward(lambda delta, x: chain(exponentials.silu_delta, delta, x))
 
 
-def silu(input: Any) -> Any:
+def silu(input: Any, inplace: bool = False) -> Any:
     """`x * sigmoid(x)`."""
     return _silu(input)
 
 
 @defines(arrays_of)
-def _softplus(x: Array, *, beta: float) -> Array:
-    return exponentials.softplus(x, beta)
+def _softplus(x: Array, *, beta: float, threshold: float) -> Array:
+    return exponentials.softplus(x, beta, threshold)
 
 
-_softplus.backward(lambda delta, x, beta: _chain(exponentials.softplus_delta, delta, x, beta))
+_softplus.backward(
+    lambda delta, x, beta, threshold: chain(exponentials.softplus_delta, delta, x, beta, threshold)
+)
 
 
-def softplus(input: Any, beta: float = 1.0) -> Any:
-    """`log(1 + exp(beta * x)) / beta`, without overflow."""
-    return _softplus(input, beta=float(beta))
+def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
+    """`log(1 + exp(beta * x)) / beta`, without overflow; `x` where `beta * x > threshold`."""
+    return _softplus(input, beta=float(beta), threshold=float(threshold))
 
 
 @defines(arrays_of)
@@ -185,35 +182,32 @@ _log_softmax.backward(
 )
 
 
-def _along(op: Primitive, input: Any, dim: int, name: str) -> Any:
+def _along(op: Primitive, input: Any, dim: int, dtype: Any, name: str) -> Any:
     """An op on the last axis, along another. Channels-last maps need no copy for it."""
+    if dtype is not None:
+        input = cast(as_operand(input), dtype)
     if normalize_axis_index(dim, np.ndim(input), name) == np.ndim(input) - 1:
         return op(input)
     return np.moveaxis(op(np.moveaxis(input, dim, -1)), -1, dim)
 
 
-def softmax(input: Any, dim: int = -1) -> Any:
+def softmax(input: Any, dim: int = -1, *, dtype: Any = None) -> Any:
     """`exp(x) / sum(exp(x))` along `dim`, without overflow."""
-    return _along(scaled_softmax, input, dim, "softmax")
+    return _along(scaled_softmax, input, dim, dtype, "softmax")
 
 
-def log_softmax(input: Any, dim: int = -1) -> Any:
+def log_softmax(input: Any, dim: int = -1, *, dtype: Any = None) -> Any:
     """`log(softmax(x))` along `dim`, finite even where the softmax underflows."""
-    return _along(_log_softmax, input, dim, "log_softmax")
+    return _along(_log_softmax, input, dim, dtype, "log_softmax")
 
 
-class _WithoutSettings(Module):
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
-
-
-class ReLU(_WithoutSettings):
+class ReLU(WithoutSettings):
     """`relu` as a layer."""
 
     forward = staticmethod(relu)
 
 
-class SiLU(_WithoutSettings):
+class SiLU(WithoutSettings):
     """`silu` as a layer."""
 
     forward = staticmethod(silu)
@@ -265,11 +259,11 @@ class GELU(Module):
 class Softplus(Module):
     """`softplus` as a layer."""
 
-    def __init__(self, beta: float = 1.0) -> None:
-        self.beta = beta
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta, self.threshold = beta, threshold
 
     def forward(self, x: Any) -> Any:
-        return softplus(x, self.beta)
+        return softplus(x, self.beta, self.threshold)
 
 
 class _AlongAxis(Module):

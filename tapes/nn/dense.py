@@ -81,6 +81,9 @@ class Linear(Module):
 class Identity(Module):
     """Returns its input: a placeholder, such as for a head that was taken off."""
 
+    def __init__(self, *unused: Any, **also_unused: Any) -> None:
+        """It takes any arguments, so that it can stand in for another layer's class."""
+
     def forward(self, x: Any) -> Any:
         return x
 

@@ -10,7 +10,7 @@ import numpy as np
 from tapes.core.dispatch import array_of
 from tapes.devices import Array, array_module, to_device
 from tapes.kernels.keys import distinct_keys
-from tapes.nn.embeddings import Bags
+from tapes.nn.bags import Bags
 from tapes.nn.keyed_tables import KeyedTable, Retention
 from tapes.nn.keys import keys_of
 from tapes.nn.module import Module

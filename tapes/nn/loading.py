@@ -11,6 +11,7 @@ from tapes.core.dispatch import value_of
 from tapes.core.tables import Table
 from tapes.core.weight import Weight
 from tapes.devices import Array, as_array, to_host
+from tapes.nn import bfloat16  # noqa: F401
 from tapes.nn.keyed_tables import KeyedTable, keys_name
 from tapes.nn.keys import keys_of
 

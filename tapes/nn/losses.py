@@ -1,5 +1,6 @@
-"""Losses and accuracy. Where elements count unequally, the mean is a `Mean(total, count)`."""
+"""Losses of class scores. Where elements count unequally, the mean is a `Mean(total, count)`."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -7,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from tapes.core.dispatch import array_of, arrays_of, needs_delta, value_of
+from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.core.semigroups import Mean
 from tapes.core.zero_deltas import keep_zeros
-from tapes.devices import Array, array_module, fail_if, to_device
+from tapes.devices import Array, array_module, check_range, fail_if, to_device
 from tapes.devices.recording import recorded
 from tapes.kernels import exponentials
 from tapes.kernels.cpu.late import suits_kernels
-from tapes.nn.activations import log_softmax, softplus
+from tapes.nn.activations import log_softmax
+from tapes.nn.channels import as_maps, as_rows
 from tapes.nn.parameters import require_probability
-from tapes.ops.elementwise import keeping_zeros
 
 # A constant array cannot be indexed by a trace's proxy.
 _look_up: Callable[[Array, Array], Array] = recorded(operator.getitem)
@@ -42,17 +44,12 @@ def cross_entropy(
     classes = logits.shape[axis]
     by_class: Any = 1
     if weights is not None:
-        if weights.shape != (classes,) or needs_delta(weight):
-            raise ValueError(
-                f"cross_entropy: logits of shape {logits.shape} need {classes} constant class "
-                f"weights, not a {type(weight).__name__} of shape {weights.shape}."
-            )
-        weights = weights.astype(logits.dtype, copy=False)
+        weights = _class_weights("cross_entropy", logits, weight)
         by_class = weights.reshape(-1, *[1] * (logits.ndim - axis - 1))
 
     if labels.shape == logits.shape and labels.dtype.kind == "f":
-        targets = _like(input, target) * (1 - smoothing) + smoothing / classes
-        return _reduce(-(log_softmax(input, axis) * targets * by_class).sum(axis), reduction)
+        targets = like(input, target) * (1 - smoothing) + smoothing / classes
+        return reduced(-(log_softmax(input, axis) * targets * by_class).sum(axis), reduction)
 
     labels, kept = checked_labels("cross_entropy", logits, labels, ignore_index)
     is_plain = reduction == "mean" and weights is kept is None
@@ -66,12 +63,27 @@ def cross_entropy(
     if smoothing and weights is not None:
         spread = -(log_softmax(input, axis) * by_class).mean(axis)
         losses = (1 - smoothing) * losses + smoothing * spread
+    return _counted(losses, counts, kept, reduction)
+
+
+def _class_weights(function: str, logits: Array, weight: Any) -> Array:
+    classes, weights = logits.shape[_class_axis(function, logits)], arrays_of(logits, weight)[1]
+    if weights.shape != (classes,) or needs_delta(weight):
+        raise ValueError(
+            f"{function}: logits of shape {logits.shape} need {classes} constant class "
+            f"weights, not a {type(weight).__name__} of shape {weights.shape}."
+        )
+    return weights.astype(logits.dtype, copy=False)
+
+
+def _counted(losses: Any, counts: Array | None, kept: Array | None, reduction: str) -> Any:
+    """Reduce the labels' losses, each of which counts as its class's weight, if it is kept."""
     if kept is not None:
         losses = np.where(kept, losses, 0)
-        counts = kept.astype(logits.dtype) if counts is None else counts * kept
+        counts = kept.astype(losses.dtype) if counts is None else counts * kept
     if counts is not None and reduction == "mean":
         return Mean(losses.sum(), counts.sum())
-    return _reduce(losses, reduction)
+    return reduced(losses, reduction)
 
 
 @defines(arrays_of, residuals=["probabilities"])
@@ -112,10 +124,66 @@ def _nll_decomposed(
     logits: Any, labels: Array, *, axis: int, averaged: bool, smoothing: float
 ) -> Any:
     logs = log_softmax(logits, axis)
-    chosen = np.take_along_axis(logs, np.expand_dims(labels, axis), axis)
+    losses = _negated_at_decomposed(logs, labels, axis=axis, averaged=False)
     if smoothing:
-        chosen = (1 - smoothing) * chosen + smoothing * logs.mean(axis, keepdims=True)
+        losses = (1 - smoothing) * losses - smoothing * logs.mean(axis)
+    return losses.mean() if averaged else losses
+
+
+def nll_loss(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Any:
+    """`-input[target]`, for log-probabilities. Otherwise it is `cross_entropy` with labels."""
+    logs, labels, _ = arrays_of(input, target, weight)
+    labels, kept = checked_labels("nll_loss", logs, labels, ignore_index)
+    axis = _class_axis("nll_loss", logs)
+    if reduction == "mean" and weight is kept is None and labels.size:
+        return _negated_at(input, labels, axis=axis, averaged=True)
+    losses = _negated_at(input, labels, axis=axis, averaged=False)
+    counts = None if weight is None else _look_up(_class_weights("nll_loss", logs, weight), labels)
+    return _counted(losses if counts is None else losses * counts, counts, kept, reduction)
+
+
+@defines(arrays_of, residuals=["places"])
+def _negated_at(logs: Array, labels: Array, *, axis: int, averaged: bool) -> tuple[Array, Array]:
+    """Minus each checked label's element, or the mean of those."""
+    places = array_module(logs).arange(0, logs.size, logs.shape[axis]) + labels.ravel()
+    losses = -(as_rows(logs) if logs.ndim > 2 else logs).take(places)
+    return losses.mean() if averaged else losses.reshape(labels.shape), places
+
+
+@_negated_at.joint_backward
+def _negated_at_backward(
+    delta: Array, places: Array, logs_shape: tuple[int, ...], averaged: bool
+) -> tuple[Into, None]:
+    flat = array_module(places).zeros(math.prod(logs_shape), delta.dtype)
+    flat[places] = delta / -len(places) if averaged else -delta.ravel()
+    share = as_maps(flat, logs_shape) if len(logs_shape) > 2 else flat.reshape(logs_shape)
+    return Into(lambda _: share), None
+
+
+@_negated_at.decomposed
+def _negated_at_decomposed(logs: Any, labels: Array, *, axis: int, averaged: bool) -> Any:
+    chosen = np.take_along_axis(logs, np.expand_dims(labels, axis), axis)
     return -chosen.mean() if averaged else -chosen.reshape(labels.shape)
+
+
+def one_hot(tensor: Any, num_classes: int = -1) -> Array:
+    """An int64 array with one more axis, 1 at each label. By default the largest label is last."""
+    labels = array_of(tensor)
+    if labels.dtype.kind not in "iu":
+        raise TypeError(f"one_hot: labels must be integers, not {labels.dtype}.")
+    if num_classes == -1:
+        if not labels.size:
+            raise ValueError("one_hot needs num_classes, as there are no labels to tell it from.")
+        num_classes = int(labels.max()) + 1
+    check_range(labels, 0, num_classes, "one_hot: label")
+    return (labels[..., None] == array_module(labels).arange(num_classes)).astype(np.int64)
 
 
 def accuracy(input: Any, target: Any, *, ignore_index: int | None = None) -> Any:
@@ -180,75 +248,7 @@ def checked_labels(
     return labels, kept
 
 
-def binary_cross_entropy_with_logits(
-    input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
-) -> Any:
-    """`-target * log sigmoid(input) - (1 - target) * log sigmoid(-input)`, without overflow.
-
-    `weight` scales each element's loss and `pos_weight` its first term; both broadcast.
-    """
-    input, target = _pair("binary_cross_entropy_with_logits", input, target)
-    if pos_weight is None:
-        losses = _logistic_loss(input, target)
-    else:
-        losses = _logistic_loss_decomposed(input, target, _like(input, pos_weight))
-    return _reduce(losses if weight is None else losses * _like(input, weight), reduction)
-
-
-@defines(arrays_of, residuals=["slope"])
-def _logistic_loss(x: Array, target: Array) -> tuple[Array, Array]:
-    return exponentials.logistic_loss(target, x)
-
-
-_logistic_loss.backward(
-    keeping_zeros(lambda delta, slope: delta * slope), keeping_zeros(lambda delta, x: -delta * x)
-)
-
-
-@_logistic_loss.decomposed
-def _logistic_loss_decomposed(x: Any, target: Any, pos_weight: Any = 1) -> Any:
-    return target * pos_weight * softplus(-x) + (1 - target) * softplus(x)
-
-
-def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Any:
-    """`(input - target) ** 2`."""
-    return _reduce(np.square(np.subtract(*_pair("mse_loss", input, target))), reduction)
-
-
-def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Any:
-    """`abs(input - target)`."""
-    return _reduce(np.abs(np.subtract(*_pair("l1_loss", input, target))), reduction)
-
-
-@defines(arrays_of)
-def _huber(error: Array, *, bound: float) -> Array:
-    slope = error.clip(-bound, bound)
-    return slope * (error - slope / 2)
-
-
-_huber.backward(keeping_zeros(lambda delta, error, bound: delta * error.clip(-bound, bound)))
-
-
-def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Any:
-    """Half the squared error up to `delta`, and linear beyond it."""
-    if not delta > 0:
-        raise ValueError(f"huber_loss: delta must be positive, not {delta}.")
-    errors = np.subtract(*_pair("huber_loss", input, target))
-    return _reduce(_huber(errors, bound=float(delta)), reduction)
-
-
-def _pair(function: str, input: Any, target: Any) -> tuple[Any, Any]:
-    """A prediction and its target. Broadcasting here is nearly always a mistake."""
-    if np.shape(input) != np.shape(target):
-        raise ValueError(
-            f"{function}: the prediction has shape {np.shape(input)} and the target "
-            f"{np.shape(target)}. Reshape one to match the other."
-        )
-    input = _like(input, input)
-    return input, _like(input, target)
-
-
-def _like(input: Any, other: Any) -> Any:
+def like(input: Any, other: Any) -> Any:
     """`other` in the prediction's float dtype and on its device: float64 targets keep float32."""
     model = array_of(input)
     dtype = model.dtype if model.dtype.kind == "f" else np.dtype(np.float64)
@@ -257,7 +257,7 @@ def _like(input: Any, other: Any) -> Any:
     return to_device(other, array_module(model, other)).astype(dtype, copy=False)
 
 
-def _reduce(losses: Any, reduction: str) -> Any:
+def reduced(losses: Any, reduction: str) -> Any:
     if reduction == "mean":
         return losses.mean()
     if reduction == "sum":

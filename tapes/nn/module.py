@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import UserDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from tapes.core.dispatch import Operand
+from tapes.core.porting import INSTEAD_ON_MODULES
 from tapes.core.tables import Table
 from tapes.core.transformed import Transformed
 from tapes.core.untaped import call_with_untaped, wraps_untaped
@@ -111,6 +112,17 @@ class Module:
         refuse("loads a module's state")
         return loading.load(dict(self._parts(Weight)), self._buffer_places(), state, strict)
 
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call `fn` on each module once: those inside a module in order, and then that module."""
+        above: list[tuple[str, Module]] = []  # each with the start of the paths inside it
+        for path, module in self.named_modules().items():
+            while above and not path.startswith(above[-1][0]):
+                fn(above.pop()[1])
+            above.append((buffers.join(path, ""), module))
+        for _, module in reversed(above):
+            fn(module)
+        return self
+
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and in every module inside."""
         for module in self.named_modules().values():
@@ -164,6 +176,11 @@ class Module:
     def __getattr__(self, name: str) -> Any:
         if name in self._buffers:
             return buffers.read(self, name)
+        if name in INSTEAD_ON_MODULES:
+            fix = INSTEAD_ON_MODULES[name]
+            raise AttributeError(
+                f"{type(self).__name__} has no {name!r}. For PyTorch's, use {fix}."
+            )
         # Failing the ordinary way lets an AttributeError from inside a property speak for itself.
         return object.__getattribute__(self, name)
 

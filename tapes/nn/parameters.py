@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tapes.core.dispatch import UNWRAPPED, array_of
 from tapes.core.weight import Weight
 from tapes.devices import Array
 
@@ -30,6 +31,11 @@ def _draw_uniform(bound: float, rng: np.random.Generator, shape: Any, dtype: Any
 
 def _fill(value: float, rng: np.random.Generator, shape: Any, dtype: Any) -> Array:
     return np.full(shape, value, dtype)
+
+
+def as_operand(input: Any) -> Any:
+    """A tape or a weight as it is, and anything else as an array."""
+    return input if isinstance(input, UNWRAPPED) else array_of(input)
 
 
 def shape_error(layer: str, shape: tuple[int, ...], weight: Any, advice: str) -> ValueError:

@@ -20,11 +20,26 @@ def linear(x: Callable[..., Input], *shape: int, to: int) -> Case:
     return module("Linear", x(*shape), in_features=shape[-1], out_features=to)
 
 
+def group_norm(groups: int, *shape: int) -> Case:
+    x = maps(*shape) if len(shape) > 2 else hidden(*shape)
+    return module("GroupNorm", x, num_groups=groups, num_channels=shape[1])
+
+
+def instance_norm(*shape: int, **settings: Any) -> Case:
+    return module(f"InstanceNorm{len(shape) - 2}d", maps(*shape), num_features=shape[1], **settings)
+
+
+def chances(*shape: int) -> Input:
+    """The output of a sigmoid."""
+    return Input(fractions(*shape).draw, needs_delta=True)
+
+
 def table(layer: str, rows: int, width: int, *shape: int, **settings: Any) -> Case:
     return module(layer, ids(rows, *shape), num_embeddings=rows, embedding_dim=width, **settings)
 
 
 ACTIVATIONS = "ReLU", "LeakyReLU", "ELU", "GELU", "SiLU", "Sigmoid", "Tanh", "Softplus"
+MORE_ACTIVATIONS = "ReLU6", "Hardtanh", "Hardsigmoid", "Hardswish", "Mish", "LogSigmoid", "GLU", "PReLU"
 
 CASES = {
     "linear 32x64 to 64": linear(hidden, 32, 64, to=64),
@@ -38,13 +53,33 @@ CASES = {
     "norm batch 16 at 32": module("BatchNorm2d", maps(32, 16, 32, 32), num_features=16),
     "norm batch 64 at 56": module("BatchNorm2d", maps(8, 64, 56, 56), num_features=64),
     "norm batch 512 at 7": module("BatchNorm2d", maps(8, 512, 7, 7), num_features=512),
+    "norm batch 3-d 32 at 16": module("BatchNorm3d", maps(4, 32, 16, 16, 16), num_features=32),
+    "norm group 32 of 128 at 32": group_norm(32, 8, 128, 32, 32),
+    "norm group 8 of 32 at 128, one image": group_norm(8, 1, 32, 128, 128),
+    "norm group 32 of 512 at 4": group_norm(32, 32, 512, 4, 4),
+    "norm group 1 of 24 at 27": group_norm(1, 16, 24, 27, 27),
+    "norm group 8 of 256x256": group_norm(8, 256, 256),
+    "norm instance 1-d 80 at 400": instance_norm(16, 80, 400, track_running_stats=True),
+    "norm instance 64 at 64": instance_norm(4, 64, 64, 64),
+    "norm instance 3 at 127": instance_norm(8, 3, 127, 127),
+    "norm instance 3-d 16 at 32": instance_norm(2, 16, 32, 32, 32, affine=True),
     "norm layer 2048x128": module("LayerNorm", hidden(32, 64, 128), normalized_shape=128),
     "norm layer 512x768": module("LayerNorm", hidden(4, 128, 768), normalized_shape=768),
     "norm rms 2048x256": module("RMSNorm", hidden(32, 64, 256), normalized_shape=256),
-    **{f"activation {name}": module(name, hidden(1024, 512)) for name in ACTIVATIONS},
+    **{f"activation {name}": module(name, hidden(1024, 512)) for name in ACTIVATIONS + MORE_ACTIVATIONS},
     "activation GELU tanh": module("GELU", hidden(1024, 512), approximate="tanh"),
     "activation ReLU on maps": module("ReLU", maps(32, 64, 16, 16)),
     "activation SiLU on maps": module("SiLU", maps(32, 64, 16, 16)),
+    "activation PReLU on maps": module("PReLU", maps(32, 64, 16, 16), num_parameters=64),
+    "activation PReLU 12 at 33": module("PReLU", maps(16, 12, 33, 33), num_parameters=12),
+    "dropout 1-d 128 at 200": module("Dropout1d", maps(32, 128, 200), p=0.1),
+    "dropout 2-d 64 at 16": module("Dropout2d", maps(32, 64, 16, 16), p=0.25),
+    "dropout 2-d 20 at 27": module("Dropout2d", maps(32, 20, 27, 27), p=0.25),
+    "dropout 3-d 16 at 16": module("Dropout3d", maps(4, 16, 16, 16, 16), p=0.25),
+    "vectors logsumexp 256x1000": function("logsumexp", hidden(256, 1000), dim=-1),
+    "vectors normalize 1024x256": function("normalize", hidden(1024, 256)),
+    "vectors normalize maps": function("normalize", maps(8, 64, 32, 32)),
+    "vectors cosine 1024x256": function("cosine_similarity", hidden(1024, 256), hidden(1024, 256)),
     "dropout 1024x512": module("Dropout", hidden(1024, 512), p=0.1),
     "dropout on maps": module("Dropout", maps(32, 64, 16, 16), p=0.25),
     "softmax 8192x64": module("Softmax", hidden(8192, 64), dim=-1),
@@ -63,8 +98,15 @@ CASES = {
     ),
     **{
         f"loss {name}": function(f"{name}_loss", hidden(256, 784), data(256, 784))
-        for name in ("mse", "l1", "huber")
+        for name in ("mse", "l1", "huber", "smooth_l1")
     },
+    "loss binary of chances": function("binary_cross_entropy", chances(256, 784), fractions(256, 784)),
+    "loss kl 256x1000": function(
+        "kl_div", hidden(256, 1000), fractions(256, 1000), reduction="batchmean"
+    ),
+    "loss nll 256x10": function("nll_loss", hidden(256, 10), ids(10, 256)),
+    "loss nll 2048x256": function("nll_loss", hidden(2048, 256), ids(256, 2048)),
+    "loss nll by pixel": function("nll_loss", maps(4, 21, 64, 64), ids(21, 4, 64, 64)),
     "embedding 256x128": table("Embedding", 256, 128, 32, 64),
     "embedding 20000x128": table("Embedding", 20_000, 128, 32, 64),
     "embedding sparse": table("Embedding", 200_000, 32, 1024, 8, sparse=True),

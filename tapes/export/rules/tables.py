@@ -10,9 +10,11 @@ from tapes.devices.recording import recorded
 from tapes.export.graph import Graph, RefusalError, Tensor, is_text, working_dtype
 from tapes.export.rules.registry import rule
 from tapes.kernels.rows import argmax_by_id
-from tapes.nn import DynamicEmbedding, Embedding, embeddings
+from tapes.nn import DynamicEmbedding
+from tapes.nn.bags import bag_of_each_id
 from tapes.nn.keyed_tables import KeyedTable
 from tapes.nn.keys import MISSING, keys_of
+from tapes.nn.lookups import checked_ids
 
 _TEXT_ADVICE = (
     "Give all the texts, with texts= or --data; or let the ONNX model take their keys, with "
@@ -79,11 +81,11 @@ def _translate(graph: Graph, out: Any, ids: Any, known: Any, codes: Any, default
     return graph.add("LabelEncoder", ids, **tensors)
 
 
-@rule(Embedding._checked)
-def _checked(graph: Graph, out: Any, layer: Embedding, ids: Tensor) -> str:
+@rule(checked_ids)
+def _checked(graph: Graph, out: Any, ids: Tensor, count: int, title: str = "") -> str:
     """Gather refuses an id that is too large, but would count a negative one from the end."""
     name = graph.name_of(ids, np.int64)
-    return graph.add("Where", graph.add("Less", name, 0), len(layer.weight), name)
+    return graph.add("Where", graph.add("Less", name, 0), count, name)
 
 
 @rule("take_rows")
@@ -95,7 +97,7 @@ def _take_rows(graph: Graph, out: Tensor, table: Any, ids: Any, frozen_row: Any 
 def _look_up(graph: Graph, out: Any, table: None, ids: Any, *, fetch: Any, **unused: Any) -> str:
     layer = fetch.__self__
     if not isinstance(layer, DynamicEmbedding):
-        return graph.add("Gather", layer.weight.value, _checked(graph, out, layer, ids))
+        return graph.add("Gather", layer.weight.value, _checked(graph, out, ids, len(layer.weight)))
     if layer.training and layer.weight.is_trainable:
         raise RefusalError("reads a dynamic table in training mode; call the model's eval() first")
     by_text = is_text(ids.dtype)
@@ -121,7 +123,7 @@ def _look_up_bags(
     return graph.add("Div", sums, sizes)
 
 
-@rule(embeddings.bag_of_each_id)
+@rule(bag_of_each_id)
 def _cut(graph: Graph, out: Any, layer: str, length: int, offsets: Any) -> str:
     """An id's bag is one less than the number of bags that start at or before it."""
     zeros, ones = np.zeros(length + 1, np.int64), np.ones(offsets.shape, np.int64)

@@ -1,18 +1,14 @@
-"""Softmax, cross-entropy and the activations. Their backward versions keep zero deltas zero."""
-
-import functools
+"""Softmax and cross-entropy. Their backward versions keep zero deltas zero."""
 
 import numpy as np
 from numpy import ascontiguousarray, float32
 
 from tapes.devices import Array
 from tapes.kernels import exponentials
+from tapes.kernels.cpu import formulas  # noqa: F401
 from tapes.kernels.cpu.late import LateModule
-from tapes.kernels.cpu.masks import in_memory_order
-from tapes.kernels.exponentials import ACTIVATIONS, FORMULAS, SLOPES
 
-_rows, _elements = LateModule("softmax"), LateModule("activations")
-_NOTHING = np.empty(0, float32)
+_rows = LateModule("softmax")
 
 
 @exponentials.softmax.register_cpu
@@ -70,41 +66,8 @@ def _as_rows(x: Array) -> Array:
     return ascontiguousarray(x, float32).reshape(-1, x.shape[-1])
 
 
-def _activation(number: int, x: Array, setting: float = 0.0) -> Array:
-    out, flat_out, flat = in_memory_order(x)
-    _elements.map_formula(number, _NOTHING, flat, setting, flat_out, _NOTHING)
-    return out
-
-
-def _slope(number: int, delta: Array, x: Array, setting: float = 0.0) -> Array:
-    out, flat_out, flat, flat_delta = in_memory_order(x, delta)
-    _elements.map_formula(number, flat_delta, flat, setting, flat_out, _NOTHING)
-    return out
-
-
-for _number, _routine in enumerate(ACTIVATIONS + SLOPES):
-    _routine.register_cpu(functools.partial(_slope if _routine in SLOPES else _activation, _number))
-
-
-@exponentials.gelu.register_cpu
-def gelu(x: Array) -> tuple[Array, Array]:
-    value, flat_value, flat = in_memory_order(x)
-    slope, number = np.empty_like(value), FORMULAS.index(exponentials.gelu)
-    _elements.map_formula(number, _NOTHING, flat, 0.0, flat_value, slope.ravel("K"))
-    return value, slope
-
-
-@exponentials.logistic_loss.register_cpu
-def logistic_loss(target: Array, x: Array) -> tuple[Array, Array]:
-    loss, flat_loss, flat, flat_target = in_memory_order(x, target)
-    slope, number = np.empty_like(loss), FORMULAS.index(exponentials.logistic_loss)
-    _elements.map_formula(number, flat_target, flat, 0.0, flat_loss, slope.ravel("K"))
-    return loss, slope
-
-
 # Their plain versions make many NumPy calls, so Numba pays sooner.
 for _routine in (
-    *FORMULAS,
     exponentials.softmax,
     exponentials.softmax_delta,
     exponentials.log_softmax,

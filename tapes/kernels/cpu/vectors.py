@@ -9,7 +9,7 @@ import numpy as np
 from numba import types
 from numpy import float32, int64
 
-from tapes.devices import Array
+from tapes.devices import Array, lanes
 from tapes.devices.formulas import LANE, vectorized
 from tapes.devices.jit import inlined
 from tapes.devices.simd import (
@@ -30,6 +30,7 @@ MINUS_INFINITY = float32(-np.inf)
 exp = vectorized(np.exp)
 log = vectorized(np.log)
 sqrt = vectorized(np.sqrt)
+keep_zeros = vectorized(lanes.keep_zeros)
 
 
 @vectorized
@@ -55,21 +56,9 @@ def first_or(x: Any, count: Any, fill: Any) -> Any:
     return np.where(count > LANE, x, fill)
 
 
-@vectorized
-def keep_zeros(input_delta: Any, delta: Any) -> Any:
-    """`input_delta`, with 0 for each NaN where `delta` is 0. See `tapes.core.zero_deltas`."""
-    return np.where((input_delta != input_delta) & (delta == 0), 0, input_delta)
-
-
 @inlined
 def address_of(array: Array) -> Any:
     return int64(array.ctypes.data)
-
-
-@inlined
-def line_start(array: Array, first: int, last: int) -> Any:
-    """The first index in a range where a cache line starts. A vector that spans two is slow."""
-    return min(first + (-(address_of(array) // FLOAT + first)) % WIDTH, last)
 
 
 @inlined

@@ -62,7 +62,7 @@ def callable_alone(name):
 
 def test_the_page_lists_every_default_that_differs():
     found = set()
-    for name in nn.__all__:
+    for name in set(nn.__all__) - {"init"}:
         ours = inspect.signature(getattr(nn, name)).parameters
         twin = getattr(torch.nn, name, None) or getattr(torch.nn.functional, name, None)
         if twin is None or inspect.isbuiltin(twin):
@@ -71,7 +71,7 @@ def test_the_page_lists_every_default_that_differs():
         both = ours.keys() & theirs.keys() - {"dtype", "modules", "activation"}  # equal in effect
         found |= {(name, key) for key in both if ours[key].default != theirs[key].default}
     softmaxes = {(name, "dim") for name in ("Softmax", "LogSoftmax", "softmax", "log_softmax")}
-    assert found == {("cross_entropy", "ignore_index"), *softmaxes}
+    assert found == {("cross_entropy", "ignore_index"), ("nll_loss", "ignore_index"), *softmaxes}
     assert all(f"`{key}`" in PAGE for _, key in found)
 
 

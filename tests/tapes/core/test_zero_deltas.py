@@ -12,7 +12,7 @@ from tapes.devices import to_device, to_host
 from tests import strict_array
 from tests.tapes.checking import is_float, joined
 from tests.tapes.nn import layer_table
-from tests.tapes.nn.layer_table.rows import ACTIVATIONS, DISTANCES
+from tests.tapes.nn.layer_table.rows import ACTIVATIONS, DISTANCES, GATED, PIECEWISE
 from tests.tapes.ops import op_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -21,6 +21,7 @@ POISONS = np.nan, np.inf, -np.inf, 0.0, -1.0, 1.0, 3e38
 # Products and normalisations sum over rows, so a NaN in one reaches the weights' deltas.
 OPS = [c for f in op_table.FAMILIES if f not in (op_table.products, op_table.windows) for c in f()]
 LAYERS = *ACTIVATIONS, *DISTANCES, "Softmax", "LogSoftmax", "cross_entropy"
+LAYERS += *PIECEWISE, *GATED, "GLU", "PReLU", "logsumexp", "nll_loss", "kl_div", "smooth_l1_loss"
 CASES = OPS + [case for case in layer_table.CASES if case.name.startswith(LAYERS)]
 
 MASKINGS = {

@@ -118,7 +118,7 @@ def test_an_activation_is_precise_even_where_it_is_tiny(name, exact, version):
 def test_the_logistic_loss_is_precise_for_confident_logits():
     x, target = 30 * uniform(2000), (uniform(2000, seed=1) > 0).astype(np.float32)
     sign = 1 - 2 * widened(target)
-    loss, slope = exponentials.logistic_loss(target, x)
+    loss, slope = exponentials.logistic_loss(x, target)
     np.testing.assert_allclose(loss, np.logaddexp(0, sign * x), rtol=1e-6)
     np.testing.assert_allclose(slope, sign / (1 + np.exp(-sign * x)), rtol=1e-6)
 
