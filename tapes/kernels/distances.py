@@ -11,6 +11,12 @@ _LEAST_LOG, _LEAST_VARIANCE = -100, 1e-12  # PyTorch's, which keep a sure mistak
 
 
 @Routine
+def total(x: Array, loss: Routine[..., Array], *others: Array | float) -> Array:
+    """The sum of one of the formulas below."""
+    return loss.plain(x, *others).sum()
+
+
+@Routine
 def squared_error(x: Array, target: Array) -> Array:
     error = x - target
     return error * error

@@ -1,11 +1,12 @@
 """`(N, C, ...)` as the kernels take it, with the channels last. Such maps need no copy."""
 
+import functools
 import math
 
-from tapes.devices import Array, array_module
+from tapes.devices import Array
 from tapes.kernels.layout import dense
 
-_MOST_JOINED, _WIDE = 64, 128  # pixels; channels
+_SHORT_ROW, _LONG_ROW = 64, 256  # elements
 
 
 def as_pixels(x: Array) -> Array:
@@ -30,8 +31,16 @@ def as_maps(pixels: Array, shape: tuple[int, ...]) -> Array:
 def joined(pixels: Array, by_channel: Array) -> tuple[Array, Array]:
     """Both with several pixels to a row, if the channels are few. Short rows are slow."""
     *samples, count, channels = pixels.shape
-    times = math.gcd(count, _MOST_JOINED) if channels < _WIDE else 1
+    times = _pixels_a_row(count, channels)
     if times == 1:
         return pixels, by_channel
     rows = pixels.reshape(*samples, count // times, times * channels)
-    return rows, array_module(by_channel).tile(by_channel, times)
+    return rows, by_channel[..., None, :].repeat(times, -2).reshape(
+        *by_channel.shape[:-1], rows.shape[-1]
+    )
+
+
+@functools.lru_cache(256)
+def _pixels_a_row(count: int, channels: int) -> int:
+    most = _LONG_ROW // channels if 0 < channels < _SHORT_ROW else 1
+    return max(times for times in range(1, most + 1) if count % times == 0)

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from tapes.core.dispatch import arrays_of, shape_of
 from tapes.core.primitive import Primitive, defines
 from tapes.core.semigroups import Mean
@@ -15,48 +17,71 @@ from tapes.nn.losses import like, reduced
 from tapes.ops.elementwise import keeping_zeros, unchanged
 
 Formula = Routine[..., Array]
+Settings = tuple[float, ...]
 
 
-def _distance(loss: Formula, slope: Formula, target_slope: Formula | None = None) -> Primitive:
-    """The op of these formulas. Without a `target_slope`, the loss is symmetric."""
+class _Distance:
+    """The op of a loss's formulas. Without a `target_slope`, the loss is symmetric."""
 
-    def forward(x: Array, target: Array, *, settings: tuple[float, ...] = ()) -> Array:
-        return loss(x, target, *settings)
+    def __init__(self, loss: Formula, slope: Formula, target_slope: Formula | None = None) -> None:
+        def forward(x: Array, target: Array, *, settings: Settings, reduction: str) -> Array:
+            if reduction == "none":
+                return loss(x, target, *settings)
+            total = distances.total(x, loss, target, *settings)
+            return total / x.size if reduction == "mean" else total
 
-    op = Primitive(forward, loss.plain.__name__, convert=arrays_of)
-    op.backward(
-        lambda delta, x, target, settings: chain(slope, delta, x, target, *settings),
-        lambda delta, x, target, settings: chain(
-            target_slope or slope, delta, target, x, *settings
-        ),
-    )
-    return op
+        def of_input(delta: Any, x: Any, target: Any, settings: Settings, reduction: str) -> Any:
+            return chain(slope, _spread(delta, x, reduction), x, target, *settings)
+
+        def of_target(delta: Any, x: Any, target: Any, settings: Settings, reduction: str) -> Any:
+            return chain(target_slope or slope, _spread(delta, x, reduction), target, x, *settings)
+
+        self._op = Primitive(forward, loss.plain.__name__, convert=arrays_of)
+        self._op.backward(of_input, of_target)
+
+    def __call__(
+        self, x: Any, target: Any, reduction: str, weight: Any = None, *settings: float
+    ) -> Any:
+        is_wide = x.dtype.itemsize > 2  # a float16 sum would overflow
+        if reduction in ("mean", "sum") and weight is None and x.size and is_wide:
+            return self._op(x, target, settings=settings, reduction=reduction)
+        losses = self._op(x, target, settings=settings, reduction="none")
+        return reduced(_weighted(losses, weight), reduction)
 
 
-_squared_error = _distance(distances.squared_error, distances.squared_error_delta)
-_absolute_error = _distance(distances.absolute_error, distances.absolute_error_delta)
-_huber = _distance(distances.huber, distances.huber_delta)
-_log_loss = _distance(distances.log_loss, distances.log_loss_delta, distances.log_loss_target_delta)
-_divergence = _distance(
+def _spread(delta: Any, x: Any, reduction: str) -> Any:
+    """The delta of each element's loss."""
+    return np.broadcast_to(delta / x.size if reduction == "mean" else delta, x.shape)
+
+
+_squared_error = _Distance(distances.squared_error, distances.squared_error_delta)
+_absolute_error = _Distance(distances.absolute_error, distances.absolute_error_delta)
+_huber = _Distance(distances.huber, distances.huber_delta)
+_log_loss = _Distance(distances.log_loss, distances.log_loss_delta, distances.log_loss_target_delta)
+_divergence = _Distance(
     distances.divergence, distances.divergence_delta, distances.divergence_target_delta
 )
-_log_divergence = _distance(
+_log_divergence = _Distance(
     distances.log_divergence, distances.log_divergence_delta, distances.log_divergence_target_delta
 )
 
 
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Any:
     """`(input - target) ** 2`. With a `weight` for each element, the mean is a `Mean`."""
-    return _weighted_mean(
-        _squared_error(*_pair("mse_loss", input, target, weight)), weight, reduction
-    )
+    pair = _pair("mse_loss", input, target, weight)
+    return _over_weights(_squared_error, *pair, reduction, weight)
 
 
 def l1_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Any:
     """`abs(input - target)`. With a `weight` for each element, the mean is a `Mean`."""
-    return _weighted_mean(
-        _absolute_error(*_pair("l1_loss", input, target, weight)), weight, reduction
-    )
+    pair = _pair("l1_loss", input, target, weight)
+    return _over_weights(_absolute_error, *pair, reduction, weight)
+
+
+def _over_weights(loss: _Distance, x: Any, target: Any, reduction: str, weight: Any) -> Any:
+    if weight is None or reduction != "mean":
+        return loss(x, target, reduction, weight)
+    return Mean(loss(x, target, "sum", weight), like(x, weight).sum())
 
 
 def huber_loss(
@@ -65,17 +90,15 @@ def huber_loss(
     """Half the squared error up to `delta`, and linear beyond it; times each element's `weight`."""
     if not delta > 0:
         raise ValueError(f"huber_loss: delta must be positive, not {delta}.")
-    losses = _huber(*_pair("huber_loss", input, target, weight), settings=(float(delta), 1.0))
-    return reduced(_weighted(losses, weight), reduction)
+    return _huber(*_pair("huber_loss", input, target, weight), reduction, weight, float(delta), 1.0)
 
 
 def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0) -> Any:
     """The Huber loss with `delta=beta`, over `beta`. At 0 it is `l1_loss`."""
     if not beta >= 0:
         raise ValueError(f"smooth_l1_loss: beta must not be negative, not {beta}.")
-    pair, beta = _pair("smooth_l1_loss", input, target), float(beta)
-    losses = _huber(*pair, settings=(beta, 1 / beta)) if beta else _absolute_error(*pair)
-    return reduced(losses, reduction)
+    given, beta = (*_pair("smooth_l1_loss", input, target), reduction), float(beta)
+    return _huber(*given, None, beta, 1 / beta) if beta else _absolute_error(*given)
 
 
 def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Any:
@@ -83,10 +106,11 @@ def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool
 
     The divergence of a row, averaged over the batch, is `reduction="batchmean"`.
     """
-    losses = (_log_divergence if log_target else _divergence)(*_pair("kl_div", input, target))
+    input, target = _pair("kl_div", input, target)
+    loss = _log_divergence if log_target else _divergence
     if reduction == "batchmean":
-        return losses.sum() / (len(losses) if losses.ndim else 1)
-    return reduced(losses, reduction)
+        return loss(input, target, "sum") / (len(input) if input.ndim else 1)
+    return loss(input, target, reduction)
 
 
 @defines(arrays_of)
@@ -113,7 +137,7 @@ def binary_cross_entropy(
 ) -> Any:
     """`-target * log(input) - (1 - target) * log(1 - input)`, where no log is below -100."""
     input, target = _pair("binary_cross_entropy", input, target)
-    return reduced(_weighted(_log_loss(_probabilities(input), target), weight), reduction)
+    return _log_loss(_probabilities(input), target, reduction, weight)
 
 
 def binary_cross_entropy_with_logits(
@@ -161,11 +185,3 @@ def _pair(function: str, input: Any, target: Any, weight: Any = None) -> tuple[A
 
 def _weighted(losses: Any, weight: Any) -> Any:
     return losses if weight is None else losses * like(losses, weight)
-
-
-def _weighted_mean(losses: Any, weight: Any, reduction: str) -> Any:
-    """`reduced`, but a mean divides by the sum of the weights."""
-    losses = _weighted(losses, weight)
-    if weight is not None and reduction == "mean":
-        return Mean(losses.sum(), like(losses, weight).sum())
-    return reduced(losses, reduction)

@@ -91,7 +91,7 @@ def orthogonal(gain: float, rng: np.random.Generator, shape: tuple[int, ...], dt
 def identity(groups: int, rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> Array:
     """A matrix, or the filters of a convolution, that pass each group's inputs on unchanged."""
     outputs, inputs, *window = shape
-    values = np.zeros(shape, dtype)
+    values: Array = np.zeros(shape, dtype)
     middle = values[(..., *(size // 2 for size in window))]
     middle[...] = np.tile(np.eye(outputs // groups, inputs, dtype=dtype), (groups, 1))
     return values

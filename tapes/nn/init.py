@@ -174,7 +174,9 @@ def _require_weight(weight: object) -> None:
 
 def _start(weight: Weight, initialiser: Initialiser) -> Weight:
     _require_weight(weight)
-    if (scope := active.get()) is not None and (scope.is_recording or scope.make_rng is not local_rng):
+    if (scope := active.get()) is not None and (
+        scope.is_recording or scope.make_rng is not local_rng
+    ):
         raise RuntimeError("nn.init is for building a model. Call it in __init__, not in forward.")
     if isinstance(initialiser, RowInitialiser):
         padding = getattr(weight._initialiser, "zero_row", None)

@@ -142,28 +142,35 @@ def nll_loss(
     logs, labels, _ = arrays_of(input, target, weight)
     labels, kept = checked_labels("nll_loss", logs, labels, ignore_index)
     axis = _class_axis("nll_loss", logs)
-    if reduction == "mean" and weight is kept is None and labels.size:
+    if reduction == "mean" and weight is kept is None and labels.size and logs.dtype.itemsize > 2:
         return _negated_at(input, labels, axis=axis, averaged=True)
     losses = _negated_at(input, labels, axis=axis, averaged=False)
     counts = None if weight is None else _look_up(_class_weights("nll_loss", logs, weight), labels)
     return _counted(losses if counts is None else losses * counts, counts, kept, reduction)
 
 
-@defines(arrays_of, residuals=["places"])
-def _negated_at(logs: Array, labels: Array, *, axis: int, averaged: bool) -> tuple[Array, Array]:
+@defines(arrays_of, residuals=["rows", "places"])
+def _negated_at(logs: Array, labels: Array, *, axis: int, averaged: bool) -> tuple[Array, ...]:
     """Minus each checked label's element, or the mean of those."""
-    places = array_module(logs).arange(0, logs.size, logs.shape[axis]) + labels.ravel()
-    losses = -(as_rows(logs) if logs.ndim > 2 else logs).take(places)
-    return losses.mean() if averaged else losses.reshape(labels.shape), places
+    xp, classes = array_module(logs), logs.shape[axis]
+    if logs.ndim > 2 and logs.flags.c_contiguous:
+        rows, pixels = logs, math.prod(logs.shape[2:])
+        starts = xp.arange(len(logs))[:, None] * (classes * pixels) + xp.arange(pixels)
+        places = starts.ravel() + labels.ravel() * pixels
+    else:
+        rows = as_rows(logs) if logs.ndim > 2 else logs
+        places = xp.arange(0, logs.size, classes) + labels.ravel()
+    chosen = rows.take(places)
+    return chosen.sum() / -len(chosen) if averaged else -chosen.reshape(labels.shape), rows, places
 
 
 @_negated_at.joint_backward
 def _negated_at_backward(
-    delta: Array, places: Array, logs_shape: tuple[int, ...], averaged: bool
+    delta: Array, rows: Array, places: Array, logs_shape: tuple[int, ...], averaged: bool
 ) -> tuple[Into, None]:
-    flat = array_module(places).zeros(math.prod(logs_shape), delta.dtype)
+    flat = array_module(rows).zeros(rows.size, rows.dtype)
     flat[places] = delta / -len(places) if averaged else -delta.ravel()
-    share = as_maps(flat, logs_shape) if len(logs_shape) > 2 else flat.reshape(logs_shape)
+    share = flat.reshape(logs_shape) if rows.shape == logs_shape else as_maps(flat, logs_shape)
     return Into(lambda _: share), None
 
 

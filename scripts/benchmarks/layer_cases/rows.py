@@ -38,8 +38,28 @@ def table(layer: str, rows: int, width: int, *shape: int, **settings: Any) -> Ca
     return module(layer, ids(rows, *shape), num_embeddings=rows, embedding_dim=width, **settings)
 
 
+def sparse_table(layer: str, rows: int, width: int, *shape: int, **settings: Any) -> Case:
+    """Its rows are stored, as on a server. Until then, ours would draw them at each look-up."""
+
+    def build(nn: Any) -> Any:
+        built = getattr(nn, layer)(rows, width, sparse=True, **settings)
+        built.load_state_dict(built.state_dict())
+        return built
+
+    return module(build, ids(rows, *shape))
+
+
 ACTIVATIONS = "ReLU", "LeakyReLU", "ELU", "GELU", "SiLU", "Sigmoid", "Tanh", "Softplus"
-MORE_ACTIVATIONS = "ReLU6", "Hardtanh", "Hardsigmoid", "Hardswish", "Mish", "LogSigmoid", "GLU", "PReLU"
+MORE_ACTIVATIONS = (
+    "ReLU6",
+    "Hardtanh",
+    "Hardsigmoid",
+    "Hardswish",
+    "Mish",
+    "LogSigmoid",
+    "GLU",
+    "PReLU",
+)
 
 CASES = {
     "linear 32x64 to 64": linear(hidden, 32, 64, to=64),
@@ -66,7 +86,10 @@ CASES = {
     "norm layer 2048x128": module("LayerNorm", hidden(32, 64, 128), normalized_shape=128),
     "norm layer 512x768": module("LayerNorm", hidden(4, 128, 768), normalized_shape=768),
     "norm rms 2048x256": module("RMSNorm", hidden(32, 64, 256), normalized_shape=256),
-    **{f"activation {name}": module(name, hidden(1024, 512)) for name in ACTIVATIONS + MORE_ACTIVATIONS},
+    **{
+        f"activation {name}": module(name, hidden(1024, 512))
+        for name in ACTIVATIONS + MORE_ACTIVATIONS
+    },
     "activation GELU tanh": module("GELU", hidden(1024, 512), approximate="tanh"),
     "activation ReLU on maps": module("ReLU", maps(32, 64, 16, 16)),
     "activation SiLU on maps": module("SiLU", maps(32, 64, 16, 16)),
@@ -100,17 +123,19 @@ CASES = {
         f"loss {name}": function(f"{name}_loss", hidden(256, 784), data(256, 784))
         for name in ("mse", "l1", "huber", "smooth_l1")
     },
-    "loss binary of chances": function("binary_cross_entropy", chances(256, 784), fractions(256, 784)),
+    "loss binary of chances": function(
+        "binary_cross_entropy", chances(256, 784), fractions(256, 784)
+    ),
     "loss kl 256x1000": function(
         "kl_div", hidden(256, 1000), fractions(256, 1000), reduction="batchmean"
     ),
     "loss nll 256x10": function("nll_loss", hidden(256, 10), ids(10, 256)),
     "loss nll 2048x256": function("nll_loss", hidden(2048, 256), ids(256, 2048)),
-    "loss nll by pixel": function("nll_loss", maps(4, 21, 64, 64), ids(21, 4, 64, 64)),
+    "loss nll by pixel": function("nll_loss", hidden(4, 21, 64, 64), ids(21, 4, 64, 64)),
     "embedding 256x128": table("Embedding", 256, 128, 32, 64),
     "embedding 20000x128": table("Embedding", 20_000, 128, 32, 64),
-    "embedding sparse": table("Embedding", 200_000, 32, 1024, 8, sparse=True),
+    "embedding sparse": sparse_table("Embedding", 200_000, 32, 1024, 8),
     "embedding bag mean": table("EmbeddingBag", 20_000, 64, 512, 20),
     "embedding bag max": table("EmbeddingBag", 20_000, 64, 512, 20, mode="max"),
-    "embedding bag sparse": table("EmbeddingBag", 200_000, 32, 512, 20, mode="sum", sparse=True),
+    "embedding bag sparse": sparse_table("EmbeddingBag", 200_000, 32, 512, 20, mode="sum"),
 }

@@ -1,36 +1,69 @@
 """The loop around an elementwise formula. This module imports llvmlite, so import it late."""
 
+import math
 from typing import Any
 
+import numpy as np
+
 from tapes.devices import Array
-from tapes.devices.emitter import Float, Vector, current_builder, divide_up, loop, maximum, minimum
+from tapes.devices.emitter import (
+    Float,
+    Int,
+    Mutable,
+    Vector,
+    current_builder,
+    divide_up,
+    loop,
+    minimum,
+    prefix_mask,
+    select,
+)
 from tapes.devices.lanes import Lanes, keep_zeros
-from tapes.kernels.cpu.formulas import COMPILED, Plan
+from tapes.kernels.cpu.formulas import COMPILED, Compiled, Plan
 from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share
-from tapes.kernels.cpu.maps.vectors import FLOAT, LANES, load, vectors
+from tapes.kernels.cpu.maps.vectors import FLOAT, LANES, LINE, Count, constant, load, vectors
 
-_GRAIN = 1 << 14  # elements
+_GRAIN, _BLOCK = 1 << 14, 1 << 10  # elements that are worth a thread; and in an item, at most
 
 
-def run(name: str, results: list[Array], operands: list[Array], plan: Plan) -> None:
-    """Fill the C-ordered `results` with the formula of that name."""
+def fill(name: str, results: list[Array], operands: list[Array], plan: Plan) -> None:
+    """Write what the formula of that name gives to the C-ordered `results`."""
+    _run(name, *results, *operands, plan=plan, is_summed=False)
+
+
+def total(name: str, operands: list[Array], plan: Plan) -> Array:
+    """The sum of what it gives. Each lane of each item is summed apart, whatever the threads."""
+    sums = np.empty(_items(plan) * LANES, np.float32)
+    _run(name, sums, *operands, plan=plan, is_summed=True)
+    return sums.sum()
+
+
+def _items(plan: Plan) -> int:
     count, height, width = plan.sizes
-    if size := results[0].size:
-        items, numbers = count * height * -(-width // LANES), (plan.sizes, plan.strides)
-        arrays = *results, *operands
-        _map(arrays, numbers, items=items, worth=size // _GRAIN, name=name, kinds=plan.kinds)
+    return count * height * -(-width // _BLOCK)
+
+
+def _run(name: str, *arrays: Array, plan: Plan, is_summed: bool) -> None:
+    _map(
+        arrays,
+        (plan.sizes, plan.strides),
+        items=_items(plan),
+        worth=math.prod(plan.sizes) // _GRAIN,
+        name=name,
+        kinds=plan.kinds,
+        is_summed=is_summed,
+    )
 
 
 @EmittedKernel
-def _map(share: Share, *given: Any, name: str, kinds: tuple[tuple[int, bool], ...]) -> None:
-    """An item is one vector of a row."""
-    compiled, builder = COMPILED[name], current_builder.get()
+def _map(share: Share, *given: Any, name: str, kinds: tuple[Any, ...], is_summed: bool) -> None:
+    """An item is one block of a row."""
+    compiled = COMPILED[name]
     *arrays, (_, height, width), strides = given
     results, operands = arrays[: compiled.results], arrays[compiled.results :]
-    across = divide_up(width, LANES)
-    for row in loop(share.first // across, divide_up(share.last, across)):
-        start = maximum(share.first - row * across, 0) * LANES
-        stop = minimum((share.last - row * across) * LANES, width)
+    across = divide_up(width, _BLOCK)
+    for item in loop(share.first, share.last):
+        row, start = item // across, item % across * _BLOCK
         targets = [each.data + (row * width + start) * FLOAT for each in results]
         sources = [
             each.data + row // height * outer + row % height * down + start * along
@@ -40,12 +73,26 @@ def _map(share: Share, *given: Any, name: str, kinds: tuple[tuple[int, bool], ..
             Float.load(source).splat(LANES) if is_shared else None
             for source, (_, is_shared) in zip(sources, kinds, strict=True)
         ]
-        for at, count in vectors(stop - start):
-            values = [
-                Lanes(builder, (value or load(source + at, count)).llvm)
-                for source, value in zip(sources, shared, strict=True)
-            ]
-            found = compiled.formula(*values)
-            for target, part in zip(targets, found if len(targets) > 1 else [found], strict=True):
-                part = keep_zeros(part, values[0]) if compiled.takes_delta else part
-                Vector(part.value).store(target + at, count)
+        sums = Mutable(constant(0))
+        for at, count in vectors(minimum(width - start, _BLOCK)):
+            pairs = zip(sources, shared, strict=True)
+            found = _apply(compiled, [value or load(source + at, count) for source, value in pairs])
+            if is_summed:
+                sums.value += _first(found[0], count)
+            else:
+                for target, part in zip(targets, found, strict=True):
+                    part.store(target + at, count)
+        if is_summed:
+            sums.value.store(results[0].data + item * LINE)
+
+
+def _apply(compiled: Compiled, operands: list[Vector]) -> list[Vector]:
+    lanes = [Lanes(current_builder.get(), each.llvm) for each in operands]
+    found = compiled.formula(*lanes)
+    parts = found if compiled.results > 1 else [found]
+    return [Vector((keep_zeros(x, lanes[0]) if compiled.takes_delta else x).value) for x in parts]
+
+
+def _first(values: Vector, count: Count) -> Vector:
+    """With zeros in the lanes that are not in use."""
+    return values if count is None else select(Int(prefix_mask(LANES, count)), values, constant(0))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tapes.devices import Array
 from tapes.kernels import distances, exponentials, rectifiers
 from tapes.kernels.cpu.late import LateModule
 from tapes.kernels.cpu.operands import aligned_empty
@@ -34,16 +35,23 @@ class Compiled:
         self.results = len(typing.get_args(signature.return_annotation)) or 1
 
     def __call__(self, *operands: Any) -> Any:
+        arrays, plan = self._arranged(operands)
+        results = [aligned_empty(*plan.in_order) for _ in range(self.results)]
+        _loop.fill(self.name, results, arrays, plan)
+        if self.results == 1:
+            return results[0].transpose(plan.way_back)
+        return tuple(each.transpose(plan.way_back) for each in results)
+
+    def total(self, *operands: Any) -> Array:
+        return _loop.total(self.name, *self._arranged(operands))
+
+    def _arranged(self, operands: tuple[Any, ...]) -> tuple[list[Array], "Plan"]:
         arrays = [np.asarray(each, FLOAT32) for each in operands]
         while (plan := _plan(self.takes_delta, *[(x.shape, x.strides) for x in arrays])).unfit:
             for place in plan.unfit:
                 whole = np.broadcast_to(arrays[place], plan.shape)
                 arrays[place] = dense(whole.transpose(plan.order)).transpose(plan.way_back)
-        results = [aligned_empty(*plan.in_order) for _ in range(self.results)]
-        _loop.run(self.name, results, arrays, plan)
-        if self.results == 1:
-            return results[0].transpose(plan.way_back)
-        return tuple(each.transpose(plan.way_back) for each in results)
+        return arrays, plan
 
 
 class Plan(NamedTuple):
@@ -62,6 +70,8 @@ class Plan(NamedTuple):
 @functools.lru_cache(1024)
 def _plan(takes_delta: bool, *layouts: tuple[Sizes, Sizes]) -> Plan:
     shape = np.broadcast_shapes(*(sizes for sizes, _ in layouts))
+    if 0 in shape:  # strides mean nothing then, and no copy would change them
+        layouts = tuple((sizes, (0,) * len(sizes)) for sizes, _ in layouts)
     steps = [_steps(*layout, len(shape)) for layout in layouts]
     long = [axis for axis, size in enumerate(shape) if size != 1]
     full = (each for each in steps[takes_delta:] + steps if all(each[axis] for axis in long))
@@ -103,3 +113,9 @@ for _routine in (*exponentials.FORMULAS, *rectifiers.FORMULAS, *distances.FORMUL
     COMPILED[_version.name] = _version
     _routine.register_cpu(_version)
     _routine.least_size = 1 << 10  # these compile in milliseconds
+distances.total.least_size = 1 << 10
+
+
+@distances.total.register_cpu
+def total(x: Array, loss: Routine[..., Array], *others: Any) -> Array:
+    return COMPILED[loss.plain.__name__].total(x, *others)

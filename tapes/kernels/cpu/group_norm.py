@@ -12,13 +12,14 @@ import numpy as np
 from tapes.devices import Array
 from tapes.devices.jit import inlined, kernel
 from tapes.devices.parallel import parallel_for
-from tapes.devices.simd import WIDTH, fma, load, load_first, splat, store
+from tapes.devices.simd import WIDTH, fma, load, load_first, prefetch, splat, store, store_first
 from tapes.kernels.cpu.operands import any_c_array
-from tapes.kernels.cpu.vectors import FLOAT, address_of, first_or, load_up_to, store_up_to
+from tapes.kernels.cpu.vectors import FLOAT, LINE, address_of, first_or
 
 _STACK, _ROWS, _ROW, _OUT = any_c_array(3), any_c_array(2), any_c_array(1), "float32[:, :, ::1]"
 _GRAIN = 1 << 15  # elements
 _FEW = 4  # samples
+_RUN = 4  # rows at a time: few enough to stream from memory, while their sums stay in registers
 _BAND, _MOST_BANDS = 64, 64  # a band of rows has sums of its own, so that threads can share
 _OFF_CENTER = 8  # squared means of so many variances cost too many digits
 _CENTER, _OTHER_CENTER, _SLOPE, _OFFSET, _GAIN = range(5)  # the rows of the terms
@@ -27,31 +28,30 @@ Sample = tuple[int, int, int, int]
 """The addresses of `x` and of another array like it, their size, and the width of a row."""
 
 
-@inlined
-def _centered(address: int, count: int, center: Any) -> Any:
-    """Lanes beyond the `count` are zero."""
-    if count >= WIDTH:
-        return load(address) - center
-    return first_or(load_first(address, count) - center, count, 0.0)
-
-
 @kernel(no_cpython_wrapper=True)
 def _sum_bands(first: int, last: int, sample: Sample, terms: Array, bands: Array) -> None:
     x, other, size, width = sample
-    rows, pitch = -(-size // width), terms.strides[0]
+    rows, pitch, down = -(-size // width), terms.strides[0], width * FLOAT
     for band in range(first, last):
         start, stop = rows * band // len(bands), rows * (band + 1) // len(bands)
-        for top in range(start, stop, 8):  # few enough rows for the prefetcher to follow
-            end = min(min(top + 8, stop) * width, size)
+        for top in range(start, stop, _RUN):
+            end = min(min(top + _RUN, stop) * width, size) * FLOAT
             for j in range(0, width, WIDTH):
-                own = address_of(terms) + j * FLOAT
+                own, at = address_of(terms) + j * FLOAT, top * down + j * FLOAT
                 center, other_center = load(own), load(own + _OTHER_CENTER * pitch)
                 total = product = splat(0)
-                for i in range(top * width + j, end, width):
-                    count = min(width - j, size - i)
-                    factor = _centered(other + i * FLOAT, count, other_center)
-                    value = load_up_to(x + i * FLOAT, count) - center
+                while at + LINE <= end:  # lanes beyond the row go to sums that nobody reads
+                    prefetch(x + at + _RUN * down)
+                    prefetch(other + at + _RUN * down)
+                    factor = load(other + at) - other_center
+                    total, product = total + factor, fma(factor, load(x + at) - center, product)
+                    at += down
+                while at < end:
+                    count = (end - at) // FLOAT
+                    factor = first_or(load_first(other + at, count) - other_center, count, 0.0)
+                    value = load_first(x + at, count) - center
                     total, product = total + factor, fma(factor, value, product)
+                    at += down
                 sums = address_of(bands) + 2 * band * pitch + j * FLOAT
                 if top > start:
                     total, product = total + load(sums), product + load(sums + pitch)
@@ -74,20 +74,31 @@ def _sum(sample: Sample, channels: int, terms: Array, bands: Array, sums: Array)
             sums[part, j - channels] += sums[part, j]
 
 
+@inlined
+def _mapped(x: Any, terms: int, pitch: int) -> Any:
+    return fma(x - load(terms), load(terms + _SLOPE * pitch), load(terms + _OFFSET * pitch))
+
+
 @kernel(no_cpython_wrapper=True)
 def _map_rows(first: int, last: int, sample: Sample, terms: Array, out: int) -> None:
     """`(x - center) * slope + offset`, plus the other array times the gain if there is one."""
     x, other, size, width = sample
     pitch = terms.strides[0]
     for start in range(first * width, last * width, width):
-        length = min(width, size - start)
-        for j in range(0, length, WIDTH):
-            own, at, count = address_of(terms) + j * FLOAT, (start + j) * FLOAT, length - j
-            centered = load_up_to(x + at, count) - load(own)
-            value = fma(centered, load(own + _SLOPE * pitch), load(own + _OFFSET * pitch))
+        own, at = address_of(terms), start * FLOAT
+        end = min(start + width, size) * FLOAT
+        while at + LINE <= end:
+            value = _mapped(load(x + at), own, pitch)
             if other:
-                value = fma(load_up_to(other + at, count), load(own + _GAIN * pitch), value)
-            store_up_to(out + at, value, count)
+                value = fma(load(other + at), load(own + _GAIN * pitch), value)
+            store(out + at, value)
+            own, at = own + LINE, at + LINE
+        if at < end:
+            count = (end - at) // FLOAT
+            value = _mapped(load_first(x + at, count), own, pitch)
+            if other:
+                value = fma(load_first(other + at, count), load(own + _GAIN * pitch), value)
+            store_first(out + at, value, count)
 
 
 @kernel(no_cpython_wrapper=True)

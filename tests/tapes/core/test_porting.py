@@ -3,6 +3,8 @@
 import inspect
 import operator
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -142,8 +144,6 @@ def test_any_argument_of_a_layer_or_loss_may_be_a_tensor():
 
 @pytest.mark.parametrize("reader", ["torch", "numpy"])
 def test_a_bfloat16_file_is_widened(tmp_path, reader):
-    if reader == "numpy":
-        pytest.importorskip("ml_dtypes")
     matrix, path = torch.tensor(X).bfloat16(), tmp_path / "weights.safetensors"
     pytest.importorskip("safetensors.torch").save_file({"weight": matrix}, path)
     state = pytest.importorskip(f"safetensors.{reader}").load_file(path)
@@ -153,6 +153,24 @@ def test_a_bfloat16_file_is_widened(tmp_path, reader):
     table = nn.Embedding.from_pretrained(state["weight"])
     for weight in loaded.weight, assigned.weight, table.weight, tapes.Weight(state["weight"]):
         np.testing.assert_array_equal(weight.data, matrix.float().numpy(), strict=True)
+
+
+def test_a_fresh_process_reads_bfloat16_and_pays_for_it_only_then(tmp_path):
+    for name, dtype in ("wide", torch.float32), ("narrow", torch.bfloat16):
+        state = {"weight": torch.tensor([[1.5, -(2.0**100)]], dtype=dtype)}
+        pytest.importorskip("safetensors.torch").save_file(state, tmp_path / name)
+    code = """if True:
+        import sys
+        from safetensors.numpy import load_file
+        from tapes import nn
+        layer = nn.Linear(2, 1, bias=False)
+        for path in sys.argv[1:]:
+            layer.load_state_dict(load_file(path))
+            print(layer.weight.data.tolist() == [[1.5, -2**100]], "ml_dtypes" in sys.modules)
+    """
+    command = sys.executable, "-c", code, tmp_path / "wide", tmp_path / "narrow"
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[3], text=True)
+    assert printed.splitlines() == ["True False", "True True"]
 
 
 def test_bfloat16_that_lost_its_dtype_names_the_fix():

@@ -50,6 +50,47 @@ def test_dropout_is_the_same_on_a_device_with_no_transfer():
     np.testing.assert_array_equal(to_host(dropped), with_seed(3, nn.dropout, x))
 
 
+@pytest.mark.parametrize(
+    ("rank", "shape", "axes"),
+    [
+        (1, (900, 6), 1),
+        (1, (30, 40, 5), 2),
+        (2, (90, 9, 4), 2),
+        (2, (50, 21, 3, 4), 2),
+        (3, (900, 2, 1, 3), 1),
+    ],
+)
+def test_dropout_of_channels_keeps_or_drops_each_whole(rank, shape, axes):
+    layer, x = getattr(nn, f"Dropout{rank}d")(0.25), np.ones(shape, np.float32)
+    dropped = with_seed(0, layer, x)
+    gains = dropped.reshape(np.prod(shape[:axes]), -1)
+    assert (gains == gains[:, :1]).all() and abs(gains.mean() - 1) < 0.07
+    np.testing.assert_allclose(np.unique(gains), [0, 1 / 0.75])
+    gradient = tapes.grad(lambda x: layer(x).sum())
+    for function in gradient, *[tapes.compile(gradient)] * 3:
+        np.testing.assert_array_equal(with_seed(0, function, x), dropped, strict=True)
+    np.testing.assert_array_equal(to_host(with_seed(0, layer, strict_array.asarray(x))), dropped)
+    assert layer.eval()(x).all()
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_max_norm_leaves_the_table_as_it_is_and_a_repeated_id_shares_its_delta(sparse):
+    table = np.float32([[3, 4], [0.3, 0.4], [0, 0]])
+    bags = nn.EmbeddingBag.from_pretrained(table, False, 1.0, 2.0, True, "sum", sparse)
+    ids = np.array([[0, 0], [1, 0]])
+    np.testing.assert_allclose(bags(ids), [[1.2, 1.6], [0.9, 1.2]], 1e-6)
+    np.testing.assert_allclose(nn.embedding(ids, bags.weight, sparse=sparse), table[ids])
+    delta = tapes.grad(lambda bags: bags(ids).sum())(bags)["weight"]
+    np.testing.assert_allclose(delta.to_dense(3) if sparse else delta, [[1, 1], [1, 1], [0, 0]])
+
+
+def test_one_hot_counts_the_classes_and_softmax_takes_a_dtype():
+    np.testing.assert_array_equal(
+        nn.one_hot([[2, 0]]), np.int64([[[0, 0, 1], [1, 0, 0]]]), strict=True
+    )
+    np.testing.assert_array_equal(nn.softmax([4, 4], dtype=np.float32), ones(2) / 2, strict=True)
+
+
 def test_causal_attention_needs_no_mask():
     layer = nn.TransformerEncoderLayer(4, 2, 8).eval()
     x = np.random.default_rng(0).standard_normal((5, 2, 4))
@@ -121,6 +162,19 @@ MISTAKES = {
     r"reduction must be": lambda: nn.l1_loss(ones(2), ones(2), reduction="avg"),
     r"from 0 to 1, not 50": lambda: nn.Dropout(50),
     r"Sequential holds modules.*entry 1": lambda: nn.Sequential(nn.Tanh(), nn.ReLU),
+    r"6 channels cannot make num_groups=4": lambda: nn.GroupNorm(4, 6),
+    r"\(2, 6\): weight must have shape \(6,\)": lambda: nn.GroupNorm(2, 4)(ones(2, 6)),
+    r"several values.*\(2, 3, 1\)": lambda: nn.InstanceNorm1d(3)(ones(2, 3, 1)),
+    r"InstanceNorm2d.*3 channels first": lambda: nn.InstanceNorm2d(3)(ones(2, 3, 4)),
+    r"cannot update running_mean": lambda: nn.batch_norm(ones(2, 3), *ones(2, 3), training=True),
+    r"needs a constant running_mean": lambda: nn.batch_norm(ones(2, 3), None, None),
+    r"PReLU.*\(2, 5, 3\).*\(3,\)": lambda: nn.PReLU(3)(ones(2, 5, 3)),
+    r"Dropout2d needs 3 or 4 axes": lambda: nn.Dropout2d()(ones(2, 3)),
+    r"glu.*odd": lambda: nn.glu(ones(2, 3)),
+    r"one_hot: label 3": lambda: nn.one_hot([3], 3),
+    r"nll_loss: label 3": lambda: nn.nll_loss(ones(2, 3), [0, 3]),
+    r"from 2 to 2.*with_logits": lambda: nn.binary_cross_entropy(2 * ones(3), ones(3)),
+    r"sparse=True needs": lambda: nn.embedding([0], ones(2, 3), sparse=True),
     r"offsets must": lambda: nn.EmbeddingBag(4, 2)([0, 1, 2], [0, 2, 1]),
 }
 

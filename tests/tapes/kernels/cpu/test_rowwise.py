@@ -1,6 +1,7 @@
 """The row-wise and elementwise kernels: against float64, and their bits on any threads or CPU."""
 
 import hashlib
+import inspect
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from numpy._core._multiarray_umath import __cpu_features__
 
 from tapes import grad, nn
 from tapes.devices.threads import using_threads
-from tapes.kernels import exponentials, masks, moments
+from tapes.kernels import distances, exponentials, groups, masks, moments, rectifiers
 from tapes.kernels.exponentials import ACTIVATIONS, SLOPES
 from tests.tapes.kernels.test_kernels import results
 
@@ -64,7 +65,24 @@ def cases():
     yield masks.where_positive, (delta, x)
 
 
-CASES = list(cases())
+def further_cases():
+    """Group norm, and the formulas with operands that broadcast or have gaps."""
+    for shape, count in ((1, 3001, 24), 3), ((5, 700, 3), 3), ((9, 5, 130), 2), ((70, 1, 64), 4):
+        x, delta, (weight, bias) = uniform(*shape), uniform(*shape, seed=1), uniform(2, shape[2])
+        mean, variance = uniform(2, shape[0], count)
+        yield groups.normalize_groups, (x + 1, weight, bias, count, 0.1)
+        yield groups.normalize_groups, (x + 9, weight, bias, count, 0.1)
+        yield groups.normalize_groups_deltas, (x, weight, mean, abs(variance), delta / 64, 0.1)
+    x = (uniform(3, 40, 2, 301) / 5 + 0.5)[:, :, 0]
+    operands = {"x": x, "target": abs(uniform(40, 1)) / 2, "delta": uniform(301, 40, 3).T}
+    operands |= {"gate": 9 * uniform(301), "slope": uniform(3, 1, 301), "low": 0.3}
+    for routine in *distances.FORMULAS, *rectifiers.FORMULAS, *exponentials.FORMULAS[-4:]:
+        names = inspect.signature(routine.plain).parameters
+        given = operands | ({} if "target" in names or "low" in names else {"x": 20 * x - 10})
+        yield routine, tuple(given.get(name, 0.7) for name in names)
+
+
+CASES, FURTHER_CASES = list(cases()), list(further_cases())
 
 
 def widened(x):
@@ -73,7 +91,10 @@ def widened(x):
 
 @pytest.mark.parametrize(
     ("routine", "arguments"),
-    [pytest.param(*case, id=f"{case[0].__name__}{case[1][0].shape}") for case in CASES],
+    [
+        pytest.param(*case, id=f"{case[0].__name__}{case[1][0].shape}")
+        for case in CASES + FURTHER_CASES
+    ],
 )
 def test_a_kernel_matches_float64(routine, arguments):
     expected = results(routine.plain, *map(widened, arguments))
@@ -82,9 +103,9 @@ def test_a_kernel_matches_float64(routine, arguments):
         np.testing.assert_allclose(widened(got), want, rtol=1e-5, atol=1e-5, strict=True)
 
 
-def fingerprint(version):
+def fingerprint(version, cases=CASES):
     digest = hashlib.sha256()
-    for routine, arguments in CASES:
+    for routine, arguments in cases:
         for part in results(getattr(routine, version), *arguments):
             digest.update(part.tobytes())
     return digest.hexdigest()[:16]
@@ -95,6 +116,7 @@ def fingerprint(version):
 def test_the_bits_are_the_same_everywhere(threads):
     with using_threads(threads):
         assert fingerprint("cpu") == "b0a64cef71545de8"
+        assert fingerprint("cpu", FURTHER_CASES) == "1409e8a7dc0dc837"
 
 
 @pytest.mark.parametrize("version", ["plain", "cpu"])
@@ -137,12 +159,43 @@ def test_relu_keeps_nan_and_negative_zero(version):
     assert getattr(masks.rectify, version)(x).tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize("layer", [nn.ReLU(), nn.SiLU(), nn.GELU(), nn.LogSoftmax(1)])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.ReLU(),
+        nn.SiLU(),
+        nn.GELU(),
+        nn.LogSoftmax(1),
+        nn.PReLU(70),
+        nn.Dropout2d(1e-9),
+        nn.GroupNorm(7, 70),
+        nn.InstanceNorm2d(70),
+        nn.normalize,
+    ],
+)
 def test_maps_stay_channels_last(layer):
     maps, pull = uniform(4, 9, 8, 70).transpose(0, 3, 1, 2), uniform(4, 70, 9, 8)
     assert layer(maps).strides == maps.strides
     found, expected = (grad(lambda x: (layer(x) * pull).sum())(x) for x in (maps, widened(maps)))
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_formula_broadcasts_operands_in_any_layout(seed):
+    rng = np.random.default_rng(seed)
+
+    def operand(shape):
+        own, order = np.where(rng.random(len(shape)) < 0.3, 1, shape), rng.permutation(len(shape))
+        order = order if rng.random() < 0.5 else np.sort(order)
+        steps = tuple(slice(None, None, step) for step in rng.choice([1, 1, 1, -1], len(shape)))
+        return uniform(*own[order], seed=seed).transpose(order.argsort())[steps]
+
+    for _ in range(100):
+        shape = rng.choice([0, 1, 2, 3, 5, 17], 5, p=[0.02, 0.18, 0.2, 0.2, 0.2, 0.2])
+        x, target = operand(shape), operand(shape)
+        np.testing.assert_array_equal(
+            distances.absolute_error.cpu(x, target), abs(x - target), strict=True
+        )
 
 
 @pytest.mark.parametrize("shape", [(3, 70, 90, 8), (5, 700, 21), (1, 3, 3, 9000)])
