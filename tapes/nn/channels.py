@@ -6,7 +6,8 @@ import math
 from tapes.devices import Array
 from tapes.kernels.layout import dense
 
-_SHORT_ROW, _LONG_ROW = 64, 256  # elements
+_SHORT_ROW, _LONG_ROW = 64, 1024  # elements
+_LEAST_ROWS = 8  # that share a repeated operand, for it to pay
 
 
 def as_pixels(x: Array) -> Array:
@@ -42,5 +43,5 @@ def joined(pixels: Array, by_channel: Array) -> tuple[Array, Array]:
 
 @functools.lru_cache(256)
 def _pixels_a_row(count: int, channels: int) -> int:
-    most = _LONG_ROW // channels if 0 < channels < _SHORT_ROW else 1
-    return max(times for times in range(1, most + 1) if count % times == 0)
+    most = min(_LONG_ROW // channels, count // _LEAST_ROWS) if 0 < channels < _SHORT_ROW else 1
+    return max(times for times in range(1, max(most, 1) + 1) if count % times == 0)
