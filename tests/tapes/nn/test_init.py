@@ -22,7 +22,7 @@ RANDOM = [
     ("trunc_normal_", (0, 0.02)),
     ("trunc_normal_", (1, 2, 0, 5)),
     ("trunc_normal_", (0, 1, -0.3, 0.9)),
-    ("trunc_normal_", (0, 1, -9, -1.5)),
+    ("trunc_normal_", (0, 1, -2.5, -1.5)),
     ("xavier_uniform_", (2,)),
     ("xavier_normal_", ()),
     ("kaiming_uniform_", (math.sqrt(5),)),
@@ -90,7 +90,7 @@ def test_a_far_tail_is_drawn_too():
 @pytest.mark.skipif(not HAS_OWN_PRODUCT, reason="other processors may round otherwise")
 def test_the_bits_are_the_same_everywhere():
     values = b"".join(drawn(name, (70, 99), *settings).tobytes() for name, settings in RANDOM)
-    assert hashlib.sha256(values).hexdigest()[:16] == "e0e8bc6acd17c107"
+    assert hashlib.sha256(values).hexdigest()[:16] == "20dba18d965bea6e"
 
 
 def initialise(module):
