@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NoReturn
 
-from tapes.nn import utils as utils
+from tapes.nn import init, utils
 from tapes.nn.activations import (
     ELU,
     GELU,
@@ -25,22 +25,34 @@ from tapes.nn.activations import (
     softplus,
 )
 from tapes.nn.attention import MultiheadAttention, scaled_dot_product_attention
+from tapes.nn.batch_norms import BatchNorm1d, BatchNorm2d, BatchNorm3d, batch_norm
 from tapes.nn.containers import ModuleDict, ModuleList, Sequential
 from tapes.nn.convolution import Conv1d, Conv2d, Conv3d, conv1d, conv2d, conv3d
 from tapes.nn.dense import Flatten, Identity, Linear, Unflatten, linear
-from tapes.nn.dynamic_embeddings import DynamicEmbedding, DynamicEmbeddingBag
-from tapes.nn.embeddings import Embedding, EmbeddingBag
-from tapes.nn.interpolation import Upsample, interpolate
-from tapes.nn.losses import (
-    accuracy,
+from tapes.nn.distances import (
+    binary_cross_entropy,
     binary_cross_entropy_with_logits,
-    cross_entropy,
     huber_loss,
+    kl_div,
     l1_loss,
     mse_loss,
+    smooth_l1_loss,
 )
+from tapes.nn.dynamic_embeddings import DynamicEmbedding, DynamicEmbeddingBag
+from tapes.nn.embeddings import Embedding, EmbeddingBag, embedding, embedding_bag
+from tapes.nn.gates import GLU, LogSigmoid, Mish, glu, logsigmoid, mish
+from tapes.nn.group_norms import (
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    group_norm,
+    instance_norm,
+)
+from tapes.nn.interpolation import Upsample, interpolate
+from tapes.nn.losses import accuracy, cross_entropy, nll_loss, one_hot
 from tapes.nn.module import Module
-from tapes.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
+from tapes.nn.normalization import LayerNorm, RMSNorm, layer_norm, rms_norm
 from tapes.nn.padding import (
     CircularPad1d,
     CircularPad2d,
@@ -87,9 +99,30 @@ from tapes.nn.pooling_functions import (
     max_pool2d,
     max_pool3d,
 )
+from tapes.nn.rectifiers import (
+    Hardsigmoid,
+    Hardswish,
+    Hardtanh,
+    PReLU,
+    ReLU6,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
+    prelu,
+    relu6,
+)
 from tapes.nn.recurrent import GRU, LSTM, RNN
 from tapes.nn.recurrent_cells import GRUCell, LSTMCell, RNNCell
-from tapes.nn.regularization import Dropout, dropout
+from tapes.nn.regularization import (
+    Dropout,
+    Dropout1d,
+    Dropout2d,
+    Dropout3d,
+    dropout,
+    dropout1d,
+    dropout2d,
+    dropout3d,
+)
 from tapes.nn.transformer import (
     Transformer,
     TransformerDecoder,
@@ -105,10 +138,12 @@ from tapes.nn.transposed_convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from tapes.nn.vectors import cosine_similarity, logsumexp, normalize
 
 __all__ = [
     "ELU",
     "GELU",
+    "GLU",
     "GRU",
     "LSTM",
     "RNN",
@@ -123,6 +158,7 @@ __all__ = [
     "AvgPool3d",
     "BatchNorm1d",
     "BatchNorm2d",
+    "BatchNorm3d",
     "CircularPad1d",
     "CircularPad2d",
     "CircularPad3d",
@@ -136,28 +172,42 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
     "DynamicEmbedding",
     "DynamicEmbeddingBag",
     "Embedding",
     "EmbeddingBag",
     "Flatten",
     "GRUCell",
+    "GroupNorm",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
     "Identity",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "LogSigmoid",
     "LogSoftmax",
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
+    "Mish",
     "Module",
     "ModuleDict",
     "ModuleList",
     "MultiheadAttention",
+    "PReLU",
     "RMSNorm",
     "RNNCell",
     "ReLU",
+    "ReLU6",
     "ReflectionPad1d",
     "ReflectionPad2d",
     "ReflectionPad3d",
@@ -190,6 +240,8 @@ __all__ = [
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "batch_norm",
+    "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "conv1d",
     "conv2d",
@@ -197,27 +249,53 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "cosine_similarity",
     "cross_entropy",
     "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
     "elu",
+    "embedding",
+    "embedding_bag",
     "gelu",
+    "glu",
+    "group_norm",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
     "huber_loss",
+    "init",
+    "instance_norm",
     "interpolate",
+    "kl_div",
     "l1_loss",
+    "layer_norm",
     "leaky_relu",
     "linear",
     "log_softmax",
+    "logsigmoid",
+    "logsumexp",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "mish",
     "mse_loss",
+    "nll_loss",
+    "normalize",
+    "one_hot",
     "pad",
+    "prelu",
     "relu",
+    "relu6",
+    "rms_norm",
     "scaled_dot_product_attention",
     "sigmoid",
     "silu",
+    "smooth_l1_loss",
     "softmax",
     "softplus",
+    "utils",
 ]
 
 
