@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.weight import Weight
 from tapes.devices import Array
 from tapes.nn.activations import gelu, relu
 from tapes.nn.attention import MultiheadAttention
 from tapes.nn.containers import ModuleList
 from tapes.nn.dense import Linear
+from tapes.nn.init import xavier_uniform_
 from tapes.nn.module import Module
 from tapes.nn.normalization import LayerNorm
-from tapes.nn.parameters import require_sizes, uniform
+from tapes.nn.parameters import require_sizes
 from tapes.nn.regularization import Dropout
 
 Branch = Callable[[Any], Any]
@@ -225,7 +225,7 @@ class Transformer(Module):
         self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
         for weight in self.named_weights().values():
             if weight.ndim > 1:
-                _draw_anew(weight)
+                xavier_uniform_(weight)
 
     def forward(
         self,
@@ -259,12 +259,3 @@ class Transformer(Module):
     def generate_square_subsequent_mask(sz: int, *, dtype: Any = None) -> Array:
         """A float mask that hides what comes later. `is_causal=True` does so without a mask."""
         return np.triu(np.full((sz, sz), -math.inf, np.float32 if dtype is None else dtype), 1)
-
-
-def _draw_anew(weight: Weight) -> None:
-    """Give a weight a Xavier-uniform draw that it shares with no clone."""
-    outputs, inputs, *window = weight.shape
-    fresh = uniform(weight.shape, (outputs + inputs) * math.prod(window) / 6, weight.dtype)
-    weight._initialiser, weight._origin = fresh._initialiser, fresh._origin
-    weight._drawn_as, weight._is_pinned = {}, False
-    weight._redraw(None)

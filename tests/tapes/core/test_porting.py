@@ -64,7 +64,7 @@ def callable_alone(name):
 
 def test_the_page_lists_every_default_that_differs():
     found = set()
-    for name in set(nn.__all__) - {"init"}:
+    for name in set(nn.__all__) - {"init", "utils"}:
         ours = inspect.signature(getattr(nn, name)).parameters
         twin = getattr(torch.nn, name, None) or getattr(torch.nn.functional, name, None)
         if twin is None or inspect.isbuiltin(twin):
