@@ -42,7 +42,7 @@ def test_the_python_of_a_page_runs(page, request, tmp_path, monkeypatch):
         try:
             exec(compile(padding + block[1], str(page), "exec"), namespace)
         except ModuleNotFoundError as error:
-            if error.name not in ("torch", "tensorboardX", "onnx", "onnxruntime"):
+            if error.name not in ("torch", "transformers", "tensorboardX", "onnx", "onnxruntime"):
                 raise
             pytest.skip(f"the rest of the page needs {error.name}, which is an extra")
 

@@ -64,7 +64,8 @@ def test_the_pins_are_plain_versions_that_meet_every_requirement():
     lines = [line for line in environment.PINS.read_text().splitlines() if line[0] != "#"]
     assert all(re.fullmatch(r"[\w.-]+==[\w.]+", line) for line in lines)
     pins = {canonicalize_name(name): pin for name, pin in (line.split("==") for line in lines)}
-    extras = [PROJECT["optional-dependencies"][name] for name in ("test", "lint", "peers")]
+    pinned = "test", "lint", "peers", "torch", "transformers"
+    extras = [PROJECT["optional-dependencies"][name] for name in pinned]
     for group in PROJECT["dependencies"], *extras:
         for requirement in map(Requirement, group):
             assert pins[canonicalize_name(requirement.name)] in requirement.specifier

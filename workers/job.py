@@ -11,6 +11,7 @@ from parameter_server.modes import Mode, Sync
 from parameter_server.optim.base import require_optimizer
 from tapes import nn
 from workers.data.collating import dataset_for
+from workers.data.columns import is_instance
 from workers.data.streams import names_files
 
 _WORDS = {
@@ -44,7 +45,7 @@ class Best:
 class Job:
     """A model, its data, and how to train it. See docs/reference.md for each field."""
 
-    model: nn.Module
+    model: Any
     loss: Callable[..., Any]
     optimizer: Any
     train: Any = field(repr=False)
@@ -104,8 +105,14 @@ class Job:
                 raise
 
     def _check_kinds(self) -> None:
-        if not isinstance(self.model, nn.Module):
-            raise TypeError(f"model must be a tapes.nn.Module, not {type(self.model).__name__}")
+        if not (isinstance(self.model, nn.Module) or is_instance(self.model, "torch.nn", "Module")):
+            kind = type(self.model).__name__
+            raise TypeError(f"model must be a tapes.nn.Module or a torch.nn.Module, not {kind}")
+        if is_instance(self.optimizer, "torch.optim", "Optimizer"):
+            raise TypeError(
+                f"torch.optim.{type(self.optimizer).__name__} cannot run on the servers. Use one "
+                "from parameter_server.optim, such as AdamW(1e-3), which takes no parameters."
+            )
         require_optimizer(self.optimizer)
         for name in "loss", "metrics", "transform", "predict", "collate":
             value = getattr(self, name)

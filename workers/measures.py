@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeAlias
 
-from tapes import Collect, Mean, nn
+from tapes import Collect, Mean
 from tapes.core.dispatch import value_of
 from tapes.devices import fetch, to_host
 
@@ -41,7 +41,7 @@ def _require_number(value: Any, rule: str) -> None:
 
 
 def measure(
-    loss: Any, metrics: Any, module: nn.Module, batch: Batch
+    loss: Any, metrics: Any, module: Any, batch: Batch
 ) -> tuple[str | None, dict[str, Any]]:
     """The column that the loss needs and the batch lacks, if any; and all the named values."""
     batch, missing, values = _Batch(batch), None, {}

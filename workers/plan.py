@@ -1,7 +1,6 @@
 """A job with its defaults resolved: the slots, the steps and the shards of its weights."""
 
 import copy
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,20 +12,18 @@ from parameter_server.modes import LocalSGD
 from parameter_server.optim.combining import can_split
 from parameter_server.protocol.config import ServerConfig
 from parameter_server.storage.sharding import Layout, WeightSpec
-from tapes import Weight, nn
 from tapes.nn.keyed_tables import KeyedTable
 from workers.data.collating import dataset_for
 from workers.data.sampling import sampler_for
 from workers.data.source import DataSource
 from workers.job import Job
-from workers.models import model_for
+from workers.models import require_tapes, snapshot_of
 
 _BYTES_PER_SHARD = 4 << 20  # below this, a second shard costs more in messages than it saves
 _TABLE_BYTES_PER_SHARD = 1 << 30  # a step touches few rows, so tables are spread only for room
 _MOST_DEFAULT_SHARDS = 8
 _BYTES_PER_NODE = 128 << 10  # across a network, a shard pays for its messages much sooner
 _SPAN_BYTES = 512 << 10  # a shard's share of a bucket: a smaller frame is mostly overhead
-_SHARED_BYTES = 1 << 16  # a snapshot of a model copies only the arrays smaller than this
 
 
 class Plan:
@@ -40,8 +37,10 @@ class Plan:
         self, job: Job, slots: int, shards: int | None, workers: int, *, compile: bool = False
     ) -> None:
         """If `shards` is None, it follows the model's size, up to one for each worker."""
+        if compile:
+            require_tapes(job.model, "compile=True", "Leave it out.")
         self.job = job = copy.copy(job)
-        self.job.model = snapshot(job.model)  # later changes to the job do not reach the run
+        self.model = job.model = snapshot_of(job.model)  # later changes do not reach the run
         self.job.train = dataset_for(job.train, job.collate)
         if job.validation is not None:
             self.job.validation = dataset_for(job.validation, job.collate)
@@ -51,8 +50,7 @@ class Plan:
         self.steps = int(job.steps or (job.epochs or 0) * self.batches.steps_per_epoch)
         self.validate_every = job.validate_every or self.batches.steps_per_epoch
 
-        model = model_for(job, job.model)
-        weights = model.trainable_weights()
+        weights = {n: w for n, w in self.model.weights().items() if w.is_trainable}
         dense = {n: WeightSpec(w.shape, w.dtype) for n, w in weights.items() if not w.is_sparse}
         tables = {n: WeightSpec(w.shape, w.dtype) for n, w in weights.items() if w.is_sparse}
         keyed = ((n, w) for n, w in weights.items() if isinstance(w, KeyedTable))
@@ -80,7 +78,7 @@ class Plan:
             pull_compression=job.pull_compression,
             ema=job.ema,
             skip_nonfinite=job.on_nonfinite == "skip",
-            fold_statistics=model_for(job, _without_weights(job.model)).statistics_folder(),
+            fold_statistics=self.model.statistics_folder(),
         )
 
     def lay_out_for_network(self, nodes: int, span_bytes: int = _SPAN_BYTES) -> None:
@@ -105,7 +103,7 @@ class Plan:
     @property
     def dtypes(self) -> list[np.dtype[Any]]:
         """Those of the weights, frozen ones included."""
-        return list({weight.dtype for weight in self.job.model.named_weights().values()})
+        return list({weight.dtype for weight in self.model.weights().values()})
 
     @property
     def has_slot_state(self) -> bool:
@@ -131,52 +129,6 @@ class Plan:
         """Whether a longer job would be validated at this step too."""
         return self.scheduled_validations(step - 1, step) == 1
 
-    def working_model(self) -> nn.Module:
-        """A private copy of the model to bind weights to. It shares their arrays."""
-        model, seed = self.job.model, self.job.seed
-        # Any other array is copied: `forward` may write to it, and an actor's arrives read-only.
-        held = [vars(weight) for weight in model.named_weights().values()]
-        model = _copy_sharing(model, _arrays_in(held, set()))
-        for name, weight in model.named_weights().items():
-            if not weight.is_trainable:
-                weight.data = weight.initial(seed, name)
-        return model
-
-
-def snapshot(model: nn.Module) -> nn.Module:
-    """A copy that later changes to `model` do not reach, except writes into its large arrays."""
-    parts = [*model.named_modules().values(), *model.named_weights().values()]
-    arrays = _arrays_in([vars(part) for part in parts], set())
-    return _copy_sharing(model, (each for each in arrays if each.nbytes >= _SHARED_BYTES))
-
-
-def _without_weights(model: nn.Module) -> nn.Module:
-    """A copy for the servers, which have no use for frozen weights, however large."""
-    arrays = _arrays_in([vars(part) for part in model.named_modules().values()], set())
-    weights = model.named_weights().values()
-    blanks = {id(weight): Weight.lazy(weight.shape, _zeros, weight.dtype) for weight in weights}
-    return copy.deepcopy(model, {id(each): each for each in arrays} | blanks)
-
-
-def _zeros(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    return np.zeros(shape, dtype)
-
-
-def _copy_sharing(model: nn.Module, arrays: Iterator[Any]) -> nn.Module:
-    try:
-        return copy.deepcopy(model, {id(each): each for each in arrays})
-    except TypeError as error:
-        raise TypeError(
-            f"The model cannot be pickled or copied, and each worker needs its own: {error}. "
-            "Keep open files, locks and generators out of its attributes."
-        ) from error
-
-
-def _arrays_in(holder: Any, seen: set[int]) -> Iterator[Any]:
-    if isinstance(holder, dict | list | tuple):
-        if id(holder) not in seen:
-            seen.add(id(holder))
-            for each in holder.values() if isinstance(holder, dict) else holder:
-                yield from _arrays_in(each, seen)
-    elif hasattr(type(holder), "nbytes") and hasattr(holder, "strides"):
-        yield holder
+    def working_model(self) -> Any:
+        """What `model_for` takes in a worker."""
+        return self.model.working_model(self.job.seed)

@@ -129,6 +129,13 @@ _in_pytorch = partial(pytorch, "take_turn")
 CONTENDERS = {
     "ours": _on_workers("2 workers", compile=True),
     "ddp": Contender("DDP", "torch", WORKERS, ddp, _in_pytorch),
+    "module": Contender(
+        "2 workers, torch module",
+        "torch",
+        WORKERS,
+        on_ray,
+        partial(pytorch, "train_twin", workers=WORKERS),
+    ),
     "eager": _on_workers("2 workers, eager"),
     "torch": Contender("PyTorch", "torch", 1, threaded_pytorch, _in_pytorch),
     "local": Contender("workers=0", "tapefleet", 1, in_one_process, _in_process),

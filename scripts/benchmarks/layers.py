@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scripts.benchmarks.layer_cases.case import Case, Input
 
 import tapes
 from scripts.benchmarks.layer_cases import CASES
+from scripts.benchmarks.layer_cases.case import Case, Input
 from scripts.benchmarks.timing import alternate, positive, print_machine, print_table, ratio
 from tapes import nn
 from tapes.autodiff.arguments import mean_to_scalar

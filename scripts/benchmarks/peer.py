@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from scripts.benchmarks import torch_workloads
 from scripts.benchmarks.timing import TURNS, Timing, Turn, positive
 from scripts.benchmarks.workloads import BY_NAME
+from workers import train
 from workers.worker import arithmetic
 
 
@@ -67,6 +68,14 @@ def take_turn(turn: Turn, is_compiled: bool = False) -> Timing:
     if is_joined:
         distributed.all_reduce(totals)
     return Timing.of(turn, ends, (totals / ranks).tolist())
+
+
+def train_twin(turn: Turn, workers: int) -> Timing:
+    """The module and loss that DDP gets, as a job on our workers."""
+    job = BY_NAME[turn.workload].job(turn.steps, turn.batches)
+    twin = torch_workloads.twin(turn.workload, job.model.state_dict())
+    job = replace(job, model=twin, loss=torch_workloads.loss)
+    return Timing.of_history(turn, train(job, workers=workers, threads=1, progress=False).history)
 
 
 @lru_cache(maxsize=1)

@@ -2,8 +2,9 @@
 
     TAPEFLEET_EXTRAS=peers,jax scripts/python scripts/benchmarks/steps.py --output today.json
 
-Everyone has two cores. "inductor" is `torch.compile`, which needs a C++ compiler. The other models
-run on request, and have no JAX twins: --workloads lstm mobile encoder.
+Everyone has two cores. "inductor" is `torch.compile`, which needs a C++ compiler. "module" is
+DDP's own module on our workers. The other models run on request, and have no JAX twins:
+--workloads lstm mobile encoder.
 """
 
 import argparse
@@ -21,6 +22,12 @@ from scripts.benchmarks.timing import LATE_STEPS, TURNS, Timing, alternate, posi
 from scripts.benchmarks.workloads import BY_NAME, WORKLOADS
 
 DROPOUT_GAP = 0.1  # between losses that differ in their dropout masks alone
+
+
+def takes_part(contender: str, workload: str) -> bool:
+    if contender == "module":  # our servers would train its sparse table as a dense weight
+        return not workload.startswith("embed")
+    return contender != "jax" or workload in WORKLOADS
 
 
 def comparable(workload: str, rounds: list[Round]) -> list[list[Timing]]:
@@ -77,7 +84,7 @@ def main() -> None:
             turn = replace(
                 turn, warm_up=flags.warm_up or turn.warm_up, timed=flags.steps or turn.timed
             )
-            names = [name for name in flags.contenders if name != "jax" or workload in WORKLOADS]
+            names = [name for name in flags.contenders if takes_part(name, workload)]
             if not names:
                 continue
             taken = alternate(names, partial(play, turn=turn), flags.rounds)

@@ -64,7 +64,8 @@ def ratios(rounds: list[Round]) -> dict[str, str]:
         return spread(found) if found else ""
 
     medians = median_times(rounds)
-    cells = {f"DDP / {CONTENDERS[name].heading}": ratio("ddp", name) for name in ("ours", "eager")}
+    rivals = "ours", "eager", "module"
+    cells = {f"DDP / {CONTENDERS[name].heading}": ratio("ddp", name) for name in rivals}
     if of_best := ratio(*(pair := (best(ONE_PROCESS), best(OURS)))):
         cells["Fastest single process / our best"] = of_best
         cells["Which"] = " / ".join(CONTENDERS[name].heading for name in pair)

@@ -26,7 +26,6 @@ from tapes.devices import to_host
 from workers.driver.backend import Backend
 from workers.driver.increments import choose_base
 from workers.driver.trainer_state import TrainerState
-from workers.job import Job
 from workers.plan import Plan
 from workers.runs.directory import RunDirectory
 from workers.runs.history import sync_history
@@ -61,7 +60,7 @@ class Checkpointer:
         self._writing: Future[None] | None = None
         self._interval = INTERVAL_SECONDS
         self._step, self._has_base, self._due_at = 0, False, 0.0
-        self._initial_nonfinite = cache(partial(_initial_nonfinite, plan.job))
+        self._initial_nonfinite = cache(partial(_initial_nonfinite, plan))
         self._warned: set[str] = set()
 
     def begin(self, step: int, *, after_rollback: bool) -> None:
@@ -215,15 +214,15 @@ def _nonfinite(values: np.ndarray) -> set[str]:
     }
 
 
-def _initial_nonfinite(job: Job, key: str) -> set[str]:
+def _initial_nonfinite(plan: Plan, key: str) -> set[str]:
     """A weight or buffer may start with such values, as a mask of -inf does."""
     name = key.partition("/")[2]
-    if key.startswith(BUFFERS):
-        return _nonfinite(to_host(job.model.named_buffers()[name]))
-    weight = job.model.named_weights()[name]
+    if name in (buffers := plan.model.buffers()):
+        return _nonfinite(buffers[name])
+    weight = plan.model.weights()[name]
     if weight.is_sparse and not weight.is_given:  # it may be too large to draw
         return set()
-    return _nonfinite(weight.initial(job.seed, name))
+    return _nonfinite(weight.initial(plan.job.seed, name))
 
 
 def _overflow_error(chunk: Chunk, kind: str, step: int) -> FloatingPointError:

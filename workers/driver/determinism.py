@@ -18,6 +18,7 @@ from tapes.core.tables import Table
 from tapes.kernels import plain_only
 from workers.driver.reporter import OnStep
 from workers.job import Job
+from workers.models import kind_of
 from workers.plan import Plan
 from workers.runs.captured import generator_states, optimizers_of, schedule_values
 from workers.runs.checksums import checksum
@@ -70,6 +71,8 @@ def first_loss(plan: Plan, replica: Replica) -> float | None:
 def compare_with_worker(plan: Plan, loss: float, device: str) -> None:
     """The driver's kernels are the plain ones, so the two agree only to rounding."""
     if plan.first_loss is None or plan.job.warm_start:  # the driver has only initial values
+        return
+    if device != "cpu" and not plan.model.draws_alike_on_devices:
         return
     is_rough = device != "cpu" or any(s.dtype.itemsize < 4 for s in plan.layout.dense.values())
     if not _is_close(plan.first_loss, loss, 2e-2 if is_rough else 1e-4):
@@ -126,8 +129,8 @@ def warning_of_changes(job: Job, plan: Plan, on_step: OnStep) -> Iterator[OnStep
 def _settings(job: Job) -> dict[str, str]:
     captured, lengths = schedule_values(job)
     settings = captured | lengths | {f"the {k}": describe(v) for k, v in optimizers_of(job).items()}
-    weights = job.model.named_weights().items()
-    return settings | {f"whether {name!r} is frozen": str(w.is_trainable) for name, w in weights}
+    weights = kind_of(job.model).trainable(job.model).items()
+    return settings | {f"whether {name!r} is frozen": str(answer) for name, answer in weights}
 
 
 def _probe(plan: Plan, replica: Replica) -> _Probe:

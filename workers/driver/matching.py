@@ -11,11 +11,11 @@ import numpy as np
 
 from parameter_server.modes import LocalSGD
 from parameter_server.storage.checkpoints import BUFFERS, OPTIMIZER, TABLES, WEIGHTS
-from tapes import nn
 from tapes.nn.keyed_tables import KeyedTable, keys_name
 from workers.data.formats.table import some_of
 from workers.driver.checkpointer import SLOTS
 from workers.job import Job
+from workers.models import Snapshot
 from workers.runs.last_state import LastState
 
 MOST_LISTED = 8
@@ -40,14 +40,13 @@ class Match:
         return lines
 
 
-def match_model(job: Job, earlier: LastState, path: str) -> Match:
+def match_model(job: Job, model: Snapshot, earlier: LastState, path: str) -> Match:
     """Refuses an array of the same name that does not fit, rather than drop what it has learned."""
-    model, match = job.model, Match()
-    weights, buffers = model.named_weights(), model.named_buffers()
-    layers = model.named_modules().values()
-    may_grow = {id(each.weight) for each in layers if isinstance(each, nn.Embedding)}
+    match, may_grow = Match(), model.embeddings()
+    weights, buffers = model.weights(), model.buffers()
+    arrays: dict[str, Any] = {**weights, **buffers}
     misfits = []
-    for name, own in (weights | buffers).items():
+    for name, own in arrays.items():
         key = (WEIGHTS if name in weights else BUFFERS) + name
         if (holder := earlier.holder(key)) is None:
             match.new.append(name)
@@ -62,7 +61,7 @@ def match_model(job: Job, earlier: LastState, path: str) -> Match:
         has_like_rows = (dtype, shape[1:]) == (own.dtype, own.shape[1:])
         if is_keyed != was_keyed:
             misfits.append(f"{name} {'was' if was_keyed else 'is now'} keyed by raw ids")
-        elif has_like_rows and id(own) in may_grow and shape < own.shape:
+        elif has_like_rows and name in may_grow and shape < own.shape:
             match.new_rows[name] = own.shape[0] - shape[0]
         elif not (has_like_rows and (is_keyed or shape == own.shape)):
             misfits.append(f"{name} was {dtype} {shape} and is now {own.dtype} {own.shape}")
@@ -80,7 +79,8 @@ def match_model(job: Job, earlier: LastState, path: str) -> Match:
     stored = earlier.main.arrays
     names = {key.removeprefix(WEIGHTS) for key in stored if key.startswith(WEIGHTS)}
     taken = {key.partition("/")[2] for key in match.arrays}
-    match.unused = sorted(names - taken - set(model.weight_aliases()))
+    aliases = {alias for alias, name in model.saved_names().items() if alias != name}
+    match.unused = sorted(names - taken - aliases)
     unchanged = weights.keys() - {*match.new, *match.new_rows}
     match.arrays |= {key: x for key, x in stored.items() if _is_wanted_state(key, job, unchanged)}
     return match

@@ -107,9 +107,12 @@ class ResultWriter:
 
     def _arrays(self, checkpoint: Checkpoint) -> dict[str, StreamedArray]:
         """No checkpoint holds a frozen or an empty weight, so those come from the job."""
-        job, arrays = self._plan.job, {}
-        weights = job.model.named_weights()
-        for alias, name in ({name: name for name in weights} | job.model.weight_aliases()).items():
+        job, model, arrays = self._plan.job, self._plan.model, {}
+        weights = model.weights()
+        for alias, name in model.saved_names().items():
+            if name not in weights or BUFFERS + name in checkpoint.arrays:
+                arrays[alias] = _stored(checkpoint, BUFFERS + name)
+                continue
             weight, is_stored = weights[name], WEIGHTS + name in checkpoint.arrays
             arrays[alias] = (
                 _stored(checkpoint, (EMA if job.ema else WEIGHTS) + name, weight.dtype)
@@ -126,10 +129,7 @@ class ResultWriter:
                         WeightSpec(weight.keys.shape, weight.keys.dtype), [np.ravel(weight.keys)]
                     )
                 )
-        # The names of `state_dict`, without the copies that it would make of every table.
-        persistent = set(job.model.load_state_dict({}, strict=False).missing_keys)
-        buffers = persistent.intersection(job.model.named_buffers())
-        return arrays | {name: _stored(checkpoint, BUFFERS + name) for name in buffers}
+        return arrays
 
     def _initial(self, weight: Weight, name: str) -> Iterator[np.ndarray]:
         """A generator, so that only one weight at a time is drawn."""

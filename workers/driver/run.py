@@ -117,7 +117,7 @@ def _run_job(
         # A schedule may keep state, so the rates for the history are asked of a copy.
         rates = partial(rates_at, launcher.copy(own.optimizer))
         _supervise(plan, launch, controls, run, settings, warm_start, rates)
-        untrained = plan.job.model
+        untrained = plan.model
         return Result(run, lambda: untrained)
 
 
@@ -249,7 +249,7 @@ def _settings(
         raise _refusal(run, stored, changed)
     if stored:
         warn_of_changes(stored, given)
-    return stored | launcher.settings | given | {"versions": _versions()}
+    return stored | launcher.settings | given | {"versions": _versions() | plan.model.libraries()}
 
 
 @cache

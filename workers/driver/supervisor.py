@@ -13,7 +13,6 @@ from parameter_server.protocol.config import Start
 from parameter_server.protocol.messages import Control, Pause, Report, Task
 from parameter_server.storage.checkpoints import BUFFERS, Checkpoint
 from parameter_server.storage.resharding import scatter
-from tapes.devices import to_host
 from workers.driver.backend import FETCH_SECONDS, Backend, Joined, Lost
 from workers.driver.checkpointer import SLOTS, Checkpointer
 from workers.driver.reporter import OnStep, Reporter
@@ -121,7 +120,7 @@ class Supervisor:
         self._owners = []
         if plan.has_slot_state:
             self._owners = [workers[n * len(workers) // plan.slots] for n in range(plan.slots)]
-        buffers = {name: to_host(array) for name, array in plan.job.model.named_buffers().items()}
+        buffers = dict(plan.model.buffers())
         source = checkpoint or self._warm_start
         buffers |= source.read(BUFFERS) if source else {}
         backend.begin(Start(self._generation, self._state.step, buffers, self._owners or None))

@@ -24,12 +24,11 @@ from parameter_server.storage.checkpoints import (
 from parameter_server.storage.merging import RowBatch
 from parameter_server.storage.resharding import Call, scatter_what_fits
 from parameter_server.storage.sharding import Layout
-from tapes import nn
 from tapes.nn.keyed_tables import KeyedTable, keys_name
 from workers.data.formats.table import some_of
 from workers.driver.matching import MOST_LISTED, Match, match_model
 from workers.job import Job
-from workers.plan import snapshot
+from workers.models import Snapshot, snapshot_of
 from workers.runs.directory import RunDirectory
 from workers.runs.last_state import LastState
 from workers.system import logger
@@ -45,6 +44,7 @@ class WarmStart:
         """`record` is the one that `run` has stored, if it is being resumed."""
         assert job.warm_start is not None
         self._job, self._run, self._stored = job, run, record
+        self._model = snapshot_of(job.model)
         self._path = locate(job.warm_start)
         self._has_reported = self._is_frozen_saved = False
         path = str(self._path)
@@ -67,13 +67,13 @@ class WarmStart:
         self._stored = self.record
         vars(self).pop("_earlier", None)
 
-    def model(self) -> nn.Module:
+    def model(self) -> Snapshot:
         """The job's, with the earlier run's values in its frozen weights.
 
         One that has changed shape since this run began is left alone, for the resume to refuse.
         """
-        model = snapshot(self._job.model)
-        for name, weight in model.named_weights().items():
+        model = self._model.copy()
+        for name, weight in model.weights().items():
             rows, keys = (self._frozen.get(WEIGHTS + each) for each in (name, keys_name(name)))
             if isinstance(weight, KeyedTable):
                 if rows is not None and keys is not None:
@@ -146,7 +146,7 @@ class WarmStart:
 
     @cached_property
     def _match(self) -> Match:
-        return match_model(self._job, self._earlier, str(self._path))
+        return match_model(self._job, self._model, self._earlier, str(self._path))
 
     def _describe(self) -> dict[str, Any]:
         match = self._match
@@ -158,7 +158,7 @@ class WarmStart:
     def _read_frozen(self) -> dict[str, np.ndarray]:
         keys = [
             WEIGHTS + each
-            for name, weight in self._job.model.named_weights().items()
+            for name, weight in self._model.weights().items()
             if not weight.is_trainable and name not in self.record["new"]
             for each in ([name, keys_name(name)] if isinstance(weight, KeyedTable) else [name])
         ]

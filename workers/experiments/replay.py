@@ -1,5 +1,6 @@
 """Computing a run's weights again, in this process, whatever order its updates came in."""
 
+import copy
 import os
 from dataclasses import replace
 
@@ -19,10 +20,10 @@ def replay(run_dir: str | os.PathLike[str], job: Job, *, progress: bool = False)
     """The fingerprint that `job` reaches along the run's history. The run is only read."""
     result, settings = load(run_dir, job), RunDirectory(run_dir).settings()
     slots, steps = settings["job"]["micro_batches"], settings["result"]["weights_step"]
-    started = job
+    started = copy.copy(job)
     if job.warm_start is not None:
         warm_start = WarmStart(job, RunDirectory(run_dir), settings.get("warm_start"))
-        started = replace(job, model=warm_start.model())
+        started.model = warm_start.model()
     plan = Plan(started, job.micro_batches or slots, None, 1)
     if changed := differences(settings, given := identity(plan, settings)):
         raise ValueError(

@@ -4,16 +4,17 @@ import shutil
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from numpy.lib import format as npy
 from safetensors import SafetensorError, safe_open
 
 from parameter_server.storage.sharding import WeightSpec
-from tapes import nn
-from tapes.nn.keyed_tables import KeyedTable, keys_name
+from tapes.devices import as_array
+from tapes.nn.keyed_tables import keys_name
 from workers.data.formats.table import some_of
 from workers.inference.outputs import scratch_folder, writing
+from workers.models import kind_of
 from workers.runs.weights_file import StreamedArray, map_weights, write_weights
 from workers.system.urls import Location
 
@@ -29,12 +30,8 @@ def table_names(weights: Path, table: str) -> list[str]:
     return [name for name in (rows, keys_name(rows)) if name in arrays]
 
 
-def trainable_names(model: nn.Module) -> list[str]:
-    weights = {name: x for name, x in model.named_weights().items() if x.is_trainable}
-    return [
-        *weights,
-        *(keys_name(name) for name, x in weights.items() if isinstance(x, KeyedTable)),
-    ]
+def trainable_names(model: Any) -> list[str]:
+    return [name for name, is_trained in kind_of(model).trainable(model).items() if is_trained]
 
 
 def write_safetensors(weights: Path, stream: IO[bytes]) -> None:
@@ -50,7 +47,7 @@ def write_npz(weights: Path, stream: IO[bytes]) -> None:
     with zipfile.ZipFile(stream, "w") as archive:
         for name, array in sorted(arrays.items()):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                npy.write_array(member, array, allow_pickle=False)
+                npy.write_array(member, as_array(array), allow_pickle=False)  # widens bfloat16
 
 
 WRITERS = {".safetensors": write_safetensors, ".npz": write_npz}

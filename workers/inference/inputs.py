@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tapes import nn
 from workers.data.collating import dataset_for
 from workers.data.columns import Arrays
 from workers.data.datasets import Dataset, as_dataset
@@ -27,14 +26,14 @@ from workers.tabular.model import LogNetwork
 from workers.tabular.versions import read_new_rows
 
 
-def open_model(run: Path, job_file: Path | None) -> tuple[Job, nn.Module]:
+def open_model(run: Path, job_file: Path | None) -> tuple[Job, Any]:
     result, job = load(run), sources.rebuild(run, job_file)
     return job, result.restore(job.model)
 
 
 def open_run(
     run: Path, job_file: Path | None, data: Path | None, flags: dict[str, Any], *, labelled: bool
-) -> tuple[Job, nn.Module, Dataset]:
+) -> tuple[Job, Any, Dataset]:
     """A run's job and trained model, and the rows of `data` or else the job's validation rows."""
     job, model = open_model(run, job_file)
     if data:

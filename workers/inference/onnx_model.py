@@ -23,6 +23,7 @@ from workers.inference.inputs import explaining_absent_columns, open_model, read
 from workers.inference.outputs import refuse_overwriting, scratch_folder, writing
 from workers.inference.predictions import predict_of
 from workers.job import Job
+from workers.models import require_tapes
 from workers.runs.directory import RunDirectory
 from workers.system.urls import Location
 from workers.tabular import raw
@@ -39,6 +40,7 @@ def export_onnx(
     """`data` stands in for the training data, which gives an example and the text of the ids."""
     require_onnx()
     job, model = open_model(run, job_file)
+    require_tapes(model, "An ONNX export", "Give load(RUN).model to torch.onnx.export.")
     source = RunDirectory(run).settings().get("source") or {}
     with scratch_folder(output) as folder:
         draft = Path(folder, output.name)

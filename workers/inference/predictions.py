@@ -8,11 +8,11 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from tapes.autodiff import passes
 from workers.data.collating import collated
 from workers.data.columns import Arrays, to_array
 from workers.data.datasets import Dataset
 from workers.job import Job
+from workers.models import model_for
 from workers.system import logger
 from workers.worker.seeding import seeded_globals
 
@@ -30,15 +30,15 @@ def predict_of(job: Job) -> Callable[..., Any]:
     return job.predict
 
 
-def predictions(job: Job, model: Any, data: Dataset) -> Iterator[Arrays]:
+def predictions(job: Job, module: Any, data: Dataset) -> Iterator[Arrays]:
     """The columns that `job.predict` gives, a batch at a time, in row order."""
-    predict, rows_with_nan = predict_of(job), 0
+    predict, model, rows_with_nan = predict_of(job), model_for(job, module), 0
     for start in range(0, len(data), job.batch_size):
         rows = np.arange(start, min(start + job.batch_size, len(data)))
         rng = partial(np.random.default_rng, [job.seed, start])
         with seeded_globals(job.seed, "prediction", start):
             batch = collated(data[rows], job.collate)
-            outputs = passes.evaluate(partial(predict, model, batch), rng=rng)
+            outputs = model.predict(predict, batch, rng)
         if not isinstance(outputs, Mapping) or not outputs:
             raise TypeError(
                 f"predict must return named columns, as in {{'prediction': values}}, not "

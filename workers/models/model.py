@@ -1,9 +1,9 @@
-"""All that the trainer knows of a user's model, loss and metrics."""
+"""All that a worker knows of a user's model, loss and metrics."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from tapes import Mean, Weight
+from tapes import Mean
 from tapes.core.scope import MakeRng
 from tapes.devices import Array, ArrayModule
 from workers.measures import Batch, SlotMetrics
@@ -28,12 +28,6 @@ class Model(Protocol):
     Results depend only on the bound weights and buffers, the batch and the generator that `rng`
     makes, so any worker gets the same bits. No method writes to a bound array.
     """
-
-    def trainable_weights(self) -> Mapping[str, Weight]:
-        """Each one's spec and initial values, in the same order in every process."""
-
-    def statistics_folder(self) -> Callable[[Arrays, Arrays], Arrays]:
-        """The leader's function from the buffers and a step's statistics to the new buffers."""
 
     def prepare(self, device: ArrayModule, read_rows: ReadRows, idle: Callable[[], None]) -> None:
         """Get ready to train. Call `idle` whenever the device has work queued and the host none."""
@@ -66,3 +60,6 @@ class Model(Protocol):
 
         A loss that reads a column which the batch lacks is left out; `on_missing` gets the name.
         """
+
+    def predict(self, function: Callable[..., Any], batch: Batch, rng: MakeRng) -> Any:
+        """What the job's `predict` returns for a batch on the host, in a form that NumPy takes."""

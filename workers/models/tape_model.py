@@ -15,7 +15,7 @@ from tapes.core.scope import MakeRng, Scope, inside
 from tapes.core.tables import Table
 from tapes.devices import Array, ArrayModule, on_host, start_fetch, to_device
 from tapes.devices.recording import announce
-from tapes.nn.buffers import fold_statistics, name_statistics
+from tapes.nn.buffers import name_statistics
 from workers.job import Job
 from workers.measures import Batch, SlotMetrics, fetch_metrics, measure, split_loss
 from workers.models.model import Arrays, Gradients, Model, OnDelta, OnMissing, ReadRows
@@ -38,12 +38,6 @@ class TapeModel(Model):
         self._names = {weight: name for name, weight in self._weights.items()}
         self._early = _EarlyDeltas(self._names)
         self._device: ArrayModule | None = None  # set once it is prepared for training
-
-    def trainable_weights(self) -> dict[str, Weight]:
-        return {name: weight for name, weight in self._weights.items() if weight.is_trainable}
-
-    def statistics_folder(self) -> Callable[[Arrays, Arrays], Arrays]:
-        return partial(fold_statistics, self._module)  # it is pickled, so it leaves the loss out
 
     def prepare(self, device: ArrayModule, read_rows: ReadRows, idle: Callable[[], None]) -> None:
         self._device, self._idle = device, idle
@@ -127,6 +121,9 @@ class TapeModel(Model):
         finally:
             if self._device is not None:
                 module.train()
+
+    def predict(self, function: Callable[..., Any], batch: Batch, rng: MakeRng) -> Any:
+        return evaluate(partial(function, self._module, batch), rng=rng)
 
 
 class _EarlyDeltas:

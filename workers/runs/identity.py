@@ -101,9 +101,9 @@ def warn_of_changes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None
 
 
 def _describe_job(plan: Plan) -> dict[str, Any]:
-    job, model = plan.job, plan.job.model
+    job, model = plan.job, plan.model
     arrays = {}
-    for name, weight in model.named_weights().items():
+    for name, weight in model.weights().items():
         arrays[name] = f"{weight.dtype} {weight.shape}"
         if isinstance(weight, KeyedTable):
             arrays[name] = _describe_keyed(weight)
@@ -112,10 +112,10 @@ def _describe_job(plan: Plan) -> dict[str, Any]:
             if not weight._follows_seed(job.seed, name):
                 source = f"checksum {checksum(weight.initial(job.seed, name)):08x}"
             arrays[name] += f" frozen with {source}"
-    arrays |= {name: f"{each.dtype} {each.shape}" for name, each in model.named_buffers().items()}
+    arrays |= {name: f"{each.dtype} {each.shape}" for name, each in model.buffers().items()}
     return {
         "model": arrays,
-        "model layers": {name: type(each).__name__ for name, each in model.named_modules().items()},
+        "model layers": model.layers(),
         "optimizer": describe(job.optimizer),
         "batch_size": int(job.batch_size),
         "micro_batches": int(plan.slots),

@@ -8,16 +8,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from parameter_server.storage.sharding import WeightSpec
 
 # The library writes only arrays that are whole in memory, which a large table never is.
-_CODES = {"b": "BOOL", "f": "F{}", "i": "I{}", "u": "U{}"}
+_CODES = {"b": "BOOL", "f": "F{}", "i": "I{}", "u": "U{}", "c": "C{}"}
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
 def _code(dtype: np.dtype) -> str:
-    return _CODES[dtype.kind].format(8 * dtype.itemsize)
+    return "BF16" if dtype == _BFLOAT16 else _CODES[dtype.kind].format(8 * dtype.itemsize)
 
 
 class StreamedArray(NamedTuple):
@@ -46,8 +48,8 @@ def write_weights(path: Path, arrays: Mapping[str, StreamedArray]) -> str:
         file.write(start)
         for name in names:
             for values in arrays[name].pieces:
-                digest.update(values.data)
-                file.write(values.data)
+                digest.update(data := values.view(np.uint8).data)
+                file.write(data)
     return digest.hexdigest()
 
 
@@ -60,7 +62,7 @@ def fingerprint_of(path: Path) -> str | None:
 
 def map_weights(path: Path, mode: Literal["c", "r"] = "c") -> dict[str, np.ndarray]:
     """The file's arrays, read from the disk as they are touched. Writes stay in memory."""
-    dtypes = {_code(np.dtype(char)): np.dtype(char) for char in "?efdbhiqBHIQ"}
+    dtypes = {_code(each): each for each in (*map(np.dtype, "?efdbhiqBHIQF"), _BFLOAT16)}
     try:
         data = np.memmap(path, np.uint8, mode).view(np.ndarray)
         start = 8 + int(data[:8].view("<u8")[0])

@@ -42,6 +42,7 @@ def users_thread_limit() -> float:
 def one_thread() -> Iterator[None]:
     """BLAS splits sums by its thread count, so that count changes bits."""
     with (
+        _pytorch_on_one_thread(),
         _pinned.use(_keeping_thread_counts),
         ThreadpoolController().select(user_api="openmp").limit(limits=1),
         _accelerate_on_one_thread(),
@@ -73,6 +74,16 @@ def _set_threads(library: Any, count: int) -> None:
     release(force=True)
     library.set_num_threads(count)
     release(force=True)
+
+
+@contextlib.contextmanager
+def _pytorch_on_one_thread() -> Iterator[None]:
+    """Its own sums follow its thread count too, and threadpoolctl does not see its BLAS."""
+    with contextlib.ExitStack() as stack:
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        yield
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 from parameter_server.protocol.messages import Weights
 from parameter_server.storage.sharding import Allocate, Layout, Spread, WeightSpec
 from tapes import SparseRows
-from tapes.devices import Array, ArrayModule, array_module, read_only
+from tapes.devices import Array, ArrayModule, aligned_zeros, array_module, read_only
 from tapes.kernels import ALL, move_rows
 
 
@@ -142,7 +142,7 @@ class WeightsBuffer:
             if len(parts) == 1:
                 return parts[0], slice(None)
         if self._own is None:
-            self._own = self._device.empty(layout.nbytes, np.uint8)
+            self._own = aligned_zeros(self._device.empty(layout.nbytes, np.uint8))
         for spans, part in zip(layout.spans, parts, strict=True):
             if array_module(part) is self._device:
                 self._own[spans[bucket]] = part

@@ -1,7 +1,8 @@
-"""Seeding `np.random` and `random` for a slot, so that code which draws from them repeats too."""
+"""Seeding `np.random`, `random` and PyTorch for a slot, so that code which draws there repeats."""
 
 import hashlib
 import random
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,9 +18,10 @@ _borrowers: list[int] = []  # the thread that holds the lock, once for each `bor
 
 @contextmanager
 def borrowed_globals() -> Iterator[None]:
-    """Put the states of both back afterwards. Inside, seeding need not save them every time."""
+    """Put their states back afterwards. Inside, seeding need not save them every time."""
     with _lock:
         callers_bits, callers_state = _numpy.get_bit_generator(), random.getstate()
+        pytorchs = [(each, each.get_state()) for each in _pytorch_generators()]
         _borrowers.append(threading.get_ident())
         try:
             yield
@@ -27,10 +29,18 @@ def borrowed_globals() -> Iterator[None]:
             _borrowers.pop()
             _numpy.set_bit_generator(callers_bits)
             random.setstate(callers_state)
+            for generator, state in pytorchs:
+                generator.set_state(state)
+
+
+def _pytorch_generators() -> list[Any]:
+    """That of the CPU, if the job's code has imported PyTorch."""
+    generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    return [] if generator is None else [generator]
 
 
 class seeded_globals:  # not a generator, which would cost more at every slot
-    """Seed both from the text of `key`. The caller's states are put back afterwards."""
+    """Seed them from the text of `key`. The caller's states are put back afterwards."""
 
     def __init__(self, *key: object) -> None:
         self._digest = hashlib.blake2s(" ".join(map(str, key)).encode()).digest()
@@ -42,6 +52,8 @@ class seeded_globals:  # not a generator, which would cost more at every slot
         _numpy.set_bit_generator(_slot_bits)
         np.random.seed(int.from_bytes(self._digest[:4]))
         random.seed(int.from_bytes(self._digest[4:12]))
+        for generator in _pytorch_generators():
+            generator.manual_seed(int.from_bytes(self._digest[12:20]))
 
     def __exit__(self, *error: Any) -> None:
         if self._borrowing:

@@ -128,14 +128,16 @@ class Actor:
         shortage = None if needed is None else segments.shortage(needed)
         channels = Channels(needed is not None and not shortage, config.tcp)
         place, listeners = (address, node, channels), {}
+        versions = library_versions()
         if isinstance(contents, Plan):
+            versions |= contents.model.libraries()
             self._loop: EventLoop = WorkerLoop(*place, contents, load_device(config.device))
         else:
             self._loop = (RelayLoop if is_relay(address) else ServerLoop)(*place, contents)
             listeners = self._loop.endpoint.listen()
         self._loop.thread.start()
         born = psutil.Process().create_time()
-        about = shortage, arithmetic.signature(config.dtypes), library_versions()
+        about = shortage, arithmetic.signature(config.dtypes), versions
         return ActorInfo(os.getpid(), born, node, platform.node(), listeners, *about)
 
 

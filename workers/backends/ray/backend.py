@@ -288,7 +288,7 @@ class RayBackend(Backend):
 
     def _warn_of_node(self, actor: PooledActor) -> None:
         """Warn, once, if an actor's node has other arithmetic or too little shared memory."""
-        info, ours = actor.identity, library_versions()
+        info, ours = actor.identity, library_versions() | self._plan.model.libraries()
         assert info
         problems = [
             f"{info.host} has {name} {version} and the driver {ours[name]}, so the weights may "

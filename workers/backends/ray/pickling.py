@@ -123,6 +123,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is np.ndarray and not value.flags.forc:  # which would go inside the pickle
             return np.ascontiguousarray(value).__reduce_ex__(5)
+        if kind is np.ndarray and value.dtype.name == "bfloat16":  # and so would this
+            return np.ndarray.view, (value.view(np.uint16), value.dtype)
         if kind is CodeType:  # cloudpickle drops its file's name, which a traceback needs
             make, fields = self.dispatch_table[CodeType](value)
             name = value.co_filename

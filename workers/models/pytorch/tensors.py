@@ -1,0 +1,75 @@
+"""Tensors and arrays over the same memory, and a job's batches and results as either."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from tapes import Collect, Mean
+from tapes.devices import Array
+from workers.data.ragged import Ragged
+from workers.data.rows import Records
+
+_ALIGNMENT = 64  # PyTorch's own. The last bits of a BLAS can follow the addresses that it is given
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    """A NumPy or CuPy array, without a copy. The tensor of a read-only one does not know that."""
+    if array.dtype == ml_dtypes.bfloat16:
+        return as_tensor(array.view(np.int16)).view(torch.bfloat16)
+    is_plain = isinstance(array, np.ndarray) and array.flags.writeable
+    return torch.from_numpy(array) if is_plain else torch.from_dlpack(array)  # type: ignore[attr-defined]
+
+
+def copy_of(tensor: torch.Tensor) -> np.ndarray:
+    """A new, aligned array on the host, in C order."""
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    if copy.dtype == torch.bfloat16:
+        return copy.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return copy.numpy()
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    return tensor.data_ptr() % _ALIGNMENT == 0
+
+
+def fetch(tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
+    """Their flat values, as float64 on the host. A GPU sends each dtype in one transfer."""
+    found: dict[int, np.ndarray] = {}
+    for kind in {(each.dtype, each.device) for each in tensors}:
+        alike = {n: x.detach() for n, x in enumerate(tensors) if (x.dtype, x.device) == kind}
+        values = torch.cat([x.reshape(-1) for x in alike.values()]).cpu().double().numpy()
+        ends = np.cumsum([x.numel() for x in alike.values()])
+        found.update(zip(alike, np.split(values, ends[:-1]), strict=True))
+    return [found[place] for place in range(len(tensors))]
+
+
+def column_on(device: torch.device, column: Any) -> Any:
+    """A batch's numbers as tensors. Text, times and other objects stay as they are."""
+    if isinstance(column, Ragged):
+        return Ragged(*(column_on(device, part) for part in column))
+    if isinstance(column, Records | dict):
+        return {name: column_on(device, part) for name, part in column.items()}
+    if isinstance(column, np.ndarray):
+        if column.dtype.kind not in "biufc":
+            return column
+        column = as_tensor(np.require(column, column.dtype.newbyteorder("="), "CAW"))
+    elif not isinstance(column, torch.Tensor):
+        if not hasattr(column, "__cuda_array_interface__"):
+            return column
+        column = as_tensor(column)
+    column = column.to(device)
+    return column if is_aligned(column) else column.clone()
+
+
+def plain(value: Any) -> Any:
+    """A metric or a prediction, with arrays on the host in place of its tensors."""
+    if isinstance(value, Mean):
+        return Mean(plain(value.total), plain(value.count))
+    if isinstance(value, Collect):
+        return Collect(value.function, *map(plain, value.arrays))
+    if not isinstance(value, torch.Tensor):
+        return value
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
