@@ -1,13 +1,17 @@
 """Each example, loaded as the command line loads it, on data small enough to take a moment."""
 
 import gzip
+import os
 import runpy
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.isolation import run_in_private_network
 from workers import train
 from workers.runs import sources
 
@@ -116,3 +120,58 @@ def test_the_recommender_gains_from_yesterday_and_is_the_same_on_workers(tmp_pat
     assert warm.metrics["auc"] > cold.metrics["auc"] + 0.005 > 0.62
     job = job_of("recommender", **settings, warm_start=first.run_dir)
     assert train(job, workers=2, compile=True, progress=False).fingerprint == warm.fingerprint
+
+
+@pytest.fixture
+def tiny_gpt2(tmp_path):
+    """A folder with a random model and a tokenizer of four words, and a text in them."""
+    transformers = pytest.importorskip("transformers")
+    import tokenizers
+
+    words = tokenizers.models.WordLevel({"the": 0, "quick": 1, "fox": 2, "ran": 3}, "the")
+    (
+        tokenizer := tokenizers.Tokenizer(words)
+    ).pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": None}
+    transformers.set_seed(0)
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=4, **sizes)).save_pretrained(
+        tmp_path
+    )
+    (tmp_path / "text").write_text("the quick fox ran " * 100)
+    return {"name": str(tmp_path), "text": str(tmp_path / "text"), "context": 8, "lr": 2e-2}
+
+
+@pytest.mark.slow
+def test_a_hugging_face_model_learns_its_text_from_a_tokenizers_batches(tiny_gpt2):
+    from safetensors.torch import load_file
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tiny_gpt2["name"])
+    job = job_of("distilgpt2", **tiny_gpt2)
+    job.train = job.validation = ["the quick fox ran the quick fox ran"] * 8
+    job.collate = lambda texts: tokenizer(texts, return_tensors="pt")
+    job.loss = lambda model, batch: model(**batch, labels=batch["input_ids"])
+    result = train(job, workers=0, progress=False)
+    assert result.history[0]["loss"] > 1 and result.metrics["loss"] < 0.1
+    assert result.model.lm_head.weight is result.model.transformer.wte.weight
+    job.model.load_state_dict(load_file(result.run_dir / "weights.safetensors"), strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_distilgpt2_survives_a_killed_worker():
+    pytest.importorskip("transformers")
+    quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(EXAMPLES.parents[1])}
+    # Only this first process may reach the hub.
+    here = (
+        "import distilgpt2, workers; "
+        "print(workers.train(distilgpt2.job(steps=6), workers=0, progress=False).fingerprint)"
+    )
+    clean = subprocess.check_output(
+        [sys.executable, "-c", here], cwd=EXAMPLES, env=quiet, text=True
+    )
+    script = sys.executable, EXAMPLES / "distilgpt2.py", "--steps=6", "--kill-after=2"
+    done = run_in_private_network(*script, environment=quiet | {"HF_HUB_OFFLINE": "1"})
+    assert done.returncode == 0, done.stdout
+    assert "Killed the worker" in done.stdout and f"fingerprint: {clean}" in done.stdout

@@ -28,12 +28,11 @@ def has_pytorch(process):
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_a_killed_worker_and_server_change_no_bit(transport, tmp_path):
     def killing(row):
-        if role := {3: "workers", 25: "servers"}.get(row["step"]):
-            if role not in killed:
-                killed.append(role)
-                os.kill(RunDirectory(tmp_path).status()[role][-1]["pid"], signal.SIGKILL)
+        if role := victims.pop(row["step"], None):
+            os.kill(RunDirectory(tmp_path).status()[role][-1]["pid"], signal.SIGKILL)
 
-    job, killed = noisy_job(model=seeded(everything), steps=60, validate_every=20), []
+    job = noisy_job(model=seeded(everything), steps=60, validate_every=20)
+    victims = {3: "workers", 25: "servers"}
     where = {"workers": 2, "servers": 2, "transport": transport, "run_dir": tmp_path}
     result = train(job, on_step=killing, checkpoint_every=10, progress=False, **where)
     assert len(recoveries(result)) == 2

@@ -24,6 +24,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", SETTINGS.values(), ids=SETTINGS)
 def test_the_bits_survive_other_workers_crashes_and_resumes(changes, tmp_path):
     clean = train_here(job := noisy_job(steps=12, **changes))
@@ -133,10 +134,11 @@ def test_another_module_is_not_restored():
         result.restore(nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(8, 3)))
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_the_runs_of_train(tmp_path):
     found = sweep(noisy_job, {"seed": [0, 1]}, workers=0, run_dir=tmp_path, progress=False)
     expected = [train_here(noisy_job(seed=seed)).fingerprint for seed in (0, 1)]
-    assert [each.fingerprint for each in found.values()] == expected
+    assert [each["fingerprint"] for each in found] == expected
 
 
 def test_a_data_set_of_tensors_and_a_collate_that_gives_them_train_as_arrays_do():
@@ -175,6 +177,7 @@ JOB_FILE = """
 """
 
 
+@pytest.mark.slow
 def test_the_commands_train_evaluate_predict_and_export(project, monkeypatch):
     def command(line):
         return CliRunner().invoke(app, line.split(), catch_exceptions=False).stdout

@@ -43,7 +43,8 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
 def current() -> dict[str, Any]:
     found = {}
     for name, (read, _) in _SETTINGS.items():
-        with suppress(RuntimeError):  # an older TF32 flag cannot be read once a newer one is set
+        # An older TF32 flag cannot be read once a newer one is set, and versions differ in those.
+        with suppress(RuntimeError, AttributeError):
             found[name] = read()
     return found
 

@@ -17,6 +17,8 @@ _ALIGNMENT = 64  # PyTorch's own. The last bits of a BLAS can follow the address
 
 def as_tensor(array: Array) -> torch.Tensor:
     """A NumPy or CuPy array, without a copy. The tensor of a read-only one does not know that."""
+    if not array.size:  # it may have no address
+        array = np.empty(array.shape, array.dtype)
     if array.dtype == ml_dtypes.bfloat16:
         return as_tensor(array.view(np.int16)).view(torch.bfloat16)
     is_plain = isinstance(array, np.ndarray) and array.flags.writeable
