@@ -23,7 +23,7 @@ class _Call(NamedTuple):
     """One call of a batch norm, with its running statistics before and after."""
 
     path: str
-    count: int  # of the values in a channel
+    size: int  # the values in a channel
     momentum: float | None
     tensors: list[torch.Tensor]
 
@@ -78,11 +78,12 @@ class Buffers:
 
     def statistics(self) -> Arrays:
         """What the pass has changed so far, as sums for the leader."""
-        calls = [each for each in self._calls if each.count > 1]
+        calls = [each for each in self._calls if each.size > 1]
         running = {join(each.path, name) for each in self._calls for name in statistics.RUNNING}
         changed = [name for name in self._own if name not in running and self._has_changed(name)]
         tensors = [*map(self._current, changed), *(x for each in calls for x in each.tensors)]
-        values, sums, seen = iter(fetch(tensors)), {}, Counter[str]()
+        values, seen = iter(fetch(tensors)), Counter[str]()
+        sums: Arrays = {}
         for name in changed:
             sums |= statistics.assignment(name, self._checked(name, next(values)))
         for path, count, momentum, parts in calls:

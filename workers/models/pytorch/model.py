@@ -34,7 +34,8 @@ class TorchModel(Model):
     def __init__(self, job: Job, snapshot: TorchSnapshot) -> None:
         self._job, self._snapshot = job, snapshot
         self._module = module = snapshot.empty_module()
-        self._xp, self._device = np, torch.device("cpu")
+        self._xp: ArrayModule = np
+        self._device = torch.device("cpu")
         self._idle: Callable[[], None] = lambda: None
         self._is_dry = self._is_training = False
         # A model that is in evaluation mode as a whole has just been loaded, or trained.

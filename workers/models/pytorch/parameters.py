@@ -27,7 +27,7 @@ class Parameters:
     ) -> None:
         self._snapshot, self._xp, self._device = snapshot, xp, device
         self._all = dict(module.named_parameters())
-        self.trained = {name: each for name, each in self._all.items() if each.requires_grad}
+        self.trained: dict[str, Any] = {name: each for name, each in self._all.items() if each.requires_grad}
         self._bound: dict[str, torch.Tensor] = {}
         self._copied: dict[str, torch.Tensor] = {}
         self._versions: list[int] = []
@@ -133,7 +133,8 @@ class Parameters:
 
 
 def _graph_of(loss: torch.Tensor) -> Iterator[Any]:
-    seen, waiting = {None}, [loss.grad_fn]
+    seen: set[Any] = {None}
+    waiting: list[Any] = [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) not in seen:
             seen.add(node)

@@ -28,9 +28,9 @@ def as_tensor(array: Array) -> torch.Tensor:
 def copy_of(tensor: torch.Tensor) -> np.ndarray:
     """A new, aligned array on the host, in C order."""
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-    if copy.dtype == torch.bfloat16:
-        return copy.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return copy.numpy()
+    is_bfloat16 = copy.dtype == torch.bfloat16
+    array: np.ndarray = copy.view(torch.int16 if is_bfloat16 else copy.dtype).numpy()
+    return array.view(ml_dtypes.bfloat16) if is_bfloat16 else array
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
@@ -57,7 +57,7 @@ def column_on(device: torch.device, column: Any) -> Any:
     if isinstance(column, np.ndarray):
         if column.dtype.kind not in "biufc":
             return column
-        column = as_tensor(np.require(column, column.dtype.newbyteorder("="), "CAW"))
+        column = as_tensor(np.require(column, column.dtype.newbyteorder("="), ("C", "A", "W")))
     elif not isinstance(column, torch.Tensor):
         if not hasattr(column, "__cuda_array_interface__"):
             return column
