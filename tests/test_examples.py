@@ -23,7 +23,7 @@ def examples_on_the_path(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
 
 
-def job_of(name, **settings):
+def job_of(name, /, **settings):
     return sources.job_function(sources.file_source(EXAMPLES / f"{name}.py"))(**settings)
 
 

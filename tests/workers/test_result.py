@@ -35,7 +35,7 @@ def test_a_results_model_is_the_one_that_was_trained(tmp_path):
     job.model[0].table = [np.zeros(100_000)]
     expected = train_here(job).model(x)
     results = train_here(job, run_dir=tmp_path), load(tmp_path, job)
-    assert results[0]._untrained()[0].table[0] is job.model[0].table[0]
+    assert results[0]._untrained()._module[0].table[0] is job.model[0].table[0]
     job.model[0].forward = lambda x: x
     job.model = nn.Linear(6, 3)
     for result in results:
