@@ -149,8 +149,8 @@ def test_a_hugging_face_model_learns_its_text_from_a_tokenizers_batches(tiny_gpt
 
     tokenizer = AutoTokenizer.from_pretrained(tiny_gpt2["name"])
     job = job_of("distilgpt2", **tiny_gpt2)
-    job.train = job.validation = ["the quick fox ran the quick fox ran"] * 8
-    job.collate = lambda texts: tokenizer(texts, return_tensors="pt")
+    job.train = job.validation = {"text": ["the quick fox ran the quick fox ran"] * 8}
+    job.collate = lambda rows: tokenizer([row["text"] for row in rows], return_tensors="pt")
     job.loss = lambda model, batch: model(**batch, labels=batch["input_ids"])
     result = train(job, workers=0, progress=False)
     assert result.history[0]["loss"] > 1 and result.metrics["loss"] < 0.1

@@ -27,7 +27,9 @@ class Parameters:
     ) -> None:
         self._snapshot, self._xp, self._device = snapshot, xp, device
         self._all = dict(module.named_parameters())
-        self.trained: dict[str, Any] = {name: each for name, each in self._all.items() if each.requires_grad}
+        self.trained: dict[str, Any] = {
+            name: each for name, each in self._all.items() if each.requires_grad
+        }
         self._bound: dict[str, torch.Tensor] = {}
         self._copied: dict[str, torch.Tensor] = {}
         self._versions: list[int] = []
