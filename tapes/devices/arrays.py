@@ -46,7 +46,7 @@ def from_tensor(value: Any) -> Any:
     kind: type = type(value)
     if kind is np.ndarray or not _is_tensor_type(kind):
         return value
-    return np.asarray(value.float() if "bfloat16" in str(value.dtype) else value)
+    return np.asarray((value.float() if "bfloat16" in str(value.dtype) else value).cpu())
 
 
 @conversion
