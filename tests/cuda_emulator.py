@@ -114,7 +114,6 @@ def take_over(monkeypatch, *, last_only=False):
 
     With `last_only`, only the last block along x runs, which is how a huge array's end is reached.
     """
-    pytest.importorskip("cupy")
     if sys.platform != "linux" or not shutil.which("c++"):
         pytest.skip("needs Linux and a C++ compiler")
     monkeypatch.setattr("tapes.kernels.cuda.operands._cupy", lambda: np)

@@ -62,8 +62,10 @@ def test_every_layer_and_loss_that_computes_has_a_case():
 
 
 @pytest.mark.slow
+@pytest.mark.needs("torch")
 def test_the_layer_benchmark_notices_unlike_results():
-    layers = pytest.importorskip("scripts.benchmarks.layers")
+    from scripts.benchmarks import layers
+
     ours, (peer, *_), wrong = layers.prepare(CASES["conv 1x1 32 to 64 at 16"])
     assert not wrong
     ours.layer.weight.data = 1.01 * ours.layer.weight.data
@@ -83,8 +85,10 @@ SMALLER = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SMALLER)
+@pytest.mark.needs("torch")
 def test_a_model_and_its_twin_train_the_same_weights_the_same_way(name, monkeypatch):
-    twins = pytest.importorskip("scripts.benchmarks.torch_workloads")
+    from scripts.benchmarks import torch_workloads as twins
+
     monkeypatch.setitem(twins.MODELS, "lora", partial(twins.AdaptedGPT2, 300, 128))
     workload = SMALLER[name]
     model, batch = workload.model().train(not workload.has_dropout), workload.data(4, 0)
@@ -107,8 +111,8 @@ def test_resnet_and_lora_have_their_published_sizes():
     assert size(adapted, trained=True) == 147_456
 
 
+@pytest.mark.needs("onnxruntime")
 def test_every_contender_for_latency_gives_the_same_scores(tmp_path):
-    pytest.importorskip("onnxruntime")
     from scripts.benchmarks import latency
 
     model, row = nn.Linear(3, 2), np.ones((1, 3), np.float32)

@@ -14,13 +14,22 @@ PYTHON = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
 LOCAL_LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)#?([^)]*)\)")
 STEP_ROW = re.compile(r"^\| \d+ \| `([\w/.]+)` \| (.*?) \|", re.MULTILINE)
+SIGNS_OF_EXTRAS = {"torch": "import torch", "onnxruntime": "onnx", "tensorboardX": "tensorboard"}
 
 
 def name_of(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if PYTHON.search(p.read_text())], ids=name_of)
+def with_needs(page):
+    code = "".join(PYTHON.findall(page.read_text()))
+    modules = [module for module, sign in SIGNS_OF_EXTRAS.items() if sign in code]
+    return pytest.param(page, marks=pytest.mark.needs(*modules) if modules else ())
+
+
+@pytest.mark.parametrize(
+    "page", [with_needs(page) for page in PAGES if PYTHON.search(page.read_text())], ids=name_of
+)
 def test_the_python_of_a_page_runs(page, request, tmp_path, monkeypatch):
     text = page.read_text()
     if "import mlflow" in text and not is_network_private():
@@ -39,12 +48,7 @@ def test_the_python_of_a_page_runs(page, request, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     for block in blocks:
         padding = "\n" * text.count("\n", 0, block.start(1))  # so a traceback has the page's lines
-        try:
-            exec(compile(padding + block[1], str(page), "exec"), namespace)
-        except ModuleNotFoundError as error:
-            if error.name not in ("torch", "transformers", "tensorboardX", "onnx", "onnxruntime"):
-                raise
-            pytest.skip(f"the rest of the page needs {error.name}, which is an extra")
+        exec(compile(padding + block[1], str(page), "exec"), namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

@@ -125,13 +125,12 @@ def test_the_recommender_gains_from_yesterday_and_is_the_same_on_workers(tmp_pat
 @pytest.fixture
 def tiny_gpt2(tmp_path):
     """A folder with a random model and a tokenizer of four words, and a text in them."""
-    transformers = pytest.importorskip("transformers")
     import tokenizers
+    import transformers
 
     words = tokenizers.models.WordLevel({"the": 0, "quick": 1, "fox": 2, "ran": 3}, "the")
-    (
-        tokenizer := tokenizers.Tokenizer(words)
-    ).pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
     sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": None}
     transformers.set_seed(0)
@@ -143,6 +142,7 @@ def tiny_gpt2(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("transformers")
 def test_a_hugging_face_model_learns_its_text_from_a_tokenizers_batches(tiny_gpt2):
     from safetensors.torch import load_file
     from transformers import AutoTokenizer
@@ -160,8 +160,8 @@ def test_a_hugging_face_model_learns_its_text_from_a_tokenizers_batches(tiny_gpt
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.needs("transformers")
 def test_distilgpt2_survives_a_killed_worker():
-    pytest.importorskip("transformers")
     quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(EXAMPLES.parents[1])}
     # Only this first process may reach the hub.
     here = (

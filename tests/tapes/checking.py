@@ -2,8 +2,7 @@
 
 CASES = [Case("tanh", np.tanh, (2, 3), torch=lambda torch, x: torch.tanh(x))]
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize(("case", "check"), checks_of(CASES))
 def test_case(case, check):
     check(case)
 """
@@ -257,9 +256,8 @@ def check_compiled(case):
 
 
 def check_against_torch(case):
-    torch = pytest.importorskip("torch")
-    if case.torch is None:
-        pytest.skip("PyTorch has no such function")
+    import torch
+
     arrays = case.arrays(np.float64)
     tensors = [torch.tensor(x, requires_grad=is_float(x)) for x in arrays]
     result = case.torch(torch, *tensors)
@@ -309,7 +307,8 @@ def cupy_or_skip():
 
 def compile_with_nvrtc(kernels):
     """The PTX of some `tapes.devices.cuda.Kernels`. This needs no GPU."""
-    nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
+    from cupy_backends.cuda.libs import nvrtc
+
     try:
         nvrtc.getVersion()
     except (ImportError, RuntimeError):
@@ -333,7 +332,22 @@ CHECKS = [
     pytest.param(check_higher_derivatives, id="higher"),
     pytest.param(check_recomputed, id="recomputed"),
     pytest.param(check_compiled, id="compiled"),
-    pytest.param(check_against_torch, id="torch"),
+    pytest.param(check_against_torch, id="torch", marks=pytest.mark.needs("torch")),
     pytest.param(check_on_strict_device, id="strict"),
     pytest.param(check_on_gpu, id="gpu", marks=pytest.mark.gpu),
 ]
+
+
+def checks_of(cases, is_slow=lambda case, check: False):
+    """Each case with each check that applies to it. `is_slow` is given a check's id."""
+    return [
+        pytest.param(
+            case,
+            *check.values,
+            id=f"{check.id}-{case}",
+            marks=[*check.marks, *[pytest.mark.slow] * is_slow(case, check.id)],
+        )
+        for case in cases
+        for check in CHECKS
+        if case.torch or check.id != "torch"
+    ]

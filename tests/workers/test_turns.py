@@ -44,8 +44,10 @@ def gan(**changes):
     return Job(model=GAN(), loss=gan_loss, train=data, **usual | changes)
 
 
+@pytest.mark.needs("torch")
 def test_two_optimizers_take_turns_as_in_pytorch():
-    torch = pytest.importorskip("torch")
+    import torch
+
     job, layers = gan(), torch.nn
     critic = layers.Sequential(layers.Linear(6, 8), layers.Tanh(), layers.Linear(8, 1))
     peer = layers.ModuleDict({"generator": (generator := layers.Linear(2, 6)), "critic": critic})

@@ -31,7 +31,9 @@ RULES = [
 
 @pytest.fixture
 def torch():
-    return pytest.importorskip("torch")
+    import torch
+
+    return torch
 
 
 def follow_torch(torch, ours, make_theirs, before_step=lambda parameters, theirs, step: None):
@@ -53,6 +55,7 @@ def follow_torch(torch, ours, make_theirs, before_step=lambda parameters, theirs
 
 
 @pytest.mark.parametrize(("kind", "settings"), RULES)
+@pytest.mark.needs("torch")
 def test_fifty_steps_match_pytorch(torch, kind, settings):
     follow_torch(
         torch,
@@ -62,6 +65,7 @@ def test_fifty_steps_match_pytorch(torch, kind, settings):
 
 
 @pytest.mark.parametrize("kind", sorted({kind for kind, _ in RULES}))
+@pytest.mark.needs("torch")
 def test_a_rule_has_every_argument_of_pytorchs_that_changes_a_result(torch, kind):
     def defaults(library):
         listed = inspect.signature(getattr(library, kind)).parameters
@@ -71,6 +75,7 @@ def test_a_rule_has_every_argument_of_pytorchs_that_changes_a_result(torch, kind
     assert defaults(optim) == defaults(torch.optim)
 
 
+@pytest.mark.needs("torch")
 def test_penalties_clips_and_a_schedule_match_pytorch(torch):
     def before_step(parameters, theirs, step):
         torch.nn.utils.clip_grad_norm_(parameters, 4.5)
@@ -89,6 +94,7 @@ def test_penalties_clips_and_a_schedule_match_pytorch(torch):
     follow_torch(torch, ours, lambda parameters: torch.optim.SGD(parameters.values()), before_step)
 
 
+@pytest.mark.needs("torch")
 def test_groups_match_pytorchs_parameter_groups(torch):
     def make_theirs(parameters):
         rest = [parameters["sometimes"], parameters["scalar"]]
@@ -101,6 +107,7 @@ def test_groups_match_pytorchs_parameter_groups(torch):
 @pytest.mark.parametrize(
     ("kind", "their_kind"), [("SGD", "SGD"), ("Adagrad", "Adagrad"), ("Adam", "SparseAdam")]
 )
+@pytest.mark.needs("torch")
 def test_sparse_rows_match_pytorch(torch, kind, their_kind):
     rng = np.random.default_rng(1)
     table = rng.standard_normal((60, 5))

@@ -187,8 +187,10 @@ def critic(library):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-9), (np.float32, 1e-3)])
+@pytest.mark.needs("torch")
 def test_a_gradient_penalty_matches_pytorchs(dtype, tolerance):
-    torch = pytest.importorskip("torch")
+    import torch
+
     torch.manual_seed(0)
     x = fresh_rng().standard_normal((5, 2, 6, 6))
     ours, theirs = critic(nn), critic(torch.nn).double()

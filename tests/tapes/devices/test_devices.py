@@ -73,8 +73,10 @@ def test_a_missing_device_names_the_fix(monkeypatch):
         load_device("cuda")
 
 
+@pytest.mark.needs("cupy")
 def test_a_missing_gpu_names_the_fix(monkeypatch):
-    cupy = pytest.importorskip("cupy")
+    import cupy
+
     monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", lambda: 0)
     with pytest.raises(RuntimeError, match="nvidia-smi"):
         load_device("cuda")
@@ -87,8 +89,10 @@ def parameters(function):
         return []
 
 
+@pytest.mark.needs("cupy")
 def test_the_stand_in_offers_nothing_that_cupy_lacks():
-    cupy = pytest.importorskip("cupy")
+    import cupy
+
     ufuncs = {name for name, found in vars(np).items() if isinstance(found, np.ufunc)}
     assert ufuncs - strict_array.MISSING_UFUNCS <= set(dir(cupy))
     assert set(strict_array.METHODS) <= set(dir(cupy.ndarray))

@@ -33,15 +33,20 @@ def cases():
     yield products.batched_product, (left.mT, left)
 
 
+@pytest.mark.needs("cupy")
 def test_every_kernel_compiles_and_has_a_case():
-    pytest.importorskip("cupy")
     with_cuda = {routine for routine in ROUTINES if routine.cuda is not routine.plain}
     assert with_cuda and with_cuda <= {routine for routine, _ in cases()}
     for name in cuda.__all__:
         assert compile_with_nvrtc(getattr(cuda, name).KERNELS).count(".entry") >= 1
 
 
-@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        pytest.param("emulated", marks=pytest.mark.needs("cupy")),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ]
+)
 def module(request, monkeypatch):
     if request.param == "gpu":
         return cupy_or_skip()
@@ -80,6 +85,7 @@ def untouched(*shape, dtype=np.float32):
 
 
 @pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.needs("cupy")
 def test_windows_reach_past_32_bits(monkeypatch, channels):
     cuda_emulator.take_over(monkeypatch, last_only=True)
     monkeypatch.setattr("tapes.kernels.cuda.windows.empty", untouched)
@@ -103,6 +109,7 @@ def test_windows_reach_past_32_bits(monkeypatch, channels):
     )
 
 
+@pytest.mark.needs("cupy")
 def test_a_product_of_views_reaches_past_32_bits(monkeypatch):
     cuda_emulator.take_over(monkeypatch)
     left, right = untouched(1, 1, 40, 1 << 27)[..., :5], normal(1, 1, 5, 3)

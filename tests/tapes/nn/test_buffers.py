@@ -44,8 +44,10 @@ def test_one_row_leaves_the_variance():
 
 
 @pytest.mark.parametrize("momentum", [0.3, None])
+@pytest.mark.needs("torch")
 def test_running_statistics_follow_pytorch(momentum):
-    torch = pytest.importorskip("torch")
+    import torch
+
     ours, theirs = nn.BatchNorm2d(3, momentum=momentum), torch.nn.BatchNorm2d(3, momentum=momentum)
     batches = np.random.default_rng(0).normal(100, 1, (2, 8, 3, 30, 30)).astype(np.float32)
     ours(batches[0])

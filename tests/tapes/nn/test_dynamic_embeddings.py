@@ -101,8 +101,10 @@ def test_the_kernels_give_the_bits_of_their_plain_versions(width):
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.needs("torch")
 def test_a_bag_matches_pytorch(mode):
-    torch = pytest.importorskip("torch")
+    import torch
+
     keys, places, offsets = (
         np.array([50, -3, 2**60]),
         np.array([0, 2, 2, 1, 0]),

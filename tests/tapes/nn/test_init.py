@@ -36,8 +36,11 @@ def drawn(name, shape, *settings, dtype=np.float32):
 
 
 @pytest.mark.parametrize(("name", "settings"), RANDOM)
+@pytest.mark.needs("torch")
 def test_a_distribution_is_pytorchs(name, settings):
-    torch, shape = pytest.importorskip("torch"), (70, 51, 3, 5)
+    import torch
+
+    shape = (70, 51, 3, 5)
     torch.manual_seed(0)
     ours = drawn(name, shape, *settings)
     theirs = np.sort(getattr(torch.nn.init, name)(torch.empty(shape), *settings).numpy(), None)
@@ -59,15 +62,19 @@ def test_a_distribution_is_pytorchs(name, settings):
         ("dirac_", (2, 3, 3, 1, 2), ()),
     ],
 )
+@pytest.mark.needs("torch")
 def test_fixed_values_are_pytorchs(name, shape, settings):
-    torch = pytest.importorskip("torch")
+    import torch
+
     theirs = getattr(torch.nn.init, name)(torch.empty(shape, dtype=torch.float64), *settings)
     ours = drawn(name, shape, *settings, dtype=np.float64)
     np.testing.assert_array_equal(ours, theirs.numpy(), strict=True)
 
 
+@pytest.mark.needs("torch")
 def test_gains_are_pytorchs():
-    torch = pytest.importorskip("torch")
+    import torch
+
     names = "linear", "conv_transpose2d", "sigmoid", "tanh", "relu", "selu", "leaky_relu"
     for given in [*zip(names), ("leaky_relu", 0.3)]:
         assert nn.init.calculate_gain(*given) == pytest.approx(torch.nn.init.calculate_gain(*given))

@@ -8,13 +8,12 @@ from tapes import nn
 from tapes.autodiff.passes import evaluate
 from tapes.devices import to_host
 from tests import strict_array
-from tests.tapes.checking import CHECKS
+from tests.tapes.checking import checks_of
 from tests.tapes.nn.layer_table import CASES
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("case", CASES, ids=str)
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize(("case", "check"), checks_of(CASES))
 def test_layer(case, check):
     check(case)
 

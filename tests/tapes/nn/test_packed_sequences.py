@@ -17,16 +17,19 @@ SEQUENCES = [np.arange(2 * n).reshape(n, 2) + 10 * n for n in (2, 4, 1, 3)]
 
 @pytest.fixture
 def theirs():
-    torch = pytest.importorskip("torch")
+    import torch
+
     return torch.nn.utils.rnn, [torch.tensor(each) for each in SEQUENCES]
 
 
 @pytest.mark.parametrize("options", [(), (True, -1.0), (False, 7, "left")])
+@pytest.mark.needs("torch")
 def test_padding_is_pytorchs(theirs, options):
     expected = theirs[0].pad_sequence(theirs[1], *options).numpy()
     np.testing.assert_array_equal(rnn.pad_sequence(SEQUENCES, *options), expected, strict=True)
 
 
+@pytest.mark.needs("torch")
 def test_the_fields_are_pytorchs_and_rebuild_the_sequence(theirs):
     ours, expected = rnn.pack_sequence(SEQUENCES, False), theirs[0].pack_sequence(theirs[1], False)
     for field, wanted in zip(ours, expected, strict=True):

@@ -64,8 +64,10 @@ def test_a_stream_comes_as_rows(expected, tmp_path):
     assert train_here(job_on(tmp_path)).fingerprint == expected.fingerprint
 
 
+@pytest.mark.needs("torch")
 def test_a_pytorch_data_sets_rows_come_as_they_are():
-    torch = pytest.importorskip("torch")
+    import torch
+
     data = torch.utils.data.Subset([(torch.tensor(x), y) for x, y in PAIRS], range(20))
 
     def collate(rows):

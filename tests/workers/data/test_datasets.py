@@ -52,8 +52,10 @@ def test_a_data_frame_goes_by_position():
     np.testing.assert_equal(as_dataset(frame)[INDICES], {"y": [4, 0, 4], "word": list("eae")})
 
 
+@pytest.mark.needs("torch")
 def test_a_pytorch_data_set():
-    torch = pytest.importorskip("torch")
+    import torch
+
     data = torch.utils.data.TensorDataset(torch.from_numpy(X), torch.from_numpy(Y))
     np.testing.assert_equal(as_dataset(data)[INDICES], {"x": X[INDICES], "y": Y[INDICES]})
     with pytest.raises(ValueError, match="2 fields"):

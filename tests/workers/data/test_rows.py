@@ -16,7 +16,8 @@ Pair, Sample = namedtuple("Pair", "a b"), namedtuple("Sample", "a b y")
 
 
 def collated(rows):
-    torch = pytest.importorskip("torch")
+    import torch
+
     return torch.utils.data.default_collate([rows[index] for index in INDICES])
 
 
@@ -25,6 +26,7 @@ def assert_same(column, tensor):
 
 
 @pytest.mark.parametrize("pair", [lambda a, b: (a, b), Pair, lambda a, b: (a[0], b[0])])
+@pytest.mark.needs("torch")
 def test_a_tuple_of_arrays_is_refused_until_its_parts_have_names(pair):
     rows = [(pair(a, b), y) for a, b, y in zip(A, B, Y, strict=True)]
     with pytest.raises(ValueError, match=r"Column 'x' holds a \w+ of 2 parts"):
@@ -43,6 +45,7 @@ def test_parts_that_may_be_one_array_are_stacked_with_a_warning(field):
     assert len(warned) == 1
 
 
+@pytest.mark.needs("torch")
 def test_a_field_of_dicts_gives_columns_by_key_and_rows_by_number():
     rows = [({"a": a, "more": {"b": b}}, y) for a, b, y in zip(A, B, Y, strict=True)]
     x, (expected, _) = from_rows(rows)[INDICES]["x"], collated(rows)
@@ -56,6 +59,7 @@ def test_a_field_of_dicts_gives_columns_by_key_and_rows_by_number():
     assert rows[3][0]["a"].tolist() == [6, 7]
 
 
+@pytest.mark.needs("torch")
 def test_a_named_tuple_names_its_own_fields():
     rows = list(map(Sample, A, B, Y))
     batch = from_rows(rows)[INDICES]

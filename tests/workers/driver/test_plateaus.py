@@ -28,8 +28,10 @@ def scored(rate, scores=SCORES, **changes):
 
 
 @pytest.mark.parametrize(("goal", "patience"), [("min", 1), ("min", 0), ("max", 2)])
+@pytest.mark.needs("torch")
 def test_it_cuts_when_pytorch_does(goal, patience):
-    torch = pytest.importorskip("torch")
+    import torch
+
     optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
     peer = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, goal, 0.5, patience, threshold=0)
     rates = []

@@ -24,7 +24,9 @@ BRIEFLY = "--hidden=8", "--set=steps=8", "--set=lr=0.03"
 
 @pytest.fixture
 def run_onnx():
-    return pytest.importorskip("tests.tapes.export.running").run
+    from tests.tapes.export.running import run
+
+    return run
 
 
 def export(run, folder, *flags, name="model.onnx"):
@@ -63,6 +65,7 @@ def ids_of(run):
     return set(workers.load(run).model.tables.keys()).__contains__
 
 
+@pytest.mark.needs("onnxruntime")
 def test_a_released_table_takes_raw_columns_and_gives_labels(run_onnx, tmp_path):
     stored = FIXTURES / "version_1_table"
     table = pa.Table.from_pandas(pd.read_csv(stored / "table.csv", parse_dates=["day"]))
@@ -70,6 +73,7 @@ def test_a_released_table_takes_raw_columns_and_gives_labels(run_onnx, tmp_path)
     assert_predicts(outputs, pd.read_csv(stored / "predictions.csv"))
 
 
+@pytest.mark.needs("onnxruntime")
 def test_a_regression_with_gaps_outliers_and_new_categories(run_onnx, tmp_path):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(
@@ -93,12 +97,14 @@ def logs(tmp_path_factory):
     return click_logs.write_logs(tmp_path_factory.mktemp("logs"), days=2, rows=600)
 
 
+@pytest.mark.needs("onnxruntime")
 def test_a_log_takes_ids_texts_lists_and_times(run_onnx, logs, tmp_path):
     run = trained(logs[0], tmp_path / "run", "--target=click", *BRIEFLY)
     columns = raw_columns(pq.read_table(logs[1]), ids_of(run))
     assert_predicts(run_onnx(export(run, tmp_path), columns), predicted(run, logs[1]))
 
 
+@pytest.mark.needs("onnxruntime")
 def test_a_log_that_has_moved_needs_its_texts_or_takes_their_keys(run_onnx, tmp_path):
     def hashed(texts):
         keys = [xxh3_64_intdigest(x.encode()) if x else MISSING % 2**64 for x in texts]
@@ -115,6 +121,7 @@ def test_a_log_that_has_moved_needs_its_texts_or_takes_their_keys(run_onnx, tmp_
     assert_predicts(run_onnx(path, raw_columns(table, ids_of(run), hashed)), expected)
 
 
+@pytest.mark.needs("onnxruntime")
 def test_the_recommender_example(run_onnx, logs, tmp_path):
     settings = f"--set=train={logs[0]}", "--set=batch_size=200"
     run = trained(recommender.__file__, tmp_path / "run", *settings)
@@ -122,6 +129,7 @@ def test_the_recommender_example(run_onnx, logs, tmp_path):
     assert_predicts(run_onnx(export(run, tmp_path), batch), predicted(run, logs[1]))
 
 
+@pytest.mark.needs("onnxruntime")
 def test_the_digits(run_onnx, tmp_path):
     run = trained("digits", tmp_path / "run", "--set=epochs=1")
     x = np.random.default_rng(0).integers(17, size=(50, 64)).astype(np.float32)
@@ -154,6 +162,7 @@ def job(recurrent=False):
 """
 
 
+@pytest.mark.needs("onnxruntime")
 def test_what_collate_pads_may_have_any_length(run_onnx, project, tmp_path):
     run = trained(project(sentences=SENTENCES) / "sentences.py", tmp_path / "run")
     path, table = export(run, tmp_path), workers.load(run).weights["0.weight"]
@@ -163,6 +172,7 @@ def test_what_collate_pads_may_have_any_length(run_onnx, project, tmp_path):
         np.testing.assert_allclose(outputs["y"], table[ids].sum(1), 1e-5)
 
 
+@pytest.mark.needs("onnxruntime")
 def test_a_recurrent_model_takes_the_widest_batch_and_says_so(run_onnx, project, tmp_path):
     job = project(sentences=SENTENCES) / "sentences.py"
     run = trained(job, tmp_path / "run", "--set=recurrent=True")
@@ -179,6 +189,7 @@ def line(project, tmp_path):
     return trained(project(line=text) / "line.py", tmp_path / "run")
 
 
+@pytest.mark.needs("onnxruntime")
 def test_external_data_goes_beside_the_model_but_not_over_a_run(
     run_onnx, line, tmp_path, monkeypatch
 ):

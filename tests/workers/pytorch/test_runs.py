@@ -178,6 +178,7 @@ JOB_FILE = """
 
 
 @pytest.mark.slow
+@pytest.mark.needs("onnxruntime")
 def test_the_commands_train_evaluate_predict_and_export(project, monkeypatch):
     def command(line):
         return CliRunner().invoke(app, line.split(), catch_exceptions=False).stdout
@@ -194,7 +195,6 @@ def test_the_commands_train_evaluate_predict_and_export(project, monkeypatch):
     assert set(np.load("trained.npz")) == {
         n for n, x in model.named_parameters() if x.requires_grad
     }
-    pytest.importorskip("onnxruntime")
     with pytest.raises(ValueError, match="ONNX export traces tapes"):
         command("export run --output model.onnx")
 

@@ -279,8 +279,9 @@ def test_a_constant_that_meets_the_batch_gets_advice(device):
     assert "tapes.Literal(constant)" in raised.value.__notes__[0]
 
 
+@pytest.mark.needs("cupy")
 def test_running_out_of_memory_names_the_fix(device):
-    cupy = pytest.importorskip("cupy")
+    import cupy
 
     def greedy(model, batch):
         if not isinstance(batch["x"], np.ndarray):

@@ -154,8 +154,10 @@ RULES = {
 
 
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.needs("torch")
 def test_fifty_clipped_steps_on_three_shards_match_pytorch(rule):
-    torch = pytest.importorskip("torch")
+    import torch
+
     model, data = tied_model(nn, float), rows(19, dtype=float)
     model[0].freeze()
     data["y"][[0, 1, 2, 9]] = -100

@@ -91,8 +91,10 @@ def test_under_sgd_and_one_clip_sparse_tables_are_dense_ones():
 
 @pytest.mark.parametrize(("ours", "theirs"), [("Adam", "SparseAdam"), ("Adagrad", "Adagrad")])
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
+@pytest.mark.needs("torch")
 def test_touched_rows_move_as_in_pytorch(ours, theirs):
-    torch = pytest.importorskip("torch")
+    import torch
+
     model = nn.EmbeddingBag(41, 3, sparse=True, dtype=float)
     job = sparse_job(model=model, optimizer=getattr(optim, ours)(0.1), batch_size=5, steps=10)
     job.shuffle = False

@@ -34,11 +34,13 @@ def trace_of_all_links():
 
 
 @pytest.mark.parametrize("kind", "fd")
+@pytest.mark.needs("cupy")
 def test_the_kernels_compile_with_nvrtc(kind):
     assert "sqrt" in compile_with_nvrtc(cuda.update_kernels(trace_of_all_links().program, kind))
     assert "add.f64" in compile_with_nvrtc(cuda.squares_kernels(kind))
 
 
+@pytest.mark.needs("cupy")
 def test_the_emulated_kernels_compute_the_plain_chain(monkeypatch):
     cuda_emulator.take_over(monkeypatch)
     traced, reference, ids = trace_of_all_links(), optim.chain(*LINKS), np.array([1, 2, 5])
