@@ -277,6 +277,11 @@ def cast(x: Any, dtype: Any) -> Any:
     return x if dtype is None or x.dtype == dtype else astype(x, dtype)
 
 
+def as_floats(x: Any) -> Any:
+    """Integers as float64. In a tape's float32, large ones such as times would lose their gaps."""
+    return cast(x, np.float64) if x.dtype.kind in "biu" else x
+
+
 @defines(takes_complex=True)
 def _copy(x: Array) -> Array:
     return x.copy()

@@ -103,10 +103,11 @@ def _family(name: str, last: Any, others: Any) -> None:
         s = [None] * len(axes) if s is None else s
         if len(s) != len(axes):
             raise ValueError(f"s={s} and axes={axes} must be equally long.")
-        steps = [
-            (last if place == len(axes) - 1 else others, a.shape[axis] if n == -1 else n, axis)
-            for place, (n, axis) in enumerate(zip(s, axes, strict=True))
-        ]
+        steps = []
+        for place, (n, axis) in enumerate(zip(s, axes, strict=True)):
+            transform = last if place == len(axes) - 1 else others
+            is_whole = n == -1 or (n is None and transform is not _irfft)
+            steps.append((transform, a.shape[axis] if is_whole else n, axis))
         for transform, n, axis in steps if last is _irfft else steps[::-1]:
             a = _along_axis(transform, a, n, axis, norm)
         return a

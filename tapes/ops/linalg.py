@@ -117,7 +117,8 @@ def _cofactors(a: Array) -> Array:
     """`det(a) * inv(a).T`, from the singular values, so that a singular matrix has them too."""
     is_finite = np.isfinite(a).all((-2, -1), keepdims=True)  # LAPACK refuses any other
     u, s, vh = np.linalg.svd(np.where(is_finite, a, 0))
-    others = np.where(identity_like(s), 1, s[..., None, :]).prod(-1)
+    # The large values come first, and would overflow float32 before the small ones are reached.
+    others = np.where(identity_like(s), 1, s[..., None, :]).prod(-1, np.float64).astype(s.dtype)
     scales = others * (np.linalg.det(u) * np.linalg.det(vh))[..., None]
     return np.where(is_finite, (conjugated(u) * scales[..., None, :]) @ conjugated(vh), math.nan)
 

@@ -178,15 +178,28 @@ def cumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Any:
     return _cumsum(a, axis=axis, dtype=dtype)
 
 
+@defines(arrays_of, takes_complex=True)
+def _cumprod(x: Array) -> Array:
+    return x.cumprod(0)
+
+
+@_cumprod.backward
+def _cumprod_rule(delta: Array, x: Array, result: Array) -> Array:
+    """`tails[i] = delta[i] + x[i + 1] * tails[i + 1]`, in rounds that double its reach."""
+    tails, factors, span = delta, x[1:], 1
+    while span < len(x):
+        carried = keep_zeros(factors * tails[span:], tails[span:])
+        tails = np.concatenate([tails[:-span] + carried, tails[-span:]])
+        factors, span = factors[:-span] * factors[span:], 2 * span
+    before = np.concatenate([np.ones_like(result[:1]), result[:-1]])
+    return keep_zeros(keep_zeros(before * tails, tails), before)
+
+
 @implements(np.cumprod)
 def cumprod(a: Any, axis: int | None = None, dtype: Any = None) -> Any:
-    """Each round doubles the number of factors. With no division, it is right at zeros."""
-    a = np.ravel(a) if axis is None else a
-    products, span = cast(np.moveaxis(a, axis or 0, 0), dtype), 1
-    while span < len(products):
-        products = np.concatenate([products[:span], products[:-span] * products[span:]])
-        span *= 2
-    return np.moveaxis(products, 0, axis or 0)
+    """Its rule has no division, so it is right at zeros."""
+    a = np.ravel(a) if axis is None or not a.ndim else a
+    return np.moveaxis(_cumprod(cast(np.moveaxis(a, axis or 0, 0), dtype)), 0, axis or 0)
 
 
 @implements(np.average)

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tapes.core.dispatch import array_of, call_on_values, implements, value_of
 from tapes.ops.choices import where
-from tapes.ops.elementwise import alike, cast, conjugated, multiply, zero_to_one
+from tapes.ops.elementwise import alike, as_floats, cast, conjugated, multiply, zero_to_one
 from tapes.ops.indexing import along, sliding_windows, take
 from tapes.ops.joins import concatenate
 from tapes.ops.products import matmul
@@ -29,9 +29,10 @@ def linspace(
 ) -> Any:
     start, stop = alike(start, stop)
     span, parts = stop - start, num - bool(endpoint)
-    shares = np.linspace(0, 1, num, endpoint, dtype=np.result_type(span.dtype, 1.0))
-    shares = shares.reshape(num, *[1] * span.ndim)
-    points = moveaxis(multiply(start, 1 - shares) + multiply(stop, shares), 0, axis)
+    counts = np.linspace(0, num, num, False, dtype=np.result_type(span.dtype, 1.0))
+    counts = counts.reshape(num, *[1] * span.ndim)
+    points = multiply(counts, span / max(parts, 1)) + start
+    points = moveaxis(where(counts == max(parts, 1), stop, points), 0, axis)
     is_rounded = dtype is not None and np.dtype(dtype).kind in "iu"
     points = cast(np.floor(points) if is_rounded else points, dtype)
     return (points, span / parts if parts > 0 else math.nan) if retstep else points
@@ -61,14 +62,14 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
 
 def _derivative(f: Any, spacing: Any, edge_order: int) -> Any:
     """Along the last axis. A parabola's slope is linear, and halfway it is that of the chord."""
-    f, spacing = alike(f, spacing)
-    if f.shape[-1] <= edge_order or spacing.shape not in ((), f.shape[-1:]):
+    if f.shape[-1] <= edge_order or np.shape(spacing) not in ((), f.shape[-1:]):
         raise ValueError(
             f"an axis needs over {edge_order} samples, and one spacing or a coordinate for each."
         )
-    steps = diff(spacing) if spacing.ndim else spacing
+    f, steps = alike(f, diff(as_floats(*alike(spacing))) if np.ndim(spacing) else spacing)
+    steps = cast(steps, f.dtype) if f.dtype.kind in "fc" else steps
     chords = diff(f) / steps
-    share = steps[:-1] / (steps[:-1] + steps[1:]) if spacing.ndim else 0.5
+    share = steps[:-1] / (steps[:-1] + steps[1:]) if steps.ndim else 0.5
     inner = chords[..., :-1] * (1 - share) + chords[..., 1:] * share
     first, last = chords[..., :1], chords[..., -1:]
     if edge_order == 2:
@@ -102,14 +103,17 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
 
 @implements(np.interp)
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
-    x, xp, fp = alike(x, xp, fp)
+    operands = alike(x, xp, fp)
+    precision = np.finfo(np.result_type(*[each.dtype for each in operands], 1.0)).dtype
+    (x, xp), fp = map(as_floats, alike(x, xp)), operands[-1]
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise ValueError("xp and fp must be equally long vectors, and not empty.")
     after = np.searchsorted(value_of(xp), value_of(x), "right")
     low = np.maximum(np.minimum(after - 1, len(xp) - 2), 0)
     high = np.minimum(low + 1, len(xp) - 1)
     share = (x - take(xp, low)) / zero_to_one(take(xp, high) - take(xp, low))
-    inside = where(x >= xp[-1], fp[-1], take(fp, low) + share * (take(fp, high) - take(fp, low)))
+    rise = multiply(cast(share, precision), take(fp, high) - take(fp, low))
+    inside = where(x >= xp[-1], fp[-1], take(fp, low) + rise)
     inside = where(x < xp[0], fp[0] if left is None else left, inside)
     return inside if right is None else where(x > xp[-1], right, inside)
 

@@ -15,7 +15,7 @@ from tapes.core.primitive import Primitive
 from tapes.core.scipy_names import UFUNCS
 from tapes.devices import Array
 from tapes.devices.cuda import is_cupy
-from tapes.ops.elementwise import keeping_zeros, over_x, promote
+from tapes.ops.elementwise import cast, keeping_zeros, over_x, promote
 
 _SIGNATURES = lambda x: None, lambda a, x: None, lambda a, b, x: None
 _ERF_SLOPE, _ROOT_TAU = 2 / math.sqrt(math.pi), math.sqrt(math.tau)
@@ -47,11 +47,23 @@ def _special(name: str, *rules: Callable[..., Array] | None) -> Primitive:
     return primitive
 
 
+def _in_float64(rule: Callable[..., Array]) -> Callable[..., Array]:
+    """A rule that subtracts terms so close, for large inputs, that float32 would leave noise."""
+
+    @functools.wraps(rule)
+    def widened(delta: Array, *inputs: Any) -> Array:
+        return rule(delta, *[cast(x, np.float64) if hasattr(x, "dtype") else x for x in inputs])
+
+    return widened
+
+
 # The error function and the normal distribution
 
 erf = _special("erf", lambda delta, x: delta * _ERF_SLOPE * np.exp(-x * x))
 _special("erfc", lambda delta, x: delta * -_ERF_SLOPE * np.exp(-x * x))
-erfcx = _special("erfcx", lambda delta, x, result: delta * (2 * x * result - _ERF_SLOPE))
+erfcx: Primitive = _special(
+    "erfcx", _in_float64(lambda delta, x: delta * (2 * x * erfcx(x) - _ERF_SLOPE))
+)
 _special("erfinv", lambda delta, result: delta / _ERF_SLOPE * np.exp(result * result))
 _special("erfcinv", lambda delta, result: delta / -_ERF_SLOPE * np.exp(result * result))
 _special("ndtr", lambda delta, x: delta / _ROOT_TAU * np.exp(x * x * -0.5))
@@ -99,18 +111,28 @@ psi = _special("psi", lambda delta, x: delta * zeta(2.0, x))
 gammaln = _special("gammaln", lambda delta, x: delta * psi(x))
 _special("loggamma", lambda delta, x: delta * psi(x))
 _special("gammasgn", lambda delta: np.zeros_like(delta))
-_special("gamma", lambda delta, x, result: delta * result * psi(x))
-_special("rgamma", lambda delta, x, result: -delta * result * psi(x))
+gamma = _special("gamma", lambda delta, x, result: delta * result * psi(x))
 _special(
     "beta",
-    lambda delta, a, x, result: delta * result * (psi(a) - psi(a + x)),
-    lambda delta, a, x, result: delta * result * (psi(x) - psi(a + x)),
+    _in_float64(lambda delta, a, x, result: delta * result * (psi(a) - psi(a + x))),
+    _in_float64(lambda delta, a, x, result: delta * result * (psi(x) - psi(a + x))),
 )
 betaln = _special(
     "betaln",
-    lambda delta, a, x: delta * (psi(a) - psi(a + x)),
-    lambda delta, a, x: delta * (psi(x) - psi(a + x)),
+    _in_float64(lambda delta, a, x: delta * (psi(a) - psi(a + x))),
+    _in_float64(lambda delta, a, x: delta * (psi(x) - psi(a + x))),
 )
+
+
+def _rgamma_rule(delta: Array, x: Array, result: Array) -> Array:
+    """`psi` has poles where `rgamma` has zeros, so on the left it goes by reflection."""
+    is_left = x < 0.5
+    y = np.where(is_left, 1 - x, x)
+    turn = np.where(is_left, gamma(np.where(is_left, y, 1)) * np.cos(math.pi * x), 0)
+    return delta * (turn - result * psi(y))
+
+
+_special("rgamma", _in_float64(_rgamma_rule))
 
 
 def _gamma_density(a: Any, x: Any) -> Any:
@@ -121,9 +143,9 @@ def _beta_density(a: Any, b: Any, x: Any) -> Any:
     return np.exp(xlogy(a - 1, x) + xlog1py(b - 1, -x) - betaln(a, b))
 
 
-_special("gammainc", None, lambda delta, a, x: delta * _gamma_density(a, x))
-_special("gammaincc", None, lambda delta, a, x: -delta * _gamma_density(a, x))
-_special("betainc", None, None, lambda delta, a, b, x: delta * _beta_density(a, b, x))
+_special("gammainc", None, _in_float64(lambda delta, a, x: delta * _gamma_density(a, x)))
+_special("gammaincc", None, _in_float64(lambda delta, a, x: -delta * _gamma_density(a, x)))
+_special("betainc", None, None, _in_float64(lambda delta, a, b, x: delta * _beta_density(a, b, x)))
 
 # Bessel functions. Those of order 0 and 1 need only each other, as CuPy has few of the rest.
 
@@ -131,7 +153,8 @@ _I1_OVER_X = [0.5 / (4**k * math.factorial(k) * math.factorial(k + 1)) for k in 
 _J1_OVER_X = [(-1) ** k * term for k, term in enumerate(_I1_OVER_X)]
 
 
-def _i1e_rule(delta: Array, x: Array, result: Array) -> Array:
+def _i1e_rule(delta: Array, x: Array) -> Array:
+    result = i1e(x)
     quotient = over_x(result, x, _I1_OVER_X, np.exp(-abs(x)))
     return delta * (i0e(x) - quotient - np.sign(x) * result)
 
@@ -146,22 +169,26 @@ i0 = _special("i0", lambda delta, x: delta * i1(x))
 i1: Primitive = _special(
     "i1", lambda delta, x, result: delta * (i0(x) - over_x(result, x, _I1_OVER_X))
 )
-i0e = _special("i0e", lambda delta, x, result: delta * (i1e(x) - np.sign(x) * result))
-i1e: Primitive = _special("i1e", _i1e_rule)
+i0e: Primitive = _special(
+    "i0e", _in_float64(lambda delta, x: delta * (i1e(x) - np.sign(x) * i0e(x)))
+)
+i1e: Primitive = _special("i1e", _in_float64(_i1e_rule))
 k0 = _special("k0", lambda delta, x: -delta * k1(x))
 k1: Primitive = _special("k1", lambda delta, x, result: -delta * (k0(x) + result / x))
-k0e = _special("k0e", lambda delta, x, result: delta * (result - k1e(x)))
-k1e: Primitive = _special("k1e", lambda delta, x, result: delta * (result - k0e(x) - result / x))
+k0e: Primitive = _special("k0e", _in_float64(lambda delta, x: delta * (k0e(x) - k1e(x))))
+k1e: Primitive = _special(
+    "k1e", _in_float64(lambda delta, x: delta * (k1e(x) * (1 - 1 / x) - k0e(x)))
+)
 
 
 def _of_any_order(name: str, below: float, above: float, scaling: int = 0) -> None:
     """The slope is a mix of the next orders. Some functions are scaled by `exp(scaling * |x|)`."""
 
-    def rule(delta: Array, a: Array, x: Array, result: Array) -> Array:
+    def rule(delta: Array, a: Array, x: Array) -> Array:
         slope = below * bessel(a - 1, x) + above * bessel(a + 1, x)
-        return delta * (slope + scaling * np.sign(x) * result if scaling else slope)
+        return delta * (slope + scaling * np.sign(x) * bessel(a, x) if scaling else slope)
 
-    bessel: Any = _special(name, None, rule)
+    bessel: Any = _special(name, None, _in_float64(rule) if scaling else rule)
 
 
 for _name in "jv", "yv", "yn":

@@ -10,7 +10,7 @@ import numpy as np
 from tapes.core.dispatch import implements, is_complex, needs_delta, no_rule, value_of, without_rule
 from tapes.devices import to_host
 from tapes.ops.complex_parts import squared_size
-from tapes.ops.elementwise import alike, cast, conjugated, multiply, zero_to_one
+from tapes.ops.elementwise import alike, as_floats, cast, conjugated, multiply, zero_to_one
 from tapes.ops.indexing import sort
 from tapes.ops.joins import concatenate
 from tapes.ops.products import matmul
@@ -64,14 +64,19 @@ _quantiles(np.quantile, 1)
 _quantiles(np.percentile, 100)
 
 
+def _centred_rows(x: Any, rowvar: bool) -> Any:
+    if x.ndim > 2:
+        raise ValueError("the observations must have at most two axes.")
+    rows = as_floats(x.reshape(1, -1) if x.ndim < 2 else x if rowvar else x.T)
+    return rows - rows.mean(1, keepdims=True)
+
+
 @implements(np.cov)
 def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
-    given = alike(m) if y is None else alike(m, y)
-    if any(x.ndim > 2 for x in given):
-        raise ValueError("the observations must have at most two axes.")
-    rows = concatenate([x.reshape(1, -1) if x.ndim < 2 else x if rowvar else x.T for x in given])
-    centred = rows - rows.mean(1, keepdims=True)
-    freedom = max(rows.shape[1] - (int(not bias) if ddof is None else ddof), 0)
+    given = (m,) if y is None else (m, y)
+    dtype = np.result_type(*[x.dtype for x in alike(*given)], 1.0)
+    centred = concatenate([cast(_centred_rows(*alike(x), rowvar), dtype) for x in given])
+    freedom = max(centred.shape[1] - (int(not bias) if ddof is None else ddof), 0)
     return (matmul(centred, conjugated(centred).T) / freedom).squeeze()
 
 

@@ -106,8 +106,19 @@ def _stack(graph: Graph, out: Tensor, *arrays: Any, axis: int) -> str:
 
 
 @rule("pad")
-def _pad(graph: Graph, out: Tensor, x: Any, *, widths: Any, fill: Any) -> str:
+def _pad(graph: Graph, out: Tensor, x: Any, *, widths: Any, fill: Any) -> Any:
+    if np.ndim(fill):
+        return NotImplemented
     return graph.compute("Pad", out.dtype, x, np.transpose(widths).ravel().tolist(), fill)
+
+
+@formula("pad")
+def _pad_by_sides(x: Any, *, widths: Any, fill: Any) -> Any:
+    for side, value in np.ndenumerate(np.broadcast_to(fill, (x.ndim, 2))):
+        only = np.zeros((x.ndim, 2), int)
+        only[side] = np.asarray(widths)[side]
+        x = np.pad(x, only, constant_values=value)
+    return x
 
 
 def _reduce(
@@ -119,6 +130,15 @@ def _reduce(
 
 for _name in _REDUCTIONS:
     rule(_name)(partial(_reduce, f"Reduce{_name.title()}"))
+
+
+@formula("cumprod")
+def _cumprod(x: Any) -> Any:
+    """Along the first axis. Each round doubles the number of factors."""
+    span = 1
+    while span < len(x):
+        x, span = np.concatenate([x[:span], x[:-span] * x[span:]]), 2 * span
+    return x
 
 
 @formula("var")

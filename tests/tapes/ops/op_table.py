@@ -204,6 +204,7 @@ def joins():
             CUBE,
         )
     yield Case("pad-symmetric", lambda x: np.pad(x, 4, mode="symmetric"), (2, 3))
+    yield Case("pad-values", lambda x: np.pad(x, 1, constant_values=[(1, 2), (3, 4)]), (2, 3))
     yield Case("pad-value", lambda x: np.pad(x, (1, 2), constant_values=7), (2, 3))
 
 

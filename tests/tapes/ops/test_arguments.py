@@ -29,6 +29,7 @@ CALLS = {
     "diff": lambda x: [np.diff(x, 0, prepend=1), np.diff(X, append=x[0, 0, 0]), np.diff(x, 9)],
     "linspace": lambda x: [np.linspace(x[0], 2, n, axis=1) for n in (0, 1, 4)],
     "linspace of integers": lambda x: np.linspace(0, 9 * x[0, 0, 0], 4, dtype=int),
+    "linspace of whole steps": lambda x: np.linspace(0 * x[0, 0, 0], 49, 50, dtype=int),
     "logspace": lambda x: np.logspace(0, x[0, 0], 3, False, abs(x[1, 1]), axis=-1),
     "polyval": lambda x: [np.polyval([1, 2, 3], x), np.polyval(x[0, 0], 2), np.polyval(x[0], ROW)],
     "median": lambda x: [np.median(x + HOLES, axis) for axis in (None, 1, (0, 2), ())],
@@ -43,6 +44,7 @@ CALLS = {
     "cov": lambda x: [np.cov(x[0, 0]), np.cov(x[0], ROW, ddof=2), np.corrcoef(ROW, x[1, 1])],
     "cov of one row": lambda x: [np.cov(x[0, :1], rowvar=False, bias=True), np.corrcoef(x[0, 0])],
     "cumprod": lambda x: [np.cumprod(x, 1), np.cumprod(x[0, 0, 0]), np.cumprod(x[:0], 0)],
+    "cumprod of a scalar": lambda x: np.cumprod(x[0, 0, 0], 0),
     "kron": lambda x: [np.kron(2, x), np.kron(np.eye(2), x), np.kron(x[0, 0], [[1, 2]])],
     "cross": lambda x: [np.cross(x, X[::-1], axis=0), np.cross([1, 0, 2], x[0, :, :3])],
     "multi_dot": lambda x: np.linalg.multi_dot([ROW, x[0].T, X[1], x[2].T, X[0], x[0, 0]]),
@@ -55,6 +57,7 @@ CALLS = {
     "pad": lambda x: [np.pad(x, (0, 2), mode) for mode in ("median", "linear_ramp", "maximum")],
     "fft": lambda x: [np.fft.irfftn(x, (-1, 4), (2, 0)), np.fft.rfftn(x, axes=(2, 0, 1))],
     "fft twice": lambda x: [np.fft.fftn(x, axes=(1, 1)), np.fft.irfft(x, 1), np.fft.rfft(x, 1)],
+    "rfft twice": lambda x: [np.fft.rfft2(x, axes=(2, 2)), np.fft.irfft2(x, axes=(2, 2))],
     "shifts": lambda x: [np.fft.ifftshift(x, (0, -1)), np.fft.fftshift(x, 2)],
     "angle": lambda x: [
         np.angle(x),
