@@ -75,7 +75,7 @@ def _centred_rows(x: Any, rowvar: bool) -> Any:
 def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
     given = (m,) if y is None else (m, y)
     dtype = np.result_type(*[x.dtype for x in alike(*given)], 1.0)
-    centred = concatenate([cast(_centred_rows(*alike(x), rowvar), dtype) for x in given])
+    centred = concatenate([cast(_centred_rows(alike(x)[0], rowvar), dtype) for x in given])
     freedom = max(centred.shape[1] - (int(not bias) if ddof is None else ddof), 0)
     return (matmul(centred, conjugated(centred).T) / freedom).squeeze()
 
