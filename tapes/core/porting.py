@@ -49,7 +49,9 @@ INSTEAD_ON_MODULES = {
     "parameters": "named_weights().values()",
     "named_parameters": "named_weights().items()",
     "modules": "named_modules().values()",
+    "named_children": "children(), or named_modules()",
     "requires_grad_": "freeze()",
+    **dict.fromkeys(["to", "cuda", "cpu"], "train(job, device=...), and dtype= on each layer"),
 }
 
 # Arrays have members of these names, which take other arguments: what they say, and the fix.

@@ -101,6 +101,15 @@ class Weight(ArrayMethods):
         return self._dtype
 
     @property
+    def requires_grad(self) -> bool:
+        """PyTorch's name for `is_trainable`."""
+        return self.is_trainable
+
+    @requires_grad.setter
+    def requires_grad(self, is_trainable: bool) -> None:
+        self.is_trainable = is_trainable
+
+    @property
     def data(self) -> Array:
         if (trace := recorder.get()) is not None:
             return trace.load(self, getattr, self, "data")

@@ -15,11 +15,11 @@ from tapes.kernels.cpu.late import suits_kernels
 from tapes.kernels.routine import Routine
 from tapes.nn.formulas import WithoutSettings, chain
 from tapes.nn.module import Module
-from tapes.nn.parameters import as_operand
+from tapes.nn.parameters import as_operand, reals_of
 from tapes.ops.elementwise import cast, keeping_zeros
 
 
-@defines(arrays_of)
+@defines(reals_of)
 def _relu(x: Array) -> Array:
     return masks.rectify(x)
 
@@ -38,7 +38,7 @@ def relu(input: Any, inplace: bool = False) -> Any:
     return _relu(input)
 
 
-@defines(arrays_of)
+@defines(reals_of)
 def _leaky_relu(x: Array, *, slope: float) -> Array:
     return exponentials.leaky_relu(x, slope)
 
@@ -51,7 +51,7 @@ def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) 
     return _leaky_relu(input, slope=float(negative_slope))
 
 
-@defines(arrays_of)
+@defines(reals_of)
 def _elu(x: Array, *, alpha: float) -> Array:
     return exponentials.elu(x, alpha)
 
@@ -68,7 +68,7 @@ def _normal_density(x: Array) -> Array:
     return np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
 
 
-@defines(arrays_of)
+@defines(reals_of)
 def _normal_cdf(x: Array) -> Array:
     # NumPy has no erf, but GELU's slope is this plus `x * density`.
     return exponentials.gelu(x)[1] - x * _normal_density(x)
@@ -77,7 +77,7 @@ def _normal_cdf(x: Array) -> Array:
 _normal_cdf.backward(keeping_zeros(lambda delta, x: delta * _normal_density(x)))
 
 
-@defines(arrays_of, residuals=["slope"])
+@defines(reals_of, residuals=["slope"])
 def _gelu(x: Array) -> tuple[Array, Array]:
     return exponentials.gelu(x)
 
@@ -86,7 +86,7 @@ _gelu.backward(lambda delta, slope: chain(exponentials.times_slope, delta, slope
 _gelu.decomposed(lambda x: x * _normal_cdf(x))
 
 
-@defines(arrays_of)
+@defines(reals_of)
 def _tanh_gelu(x: Array) -> Array:
     return exponentials.tanh_gelu(x)
 
@@ -103,7 +103,7 @@ def gelu(input: Any, approximate: str = "none") -> Any:
     return _gelu(input)
 
 
-@defines(arrays_of)
+@defines(reals_of)
 def _sigmoid(x: Array) -> Array:
     return exponentials.sigmoid(x)
 
@@ -124,7 +124,7 @@ def _tanh(x: Array) -> Array:
 _tanh.backward(lambda delta, result: chain(exponentials.tanh_delta, delta, result))
 
 
-@defines(arrays_of)
+@defines(reals_of)
 def _silu(x: Array) -> Array:
     return exponentials.silu(x)
 
@@ -137,7 +137,7 @@ def silu(input: Any, inplace: bool = False) -> Any:
     return _silu(input)
 
 
-@defines(arrays_of)
+@defines(reals_of)
 def _softplus(x: Array, *, beta: float, threshold: float) -> Array:
     return exponentials.softplus(x, beta, threshold)
 
@@ -152,7 +152,7 @@ def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
     return _softplus(input, beta=float(beta), threshold=float(threshold))
 
 
-@defines(arrays_of)
+@defines(reals_of)
 def scaled_softmax(scores: Array, *, scale: float = 1.0, causal: bool = False) -> Array:
     """The softmax of `scale * scores` over the last axis; with `causal`, up to the diagonal."""
     return exponentials.softmax(scores, scale, causal)[0]
@@ -172,7 +172,7 @@ scaled_softmax.backward(
 )
 
 
-@defines(arrays_of)
+@defines(reals_of)
 def _log_softmax(scores: Array) -> Array:
     return exponentials.log_softmax(scores)
 

@@ -12,7 +12,7 @@ from tapes.devices import Array, array_module, from_tensor
 from tapes.nn.dense import Linear, linear
 from tapes.nn.dot_product_attention import Heads, attend
 from tapes.nn.module import Module
-from tapes.nn.parameters import constant, require_probability, require_sizes, uniform
+from tapes.nn.parameters import constant, require_probability, require_real, require_sizes, uniform
 
 Shape = tuple[int, ...]
 
@@ -39,6 +39,8 @@ def scaled_dot_product_attention(
             f"scaled_dot_product_attention needs a query (..., L, E), a key (..., S, E) and a "
             f"value (..., S, V), not {q}, {k} and {v}."
         )
+    for x in query, key, value:
+        require_real("scaled_dot_product_attention", x)
     if not q[:-2] == k[:-2] == v[:-2]:
         _check_stacks(q, k, v, enable_gqa)
     masks = [] if attn_mask is None else [attn_mask]

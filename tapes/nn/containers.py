@@ -5,6 +5,7 @@ from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Va
 from typing import Any, Self
 
 from tapes.core.transformed import Transformed
+from tapes.nn import naming
 from tapes.nn.module import Module
 
 
@@ -13,6 +14,9 @@ class _Container(Module):
 
     def __init__(self) -> None:
         self._held: dict[str, Module] = {}
+
+    def add_module(self, name: str, module: Module) -> None:
+        self._hold({name: module})
 
     def _members(self) -> Iterable[tuple[str, object]]:
         others = (item for item in vars(self).items() if item[0] != "_held")
@@ -47,9 +51,9 @@ class _Container(Module):
 class ModuleList(_Container):
     """A list of modules, whose weights are named `0.weight`, `1.weight` and so on."""
 
-    def __init__(self, modules: Iterable[Module] = ()) -> None:
+    def __init__(self, modules: Iterable[Module] | None = ()) -> None:
         super().__init__()
-        self.extend(modules)
+        self.extend(() if modules is None else modules)
 
     def append(self, module: Module) -> Self:
         """Add a module at the end."""
@@ -86,6 +90,15 @@ class Sequential(ModuleList):
             return Sequential(dict(list(self._held.items())[index]))
         return super().__getitem__(index)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        is_attribute = isinstance(value, Module) and name in vars(self)
+        if is_attribute and type(self).forward is Sequential.forward:
+            naming.warn(
+                f"{type(self).__name__} will not run {name!r}, because it was assigned as an "
+                f"attribute. To make it a step, call add_module({name!r}, module)."
+            )
+
     def forward(self, x: Any) -> Any:
         for module in self:
             x = module(x)
@@ -95,9 +108,11 @@ class Sequential(ModuleList):
 class ModuleDict(_Container):
     """A dict of modules, whose weights are named after its keys."""
 
-    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] = ()) -> None:
+    def __init__(
+        self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = ()
+    ) -> None:
         super().__init__()
-        self.update(modules)
+        self.update(() if modules is None else modules)
 
     def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
         """Add or replace modules."""

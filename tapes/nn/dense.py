@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tapes.core.dispatch import arrays_of, shape_of
+from tapes.core.dispatch import arrays_of, is_complex, shape_of
 from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.devices import Array
@@ -16,7 +16,7 @@ from tapes.kernels.moments import sum_of_rows
 from tapes.kernels.products import affine, product
 from tapes.nn.activations import relu
 from tapes.nn.module import Module
-from tapes.nn.parameters import require_sizes, shape_error, uniform
+from tapes.nn.parameters import require_real, require_sizes, shape_error, uniform
 from tapes.ops.elementwise import cast
 from tapes.ops.products import as_matrix
 
@@ -60,6 +60,8 @@ def dense_layer(input: Any, weight: Any, bias: Any, *, with_relu: bool) -> Any:
         raise shape_error("Linear", shape, weight, "Their last axes must be equally long.")
     if bias is not None and (offsets := shape_of(bias)) != matrix[:1]:
         raise ValueError(f"Linear: a bias of shape {offsets} does not fit a weight of {matrix}.")
+    if not is_complex(weight):
+        require_real("A linear layer", input)
     return _linear(input, weight, bias, with_relu=with_relu)
 
 

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tapes.core.dispatch import arrays_of, shape_of
+from tapes.core.dispatch import shape_of
 from tapes.core.primitive import defines
 from tapes.devices import Array
 from tapes.kernels import exponentials
 from tapes.nn.activations import softplus
 from tapes.nn.formulas import WithoutSettings, chain
 from tapes.nn.module import Module
+from tapes.nn.parameters import reals_of
 
 
 def logsigmoid(input: Any) -> Any:
@@ -20,7 +21,7 @@ def logsigmoid(input: Any) -> Any:
     return softplus(input, beta=-1, threshold=math.inf)
 
 
-@defines(arrays_of)
+@defines(reals_of)
 def _mish(x: Array) -> Array:
     return exponentials.mish(x)
 
@@ -38,7 +39,7 @@ def _halves(x: Any, axis: int) -> tuple[Any, Any]:
     return x[(*before, slice(half))], x[(*before, slice(half, None))]
 
 
-@defines(arrays_of)
+@defines(reals_of)
 def _glu(x: Array, *, axis: int) -> Array:
     return exponentials.glu(*_halves(x, axis))
 

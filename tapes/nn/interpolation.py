@@ -12,6 +12,7 @@ from tapes.core.dispatch import shape_of
 from tapes.devices import Array, from_tensor
 from tapes.kernels.resampling import Taps
 from tapes.nn.module import Module
+from tapes.nn.parameters import require_real
 from tapes.nn.pooling_functions import adaptive_avg_pool
 from tapes.nn.windows import Sizes, floating, sizes
 from tapes.ops.windows import resample
@@ -132,6 +133,7 @@ def interpolate(
     if mode not in _RANKS:
         is_exact = mode == "nearest-exact"
         return resample(input, axes=tuple(_nearest(*each, is_exact) for each in by_axis))
+    require_real(f"interpolate with mode {mode!r}", input)
     options = mode == "bicubic", bool(align_corners), bool(antialias)
     axes = tuple(_blend(*each, *options) for each in by_axis)
     return resample(floating(from_tensor(input)), axes=axes)

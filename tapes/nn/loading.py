@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapes.core.dispatch import value_of
+from tapes.core.dispatch import is_complex, value_of
 from tapes.core.tables import Table
 from tapes.core.weight import Weight
 from tapes.devices import Array, as_array, to_host
@@ -40,6 +41,11 @@ def load(
     strict: bool,
 ) -> LoadReport:
     """Check everything, then copy. What has several names needs only one of them in `state`."""
+    if isinstance(state, str | os.PathLike):
+        raise TypeError(
+            f"load_state_dict takes arrays by name, not the path {os.fspath(state)!r}. Read the "
+            "file first, with safetensors.numpy.load_file, np.load or torch.load."
+        )
     targets = {**weights, **{name: owner._buffers[key] for name, (owner, key) in buffers.items()}}
     places: dict[str, object] = {name: id(weight) for name, weight in weights.items()}
     places.update({name: (id(owner), key) for name, (owner, key) in buffers.items()})
@@ -93,6 +99,8 @@ def _fit(name: str, given: Any, target: Any) -> Array:
             f"{name!r} has shape {target.shape} in the model but {array.shape} in the state. "
             "To keep the model's own, leave it out of the state and pass strict=False."
         )
+    if is_complex(array) and not is_complex(target):
+        raise TypeError(f"{name!r} is {target.dtype} in the model but {array.dtype} in the state.")
     return array.astype(target.dtype, order="C")
 
 

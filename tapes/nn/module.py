@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from tapes.core.dispatch import Operand
-from tapes.core.porting import INSTEAD_ON_MODULES
+from tapes.core.porting import INSTEAD_ON_MODULES, explain
 from tapes.core.tables import Table
 from tapes.core.transformed import Transformed
 from tapes.core.untaped import call_with_untaped, wraps_untaped
@@ -20,6 +21,9 @@ from tapes.nn import buffers, loading, naming
 from tapes.nn.keyed_tables import KeyedTable, keys_name
 
 Part = TypeVar("Part")
+
+# The ids of the modules whose `train` is running. A module may hold one that it is inside of.
+_switching: ContextVar[tuple[int, ...]] = ContextVar("switching", default=())
 
 
 class Module:
@@ -56,6 +60,14 @@ class Module:
             if self._buffers and "read-only" in str(error):
                 error.add_note(buffers.READ_ONLY.format(type(self).__name__))
             raise
+
+    def add_module(self, name: str, module: Module) -> None:
+        """Add a module under this name, or replace the one that has it."""
+        setattr(self, name, module)
+
+    def children(self) -> Iterator[Module]:
+        """Each module directly inside, once and in order, those in lists and dicts included."""
+        return iter(self._children())
 
     def named_modules(self) -> dict[str, Module]:
         """This module, named "", and each one inside it, once."""
@@ -115,18 +127,28 @@ class Module:
     def apply(self, fn: Callable[[Module], object]) -> Self:
         """Call `fn` on each module once: those inside a module in order, and then that module."""
         above: list[tuple[str, Module]] = []  # each with the start of the paths inside it
-        for path, module in self.named_modules().items():
-            while above and not path.startswith(above[-1][0]):
-                fn(above.pop()[1])
-            above.append((buffers.join(path, ""), module))
-        for _, module in reversed(above):
-            fn(module)
+        try:
+            for path, module in self.named_modules().items():
+                while above and not path.startswith(above[-1][0]):
+                    fn(above.pop()[1])
+                above.append((buffers.join(path, ""), module))
+            for _, module in reversed(above):
+                fn(module)
+        except AttributeError as error:
+            explain(error)
+            raise
         return self
 
     def train(self, mode: bool = True) -> Self:
-        """Set `training` here and in every module inside."""
-        for module in self.named_modules().values():
-            module.training = mode
+        """Set `training`, and call `train` on the children, which may override it."""
+        self.training = mode
+        token = _switching.set(above := (*_switching.get(), id(self)))
+        try:
+            for child in self._children():
+                if id(child) not in above:
+                    child.train(mode)
+        finally:
+            _switching.reset(token)
         return self
 
     def eval(self) -> Self:
@@ -158,6 +180,12 @@ class Module:
 
     def _members(self) -> Iterable[tuple[str, object]]:
         return vars(self).items()
+
+    def _children(self) -> list[Module]:
+        found: list[Any] = []
+        for name, member in self._members():
+            _visit(name, member, (id(self),), found, enters_modules=False)
+        return list(_once(pair for pair in found if isinstance(pair[1], Module)).values())
 
     def _parts(self, kind: type[Part]) -> Iterator[tuple[str, Part]]:
         return ((path, part) for path, part in _walk("", self) if isinstance(part, kind))
@@ -223,7 +251,9 @@ def _walk(path: str, part: object) -> list[tuple[str, object]]:
     return found
 
 
-def _visit(path: str, part: object, above: tuple[int, ...], found: list[Any]) -> None:
+def _visit(
+    path: str, part: object, above: tuple[int, ...], found: list[Any], enters_modules: bool = True
+) -> None:
     members: Iterable[tuple[Any, object]]
     while isinstance(part, Transformed):
         part = part.function
@@ -233,7 +263,7 @@ def _visit(path: str, part: object, above: tuple[int, ...], found: list[Any]) ->
         return
     if isinstance(part, Module):
         found.append((path, part))
-        members = part._members()
+        members = part._members() if enters_modules else ()
     elif isinstance(part, dict):
         members = part.items()
     elif isinstance(part, _SEQUENCES):
@@ -243,7 +273,7 @@ def _visit(path: str, part: object, above: tuple[int, ...], found: list[Any]) ->
     above = (*above, id(part))
     for name, member in members:
         if type(member) not in _PLAIN and isinstance(member, _HOLDERS):
-            _visit(buffers.join(path, str(name)), member, above, found)
+            _visit(buffers.join(path, str(name)), member, above, found, enters_modules)
 
 
 def _once(parts: Iterable[tuple[str, Part]]) -> dict[str, Part]:

@@ -11,7 +11,7 @@ from tapes.core.primitive import defines
 from tapes.devices import Array, array_module
 from tapes.kernels import moments
 from tapes.nn.module import Module
-from tapes.nn.parameters import constant, require_sizes
+from tapes.nn.parameters import constant, require_real, require_sizes
 from tapes.ops.elementwise import cast
 
 
@@ -23,6 +23,7 @@ def require_shapes(function: str, shape: tuple[int, ...], **arrays: Any) -> None
 
 
 def working_dtype(x: Any, weight: Any) -> Any:
+    require_real("Normalisation", x)
     return np.result_type(x.dtype, np.float32) if weight is None else weight.dtype
 
 

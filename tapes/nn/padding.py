@@ -71,6 +71,8 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | N
     A negative width crops. Modes other than "constant" pad the spatial axes of a map, of which
     there may be up to three: "reflect", "replicate" and "circular".
     """
+    if isinstance(pad, tuple | list) and any(isinstance(each, tuple | list) for each in pad):
+        raise TypeError(f"pad takes flat widths, last axis first, not {pad}. np.pad takes pairs.")
     shape, given = shape_of(input), integers(pad)
     rank = len(given) // 2
     if len(given) % 2 or rank > len(shape):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.dispatch import UNWRAPPED, array_of
+from tapes.core.dispatch import UNWRAPPED, array_of, arrays_of, is_complex
 from tapes.core.weight import Weight
 from tapes.devices import Array
 
@@ -36,6 +36,21 @@ def _fill(value: float, rng: np.random.Generator, shape: Any, dtype: Any) -> Arr
 def as_operand(input: Any) -> Any:
     """A tape or a weight as it is, and anything else as an array."""
     return input if isinstance(input, UNWRAPPED) else array_of(input)
+
+
+def require_real(layer: str, input: Any) -> None:
+    """Refuse complex values, of which a cast would drop the imaginary part."""
+    if is_complex(input):
+        raise TypeError(
+            f"{layer} takes real numbers, not complex ones. Give it z.real and z.imag, or abs(z)."
+        )
+
+
+def reals_of(input: Any, *others: Any) -> list[Array]:
+    """`arrays_of` for an activation, whose formula is for a real input."""
+    arrays = arrays_of(input, *others)
+    require_real("An activation", arrays[0])
+    return arrays
 
 
 def shape_error(layer: str, shape: tuple[int, ...], weight: Any, advice: str) -> ValueError:

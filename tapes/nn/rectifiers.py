@@ -4,18 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.dispatch import arrays_of, shape_of
+from tapes.core.dispatch import shape_of
 from tapes.core.primitive import defines
 from tapes.devices import Array
 from tapes.kernels import exponentials, moments, rectifiers
 from tapes.nn.channels import as_maps, as_rows, joined
 from tapes.nn.formulas import WithoutSettings, chain
 from tapes.nn.module import Module
-from tapes.nn.parameters import constant, require_sizes, shape_error
+from tapes.nn.parameters import constant, reals_of, require_sizes, shape_error
 from tapes.ops.elementwise import cast
 
 
-@defines(arrays_of)
+@defines(reals_of)
 def _hardtanh(x: Array, *, low: float, high: float) -> Array:
     return rectifiers.hardtanh(x, low, high)
 
@@ -37,7 +37,7 @@ def relu6(input: Any, inplace: bool = False) -> Any:
     return hardtanh(input, 0, 6)
 
 
-@defines(arrays_of)
+@defines(reals_of)
 def _hardsigmoid(x: Array) -> Array:
     return rectifiers.hardsigmoid(x)
 
@@ -50,7 +50,7 @@ def hardsigmoid(input: Any, inplace: bool = False) -> Any:
     return _hardsigmoid(input)
 
 
-@defines(arrays_of)
+@defines(reals_of)
 def _hardswish(x: Array) -> Array:
     return rectifiers.hardswish(x)
 
@@ -63,7 +63,7 @@ def hardswish(input: Any, inplace: bool = False) -> Any:
     return _hardswish(input)
 
 
-@defines(arrays_of, residuals=["rows", "slopes"])
+@defines(reals_of, residuals=["rows", "slopes"])
 def _prelu(x: Array, weight: Array) -> tuple[Array, Array, Array]:
     x = x.astype(weight.dtype, copy=False)
     if weight.size == 1:

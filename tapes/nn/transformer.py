@@ -40,7 +40,8 @@ class _Layer(Module):
         *,
         dtype: Any = np.float32,
     ) -> None:
-        if not callable(activation) and activation not in ("relu", "gelu"):
+        is_function = callable(activation) and not isinstance(activation, type)
+        if not is_function and activation not in ("relu", "gelu"):
             raise ValueError(
                 f"activation must be 'relu', 'gelu' or a function, not {activation!r}."
             )

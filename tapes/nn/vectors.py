@@ -15,6 +15,7 @@ from tapes.devices import Array, array_module, on_host
 from tapes.kernels import exponentials, moments
 from tapes.nn.formulas import chain
 from tapes.nn.losses import like
+from tapes.nn.parameters import require_real
 from tapes.ops.elementwise import cast
 from tapes.ops.products import as_matrix
 
@@ -63,6 +64,7 @@ def _logsumexp_decomposed(x: Any) -> Any:
 
 def logsumexp(input: Any, dim: Axes, keepdim: bool = False) -> Any:
     """`log(sum(exp(x)))` over the axes `dim`, without overflow."""
+    require_real("logsumexp", input)
 
     def compute() -> Any:
         found = _along(_logsumexp, like(input, input), dim)
@@ -105,6 +107,7 @@ def _over_norm(x: Any, *, eps: float, order: float = 2) -> Any:
 
 def normalize(input: Any, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Any:
     """`x / max(norm(x), eps)`, with the `p`-norm over the axes `dim`."""
+    require_real("normalize", input)
 
     def scaled(x: Any) -> Any:
         if p == 2 and x.size and x.dtype.itemsize > 2:
@@ -117,6 +120,8 @@ def normalize(input: Any, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> 
 
 def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any:
     """`sum(x1 * x2)` along `dim`, over the two norms, each at least `eps`. The inputs broadcast."""
+    for x in x1, x2:
+        require_real("cosine_similarity", x)
 
     def compute() -> Any:
         pair = like(x1, x1), like(x1, x2)
