@@ -79,7 +79,7 @@ def still_accepts(released, current):
     added = [p for p in current if p[0] not in {name for name, _, _ in released}]
     return (
         current[: len(positional)] == positional
-        and all(p in current for p in released)
+        and all(p in current or [p[0], "POSITIONAL_OR_KEYWORD", p[2]] in current for p in released)
         and all(default is not None or kind.startswith("VAR") for _, kind, default in added)
     )
 

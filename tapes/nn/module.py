@@ -67,7 +67,7 @@ class Module:
 
     def children(self) -> Iterator[Module]:
         """Each module directly inside, once and in order, those in lists and dicts included."""
-        return iter(self._children())
+        return iter(_children(self))
 
     def named_modules(self) -> dict[str, Module]:
         """This module, named "", and each one inside it, once."""
@@ -144,7 +144,7 @@ class Module:
         self.training = mode
         token = _switching.set(above := (*_switching.get(), id(self)))
         try:
-            for child in self._children():
+            for child in _children(self):
                 if id(child) not in above:
                     child.train(mode)
         finally:
@@ -180,12 +180,6 @@ class Module:
 
     def _members(self) -> Iterable[tuple[str, object]]:
         return vars(self).items()
-
-    def _children(self) -> list[Module]:
-        found: list[Any] = []
-        for name, member in self._members():
-            _visit(name, member, (id(self),), found, enters_modules=False)
-        return list(_once(pair for pair in found if isinstance(pair[1], Module)).values())
 
     def _parts(self, kind: type[Part]) -> Iterator[tuple[str, Part]]:
         return ((path, part) for path, part in _walk("", self) if isinstance(part, kind))
@@ -242,6 +236,13 @@ _ARRAYS = (np.ndarray, Operand)
 _SEQUENCES = (list, tuple)
 _HOLDERS = (Weight, Module, list, tuple, dict, Transformed)
 _PLAIN = frozenset({bool, int, float, str, type(None), _FirstNames})  # quicker than isinstance
+
+
+def _children(module: Module) -> list[Module]:
+    found: list[Any] = []
+    for name, member in module._members():
+        _visit(name, member, (id(module),), found, enters_modules=False)
+    return list(_once(pair for pair in found if isinstance(pair[1], Module)).values())
 
 
 def _walk(path: str, part: object) -> list[tuple[str, object]]:

@@ -51,8 +51,6 @@ def _margin(array: Any, axis: int, width: int, mode: str, edge: int) -> Any:
 
 @implements(np.pad)
 def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
-    if mode != "constant" and np.any(constant_values):
-        raise ValueError(f"mode={mode!r} takes no constant_values.")
     widths = np.broadcast_to(np.asarray(pad_width), (np.ndim(array), 2)).tolist()
     if mode in (*_COPYING, *_STATISTICS, "linear_ramp"):
         if np.min(widths, initial=0) < 0:

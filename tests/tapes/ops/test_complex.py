@@ -6,7 +6,7 @@ import pytest
 import tapes
 from tapes import nn
 from tapes.autodiff.passes import evaluate
-from tests.tapes.checking import CHECKS, Case, is_float
+from tests.tapes.checking import Case, checks_of, is_float
 from tests.tapes.ops import op_table
 from tests.tapes.ops.pairing import flat, shared
 
@@ -86,8 +86,7 @@ USES = [
 ]
 
 
-@pytest.mark.parametrize("case", USES, ids=str)
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize(("case", "check"), checks_of(USES))
 def test_use(case, check):
     check(case)
 

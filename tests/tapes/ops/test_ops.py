@@ -5,7 +5,7 @@ import pytest
 
 import tapes
 from tapes.core.dispatch import OPS
-from tests.tapes.checking import CHECKS, check_on_gpu, run
+from tests.tapes.checking import check_on_gpu, checks_of, run
 from tests.tapes.ops import composed_table, op_table, special_table
 from tests.tapes.ops.op_table import CASES
 
@@ -18,14 +18,11 @@ LONG = {
 }
 
 
-def checks_of(case):
-    for check in CHECKS:
-        is_slow = case.name in LONG and check.id in ("compiled", "recomputed")
-        marks = [*check.marks, *[pytest.mark.slow] * is_slow]
-        yield pytest.param(case, *check.values, id=f"{check.id}-{case}", marks=marks)
+def is_slow(case, check):
+    return case.name in LONG and check in ("compiled", "recomputed")
 
 
-@pytest.mark.parametrize(("case", "check"), [each for case in CASES for each in checks_of(case)])
+@pytest.mark.parametrize(("case", "check"), checks_of(CASES, is_slow))
 def test_op(case, check):
     if check is check_on_gpu and case.name.startswith("special-host"):
         with pytest.raises(NotImplementedError, match=r"CuPy has no scipy\.special\.jv"):

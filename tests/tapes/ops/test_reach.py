@@ -5,8 +5,8 @@ import pytest
 from scripts.benchmarks import reach
 
 
+@pytest.mark.needs("autograd")
 def test_only_functions_that_never_hand_over_their_arguments_are_missing():
-    pytest.importorskip("autograd")
     working, missing = reach.survey()
     assert len(working) >= 157
     others = "scipy.stats", "scipy.linalg", "scipy.signal", "scipy.integrate"

@@ -44,8 +44,11 @@ def test_tails_and_zeros():
     assert grad(special.i1e)(0.0) == 0.5
 
 
+@pytest.mark.needs("cupy")
 def test_cupy_has_all_but_the_bessel_functions_of_any_order():
-    theirs = dir(pytest.importorskip("cupyx.scipy.special"))
+    import cupyx.scipy.special
+
+    theirs = dir(cupyx.scipy.special)
     ours = {key.split(".")[-1].lstrip("_") for key in OPS if isinstance(key, str)}
     assert ours - set(theirs) <= {"jv", "yv", "iv", "ive", "kv", "kve"}
 
