@@ -113,6 +113,11 @@ class Job:
                 f"torch.optim.{type(self.optimizer).__name__} cannot run on the servers. Use one "
                 "from parameter_server.optim, such as AdamW(1e-3), which takes no parameters."
             )
+        if is_instance(self.loss, "torch.nn.modules.loss", "_Loss"):
+            raise TypeError(
+                f"loss is called with the model and a batch, which {type(self.loss).__name__} does "
+                "not take. Wrap it: lambda model, batch: criterion(model(batch['x']), batch['y'])."
+            )
         require_optimizer(self.optimizer)
         for name in "loss", "metrics", "transform", "predict", "collate":
             value = getattr(self, name)

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from workers.data.columns import to_array
+from workers.data.columns import is_instance, to_array
 from workers.data.datasets import BatchedDataset, Dataset, RowDataset, as_dataset
 from workers.data.ragged import Ragged
 from workers.data.rows import Names, name_fields
@@ -75,6 +75,11 @@ def _lists(column: Ragged) -> list[np.ndarray]:
 def _copy(name: str, column: Any) -> Any:
     if isinstance(column, Ragged):
         return Ragged(*(_copy(name, part) for part in column))
+    # NumPy would take these for sequences, so each is held as one object.
+    if isinstance(column, Mapping):
+        return _objects([{key: _copy(key, part) for key, part in column.items()}]).reshape(())
+    if is_instance(column, "torch.nn.utils.rnn", "PackedSequence"):
+        return _objects([column]).reshape(())
     if isinstance(column, tuple) and any(isinstance(part, np.ndarray) for part in column):
         raise TypeError(
             f"collate gave a tuple of arrays for {name!r}. Give rows as a list or one array, and "

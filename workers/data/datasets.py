@@ -161,6 +161,11 @@ def _adapt(data: Any) -> Dataset:
         return from_rows(data)
     if is_instance(data, "torch.utils.data", "Dataset") and hasattr(data, "__len__"):
         return from_rows(data)
+    if is_instance(data, "torch.utils.data", "DataLoader"):
+        raise TypeError(
+            "A DataLoader cannot be used as data, since the workers make the batches. Give its "
+            "`dataset`, and pass its batch_size and collate_fn as the Job's batch_size and collate."
+        )
     is_indexable = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     if not is_indexable or isinstance(data, np.ndarray | list | tuple):
         raise TypeError(

@@ -16,7 +16,9 @@ from workers.data.gaps import FLOATS_EXACT_TO
 from workers.models.model import Arrays
 from workers.models.pytorch import statistics
 from workers.models.pytorch.snapshot import TorchSnapshot, can_change
-from workers.models.pytorch.tensors import as_tensor, fetch
+from workers.models.pytorch.tensors import as_tensor, fetch, has_same_bits
+
+_PASSES_PER_AUDIT = 16  # reading every large buffer after each pass would slow the step
 
 
 class _Call(NamedTuple):
@@ -33,7 +35,7 @@ class Buffers:
 
     State: each buffer's tensor, the places that hold it, and its values at the start of the step;
     those that are made anew for each pass; each tensor's version and address when the pass began;
-    and the pass's calls of batch norms.
+    the pass's calls of batch norms; and the number of passes.
     """
 
     def __init__(self, module: nn.Module, snapshot: TorchSnapshot, device: torch.device) -> None:
@@ -44,8 +46,10 @@ class Buffers:
         self._changing = set(snapshot.buffers())
         self._marks: dict[str, tuple[int, int]] = {}
         self._calls: list[_Call] = []
+        self._layers, self._passes = dict(module.named_modules()), 0
+        self._held = self._count_held()
         names = {id(tensor): name for name, tensor in self._own.items()}
-        for path, layer in module.named_modules():
+        for path, layer in self._layers.items():
             for key, tensor in layer._buffers.items():
                 if tensor is not None:
                     self._places[names[id(tensor)]].append((layer._buffers, key))
@@ -75,6 +79,12 @@ class Buffers:
                     f"The buffer {name!r} has shape {tuple(start.shape)}, and the job gives it "
                     f"{'None' if shape is None else tuple(shape)}. Register it at its full size."
                 )
+        if (held := self._count_held()) != self._held:
+            self._refuse_new()
+            self._held = held
+        self._passes += 1
+        if self._passes % _PASSES_PER_AUDIT == 0 and self._device.type == "cpu":
+            self._refuse_unseen_writes()
 
     def statistics(self) -> Arrays:
         """What the pass has changed so far, as sums for the leader."""
@@ -95,6 +105,30 @@ class Buffers:
             sums |= statistics.moments(path, seen[path], count, momentum, mean, variance)
             seen[path] += 1
         return sums
+
+    def _count_held(self) -> int:
+        return sum(x is not None for each in self._layers.values() for x in each._buffers.values())
+
+    def _refuse_new(self) -> None:
+        known = {(id(holder), key) for each in self._places.values() for holder, key in each}
+        for path, layer in self._layers.items():
+            for key in layer._buffers.keys() - layer._non_persistent_buffers_set:
+                if layer._buffers[key] is not None and (id(layer._buffers), key) not in known:
+                    raise ValueError(
+                        f"The job makes the buffer {join(path, key)!r} in a pass, so each worker "
+                        "would have its own, and the weights file none. Register it with a tensor "
+                        "beforehand or, if it is only a cache, with persistent=False."
+                    )
+
+    def _refuse_unseen_writes(self) -> None:
+        for name in self._own.keys() - self._changing - self._snapshot.written:
+            own, start = self._own[name], self._start[name]
+            if own.numel() and not self._is_touched(name) and not has_same_bits(own, start):
+                raise ValueError(
+                    f"The job has written to the large buffer {name!r} through .data or NumPy, "
+                    "which only the first step is watched for, so the change stayed on one "
+                    "worker. Write to the buffer itself, under torch.no_grad()."
+                )
 
     def _before(self, path: str, layer: Any, args: Any, kwargs: Any) -> None:
         if layer.training and layer.track_running_stats:

@@ -16,7 +16,7 @@ from tapes.devices import Array, ArrayModule
 from workers.job import Job
 from workers.measures import Batch, SlotMetrics, fetch_metrics, measure, split_loss
 from workers.models.model import Arrays, Gradients, Model, OnDelta, OnMissing, ReadRows
-from workers.models.pytorch import settings
+from workers.models.pytorch import refusals, settings
 from workers.models.pytorch.buffers import Buffers
 from workers.models.pytorch.parameters import Parameters
 from workers.models.pytorch.snapshot import TorchSnapshot, tensors_of
@@ -50,6 +50,7 @@ class TorchModel(Model):
         return Buffers(self._module, self._snapshot, self._device)
 
     def prepare(self, device: ArrayModule, read_rows: ReadRows, idle: Callable[[], None]) -> None:
+        refusals.check_callers_modes()
         self._xp, self._idle = device, idle
         settings.adopt(self._snapshot.settings)
         if device is not np:
@@ -132,7 +133,15 @@ class TorchModel(Model):
     def _evaluating(self, rng: MakeRng) -> Iterator[None]:
         scope = Scope(rng, is_recording=False)
         with self._on_device(), inside(scope), torch.no_grad(), self._forward_pass(training=False):
-            yield
+            try:
+                yield
+            except RuntimeError as error:
+                if "require grad" in str(error):
+                    error.add_note(
+                        "Validation and prediction run under torch.no_grad(). Take a gradient "
+                        "there inside `with torch.enable_grad():`, or only if model.training."
+                    )
+                raise
 
     @contextmanager
     def _forward_pass(self, *, training: bool) -> Iterator[None]:

@@ -35,6 +35,17 @@ def check_layers(module: nn.Module) -> None:
             )
 
 
+def check_callers_modes() -> None:
+    """They reach no worker, and autocast would keep its casts of the first step's weights."""
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        raise ValueError(
+            "The run was started inside torch.autocast, which would not reach its workers. "
+            "Put `with torch.autocast(...)` inside the loss instead."
+        )
+    if torch.is_inference_mode_enabled():
+        raise ValueError("The run was started inside torch.inference_mode. Start it outside.")
+
+
 def check_tensors(tensors: Mapping[str, torch.Tensor]) -> None:
     """`tensors` has each parameter and buffer once."""
     owners: dict[int, str] = {}

@@ -15,8 +15,9 @@ from tapes import Weight
 from tapes.devices import Array
 from workers.models.model import Arrays
 from workers.models.pytorch import refusals, settings, statistics
+from workers.models.pytorch.copies import copy_module
 from workers.models.pytorch.tensors import as_tensor, copy_of
-from workers.models.snapshot import MismatchError, Snapshot, copy_with
+from workers.models.snapshot import MismatchError, Snapshot
 
 _SMALL_BYTES = 1 << 14  # a larger buffer stays with the workers until a step changes it
 
@@ -109,7 +110,7 @@ class TorchSnapshot(Snapshot):
 
     def empty_module(self) -> nn.Module:
         """A new module whose parameters and buffers have no elements yet."""
-        module: nn.Module = copy.deepcopy(self._skeleton)
+        module = copy_module(self._skeleton, {})
         for layer in map(module.get_submodule, self._parametrized):
             parametrize._inject_new_class(layer)
             for name in layer.get_submodule("parametrizations")._modules:
@@ -175,16 +176,13 @@ def _saved_names(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict
 def _skeleton_of(module: nn.Module) -> tuple[nn.Module, list[str]]:
     """A copy that can be pickled, and the layers that had to lose their parametrized classes."""
     blanks: dict[int, Any] = {}
-    for layer in module.modules():  # pruning leaves a result of a pass here, which has no copy
-        results = (x for x in vars(layer).values() if isinstance(x, torch.Tensor) and x.grad_fn)
-        blanks |= {id(each): each.detach().clone() for each in results}
     for tensor in tensors_of(module).values():
         blank = torch.empty(0, dtype=tensor.dtype, device="cpu")
         if isinstance(tensor, nn.Parameter):
             blank = nn.Parameter(blank, tensor.requires_grad)
         vars(blank).update(vars(tensor))
         blanks[id(tensor)] = blank
-    skeleton = copy_with(module, blanks)
+    skeleton = copy_module(module, blanks)
     layers = {path: x for path, x in skeleton.named_modules() if parametrize.is_parametrized(x)}
     for layer in layers.values():
         layer.__class__ = parametrize.type_before_parametrizations(layer)

@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from tapes import Collect, Mean
 from tapes.devices import Array
@@ -37,6 +38,11 @@ def is_aligned(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() % _ALIGNMENT == 0
 
 
+def has_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Unlike `torch.equal`, it holds for NaNs."""
+    return torch.equal(*(x.detach().reshape(-1).view(torch.uint8) for x in (first, second)))
+
+
 def fetch(tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
     """Their flat values, as float64 on the host. A GPU sends each dtype in one transfer."""
     found: dict[int, np.ndarray] = {}
@@ -54,7 +60,11 @@ def column_on(device: torch.device, column: Any) -> Any:
         return Ragged(*(column_on(device, part) for part in column))
     if isinstance(column, Records | dict):
         return {name: column_on(device, part) for name, part in column.items()}
+    if isinstance(column, PackedSequence):
+        return column.to(device)
     if isinstance(column, np.ndarray):
+        if column.dtype == object and not column.ndim:  # one object, as `collate` returned it
+            return column_on(device, column.item())
         if column.dtype.kind not in "biufc":
             return column
         column = as_tensor(np.require(column, column.dtype.newbyteorder("="), ("C", "A", "W")))
