@@ -215,6 +215,11 @@ def _warm_start(job: Job, run: RunDirectory, stored: dict[str, Any]) -> WarmStar
 
 def _refusal(run: RunDirectory, stored: dict[str, Any], changed: list[str]) -> ValueError:
     listed, path = "\n".join(f"  - {each}" for each in changed[:10]), str(run.path)
+    if "torch" in stored.get("versions", {}) and any(x.count("frozen with") > 1 for x in changed):
+        listed += (
+            "\nFrozen parameters and large buffers come from the module. If they are random, "
+            "torch.manual_seed must come before it is made, as in the first run."
+        )
     how = f"--warm-start {shlex.quote(path)}" if "source" in stored else f"Job(warm_start={path!r})"
     return ValueError(
         f"This is not the job that was trained in {path}, so it cannot be resumed:\n{listed}\n"

@@ -155,3 +155,12 @@ def test_a_criterion_and_a_data_loader_are_refused_by_name():
         job_of(loss=nn.CrossEntropyLoss())
     with pytest.raises(TypeError, match="Give its `dataset`"):
         job_of(train=torch.utils.data.DataLoader([1, 2]))
+
+
+def test_a_resume_with_other_random_constants_names_the_seed(tmp_path):
+    first, second = job_of(), job_of()
+    for job in first, second:
+        job.model.register_buffer("projection", torch.rand(5000))
+    train_here(first, run_dir=tmp_path)
+    with pytest.raises(ValueError, match=r"torch\.manual_seed"):
+        train_here(second, run_dir=tmp_path, resume=True)

@@ -21,9 +21,10 @@ def copy_module(module: nn.Module, replacements: Mapping[int, Any]) -> nn.Module
     copies = dict(replacements)  # deepcopy adds all that it makes
     with _DetachingCopies():
         copied: nn.Module = copy_with(module, copies)
-    made = [vars(each) if isinstance(each, nn.Module) else each for each in copies.values()]
+    made = [vars(x) if isinstance(x, nn.Module) else x for x in copies.values()]
     originals = copies[id(copies)]  # deepcopy's list of what must live for its id to stay unique
-    for holder in (x for x in made if isinstance(x, dict | list) and x is not originals):
+    holders: list[Any] = [x for x in made if isinstance(x, dict | list) and x is not originals]
+    for holder in holders:
         for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
             if isinstance(value, FunctionType) and (own := _counterpart(value, copies)) != value:
                 originals.append(value)

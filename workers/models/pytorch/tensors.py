@@ -61,7 +61,7 @@ def column_on(device: torch.device, column: Any) -> Any:
     if isinstance(column, Records | dict):
         return {name: column_on(device, part) for name, part in column.items()}
     if isinstance(column, PackedSequence):
-        return column.to(device)
+        return column.to(device)  # type: ignore[arg-type]
     if isinstance(column, np.ndarray):
         if column.dtype == object and not column.ndim:  # one object, as `collate` returned it
             return column_on(device, column.item())
