@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from workers.job import Job
-from workers.models import Snapshot, kind_of, snapshot_of
+from workers.models import ModelSnapshot, kind_of, snapshot_of
 from workers.models.snapshot import MismatchError
 from workers.runs.directory import WEIGHTS_FILE, RunDirectory, with_nans
 from workers.runs.history import Row, check_history, history_bytes, read_history
@@ -25,7 +25,7 @@ _VERIFIED_BYTES = 1 << 28  # `load` reads no larger file just to check it
 class Result:
     """A finished or stopped run. `weights`, `history` and `model` are loaded on first use."""
 
-    def __init__(self, run: RunDirectory, model: Callable[[], Snapshot]) -> None:
+    def __init__(self, run: RunDirectory, model: Callable[[], ModelSnapshot]) -> None:
         settings = run.settings()
         if "result" not in settings:
             raise ValueError(

@@ -15,7 +15,7 @@ from tapes.nn.keyed_tables import KeyedTable, keys_name
 from workers.data.formats.table import some_of
 from workers.driver.checkpointer import SLOTS
 from workers.job import Job
-from workers.models import Snapshot
+from workers.models import ModelSnapshot
 from workers.runs.last_state import LastState
 
 MOST_LISTED = 8
@@ -40,14 +40,16 @@ class Match:
         return lines
 
 
-def match_model(job: Job, model: Snapshot, earlier: LastState, path: str) -> Match:
+def match_model(job: Job, model: ModelSnapshot, earlier: LastState, path: str) -> Match:
     """Refuses an array of the same name that does not fit, rather than drop what it has learned."""
     match, may_grow = Match(), model.embeddings()
     weights, buffers = model.weights(), model.buffers()
     arrays: dict[str, Any] = {**weights, **buffers}
     misfits = []
     for name, own in arrays.items():
-        key = (WEIGHTS if name in weights else BUFFERS) + name
+        # A PyTorch module's large buffer counts as a frozen weight until a step changes it.
+        has_changed = getattr(own, "is_buffer", False) and BUFFERS + name in earlier.main.arrays
+        key = (WEIGHTS if name in weights and not has_changed else BUFFERS) + name
         if (holder := earlier.holder(key)) is None:
             match.new.append(name)
             continue

@@ -28,7 +28,7 @@ from tapes.nn.keyed_tables import KeyedTable, keys_name
 from workers.data.formats.table import some_of
 from workers.driver.matching import MOST_LISTED, Match, match_model
 from workers.job import Job
-from workers.models import Snapshot, snapshot_of
+from workers.models import ModelSnapshot, snapshot_of
 from workers.runs.directory import RunDirectory
 from workers.runs.last_state import LastState
 from workers.system import logger
@@ -67,7 +67,7 @@ class WarmStart:
         self._stored = self.record
         vars(self).pop("_earlier", None)
 
-    def model(self) -> Snapshot:
+    def model(self) -> ModelSnapshot:
         """The job's, with the earlier run's values in its frozen weights.
 
         One that has changed shape since this run began is left alone, for the resume to refuse.

@@ -1,7 +1,7 @@
 """The seam between the trainer and a user's model, and the kinds of model behind it.
 
-The driver sees a model as a `Snapshot`, and a worker as a `Model`. Only this file tells the kinds
-apart, and it imports PyTorch only for a module that is PyTorch's.
+The driver sees a model as a `ModelSnapshot`, and a worker as a `Model`. Only this file tells the
+kinds apart, and it imports PyTorch only for a module that is PyTorch's.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any
 from tapes import nn
 from workers.job import Job
 from workers.models.model import Arrays, Gradients, Model, OnDelta, OnMissing, ReadRows
-from workers.models.snapshot import Snapshot
+from workers.models.snapshot import ModelSnapshot
 from workers.models.tape_model import TapeModel
 from workers.models.tape_snapshot import TapeSnapshot
 
@@ -18,10 +18,10 @@ __all__ = [
     "Arrays",
     "Gradients",
     "Model",
+    "ModelSnapshot",
     "OnDelta",
     "OnMissing",
     "ReadRows",
-    "Snapshot",
     "kind_of",
     "model_for",
     "require_tapes",
@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 
-def kind_of(model: Any) -> type[Snapshot]:
+def kind_of(model: Any) -> type[ModelSnapshot]:
     """Of a user's module, or of a snapshot."""
     if isinstance(model, nn.Module | TapeSnapshot):
         return TapeSnapshot
@@ -38,7 +38,7 @@ def kind_of(model: Any) -> type[Snapshot]:
     return TorchSnapshot
 
 
-def snapshot_of(model: Any) -> Snapshot:
+def snapshot_of(model: Any) -> ModelSnapshot:
     """A user's module as it is now. A snapshot is returned as it is."""
     kind = kind_of(model)
     return model if isinstance(model, kind) else kind(model)

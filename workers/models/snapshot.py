@@ -10,7 +10,7 @@ from tapes import Weight
 from workers.models.model import Arrays
 
 
-class Snapshot(Protocol):
+class ModelSnapshot(Protocol):
     """A model as it was when a run began. It is pickled to each worker."""
 
     draws_alike_on_devices: ClassVar[bool]  # whether dropout is the same on a CPU and a GPU

@@ -12,12 +12,12 @@ from tapes.devices import to_host
 from tapes.nn.buffers import fold_statistics
 from tapes.nn.keyed_tables import KeyedTable, keys_name
 from workers.models.model import Arrays
-from workers.models.snapshot import MismatchError, Snapshot, copy_with
+from workers.models.snapshot import MismatchError, ModelSnapshot, copy_with
 
 _SHARED_BYTES = 1 << 16  # a snapshot copies only the arrays smaller than this
 
 
-class TapeSnapshot(Snapshot):
+class TapeSnapshot(ModelSnapshot):
     """A copy that later changes to the module do not reach, except writes into its large arrays."""
 
     draws_alike_on_devices = True

@@ -116,6 +116,32 @@ def test_a_warm_start_takes_trained_and_frozen_weights_and_optimizer_state(tmp_p
     assert torch.equal(saved["1.layer.weight"], job_of(make).model[1].layer.weight)
 
 
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("memory", torch.zeros(5000))
+
+    def forward(self, x):
+        if self.training:
+            self.memory += 1
+        return x + self.memory[0] / 10
+
+
+def test_a_warm_start_takes_a_large_buffer_from_an_unfinished_run(tmp_path):
+    def job(**changes):
+        return job_of(lambda: between(Remembering()), **changes)
+
+    with pytest.raises(KeyError):
+        train_here(
+            job(steps=9),
+            run_dir=tmp_path,
+            checkpoint_every=1,
+            on_step=lambda row: row["step"] < 4 or {}["stop"],
+        )
+    memory = train_here(job(steps=2, warm_start=tmp_path)).weights["1.memory"]
+    assert memory.min() == memory.max() >= 5
+
+
 def test_an_embedding_may_grow_at_a_warm_start(tmp_path):
     def job(size, **changes):
         data = {"x": np.arange(60) % 4, "y": np.arange(60) % 3}

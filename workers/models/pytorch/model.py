@@ -39,7 +39,7 @@ class TorchModel(Model):
         self._idle: Callable[[], None] = lambda: None
         self._is_dry = self._is_training = False
         # A model that is in evaluation mode as a whole has just been loaded, or trained.
-        self._held = [x for x in module.modules() if module.training and not x.training]
+        self._eval_layers = [x for x in module.modules() if module.training and not x.training]
 
     @cached_property
     def _parameters(self) -> Parameters:
@@ -153,7 +153,7 @@ class TorchModel(Model):
             if not (training and self._is_training):  # a user's `train` may write, so it is watched
                 self._is_training = training
                 self._module.train(training)
-                for layer in self._held:
+                for layer in self._eval_layers:
                     layer.training = False
             yield
         self._parameters.check_pass()

@@ -66,6 +66,7 @@ class Parameters:
         """Refuse what the pass did to parameters, as it would be lost or depend on the workers."""
         for (name, parameter), version in zip(self._all.items(), self._versions, strict=True):
             has_moved = parameter.data_ptr() != self._bound[name].data_ptr()
+            # On a GPU, cuDNN may move a parameter without changing it.
             if parameter.is_cpu if has_moved else parameter._version != version:
                 raise written_error(name)
             if parameter.grad is not None:
@@ -93,7 +94,7 @@ class Parameters:
         into: Arrays,
         on_delta: Callable[[str, Array], None] | None,
     ) -> Arrays:
-        """The deltas of `scale * loss`. Each is moved as soon as it is made, from the cache."""
+        """The deltas of `scale * loss`. Each is copied out while it is still in the cache."""
         deltas: Arrays = {}
         if on_delta and any(
             isinstance(x, torch.autograd.function.BackwardCFunction) for x in _graph_of(loss)

@@ -17,7 +17,7 @@ from workers.models.model import Arrays
 from workers.models.pytorch import refusals, settings, statistics
 from workers.models.pytorch.copies import copy_module
 from workers.models.pytorch.tensors import as_tensor, copy_of
-from workers.models.snapshot import MismatchError, Snapshot
+from workers.models.snapshot import MismatchError, ModelSnapshot
 
 _SMALL_BYTES = 1 << 14  # a larger buffer stays with the workers until a step changes it
 
@@ -27,8 +27,8 @@ class Constant(Weight):
 
     is_trainable = False
 
-    def __init__(self, data: np.ndarray) -> None:
-        self.data = data
+    def __init__(self, data: np.ndarray, is_buffer: bool) -> None:
+        self.data, self.is_buffer = data, is_buffer
 
     @property
     def data(self) -> Array:
@@ -39,7 +39,7 @@ class Constant(Weight):
         self._data, self._shape, self._dtype = array, array.shape, array.dtype
 
 
-class TorchSnapshot(Snapshot):
+class TorchSnapshot(ModelSnapshot):
     """It shares no memory with the user's module, and its arrays are shared by a node's workers.
 
     `strides` has the layout of each parameter, and `settings` PyTorch's own. The dry run adds the
@@ -62,7 +62,7 @@ class TorchSnapshot(Snapshot):
             elif name not in parameters and _starts_on_the_leader(name, array):
                 self._buffers[name] = array
             else:
-                self._weights[name] = Constant(array)
+                self._weights[name] = Constant(array, is_buffer=name not in parameters)
         self.strides = {name: torch.empty_like(x).stride() for name, x in parameters.items()}
         self.settings = settings.current()
         self.written: set[str] = set()
