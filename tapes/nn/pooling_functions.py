@@ -12,6 +12,7 @@ from typing import Any
 
 from tapes.core.dispatch import array_of, shape_of
 from tapes.kernels.windows import Bins, Window
+from tapes.nn.maxima import pooled_maxima
 from tapes.nn.windows import (
     Sizes,
     channels_last,
@@ -21,7 +22,7 @@ from tapes.nn.windows import (
     sizes,
     with_height,
 )
-from tapes.ops.pooling import indices_of_maxima, maxima, means
+from tapes.ops.pooling import indices_of_maxima, means
 
 OutputSize = int | Sequence[int | None] | None
 
@@ -156,7 +157,8 @@ def _slide(layer: str, rank: int, input: Any, window: Any, ceil_mode: bool) -> W
 def output_sizes(layer: str, rank: int, output_size: OutputSize) -> tuple[Any, ...]:
     """An adaptive pool's setting, checked and given for every axis."""
     given = tuple(output_size) if isinstance(output_size, Sequence) else (output_size,) * rank
-    sizes(layer, "output_size", tuple(1 if size is None else size for size in given), rank)
+    counts = tuple(1 if size is None else size for size in given) if None in given else given
+    sizes(layer, "output_size", counts, rank)
     return given
 
 
@@ -180,7 +182,7 @@ def _apply(pool: Callable[..., Any], rank: int, input: Any, *settings: Any) -> A
 
 
 def _maxima(rank: int, input: Any, window: Window | Bins, return_indices: bool) -> Any:
-    result = _apply(maxima, rank, input, window)
+    result = pooled_maxima(input, window, rank)
     if not return_indices:
         return result
     return result, array_of(_apply(indices_of_maxima, rank, array_of(input), window))

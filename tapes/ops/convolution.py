@@ -117,30 +117,33 @@ def _conv_transpose_decomposed(
     return _plus_bias(fold(patches, window=window, size=size), bias)
 
 
-def _flattened(weight: Any, groups: int) -> tuple[Any, int]:
-    """The 2-D weight and groups for planes that lie side by side in the channels.
+def _flattened(weight: Any, groups: int) -> tuple[Any, int, int]:
+    """The 2-D weight and groups for planes that lie side by side, and the stacks to a pixel.
 
-    Groups are adjacent channels. So with several, each plane has groups and results of its own.
+    Groups are adjacent channels, so each has a stack of its own planes. A depthwise convolution
+    stays one instead: its planes are stacked whole, and each has groups and results of its own.
     """
     filters, channels, planes, *size = shape_of(weight)
-    if groups == 1:
-        return reshape(transpose(weight, (0, 2, 1, 3, 4)), (filters, -1, *size)), 1
-    return reshape(transpose(weight, (2, 0, 1, 3, 4)), (-1, channels, *size)), planes * groups
+    if groups == 1 or channels > 1:
+        return reshape(transpose(weight, (0, 2, 1, 3, 4)), (filters, -1, *size)), groups, groups
+    return reshape(transpose(weight, (2, 0, 1, 3, 4)), (-1, 1, *size)), planes * groups, 1
 
 
 def conv_volumes(volumes: Any, weight: Any, bias: Any, *, window: Window, groups: int) -> Any:
     """`conv` of `(N, D, H, W, C)`, with a window of three axes."""
     count, depth, height, width, channels = shape_of(volumes)
-    planes, through = window.size[0], window.through_planes(height * width)
-    rows = reshape(volumes, (count, depth, height * width, channels))
+    planes, pixels = window.size[0], height * width
     if window.in_plane() == Window.tiling((1, 1), (height, width)):
+        rows = reshape(volumes, (count, depth, pixels, channels))
         columns = reshape(weight, shape_of(weight)[:4])
-        maps = conv(rows, columns, bias, window=through, groups=groups)
+        maps = conv(rows, columns, bias, window=window.through_planes(pixels), groups=groups)
         return reshape(maps, (count, *window.output, len(weight)))
-    if through != Window.tiling((1, 1), (depth, height * width)):
-        stacks = unfold(rows, window=through)
-        volumes = reshape(stacks, (count, window.output[0], height, width, planes * channels))
-    filters, parts = _flattened(weight, groups)
+    filters, parts, stacks = _flattened(weight, groups)
+    through = window.through_planes(pixels * stacks)
+    if through != Window.tiling((1, 1), (depth, pixels * stacks)):
+        rows = reshape(volumes, (count, depth, pixels * stacks, channels // stacks))
+        shape = count, window.output[0], height, width, planes * channels
+        volumes = reshape(unfold(rows, window=through), shape)
 
     def convolve(images: Any) -> Any:
         if parts == groups:
@@ -156,14 +159,14 @@ def conv_transpose_volumes(
 ) -> Any:
     """The transpose of `conv_volumes`, to volumes of this depth, height and width."""
     (count, depth, *_), channels = shape_of(maps), shape_of(weight)[1] * groups
-    planes, pixels = window.size[0], size[1] * size[2]
-    filters, parts = _flattened(weight, groups)
+    filters, parts, stacks = _flattened(weight, groups)
+    planes, pixels = window.size[0], size[1] * size[2] * stacks
     settings = {"window": window.in_plane(), "groups": parts, "size": size[1:]}
     maps = maps if parts == groups else tile(maps, planes)
     through, early = window.through_planes(pixels), None
     if bias is not None and through.tiles((size[0], pixels)):  # the kernel adds it in place
-        early, bias = tile(bias, planes), None
-    stacks = by_planes(lambda images: conv_transpose(images, filters, early, **settings), maps)
-    stacks = reshape(stacks, (count, depth, pixels, planes, 1, channels))
-    volumes = fold(stacks, window=through, size=(size[0], pixels))
+        early, bias = reshape(tile(reshape(bias, (stacks, -1)), planes), -1), None
+    patches = by_planes(lambda images: conv_transpose(images, filters, early, **settings), maps)
+    patches = reshape(patches, (count, depth, pixels, planes, 1, channels // stacks))
+    volumes = fold(patches, window=through, size=(size[0], pixels))
     return _plus_bias(reshape(volumes, (count, *size, channels)), bias)

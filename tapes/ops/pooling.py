@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tapes.core.dispatch import arrays_of
 from tapes.core.primitive import defines
 from tapes.devices import Array, array_module
+from tapes.kernels.cpu.late import LateModule, suits_kernels
 from tapes.kernels.resampling import Taps
 from tapes.kernels.windows import (
     Bins,
@@ -22,6 +23,9 @@ from tapes.kernels.windows import (
 )
 from tapes.ops.shapes import reshape, transpose
 from tapes.ops.windows import by_planes, resample, unfold
+
+_kernels = LateModule("maps.pooling")
+_EXACT = 1 << 24  # the kernel counts pixels in float32
 
 
 @defines(arrays_of, residuals=["places"])
@@ -84,18 +88,35 @@ def _through_planes(pool: Callable[[Any], Any], volumes: Any) -> Any:
     return reshape(result, (count, result.shape[1], *plane))
 
 
-def _pool_volumes(pool: Callable[..., Any], volumes: Any, window: Window | Bins) -> Any:
-    """`pool(images, window, axis)` is told the volume's axis that is the images' height."""
-    count, *size, channels = volumes.shape
-    if window == Window.tiling(tuple(size), (1, 1, 1)):  # a global pool needs one pass only
+class Pass(NamedTuple):
+    """A pool of images, which is a step of the pool of other maps."""
+
+    shape: tuple[int, ...]  # of the images
+    window: Window | Bins
+    axis: int  # the maps' axis that is the images' height
+
+
+@functools.lru_cache(256)
+def passes(shape: tuple[int, ...], window: Window | Bins) -> tuple[Pass, ...]:
+    """Those that pool channels-last maps of this shape."""
+    count, *size, channels = shape
+    if len(size) == 2:
+        return (Pass(shape, window, 0),)
+    if window == Window.tiling(tuple(size), (1, 1, 1)):
         row = 1, math.prod(size)
-        pooled = pool(reshape(volumes, (count, *row, channels)), Window.tiling(row, (1, 1)), 1)
-        return reshape(pooled, (count, 1, 1, 1, channels))
-    planes = by_planes(lambda x: pool(x, window.in_plane(), 1), volumes)
+        return (Pass((count, *row, channels), Window.tiling(row, (1, 1)), 1),)
+    planes = Pass((count * size[0], *shape[2:]), window.in_plane(), 1)
     deep = window.through_planes(1)
     if deep == Window.tiling((1, 1), (size[0], 1)):
-        return planes
-    return _through_planes(lambda x: pool(x, deep, 0), planes)
+        return (planes,)
+    return planes, Pass((count, size[0], 1, math.prod(window.output[1:]) * channels), deep, 0)
+
+
+def _pool_volumes(pool: Callable[..., Any], volumes: Any, window: Window | Bins) -> Any:
+    maps = volumes
+    for shape, part, axis in passes(volumes.shape, window):
+        maps = pool(reshape(maps, shape), part, axis)
+    return reshape(maps, (len(volumes), *window.output, volumes.shape[-1]))
 
 
 def means(maps: Any, window: Window | Bins, margin: tuple[int, ...]) -> Any:
@@ -120,6 +141,17 @@ def indices_of_maxima(maps: Array, window: Window | Bins) -> Array:
         within = by_planes(lambda x: indices_of_maxima(x, flat), maps)
         depths = _through_planes(lambda x: indices_of_maxima(x, deep), planes)
         return depths * math.prod(maps.shape[2:4]) + np.take_along_axis(within, depths, 1)
+    fuses = math.prod(maps.shape[1:3]) <= _EXACT and suits_kernels(max_pool.least_size, maps)
+    return (_flat_argmax if fuses else _flat_argmax_decomposed)(maps, window=window)
+
+
+@defines(arrays_of)
+def _flat_argmax(images: Array, *, window: Window | Bins) -> Array:
+    return _kernels.flat_argmax(images, window)
+
+
+@_flat_argmax.decomposed
+def _flat_argmax_decomposed(maps: Array, *, window: Window | Bins) -> Array:
     xp, (height, width), (images, even) = array_module(maps), maps.shape[1:3], _evened(maps, window)
     rows, columns = window.starts(xp, 0, height)[:, None], window.starts(xp, 1, width)
     indices = _argmax_pool(images, window=even, width=width) + (rows * width + columns)[:, :, None]

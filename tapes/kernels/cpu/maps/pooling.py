@@ -18,6 +18,7 @@ from tapes.kernels.cpu.maps.vectors import (
     WORD,
     Count,
     as_vector,
+    blocks,
     constant,
     divided,
     entry,
@@ -26,7 +27,6 @@ from tapes.kernels.cpu.maps.vectors import (
     load,
     load_indices,
     store_indices,
-    vectors,
 )
 from tapes.kernels.cpu.operands import aligned_empty
 from tapes.kernels.layout import dense
@@ -42,75 +42,97 @@ class _Span(NamedTuple):
     start: Int
     stop: Int
     step: Int
-    skipped: Int  # of the window's elements, before `start`
+    number: Int  # this axis's share of the first element's number, by which a maximum is known
+    number_step: Int
     divisor: Int  # of an average
 
 
-def max_pool(images: Array, window: Window) -> tuple[Array, Array]:
+def max_pool(images: Array, window: Window | Bins) -> tuple[Array, Array]:
+    """Bins may span several pixels along one axis only."""
+    dtype = np.uint16 if isinstance(window, Bins) else argmax_dtype(window)
     maxima = aligned_empty(len(images), *window.output, images.shape[3])
-    argmax = np.empty(maxima.shape, argmax_dtype(window))
-    if argmax.itemsize > 2:
+    argmax = np.empty(maxima.shape, dtype)
+    if argmax.itemsize > 2 and isinstance(window, Window):
         return windows.max_pool.plain(images, window)
-    _run(dense(images), maxima, argmax, window, (0, 0), is_backward=False)
+    _forward(images, maxima, argmax, _plan(window, images.shape[1:3]))
     return maxima, argmax
 
 
-def max_pool_delta(delta: Array, argmax: Array, window: Window, image: Pair) -> Array:
-    if argmax.itemsize > 2:
+def max_pool_delta(delta: Array, argmax: Array, window: Window | Bins, image: Pair) -> Array:
+    if argmax.itemsize > 2 and isinstance(window, Window):
         return windows.max_pool_delta.plain(delta, argmax, window, image)
-    images = aligned_empty(len(delta), *image, delta.shape[3])
-    _run(images, dense(delta), np.ascontiguousarray(argmax), window, (0, 0), is_backward=True)
-    return images
+    return _backward(delta, np.ascontiguousarray(argmax), image, _plan(window, image))
+
+
+def flat_argmax(images: Array, window: Window | Bins) -> Array:
+    """Each maximum's index in its flattened image."""
+    indices = np.empty((len(images), *window.output, images.shape[3]), np.int64)
+    _forward(images, indices, indices, _plan(window, images.shape[1:3], is_flat=True))
+    return indices
 
 
 def average_pool(images: Array, window: Window | Bins, margin: Pair) -> Array:
     means = aligned_empty(len(images), *window.output, images.shape[3])
-    _run(dense(images), means, None, window, margin, is_backward=False)
+    _forward(images, means, None, _plan(window, images.shape[1:3], margin))
     return means
 
 
 def average_pool_delta(delta: Array, window: Window | Bins, margin: Pair, image: Pair) -> Array:
+    return _backward(delta, None, image, _plan(window, image, margin))
+
+
+class _Plan(NamedTuple):
+    ys: Array  # a row of `_Span`'s fields for each window
+    xs: Array
+    is_tiled: bool
+    unrolled: Pair | None  # the size of small windows that tile the image, which need no loop
+
+
+def _forward(images: Array, pooled: Array, argmax: Array | None, plan: _Plan) -> None:
+    _pool(
+        (dense(images), pooled, pooled if argmax is None else argmax, plan.ys, plan.xs),
+        items=len(images) * len(plan.ys),
+        worth=images.size // GRAIN,
+        index_bytes=0 if argmax is None else argmax.itemsize,
+        unrolled=plan.unrolled,
+    )
+
+
+def _backward(delta: Array, argmax: Array | None, image: Pair, plan: _Plan) -> Array:
     images = aligned_empty(len(delta), *image, delta.shape[3])
-    _run(images, dense(delta), None, window, margin, is_backward=True)
+    _unpool(
+        (images, dense(delta), delta if argmax is None else argmax, plan.ys, plan.xs),
+        items=len(images) * (len(plan.ys) if plan.is_tiled else 1),
+        worth=images.size // GRAIN,
+        index_bytes=0 if argmax is None else argmax.itemsize,
+        unrolled=plan.unrolled,
+        is_tiled=plan.is_tiled,
+    )
     return images
 
 
-def _run(
-    images: Array,
-    pooled: Array,
-    argmax: Array | None,
-    window: Window | Bins,
-    margin: Pair,
-    is_backward: bool,
-) -> None:
-    size = images.shape[1:3]
-    arrays = images, pooled, pooled if argmax is None else argmax, *_spans(window, margin, size)
-    given = arrays, (window.size[1] if isinstance(window, Window) else 0,)
-    worth, index_bytes = images.size // GRAIN, 0 if argmax is None else argmax.itemsize
-    tile = window.size if isinstance(window, Window) and window.tiles(size) else None
-    unrolled = tile if tile and math.prod(tile) <= _MOST_UNROLLED else None
-    kind: dict[str, Any] = {"index_bytes": index_bytes, "unrolled": unrolled}
-    if is_backward:
-        _unpool(*given, items=len(images), worth=worth, is_tiled=bool(tile), **kind)
-    else:
-        _pool(*given, items=len(images) * pooled.shape[1], worth=worth, **kind)
-
-
 @functools.lru_cache(256)
-def _spans(window: Window | Bins, margin: Pair, image: Pair) -> list[Array]:
-    """For each axis, a row of `_Span`'s fields for each window."""
-    if isinstance(window, Bins):
-        return [np.array([(a, b, 1, 0, b - a) for a, b in each]) for each in window.spans(image)]
+def _plan(
+    window: Window | Bins, image: Pair, margin: Pair = (0, 0), is_flat: bool = False
+) -> _Plan:
+    """Elements are numbered within their window or, if `is_flat`, within the image."""
     tables = []
     for axis, length in enumerate(image):
-        size, _, _, gap, output = (field[axis] for field in window)
         starts = window.starts(np, axis, length)
-        skipped = np.maximum(-(starts // gap), 0)
-        stops = np.minimum(starts + (size - 1) * gap + 1, length)
-        divisors = window.counts(np, axis, length, margin[axis])
-        fields = starts + skipped * gap, stops, np.full(output, gap), skipped, divisors
-        tables.append(np.stack(fields, axis=1))
-    return tables
+        if isinstance(window, Bins):
+            stops = np.array(window.spans(image)[axis])[:, 1]
+            gap, skipped, pitch, divisors = 1, 0, 1, stops - starts
+        else:
+            gap, pitch = window.dilation[axis], (window.size[1], 1)[axis]
+            stops = np.minimum(starts + (window.size[axis] - 1) * gap + 1, length)
+            skipped = np.maximum(-(starts // gap), 0)
+            starts, divisors = starts + skipped * gap, window.counts(np, axis, length, margin[axis])
+        flat = (image[1], 1)[axis]
+        numbers = (starts * flat, gap * flat) if is_flat else (skipped * pitch, pitch)
+        tables.append(np.stack(np.broadcast_arrays(starts, stops, gap, *numbers, divisors), axis=1))
+    tile = window.size if isinstance(window, Window) and window.tiles(image) else None
+    is_small = tile and math.prod(tile) <= _MOST_UNROLLED
+    return _Plan(tables[0], tables[1], bool(tile), tile if is_small else None)
 
 
 def _span(table: Tensor, place: Int) -> _Span:
@@ -118,35 +140,36 @@ def _span(table: Tensor, place: Int) -> _Span:
     return _Span(*(entry(table.data + place * (count * WORD), n) for n in range(count)))
 
 
-def _channels(channels: Int) -> Iterator[tuple[Int, Count]]:
-    """`vectors`, with code of its own for half a vector, which AVX2 stores with no slow mask."""
+def _channels(channels: Int, wide: int) -> Iterator[tuple[Int, range, Count]]:
+    """`blocks`, with code of its own for half a vector, which AVX2 stores with no slow mask."""
     has_half = channels % LANES == LANES // 2
     rest = select(has_half, channels - LANES // 2, channels)
-    yield from vectors(rest)
+    yield from blocks(rest, wide)
     with when(has_half):
-        yield rest * FLOAT, Int.of(LANES // 2)
+        yield rest * FLOAT, range(1), Int.of(LANES // 2)
 
 
 def _taps(
-    corner: Int, images: Tensor, y: _Span, x: _Span, wide: Int, unrolled: Pair | None
+    corner: Int, images: Tensor, y: _Span, x: _Span, unrolled: Pair | None
 ) -> Iterator[tuple[Int, Vector]]:
-    """Loop over a window: each element's address, and its number in the window.
-
-    Small windows that tile the image all have the size `unrolled`, and need no loop.
-    """
+    """Loop over a window: each element's address, and its number."""
     across = images.shape[3] * FLOAT
-    down, next_row = images.shape[2] * across, as_vector(wide)
+    down, first = images.shape[2] * across, Mutable(as_vector(y.number + x.number))
+    next_row, next_column = as_vector(y.number_step), as_vector(x.number_step)
+    top, left = corner + y.start * down, x.start * across
     if unrolled:
-        start = corner + y.start * down + x.start * across
-        for place, (i, j) in enumerate(np.ndindex(unrolled)):
-            yield start + down * i + across * j, constant(place)
-        return
-    first = Mutable(as_vector(y.skipped * wide + x.skipped))
-    for row in loop(corner + y.start * down, corner + y.stop * down, y.step * down):
+        rows: Any = (top + down * i for i in range(unrolled[0]))
+    else:
+        rows = loop(top, corner + y.stop * down, y.step * down)
+    for row in rows:
         number = Mutable(first.value)
-        for address in loop(row + x.start * across, row + x.stop * across, x.step * across):
+        if unrolled:
+            addresses: Any = (row + left + across * j for j in range(unrolled[1]))
+        else:
+            addresses = loop(row + left, row + x.stop * across, x.step * across)
+        for address in addresses:
             yield address, number.value
-            number.value += constant(1)
+            number.value += next_column
         first.value += next_row
 
 
@@ -158,12 +181,15 @@ def _pool(
     argmax: Tensor,
     ys: Tensor,
     xs: Tensor,
-    wide: Int,
     *,
     index_bytes: int,
     unrolled: Pair | None,
 ) -> None:
-    """Take maxima, or with no `index_bytes`, means. An item is a row of windows."""
+    """Take maxima, or with no `index_bytes`, means. An item is a row of windows.
+
+    Indices of 8 bytes are flat ones, and are the only result.
+    """
+    is_flat = index_bytes == WORD
     (_, height, width, channels), (_, rows, columns, _) = images.shape, pooled.shape
     for line in loop(share.first, share.last):
         image, y = (
@@ -172,25 +198,29 @@ def _pool(
         )
         for column in loop(0, columns):
             x, pixel = _span(xs, column), (line * columns + column) * channels * FLOAT
-            for c, count in _channels(channels):
-                result = Mutable(constant(-math.inf if index_bytes else 0))
-                index = Mutable(constant(0))
-                for address, number in _taps(image + c, images, y, x, wide, unrolled):
-                    prefetch(address + _AHEAD_BYTES)
-                    value = load(address, count)
+            for c, parts, count in _channels(channels, 1 if unrolled else 2 if index_bytes else 4):
+                results = [Mutable(constant(-math.inf if index_bytes else 0)) for _ in parts]
+                first = as_vector(y.number + x.number) if is_flat else constant(0)
+                indices = [Mutable(first) for _ in parts]
+                for address, number in _taps(image + c, images, y, x, unrolled):
+                    for part, result, index in zip(parts, results, indices, strict=True):
+                        prefetch(address + part + _AHEAD_BYTES)
+                        value, best = load(address + part, count), result.value
+                        if index_bytes:
+                            wins = exceeds(value, best) & equal(best, best)  # the first NaN wins
+                            result.value = select(wins, value, best)
+                            index.value = select(wins, number, index.value)
+                        else:
+                            result.value += value
+                for part, result, index in zip(parts, results, indices, strict=True):
+                    at = pixel + c + part
                     if index_bytes:
-                        best = result.value
-                        wins = exceeds(value, best) & equal(best, best)  # the first NaN wins
-                        result.value = select(wins, value, best)
-                        index.value = select(wins, number, index.value)
+                        place = argmax.data + at // FLOAT * index_bytes
+                        store_indices(index.value, place, count, index_bytes)
                     else:
-                        result.value += value
-                if index_bytes:
-                    place = argmax.data + (pixel + c) // (FLOAT // index_bytes)
-                    store_indices(index.value, place, count, index_bytes)
-                else:
-                    result.value = divided(result.value, as_vector(y.divisor * x.divisor))
-                result.value.store(pooled.data + pixel + c, count)
+                        result.value = divided(result.value, as_vector(y.divisor * x.divisor))
+                    if not is_flat:
+                        result.value.store(pooled.data + at, count)
 
 
 @EmittedKernel
@@ -201,15 +231,14 @@ def _unpool(
     argmax: Tensor,
     ys: Tensor,
     xs: Tensor,
-    wide: Int,
     *,
     index_bytes: int,
     unrolled: Pair | None,
     is_tiled: bool,
 ) -> None:
-    """The delta of `_pool`. An item is an image, as its windows may overlap unless `is_tiled`."""
+    """The delta of `_pool`. An item is an image, as windows may overlap; or a row of tiles."""
     (_, height, width, channels), (_, rows, columns, _) = images.shape, pooled.shape
-    cleared = Mutable(share.first * height)
+    cleared, lines = Mutable(share.first * height), 1 if is_tiled else rows
 
     def clear_up_to(row: Int) -> None:
         """Rows are cleared as the windows reach them, to be in cache for the additions."""
@@ -218,7 +247,7 @@ def _unpool(
             clear(images.data + cleared.value * length * FLOAT, (row - cleared.value) * length)
             cleared.value = row
 
-    for line in loop(share.first * rows, share.last * rows):
+    for line in loop(share.first * lines, share.last * lines):
         image, y = (
             images.data + line // rows * height * width * channels * FLOAT,
             _span(ys, line % rows),
@@ -226,16 +255,18 @@ def _unpool(
         clear_up_to(line // rows * height + y.stop)
         for column in loop(0, columns):
             x, pixel = _span(xs, column), (line * columns + column) * channels * FLOAT
-            for c, count in _channels(channels):
-                delta = load(pooled.data + pixel + c, count)
+            for c, parts, count in _channels(channels, 1 if unrolled else 2 if index_bytes else 4):
+                deltas = {part: load(pooled.data + pixel + c + part, count) for part in parts}
                 if index_bytes:
-                    place = argmax.data + (pixel + c) // (FLOAT // index_bytes)
-                    index = load_indices(place, count, index_bytes)
+                    places = {n: argmax.data + (pixel + c + n) // FLOAT * index_bytes for n in parts}
+                    indices = {n: load_indices(places[n], count, index_bytes) for n in parts}
                 else:
-                    delta = divided(delta, as_vector(y.divisor * x.divisor))
-                for address, number in _taps(image + c, images, y, x, wide, unrolled):
-                    part = (
-                        select(equal(index, number), delta, constant(0)) if index_bytes else delta
-                    )
-                    (part if is_tiled else part + load(address, count)).store(address, count)
+                    divisor = as_vector(y.divisor * x.divisor)
+                    deltas = {part: divided(deltas[part], divisor) for part in parts}
+                for address, number in _taps(image + c, images, y, x, unrolled):
+                    for part, delta in deltas.items():
+                        if index_bytes:
+                            delta = select(equal(indices[part], number), delta, constant(0))
+                        at = address + part
+                        (delta if is_tiled else delta + load(at, count)).store(at, count)
     clear_up_to(share.last * height)

@@ -140,7 +140,9 @@ def load_indices(address: Int, count: Count, size: int) -> Vector:
 
 def store_indices(values: Vector, address: Int, count: Count, size: int) -> None:
     builder, kind = current_builder.get(), ir.VectorType(ir.IntType(8 * size), LANES)
-    indices, pointer = builder.fptoui(values.llvm, kind), as_pointer(address, kind)
+    words = builder.fptosi(values.llvm, ir.VectorType(ir.IntType(32), LANES))  # all that AVX2 has
+    resize = builder.zext if size > 4 else builder.trunc
+    indices, pointer = resize(words, kind), as_pointer(address, kind)
     if count is None:
         builder.store(indices, pointer, align=1)
     else:
