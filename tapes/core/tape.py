@@ -152,9 +152,7 @@ def release(handles: list[ReferenceCount[Any, Any]], *, flush: bool) -> None:
     work: list[ReferenceCount[Any, Any]] = []
     token = work_list.set(work)
     try:
-        # Rules meet 0 * inf wherever a pole is masked out; see `zero_deltas`.
-        with np.errstate(divide="ignore", invalid="ignore"):
-            _drain(handles, work, flush)
+        _drain(handles, work, flush)
     except BaseException:
         _drain(handles, work, False)
         raise
@@ -162,6 +160,8 @@ def release(handles: list[ReferenceCount[Any, Any]], *, flush: bool) -> None:
         work_list.reset(token)
 
 
+# Rules meet 0 * inf wherever a pole is masked out; see `zero_deltas`.
+@np.errstate(divide="ignore", invalid="ignore")
 def _drain(
     handles: list[ReferenceCount[Any, Any]], work: list[ReferenceCount[Any, Any]], flush: bool
 ) -> None:

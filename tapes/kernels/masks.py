@@ -27,6 +27,13 @@ def drop(x: Array, p: float, key: Key) -> Array:
     return x * ((bits >= threshold).astype(x.dtype) * gain).reshape(x.shape)
 
 
+@Routine
+def drop_channels(pixels: Array, p: float, key: Key) -> Array:
+    """`drop` with one choice for each sample and channel of `(N, pixels, C)`."""
+    ones = array_module(pixels).ones((len(pixels), 1, pixels.shape[2]), pixels.dtype)
+    return pixels * drop(ones, p, key)
+
+
 def hashed(counters: Array, low: Any, high: Any) -> Array:
     """32 random bits for each counter, under a key of two uint32s."""
     bits = counters ^ low

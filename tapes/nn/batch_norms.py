@@ -25,10 +25,7 @@ MOMENTS = "moments"  # a count, and then two sums for each channel
 
 @defines(arrays_of)
 def _channel_moments(x: Array) -> Array:
-    """The count, each channel's sum, and each channel's sum of squares, in float64."""
-    rows, xp = as_rows(x), array_module(x)
-    sums = columns.column_sums(rows, rows, xp.zeros(x.shape[1], x.dtype))
-    return xp.concatenate([xp.full(1, float(len(rows))), *sums])
+    return columns.column_moments(as_rows(x))
 
 
 @defines(arrays_of, residuals=["rows", "center", "scale", "gain"])
@@ -45,13 +42,11 @@ def _batch_norm(
     """Normalise each channel, by the `sums` that are `x`'s own moments or else by the other two."""
     rows = as_rows(x)
     weight, bias = flat_affine(weight, bias, rows)
-    if sums is not None:
-        mean, variance = _mean_and_variance(max(len(rows), 1), *sums[1:].reshape(2, -1))
-    center = mean.astype(x.dtype)
-    scale = (1 / np.sqrt(variance.astype(np.float64) + eps)).astype(x.dtype)
-    gain = scale * weight
-    result = columns.map_columns(rows, center, gain, bias)
-    return as_maps(result, x.shape), rows, center, scale, gain
+    if sums is None:
+        result, *terms = columns.normalize_by(rows, weight, bias, mean, variance, eps)
+    else:
+        result, *terms = columns.normalize_columns(rows, weight, bias, sums, eps)
+    return as_maps(result, x.shape), rows, *terms
 
 
 @_batch_norm.joint_backward
@@ -59,15 +54,12 @@ def _batch_norm_backward(
     delta: Array, rows: Array, center: Array, scale: Array, gain: Array, sums: Array | None
 ) -> tuple[Any, ...]:
     shape, delta = delta.shape, as_rows(delta)
-    total, product = (part.astype(rows.dtype) for part in columns.column_sums(delta, rows, center))
-    weight_delta = product * scale
+    weight_delta, total, slope, offset = columns.column_deltas(rows, center, scale, gain, delta)
 
     def x_delta(_: Array | None) -> Array:
         if sums is None:
             return as_maps(delta * gain, shape)
-        slope = gain / -max(len(rows), 1)  # the rows move the mean and the variance too
-        terms = center, slope * scale * weight_delta, slope * total
-        return as_maps(columns.mix_columns(rows, *terms, delta, gain), shape)
+        return as_maps(columns.mix_columns(rows, center, slope, offset, delta, gain), shape)
 
     return Into(x_delta), weight_delta, total, None, None, None
 
@@ -87,17 +79,14 @@ def _batch_norm_decomposed(
     return transpose(result, (0, last, *range(1, last)))
 
 
-def _mean_and_variance(count: Any, totals: Array, squares: Array) -> tuple[Array, Array]:
-    mean = totals / count
-    return mean, np.maximum(squares / count - mean * mean, 0)
-
-
 def by_channel(
     input: Any, weight: Any, bias: Any, eps: float, running: Any, tracker: Module | None = None
 ) -> Any:
     """Normalise by the `running` mean and variance; or else by the batch's, and tell `tracker`."""
-    x = cast(as_operand(input), working_dtype(*arrays_of(input, weight)))
-    values = arrays_of(x, weight)[0]
+    x, (values, gains) = as_operand(input), arrays_of(input, weight)
+    if values.dtype != (dtype := working_dtype(values, gains)):
+        x = cast(x, dtype)
+        values = arrays_of(x, weight)[0]
     if running:
         mean, variance = (to_device(value_of(each), array_module(values)) for each in running)
         return _batch_norm(x, weight, bias, None, mean, variance, eps=eps)
@@ -227,7 +216,7 @@ class _BatchNorm(ChannelNorm):
 
     def _track(self, current: Mapping[str, Array], sums: Array) -> dict[str, Array]:
         xp, count, steps = array_module(sums), sums[0], current["num_batches_tracked"] + 1
-        mean, variance = _mean_and_variance(count, *sums[1:].reshape(2, -1))
+        mean, variance = columns.mean_and_variance(count, sums)
         unbiased = variance * count / xp.maximum(count - 1, 1)
         variance = xp.where(count > 1, unbiased, current["running_var"])  # one row says nothing
         rate = 1 / steps if self.momentum is None else self.momentum

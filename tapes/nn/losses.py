@@ -12,7 +12,7 @@ from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.core.semigroups import Mean
 from tapes.core.zero_deltas import keep_zeros
-from tapes.devices import Array, array_module, check_range, fail_if, to_device
+from tapes.devices import Array, array_module, check_range, fail_if, on_host, to_device
 from tapes.devices.recording import recorded
 from tapes.kernels import exponentials
 from tapes.kernels.cpu.late import suits_kernels
@@ -215,7 +215,7 @@ def _class_axis(function: str, logits: Array) -> int:
             f"{function} takes float logits (N, C, ...) first and the labels second, but the "
             f"first is {logits.dtype} of shape {logits.shape}."
         )
-    return min(1, int(logits.ndim) - 1)
+    return 1 if logits.ndim > 1 else 0
 
 
 @recorded
@@ -251,7 +251,8 @@ def checked_labels(
             f"Number the labels from 0 to {classes - 1}, or {fix}."
         )
 
-    fail_if(outside.any(), error)
+    if not on_host(outside) or np.count_nonzero(outside):  # which is far quicker than `any`
+        fail_if(outside.any(), error)
     return labels, kept
 
 

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from tapes.core.dispatch import array_of, arrays_of, shape_of, value_of
+from tapes.core.dispatch import array_of, arrays_of, shape_of
 from tapes.core.primitive import defines
 from tapes.core.scope import rng
 from tapes.core.tape import closing_intermediates
-from tapes.devices import Array, array_module
-from tapes.kernels.exponentials import times_slope
-from tapes.kernels.masks import drop
-from tapes.nn.channels import as_maps, as_pixels, joined
+from tapes.devices import Array
+from tapes.kernels.masks import drop, drop_channels
+from tapes.nn.channels import as_maps, as_pixels
 from tapes.nn.module import Module
 from tapes.nn.parameters import as_operand, require_probability
 
@@ -25,18 +24,11 @@ _dropout.backward(lambda delta, p, key: _dropout(delta, p=p, key=key))
 
 
 @defines(arrays_of)
-def _scale_channels(x: Array, gains: Array) -> Array:
-    """With a constant gain for each sample and channel, in the shape `(N, 1, C)`."""
-    return as_maps(times_slope(*joined(as_pixels(x), gains)), x.shape)
+def _drop_channels(x: Array, *, p: float, key: Array) -> Array:
+    return as_maps(drop_channels(as_pixels(x), p, tuple(key.tolist())), x.shape)
 
 
-_scale_channels.backward(lambda delta, gains: _scale_channels(delta, gains), None)
-
-
-def _drop_channels(input: Any, *, p: float, key: Array) -> Any:
-    x = array_of(input)
-    ones = array_module(x).ones((len(x), 1, x.shape[1]), x.dtype)
-    return _scale_channels(input, value_of(_dropout(ones, p=p, key=key)))
+_drop_channels.backward(lambda delta, p, key: _drop_channels(delta, p=p, key=key))
 
 
 def _at_random(op: Callable[..., Any], input: Any, p: float, training: bool) -> Any:

@@ -1,4 +1,4 @@
-"""The loop of dropout. This module imports Numba, so import it late."""
+"""The loops of dropout. This module imports Numba, so import it late."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from tapes.devices import Array
 from tapes.devices.formulas import LANE, vectorized
 from tapes.devices.jit import inlined, kernel
 from tapes.devices.parallel import parallel_for
-from tapes.devices.simd import WIDTH
+from tapes.devices.simd import WIDTH, load, store
 from tapes.kernels import masks
 from tapes.kernels.cpu.masks import Dropout
 from tapes.kernels.cpu.operands import any_c_array
@@ -53,3 +53,26 @@ def drop(x: Array, dropout: Dropout, out: Array) -> None:
     """Positions are counted with the last two axes of `x` swapped, as in channels-last maps."""
     vectors = x.shape[0] * x.shape[1] * -(-x.shape[2] // WIDTH)
     parallel_for(_drop_range, vectors, _GRAIN // WIDTH, (x, dropout, out))
+
+
+@inlined
+def _drop_pixels(first: int, last: int, x: Array, dropout: Dropout, out: Array) -> None:
+    """Vectors run on from one pixel to the next, so the gains wrap around."""
+    _, pixels, channels = x.shape
+    gains, step = np.empty(channels + WIDTH, np.float32), WIDTH % channels
+    source, target, table = address_of(x), address_of(out), address_of(gains)
+    for n in range(first // pixels, -(-last // pixels)):
+        for j in range(0, channels, WIDTH):
+            store(table + j * FLOAT, dropout_gains(n * channels + j, 1, dropout))
+        for j in range(WIDTH):
+            gains[channels + j] = gains[j]
+        channel, stop = 0, min(last, (n + 1) * pixels) * channels
+        for i in range(max(first, n * pixels) * channels, stop, WIDTH):
+            given = load_up_to(source + i * FLOAT, stop - i)
+            store_up_to(target + i * FLOAT, given * load(table + channel * FLOAT), stop - i)
+            channel += step if channel + step < channels else step - channels
+
+
+@kernel(signature=f"void({any_c_array(3)}, {DROPOUT}, float32[:, :, ::1])")
+def drop_channels(x: Array, dropout: Dropout, out: Array) -> None:
+    parallel_for(_drop_pixels, len(x) * x.shape[1], _GRAIN // x.shape[2] + 1, (x, dropout, out))

@@ -15,7 +15,7 @@ Dropout = tuple[int, int, int, float]
 
 _loops, _gates = LateModule("dropout"), LateModule("maps.gates")
 
-masks.drop.least_size = 1 << 12
+masks.drop.least_size = masks.drop_channels.least_size = 1 << 12
 masks.rectify.least_size = masks.where_positive.least_size = 1 << 10  # these need no Numba
 
 
@@ -32,6 +32,13 @@ def drop(x: Array, p: float, key: Key) -> Array:
     else:
         out, stack = np.empty(x.shape, np.float32), x.ravel().reshape(1, 1, -1)
     _loops.drop(stack, dropout_settings(p, key), out.ravel("K"))
+    return out
+
+
+@masks.drop_channels.register_cpu
+def drop_channels(pixels: Array, p: float, key: Key) -> Array:
+    out = aligned_empty(*pixels.shape)
+    _loops.drop_channels(np.ascontiguousarray(pixels), dropout_settings(p, key), out)
     return out
 
 

@@ -49,11 +49,16 @@ def cases():
     yield exponentials.softmax_delta, (abs(matrix) / 60, other, 0.5)
     yield exponentials.gelu, (4 * matrix,)
     yield masks.drop, (other, 0.3, (2**32 - 5, 77))
+    for channels in 1, 5, 16, 37:
+        yield masks.drop_channels, (normal(7, 29, channels), 0.3, (2**32 - 5, 77))
     yield masks.where_positive, (matrix, other)
     for center in True, False:
         yield moments.normalize_rows, (matrix + 3, row, row[::-1], 1e-5, center)
         yield moments.normalize_rows_deltas, (matrix, row, column, abs(column), other, center)
     yield columns.column_sums, (matrix, other, row)
+    yield columns.column_moments, (matrix,)
+    yield columns.normalize_columns, (matrix, row, -row, columns.column_moments.plain(other), 1e-3)
+    yield columns.column_deltas, (matrix, row, row[::-1], -row, other)
     yield columns.map_columns, (matrix, row, row[::-1], -row)
     yield columns.mix_columns, (matrix, row, row[::-1], -row, other, 2 * row)
     yield compression.to_bfloat16, (matrix,)

@@ -21,7 +21,9 @@ def _register(file: str, routine: Routine[..., Any], least_size: int = 1 << 10) 
     routine.register_cpu(lambda *arguments: getattr(module, name)(*arguments))
 
 
-_register("columns", _columns.column_sums)
+_register("columns", _columns.column_moments)
+_register("columns", _columns.normalize_columns)
+_register("columns", _columns.column_deltas)
 _register("columns", _columns.map_columns)
 _register("columns", _columns.mix_columns)
 _register("layout", _layout.transposed)

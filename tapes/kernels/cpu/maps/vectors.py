@@ -123,19 +123,36 @@ def widened(values: Vector) -> Vector:
     return Vector(current_builder.get().fpext(values.llvm, _DOUBLES))
 
 
-def load_wide(address: Int) -> Vector:
-    return Vector(current_builder.get().load(as_pointer(address, _DOUBLES), align=1))
+def narrowed(values: Vector) -> Vector:
+    """As float32s."""
+    return Vector(current_builder.get().fptrunc(values.llvm, _FLOATS))
+
+
+def square_root(values: Vector) -> Vector:
+    """Of float64s."""
+    return Vector(call_intrinsic(f"llvm.sqrt.v{LANES}f64", _DOUBLES, values.llvm))
+
+
+def _load_as(kind: Any, name: str, address: Int, count: Count) -> Any:
+    if count is None:
+        return current_builder.get().load(as_pointer(address, kind), align=1)
+    operands = as_pointer(address, kind), _ALIGNMENT, prefix_mask(LANES, count), kind(None)
+    return call_intrinsic(f"llvm.masked.load.v{LANES}{name}.p0", kind, *operands)
+
+
+def load_wide(address: Int, count: Count = None) -> Vector:
+    return Vector(_load_as(_DOUBLES, "f64", address, count))
+
+
+def splat_wide(address: Int) -> Vector:
+    """One float64 in every lane."""
+    return load_wide(address, Int.of(1)).shuffle([0] * LANES)
 
 
 def load_indices(address: Int, count: Count, size: int) -> Vector:
     """Unsigned integers of `size` bytes, as floats."""
-    builder, kind = current_builder.get(), ir.VectorType(ir.IntType(8 * size), LANES)
-    if count is None:
-        indices = builder.load(as_pointer(address, kind), align=1)
-    else:
-        operands = as_pointer(address, kind), _ALIGNMENT, prefix_mask(LANES, count), kind(None)
-        indices = call_intrinsic(f"llvm.masked.load.v{LANES}i{8 * size}.p0", kind, *operands)
-    return Vector(builder.uitofp(indices, _FLOATS))
+    indices = _load_as(ir.VectorType(ir.IntType(8 * size), LANES), f"i{8 * size}", address, count)
+    return Vector(current_builder.get().uitofp(indices, _FLOATS))
 
 
 def store_indices(values: Vector, address: Int, count: Count, size: int) -> None:
