@@ -24,7 +24,7 @@ GATES = {"tanh": 1, "relu": 1, "gru": 3, "lstm": 4}
 """The kinds of cell, and how many gates each has."""
 
 _kernels = LateModule("single_step")
-_LEAST_SIZE = 1 << 6  # of the gates, for Numba to pay
+_LEAST_SIZE = 1 << 5  # of the gates, for Numba to pay
 
 
 def advance(kind: str, from_input: Any, from_hidden: Any, memory: Any) -> State:

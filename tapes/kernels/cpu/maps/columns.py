@@ -86,7 +86,9 @@ def _find_terms(_: Share, terms: Tensor, weight: Tensor, moments: Tensor, eps: T
     zero, one = widened(constant(0)), widened(constant(1))
     for j, count in vectors(width):
         totals = moments.data + WORD + j * 2
-        mean, square = (divided(load_wide(at, count), rows) for at in (totals, totals + width * WORD))
+        mean, square = (
+            divided(load_wide(at, count), rows) for at in (totals, totals + width * WORD)
+        )
         variance = minus(square, times(mean, mean)).at_least(zero)
         scale = narrowed(divided(one, square_root(variance + splat_wide(eps.data))))
         gain = times(scale, load(weight.data + j, count))

@@ -1,4 +1,4 @@
-"""Copying windows out of images, and adding them up again. Neither needs a padded image."""
+"""Copying windows out of images, and adding them up again."""
 
 import functools
 from collections.abc import Iterator
@@ -8,8 +8,9 @@ import numpy as np
 
 from tapes.devices import Array
 from tapes.devices.emitter import Float, Int, Mutable, loop, when
+from tapes.kernels import windows
 from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
-from tapes.kernels.cpu.maps.layout import GRAIN, packed
+from tapes.kernels.cpu.maps.layout import GRAIN, packed, padded
 from tapes.kernels.cpu.maps.vectors import (
     FLOAT,
     LANES,
@@ -27,10 +28,15 @@ from tapes.kernels.windows import Pair, Window
 
 
 def unfold(images: Array, window: Window, fill: float = 0.0) -> Array:
-    count, _, width, channels = images.shape
+    (count, height, width, channels), images = images.shape, dense(images)
     patches = aligned_empty(count, *window.output, *window.size, channels)
-    offsets = _elements(window, width, channels if channels <= FEW_CHANNELS else 0)
-    arrays = dense(images), patches, offsets, np.array([fill], np.float32)
+    is_listed, margins = channels <= FEW_CHANNELS, window.margins((height, width))
+    if is_listed and not fill and max(margins) > 0:  # so that the list serves every window
+        top, left, bottom, right = (max(n, 0) for n in margins)
+        images = padded(images, (top, left), (top + height + bottom, left + width + right))
+        window = window._replace(padding=(0, 0))
+    offsets = _elements(window, images.shape[2], channels if is_listed else 0)
+    arrays = images, patches, offsets, np.array([fill], np.float32)
     _unfold(arrays, (window,), items=count * window.output[0], worth=patches.size // GRAIN)
     return patches
 
@@ -82,8 +88,10 @@ def _unfold(
 
 
 def fold(patches: Array, window: Window, image: Pair) -> Array:
+    channels = patches.shape[-1]
+    if channels == 1 or (channels <= FEW_CHANNELS and window.tiles(image)):
+        return windows.fold.plain(patches, window, image)  # as the vectors would be nearly empty
     patches = packed(patches).reshape(*patches.shape[:3], -1)
-    channels = patches.shape[3] // (window.size[0] * window.size[1])
     return _fold_images(patches, None, window, (*image, channels))
 
 

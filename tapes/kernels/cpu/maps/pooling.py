@@ -258,7 +258,9 @@ def _unpool(
             for c, parts, count in _channels(channels, 1 if unrolled else 2 if index_bytes else 4):
                 deltas = {part: load(pooled.data + pixel + c + part, count) for part in parts}
                 if index_bytes:
-                    places = {n: argmax.data + (pixel + c + n) // FLOAT * index_bytes for n in parts}
+                    places = {
+                        n: argmax.data + (pixel + c + n) // FLOAT * index_bytes for n in parts
+                    }
                     indices = {n: load_indices(places[n], count, index_bytes) for n in parts}
                 else:
                     divisor = as_vector(y.divisor * x.divisor)
