@@ -26,6 +26,7 @@ from tapes.kernels.cpu.vectors import (
     load_up_to,
     log,
     max_of_lanes,
+    store_before,
     store_lane,
     store_up_to,
     sum_of_lanes,
@@ -68,6 +69,7 @@ def _softmax_range(
 ) -> None:
     width, tops = scores.shape[1], address_of(by_row)
     totals, group = tops + by_row.strides[0], max(_GROUP // width, 1)
+    end = _row(out, last)
     # A row's steps wait for one another, so short rows take each step together.
     for start in range(first, last, group):
         stop = min(start + group, last)
@@ -93,14 +95,14 @@ def _softmax_range(
                 log_total = log(total)
                 for at in range(0, head, LINE):
                     store(target + at, load(source + at) * scale - top - log_total)
-                store_up_to(target + head, tail - top - log_total, rest)
+                store_before(end, target + head, tail - top - log_total)
                 continue
             reciprocal = 1.0 / total
             for at in range(0, head, LINE):
                 store(target + at, load(target + at) * reciprocal)
-            store_up_to(target + head, tail_exps * reciprocal, rest)
+            store_before(end, target + head, tail_exps * reciprocal)
             for j in range(seen, width, WIDTH):
-                store_up_to(target + j * FLOAT, reciprocal * 0.0, width - j)
+                store_before(end, target + j * FLOAT, reciprocal * 0.0)
     for i in range(first, last, WIDTH):
         at, count = i * FLOAT, last - i
         total = load_up_to(totals + at, count)
@@ -131,7 +133,7 @@ def softmax(
 def _softmax_delta_range(
     first: int, last: int, results: Array, delta: Array, scale: float32, as_logs: bool, out: Array
 ) -> None:
-    width = delta.shape[1]
+    width, end = delta.shape[1], _row(out, last)
     for i in range(first, last):
         found, given = _row(results, i), _row(delta, i)
         expected = size = splat(0)
@@ -144,7 +146,7 @@ def _softmax_delta_range(
             part = load_up_to(given + j * FLOAT, width - j)
             result = load_up_to(found + j * FLOAT, width - j)
             part = part - exp(result) * expected if as_logs else (part - expected) * result * scale
-            store_up_to(_row(out, i) + j * FLOAT, keep_zeros(part, size), width - j)
+            store_before(end, _row(out, i) + j * FLOAT, keep_zeros(part, size))
 
 
 @kernel(signature=f"void({_ROWS}, {_ROWS}, float32, boolean, {_OUT})")
@@ -157,12 +159,12 @@ def softmax_delta(results: Array, delta: Array, scale: float32, as_logs: bool, o
 def _nll_delta_range(
     first: int, last: int, probabilities: Array, labels: Array, delta: Array, out: Array
 ) -> None:
-    width = out.shape[1]
+    width, end = out.shape[1], _row(out, last)
     for i in range(first, last):
         given, source, target = delta[i], _row(probabilities, i), _row(out, i)
         for j in range(0, width, WIDTH):
             part = _less_at(load_up_to(source + j * FLOAT, width - j) * given, labels[i] - j, given)
-            store_up_to(target + j * FLOAT, part if given else splat(0), width - j)
+            store_before(end, target + j * FLOAT, part if given else splat(0))
 
 
 @kernel(signature=f"void({_ROWS}, {_LABELS}, {any_c_array(1)}, {_OUT})")

@@ -75,6 +75,12 @@ def store_up_to(address: int, value: Any, count: int) -> None:
         store_first(address, value, count)
 
 
+@inlined
+def store_before(end: int, address: int, value: Any) -> None:
+    """Like `store_up_to`, where what follows the row's end, up to `end`, is yet to be written."""
+    store_up_to(address, value, (end - address) >> 2)
+
+
 @instruction(types.void(Address, Vector))
 def store_lane(builder: Any, address: Any, value: Any) -> None:
     """Store the first lane alone."""

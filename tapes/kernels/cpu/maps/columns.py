@@ -21,6 +21,7 @@ from tapes.kernels.cpu.maps.vectors import (
     narrowed,
     splat_wide,
     square_root,
+    store_before,
     times,
     vectors,
     widened,
@@ -144,12 +145,12 @@ def _run(x: Array, *operands: Array) -> Array:
 
 @EmittedKernel
 def _mix(share: Share, out: Tensor, x: Tensor, *given: Tensor, operands: int) -> None:
-    width = x.shape[1]
-    for start in loop(share.first * width * FLOAT, share.last * width * FLOAT, width * FLOAT):
+    width, end = x.shape[1], share.last * x.shape[1] * FLOAT
+    for start in loop(share.first * width * FLOAT, end, width * FLOAT):
         for j, count in vectors(width):
             center, slope, offset = (load(each.data + j, count) for each in given[:3])
             value = offset.plus_product(minus(load(x.data + start + j, count), center), slope)
             if operands > 3:
                 other, gain = given[3].data + start + j, given[4].data + j
                 value = value.plus_product(load(other, count), load(gain, count))
-            value.store(out.data + start + j, count)
+            store_before(out.data + end, value, out.data + start + j, count)

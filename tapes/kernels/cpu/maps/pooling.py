@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapes.devices import Array
-from tapes.devices.emitter import Int, Mutable, Vector, loop, maximum, prefetch, select, when
+from tapes.devices.emitter import Int, Mutable, Vector, loop, maximum, prefetch, select
 from tapes.kernels import windows
 from tapes.kernels.cpu.maps.emitted import EmittedKernel, Share, Tensor
 from tapes.kernels.cpu.maps.layout import GRAIN, clear
 from tapes.kernels.cpu.maps.vectors import (
     FLOAT,
-    LANES,
     WORD,
-    Count,
     as_vector,
     blocks,
     constant,
@@ -26,6 +24,7 @@ from tapes.kernels.cpu.maps.vectors import (
     exceeds,
     load,
     load_indices,
+    store_exactly,
     store_indices,
 )
 from tapes.kernels.cpu.operands import aligned_empty
@@ -140,13 +139,9 @@ def _span(table: Tensor, place: Int) -> _Span:
     return _Span(*(entry(table.data + place * (count * WORD), n) for n in range(count)))
 
 
-def _channels(channels: Int, wide: int) -> Iterator[tuple[Int, range, Count]]:
-    """`blocks`, with code of its own for half a vector, which AVX2 stores with no slow mask."""
-    has_half = channels % LANES == LANES // 2
-    rest = select(has_half, channels - LANES // 2, channels)
-    yield from blocks(rest, wide)
-    with when(has_half):
-        yield rest * FLOAT, range(1), Int.of(LANES // 2)
+def _width(index_bytes: int, unrolled: Pair | None) -> int:
+    """The vectors that share a loop over a window: as many as stay in registers."""
+    return 1 if unrolled else 2 if index_bytes else 4
 
 
 def _taps(
@@ -198,7 +193,7 @@ def _pool(
         )
         for column in loop(0, columns):
             x, pixel = _span(xs, column), (line * columns + column) * channels * FLOAT
-            for c, parts, count in _channels(channels, 1 if unrolled else 2 if index_bytes else 4):
+            for c, parts, count in blocks(channels, _width(index_bytes, unrolled)):
                 results = [Mutable(constant(-math.inf if index_bytes else 0)) for _ in parts]
                 first = as_vector(y.number + x.number) if is_flat else constant(0)
                 indices = [Mutable(first) for _ in parts]
@@ -220,7 +215,7 @@ def _pool(
                     else:
                         result.value = divided(result.value, as_vector(y.divisor * x.divisor))
                     if not is_flat:
-                        result.value.store(pooled.data + at, count)
+                        store_exactly(result.value, pooled.data + at, count)
 
 
 @EmittedKernel
@@ -239,6 +234,8 @@ def _unpool(
     """The delta of `_pool`. An item is an image, as windows may overlap; or a row of tiles."""
     (_, height, width, channels), (_, rows, columns, _) = images.shape, pooled.shape
     cleared, lines = Mutable(share.first * height), 1 if is_tiled else rows
+    end = argmax.data + pooled.shape[0] * rows * columns * channels * index_bytes
+    shrink = FLOAT // max(index_bytes, 1)
 
     def clear_up_to(row: Int) -> None:
         """Rows are cleared as the windows reach them, to be in cache for the additions."""
@@ -255,13 +252,13 @@ def _unpool(
         clear_up_to(line // rows * height + y.stop)
         for column in loop(0, columns):
             x, pixel = _span(xs, column), (line * columns + column) * channels * FLOAT
-            for c, parts, count in _channels(channels, 1 if unrolled else 2 if index_bytes else 4):
+            for c, parts, count in blocks(channels, _width(index_bytes, unrolled)):
                 deltas = {part: load(pooled.data + pixel + c + part, count) for part in parts}
                 if index_bytes:
-                    places = {
-                        n: argmax.data + (pixel + c + n) // FLOAT * index_bytes for n in parts
+                    place = argmax.data + (pixel + c) // shrink
+                    indices = {
+                        n: load_indices(place + n // shrink, index_bytes, end) for n in parts
                     }
-                    indices = {n: load_indices(places[n], count, index_bytes) for n in parts}
                 else:
                     divisor = as_vector(y.divisor * x.divisor)
                     deltas = {part: divided(deltas[part], divisor) for part in parts}
@@ -270,5 +267,5 @@ def _unpool(
                         if index_bytes:
                             delta = select(equal(indices[part], number), delta, constant(0))
                         at = address + part
-                        (delta if is_tiled else delta + load(at, count)).store(at, count)
+                        store_exactly(delta if is_tiled else delta + load(at, count), at, count)
     clear_up_to(share.last * height)

@@ -11,6 +11,7 @@ from tapes.devices.emitter import (
     Function,
     Int,
     Integer,
+    Mutable,
     Vector,
     as_pointer,
     call_intrinsic,
@@ -75,6 +76,19 @@ def store_before(end: Int, value: Vector, address: Int, count: Count) -> None:
         value.store(address)
     with when(address + LINE > end):
         value.store(address, count)
+
+
+def store_exactly(value: Vector, address: Int, count: Count, size: int = FLOAT) -> None:
+    """Write `count` lanes of `size` bytes in halves, quarters and so on, which need no mask."""
+    if count is None:
+        value.store(address)
+        return
+    rest, at = Mutable(value), Mutable(address)
+    for lanes in 8, 4, 2, 1:
+        with when(count & lanes > 0):
+            rest.value.shuffle(range(lanes)).store(at.value)
+            rest.value = rest.value.shuffle([lanes + n % lanes for n in range(LANES)])
+            at.value += lanes * size
 
 
 def blocks(floats: Int, wide: int) -> Iterator[tuple[Int, range, Count]]:
@@ -149,19 +163,19 @@ def splat_wide(address: Int) -> Vector:
     return load_wide(address, Int.of(1)).shuffle([0] * LANES)
 
 
-def load_indices(address: Int, count: Count, size: int) -> Vector:
-    """Unsigned integers of `size` bytes, as floats."""
-    indices = _load_as(ir.VectorType(ir.IntType(8 * size), LANES), f"i{8 * size}", address, count)
-    return Vector(current_builder.get().uitofp(indices, _FLOATS))
+def load_indices(address: Int, size: int, end: Int) -> Vector:
+    """Unsigned integers of `size` bytes, as floats. Nothing from `end` on is read."""
+    kind, name = ir.VectorType(ir.IntType(8 * size), LANES), f"i{8 * size}"
+    indices, is_whole = Mutable(Vector(kind(None))), address + LANES * size <= end
+    with when(is_whole):
+        indices.value = Vector(_load_as(kind, name, address, None))
+    with when(~is_whole):
+        indices.value = Vector(_load_as(kind, name, address, (end - address) // size))
+    return Vector(current_builder.get().uitofp(indices.value.llvm, _FLOATS))
 
 
 def store_indices(values: Vector, address: Int, count: Count, size: int) -> None:
     builder, kind = current_builder.get(), ir.VectorType(ir.IntType(8 * size), LANES)
     words = builder.fptosi(values.llvm, ir.VectorType(ir.IntType(32), LANES))  # all that AVX2 has
     resize = builder.zext if size > 4 else builder.trunc
-    indices, pointer = resize(words, kind), as_pointer(address, kind)
-    if count is None:
-        builder.store(indices, pointer, align=1)
-    else:
-        operands = indices, pointer, _ALIGNMENT, prefix_mask(LANES, count)
-        call_intrinsic(f"llvm.masked.store.v{LANES}i{8 * size}.p0", ir.VoidType(), *operands)
+    store_exactly(Vector(resize(words, kind)), address, count, size)
