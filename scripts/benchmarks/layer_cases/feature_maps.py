@@ -66,6 +66,8 @@ CASES = {
     "conv 3-d in time 144 to 64": conv(2, 144, 8, 14, 14, to=64, size=(3, 1, 1), padding=(1, 0, 0)),
     "conv 3-d 1x1 64 to 32 at 16": conv(2, 64, 16, 16, 16, to=32, size=1),
     "conv 3-d depthwise 48 at 14": conv(2, 48, 8, 14, 14, to=48, size=3, groups=48),
+    "conv 3-d grouped 4x16 at 14": conv(2, 64, 8, 14, 14, to=64, size=3, groups=4),
+    "conv 3-d strided 1x1/2 64 to 128": conv(2, 64, 8, 28, 28, to=128, size=1, stride=2),
     "transposed 2x2/2 128 to 64 at 28": transposed(4, 128, 28, 28, to=64, size=2, stride=2),
     "transposed 2x2/2 32 to 16 at 64": transposed(4, 32, 64, 64, to=16, size=2, stride=2),
     "transposed 3x3/2 64 to 32 at 14": transposed(
@@ -111,6 +113,7 @@ CASES = {
     "pool max 3x3/2": module(
         "MaxPool2d", maps(2, 64, 112, 112), kernel_size=3, stride=2, padding=1
     ),
+    "pool max 2x2 of 6": module("MaxPool2d", maps(64, 6, 24, 24), kernel_size=2),
     "pool max 1-d": module("MaxPool1d", maps(32, 64, 256), kernel_size=2),
     "pool max global": module("AdaptiveMaxPool2d", maps(32, 128, 8, 8), output_size=1),
     "pool max global 1-d": module("AdaptiveMaxPool1d", maps(32, 128, 128), output_size=1),

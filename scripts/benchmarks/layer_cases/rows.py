@@ -70,6 +70,7 @@ CASES = {
     "linear 16x2048 to 1000": linear(hidden, 16, 2048, to=1000),
     "norm batch 256x256": module("BatchNorm1d", hidden(256, 256), num_features=256),
     "norm batch 1-d 64 at 256": module("BatchNorm1d", maps(32, 64, 256), num_features=64),
+    "norm batch 6 at 24": module("BatchNorm2d", maps(64, 6, 24, 24), num_features=6),
     "norm batch 16 at 32": module("BatchNorm2d", maps(32, 16, 32, 32), num_features=16),
     "norm batch 64 at 56": module("BatchNorm2d", maps(8, 64, 56, 56), num_features=64),
     "norm batch 512 at 7": module("BatchNorm2d", maps(8, 512, 7, 7), num_features=512),

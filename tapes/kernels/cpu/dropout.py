@@ -12,7 +12,7 @@ from tapes.devices.simd import WIDTH, load, store
 from tapes.kernels import masks
 from tapes.kernels.cpu.masks import Dropout
 from tapes.kernels.cpu.operands import any_c_array
-from tapes.kernels.cpu.vectors import FLOAT, address_of, load_up_to, store_up_to
+from tapes.kernels.cpu.vectors import FLOAT, LINE, address_of, load_up_to, store_up_to
 
 _GRAIN = 1 << 15  # elements
 
@@ -59,18 +59,22 @@ def drop(x: Array, dropout: Dropout, out: Array) -> None:
 def _drop_pixels(first: int, last: int, x: Array, dropout: Dropout, out: Array) -> None:
     """Vectors run on from one pixel to the next, so the gains wrap around."""
     _, pixels, channels = x.shape
-    gains, step = np.empty(channels + WIDTH, np.float32), WIDTH % channels
+    gains, pixel = np.empty(channels + WIDTH, np.float32), channels * FLOAT
+    step = LINE % pixel
     source, target, table = address_of(x), address_of(out), address_of(gains)
     for n in range(first // pixels, -(-last // pixels)):
         for j in range(0, channels, WIDTH):
             store(table + j * FLOAT, dropout_gains(n * channels + j, 1, dropout))
         for j in range(WIDTH):
             gains[channels + j] = gains[j]
-        channel, stop = 0, min(last, (n + 1) * pixels) * channels
-        for i in range(max(first, n * pixels) * channels, stop, WIDTH):
-            given = load_up_to(source + i * FLOAT, stop - i)
-            store_up_to(target + i * FLOAT, given * load(table + channel * FLOAT), stop - i)
-            channel += step if channel + step < channels else step - channels
+        at, end = max(first, n * pixels) * pixel, min(last, (n + 1) * pixels) * pixel
+        phase = 0
+        while at + LINE <= end:
+            store(target + at, load(source + at) * load(table + phase))
+            at, phase = at + LINE, phase + (step if phase + step < pixel else step - pixel)
+        rest = (end - at) // FLOAT
+        store_up_to(target + at, load_up_to(source + at, rest) * load(table + phase), rest)
+    gains[0] = 0  # Numba would free it after its last use
 
 
 @kernel(signature=f"void({any_c_array(3)}, {DROPOUT}, float32[:, :, ::1])")

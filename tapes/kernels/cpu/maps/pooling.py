@@ -48,9 +48,8 @@ class _Span(NamedTuple):
 
 def max_pool(images: Array, window: Window | Bins) -> tuple[Array, Array]:
     """Bins may span several pixels along one axis only."""
-    dtype = np.uint16 if isinstance(window, Bins) else argmax_dtype(window)
     maxima = aligned_empty(len(images), *window.output, images.shape[3])
-    argmax = np.empty(maxima.shape, dtype)
+    argmax = np.empty(maxima.shape, np.uint16 if isinstance(window, Bins) else argmax_dtype(window))
     if argmax.itemsize > 2 and isinstance(window, Window):
         return windows.max_pool.plain(images, window)
     _forward(images, maxima, argmax, _plan(window, images.shape[1:3]))
@@ -235,7 +234,7 @@ def _unpool(
     (_, height, width, channels), (_, rows, columns, _) = images.shape, pooled.shape
     cleared, lines = Mutable(share.first * height), 1 if is_tiled else rows
     end = argmax.data + pooled.shape[0] * rows * columns * channels * index_bytes
-    shrink = FLOAT // max(index_bytes, 1)
+    shrink = FLOAT // max(index_bytes, 1)  # from an offset in `pooled` to one in `argmax`
 
     def clear_up_to(row: Int) -> None:
         """Rows are cleared as the windows reach them, to be in cache for the additions."""
@@ -255,10 +254,8 @@ def _unpool(
             for c, parts, count in blocks(channels, _width(index_bytes, unrolled)):
                 deltas = {part: load(pooled.data + pixel + c + part, count) for part in parts}
                 if index_bytes:
-                    place = argmax.data + (pixel + c) // shrink
-                    indices = {
-                        n: load_indices(place + n // shrink, index_bytes, end) for n in parts
-                    }
+                    places = {n: argmax.data + (pixel + c + n) // shrink for n in parts}
+                    indices = {n: load_indices(places[n], index_bytes, end) for n in parts}
                 else:
                     divisor = as_vector(y.divisor * x.divisor)
                     deltas = {part: divided(deltas[part], divisor) for part in parts}
