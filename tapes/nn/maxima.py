@@ -16,6 +16,8 @@ from tapes.ops.pooling import maxima, passes
 _kernels = LateModule("maps.pooling")
 _LONGEST = 1 << 16  # the kernel numbers a bin's pixels in two bytes
 
+Step = tuple[tuple[int, ...], Window | Bins]  # the shape of some images, and their pool
+
 
 def pooled_maxima(input: Any, window: Window | Bins, rank: int) -> Any:
     """Of a channels-first input."""
@@ -31,15 +33,18 @@ class _Plan(NamedTuple):
     back: tuple[int, ...]
     before: tuple[int, ...]  # the channels-last shapes of the input and the result
     after: tuple[int, ...]
-    steps: list[tuple[tuple[int, ...], Window | Bins]]  # the shape of some images, and their pool
+    steps: list[Step]
 
 
 @functools.lru_cache(256)
 def _plan(shape: tuple[int, ...], window: Window | Bins, rank: int) -> Any:
-    """None if a pixel may be in three bins, whose deltas are pinned to another order of adding."""
+    """None for bins that are too long, or outnumber the pixels.
+
+    A pixel may then be in three, and the kernel would add its deltas in another order.
+    """
     *batch, channels = shape[:-rank]
     size, axis, last = shape[-rank:], len(batch), len(shape) - 1
-    steps = []
+    steps: list[Step] = []
     for images, part, _ in passes((*(batch or [1]), *with_height(size), channels), window):
         count, height, width, depth = images
         rows, columns = part.output
@@ -51,9 +56,10 @@ def _plan(shape: tuple[int, ...], window: Window | Bins, rank: int) -> Any:
             steps.append((images, part))
         else:  # the width goes first, so that ties break as in a window
             steps += (images, Bins((height, columns))), ((count, height, columns, depth), part)
-    there, back = (*range(axis), *range(axis + 1, last + 1), axis), (*range(axis), last)
+    there = *range(axis), *range(axis + 1, last + 1), axis
+    back = *range(axis), last, *range(axis, last)
     before, after = ((*batch, *each[-rank:], channels) for each in (size, window.output))
-    return _Plan(there, (*back, *range(axis, last)), before, after, steps)
+    return _Plan(there, back, before, after, steps)
 
 
 @defines(arrays_of, residuals=["places"])

@@ -140,10 +140,7 @@ def indices_of_maxima(maps: Array, window: Window | Bins) -> Array:
         planes = by_planes(lambda x: maxima(x, flat), maps)
         within = by_planes(lambda x: indices_of_maxima(x, flat), maps)
         depths = _through_planes(lambda x: indices_of_maxima(x, deep), planes)
-        xp, count, plane = array_module(maps), len(maps), math.prod(depths.shape[2:])
-        firsts = xp.arange(count).reshape(count, 1, 1, 1, 1) * (maps.shape[1] * plane)
-        firsts = firsts + xp.arange(plane).reshape(depths.shape[2:])  # `take_along_axis` is slow
-        return depths * math.prod(maps.shape[2:4]) + within.take(depths * plane + firsts)
+        return depths * math.prod(maps.shape[2:4]) + np.take_along_axis(within, depths, 1)
     fuses = math.prod(maps.shape[1:3]) <= _EXACT and suits_kernels(max_pool.least_size, maps)
     return (_flat_argmax if fuses else _flat_argmax_decomposed)(maps, window=window)
 

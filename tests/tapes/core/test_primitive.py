@@ -153,7 +153,7 @@ def test_the_checkers_cases_differentiate_every_built_in_primitive_twice(monkeyp
         is_second = True
         second_derivative(case, case.arrays(np.float64))
     # Cases are float64 and have no tables. Tests of fused layers, nesting and tables have these.
-    elsewhere = {"attention", "cell", "look_up", "look_up_bags", "scan", "table_rows"}
+    elsewhere = {"attention", "cell", "look_up", "look_up_bags", "maxima", "scan", "table_rows"}
     differentiable = {each for each in built_in if each.rules and each.name not in elsewhere}
     assert [each.name for each in differentiable - twice] == []
     assert not [each for each in differentiable - once if each.decomposition]

@@ -18,7 +18,7 @@ POOLS = {
 
 
 @pytest.mark.parametrize(("pool", "shape"), POOLS.values(), ids=POOLS)
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:invalid value")
 def test_a_fused_pool_matches_the_plain_one_eagerly_and_compiled(pool, shape):
     x = normal(*shape).round()  # with ties
     x.flat[:50], x.flat[77] = -np.inf, np.nan
@@ -32,3 +32,25 @@ def test_a_fused_pool_matches_the_plain_one_eagerly_and_compiled(pool, shape):
     compiled = tapes.compile(results)
     for run in results, compiled, compiled, compiled:
         np.testing.assert_equal(run(x), expected)
+
+
+@pytest.mark.parametrize(("pool", "shape"), POOLS.values(), ids=POOLS)
+def test_a_fused_pool_has_a_second_derivative(pool, shape):
+    x = normal(*shape)
+    slope = tapes.grad(lambda x: (pool(x)[0] ** 2).sum())
+    wins = tapes.grad(lambda x: pool(x)[0].sum())(x)
+    np.testing.assert_array_equal(tapes.grad(lambda x: slope(x).sum())(x), 2 * wins)
+
+
+@pytest.mark.parametrize("name", ["1-d", "bins", "bins of a volume"])
+@pytest.mark.parametrize("part", [0, 1], ids=["maxima", "indices"])
+def test_a_fused_pool_is_exported(name, part, tmp_path):
+    running = pytest.importorskip("tests.tapes.export.running")
+    pool, shape = POOLS[name]
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return pool(x)[part]
+
+    path, x = running.exported(Model(), normal(*shape), tmp_path), normal(7, *shape[1:])
+    running.assert_same(*running.run(path, x).values(), pool(x)[part])

@@ -35,7 +35,7 @@ _ROWS = 8  # at a time: few enough to stream from memory, while their terms stay
 def column_moments(x: Array) -> Array:
     moments = np.empty(1 + 2 * x.shape[1])
     moments[0] = len(x)
-    np.add.reduce(_by_band(x)[:, :, :-LANES], 0, None, moments[1:].reshape(2, -1))
+    np.add.reduce(_by_band(x)[:, :, :-LANES], 0, out=moments[1:].reshape(2, -1))
     return moments
 
 
