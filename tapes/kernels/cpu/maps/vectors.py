@@ -11,6 +11,7 @@ from tapes.devices.emitter import (
     Function,
     Int,
     Integer,
+    Mutable,
     Vector,
     as_pointer,
     call_intrinsic,
@@ -77,6 +78,19 @@ def store_before(end: Int, value: Vector, address: Int, count: Count) -> None:
         value.store(address, count)
 
 
+def store_exactly(value: Vector, address: Int, count: Count, size: int = FLOAT) -> None:
+    """Write `count` lanes of `size` bytes in halves, quarters and so on, which need no mask."""
+    if count is None:
+        value.store(address)
+        return
+    rest, at = Mutable(value), Mutable(address)
+    for lanes in 8, 4, 2, 1:
+        with when(count & lanes > 0):
+            rest.value.shuffle(range(lanes)).store(at.value)
+            rest.value = rest.value.shuffle([lanes + n % lanes for n in range(LANES)])
+            at.value += lanes * size
+
+
 def blocks(floats: Int, wide: int) -> Iterator[tuple[Int, range, Count]]:
     """Like `vectors`, but `wide` at a time while they last, to share the cost of an inner loop.
 
@@ -123,26 +137,45 @@ def widened(values: Vector) -> Vector:
     return Vector(current_builder.get().fpext(values.llvm, _DOUBLES))
 
 
-def load_wide(address: Int) -> Vector:
-    return Vector(current_builder.get().load(as_pointer(address, _DOUBLES), align=1))
+def narrowed(values: Vector) -> Vector:
+    """As float32s."""
+    return Vector(current_builder.get().fptrunc(values.llvm, _FLOATS))
 
 
-def load_indices(address: Int, count: Count, size: int) -> Vector:
-    """Unsigned integers of `size` bytes, as floats."""
-    builder, kind = current_builder.get(), ir.VectorType(ir.IntType(8 * size), LANES)
+def square_root(values: Vector) -> Vector:
+    """Of float64s."""
+    return Vector(call_intrinsic(f"llvm.sqrt.v{LANES}f64", _DOUBLES, values.llvm))
+
+
+def _load_as(kind: Any, name: str, address: Int, count: Count) -> Any:
     if count is None:
-        indices = builder.load(as_pointer(address, kind), align=1)
-    else:
-        operands = as_pointer(address, kind), _ALIGNMENT, prefix_mask(LANES, count), kind(None)
-        indices = call_intrinsic(f"llvm.masked.load.v{LANES}i{8 * size}.p0", kind, *operands)
-    return Vector(builder.uitofp(indices, _FLOATS))
+        return current_builder.get().load(as_pointer(address, kind), align=1)
+    operands = as_pointer(address, kind), _ALIGNMENT, prefix_mask(LANES, count), kind(None)
+    return call_intrinsic(f"llvm.masked.load.v{LANES}{name}.p0", kind, *operands)
+
+
+def load_wide(address: Int, count: Count = None) -> Vector:
+    return Vector(_load_as(_DOUBLES, "f64", address, count))
+
+
+def splat_wide(address: Int) -> Vector:
+    """One float64 in every lane."""
+    return load_wide(address, Int.of(1)).shuffle([0] * LANES)
+
+
+def load_indices(address: Int, size: int, end: Int) -> Vector:
+    """Unsigned integers of `size` bytes, as floats. Nothing from `end` on is read."""
+    kind, name = ir.VectorType(ir.IntType(8 * size), LANES), f"i{8 * size}"
+    indices, is_whole = Mutable(Vector(kind(None))), address + LANES * size <= end
+    with when(is_whole):
+        indices.value = Vector(_load_as(kind, name, address, None))
+    with when(~is_whole):
+        indices.value = Vector(_load_as(kind, name, address, (end - address) // size))
+    return Vector(current_builder.get().uitofp(indices.value.llvm, _FLOATS))
 
 
 def store_indices(values: Vector, address: Int, count: Count, size: int) -> None:
     builder, kind = current_builder.get(), ir.VectorType(ir.IntType(8 * size), LANES)
-    indices, pointer = builder.fptoui(values.llvm, kind), as_pointer(address, kind)
-    if count is None:
-        builder.store(indices, pointer, align=1)
-    else:
-        operands = indices, pointer, _ALIGNMENT, prefix_mask(LANES, count)
-        call_intrinsic(f"llvm.masked.store.v{LANES}i{8 * size}.p0", ir.VoidType(), *operands)
+    words = builder.fptosi(values.llvm, ir.VectorType(ir.IntType(32), LANES))  # all that AVX2 has
+    resize = builder.zext if size > 4 else builder.trunc
+    store_exactly(Vector(resize(words, kind)), address, count, size)
