@@ -58,7 +58,9 @@ def test_every_layer_and_loss_that_computes_has_a_case():
     keyed = {"DynamicEmbedding", "DynamicEmbeddingBag"}  # PyTorch has none: see dynamic_tables.py
     layers = {name for name in nn.__all__ if inspect.isclass(getattr(nn, name))} - keyed
     losses = {name for name in nn.__all__ if "loss" in name or "entropy" in name}
-    assert (layers | losses) - {case.layer for case in CASES.values()} == structure | views
+    stacks = {"TransformerDecoder", "TransformerEncoder"}  # functions build these cases
+    assert {"encoder stack", "decoder stack"} <= CASES.keys()
+    assert (layers | losses) - {case.layer for case in CASES.values()} == structure | views | stacks
 
 
 @pytest.mark.slow

@@ -34,6 +34,7 @@ def prepare(threads: int) -> None:
 
 
 def join(rendezvous: str, interface: str, rank: int, ranks: int) -> None:
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # as our workers have it, before the first tensor
     prepare(threads=1)
     os.environ["GLOO_SOCKET_IFNAME"] = interface
     distributed.init_process_group("gloo", rendezvous, timedelta(minutes=5), ranks, rank)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tapes.core.array_tape import tape_on
 from tapes.core.dispatch import Operand, is_complex, node_for, value_of
@@ -19,8 +18,7 @@ from tapes.devices import Array, array_module, deferred_checks
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True)
-class Pass:
+class Pass(NamedTuple):
     """The results of a pass. Deltas may be read-only, strided, or shared between weights."""
 
     value: Any
@@ -127,7 +125,9 @@ def _start_backward(result: Any, rows: int | None, scope: Scope) -> tuple[Any, b
         delta, value = rows, Mean(value * rows, rows)
     node = node_on_level(total, scope)
     if node is not None:
-        node.force_backward(array_module(value_of(total)).full((), delta, node.dtype))
+        seed = array_module(value_of(total)).empty((), node.dtype)
+        seed.fill(delta)
+        node.force_backward(seed)
         scope.handles.append(Duplicate(node))
     return value, node is not None
 
@@ -147,8 +147,4 @@ def close(scope: Scope, *, flush: bool) -> int:
     else:
         with inside(scope.outer):  # which records the backward rules' ops
             release(handles.copy(), flush=flush)
-    return sum(
-        1
-        for handle in handles
-        if handle._counter() is handle and handle._handles and handle.is_trainable
-    )
+    return len([x for x in handles if x._counter() is x and x._handles and x.is_trainable])

@@ -101,13 +101,17 @@ running_primitive: ContextVar[str | None] = ContextVar("running_primitive", defa
 """The name of the user's primitive whose forward function is running."""
 
 
-@contextlib.contextmanager
-def inside(scope: Scope) -> Iterator[None]:
-    token = active.set(scope)
-    try:
-        yield
-    finally:
-        active.reset(token)
+class inside:
+    """A block in which this scope is active. A class is three times as quick as a generator."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def __enter__(self) -> None:
+        self._token = active.set(self._scope)
+
+    def __exit__(self, *details: object) -> None:
+        active.reset(self._token)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Checks and small results that reach the host in one transfer, so that a GPU stalls only once."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
@@ -40,20 +39,19 @@ def check_range(indices: Array, low: int, high: int, what: str) -> None:
     fail_if((least < low) | (most >= high), error)
 
 
-@contextlib.contextmanager
-def deferred_checks() -> Iterator[None]:
+class deferred_checks:
     """Evaluate all device checks with one transfer, when the outermost such block ends."""
-    if _deferred.get() is not None:
-        yield
-        return
-    checks: list[_Check] = []
-    token = _deferred.set(checks)
-    try:
-        yield
-        if checks:
-            fetch([])
-    finally:
-        _deferred.reset(token)
+
+    def __enter__(self) -> None:
+        self._token = _deferred.set([]) if _deferred.get() is None else None
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if self._token is not None:
+            try:
+                if kind is None and _deferred.get():
+                    fetch([])
+            finally:
+                _deferred.reset(self._token)
 
 
 def fetch(values: Sequence[Any]) -> list[Any]:

@@ -19,13 +19,16 @@ def as_pixels(x: Array) -> Array:
 
 def as_rows(x: Array) -> Array:
     """A row for each pixel of each sample."""
+    if x.ndim == 2:
+        return dense(x)
     pixels = as_pixels(x)
     return pixels.reshape(len(x) * pixels.shape[1], x.shape[1])
 
 
 def as_maps(pixels: Array, shape: tuple[int, ...]) -> Array:
     """Back from either of those to `shape`, as a view."""
-    last = len(shape) - 1
+    if (last := len(shape) - 1) == 1:
+        return pixels.reshape(shape)
     return pixels.reshape(shape[0], *shape[2:], shape[1]).transpose(0, last, *range(1, last))
 
 

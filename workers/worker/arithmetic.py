@@ -27,6 +27,7 @@ _ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL",
 ACTOR_VARIABLES = _ONE_THREAD | {
     "MALLOC_ARENA_MAX": "1",  # or each of an actor's threads would keep its largest message
     "ARROW_DEFAULT_MEMORY_POOL": "system",  # and each that reads a stream would keep its blocks
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for PyTorch's large tensors, as NumPy's have
 }
 
 _pinned = SharedContext()

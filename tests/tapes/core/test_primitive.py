@@ -154,6 +154,7 @@ def test_the_checkers_cases_differentiate_every_built_in_primitive_twice(monkeyp
         second_derivative(case, case.arrays(np.float64))
     # Cases are float64 and have no tables. Tests of fused layers, nesting and tables have these.
     elsewhere = {"attention", "cell", "look_up", "look_up_bags", "maxima", "scan", "table_rows"}
+    elsewhere |= {"limit_norms", "share_by_count"}  # as in PyTorch, their deltas are no slopes
     differentiable = {each for each in built_in if each.rules and each.name not in elsewhere}
     assert [each.name for each in differentiable - twice] == []
     assert not [each for each in differentiable - once if each.decomposition]
