@@ -8,7 +8,7 @@ import numpy as np
 from tapes.core.dispatch import shape_of
 from tapes.nn.module import Module
 from tapes.nn.padding import MODES, pad
-from tapes.nn.parameters import require_sizes, shape_error, uniform
+from tapes.nn.parameters import require_real, require_sizes, shape_error, uniform
 from tapes.nn.windows import Sizes, channels_last, margins, place_window, require_rank, sizes
 from tapes.ops.convolution import conv, conv_volumes
 
@@ -54,6 +54,7 @@ def conv3d(
 
 def _convolve(rank: int, input: Any, weight: Any, bias: Any, steps: Any, groups: int) -> Any:
     layer, shape = f"Conv{rank}d", shape_of(input)
+    require_real(layer, input)
     require_operands(layer, rank, shape, weight, bias, groups)
     window = place_window(layer, shape, shape_of(weight)[2:], *steps)
     convolve = conv_volumes if rank == 3 else conv

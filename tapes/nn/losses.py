@@ -18,7 +18,7 @@ from tapes.kernels import exponentials
 from tapes.kernels.cpu.late import suits_kernels
 from tapes.nn.activations import log_softmax
 from tapes.nn.channels import as_maps, as_rows
-from tapes.nn.parameters import require_probability
+from tapes.nn.parameters import require_probability, require_real
 
 # A constant array cannot be indexed by a trace's proxy.
 _look_up: Callable[[Array, Array], Array] = recorded(operator.getitem)
@@ -258,6 +258,7 @@ def checked_labels(
 
 def like(input: Any, other: Any) -> Any:
     """`other` in the prediction's float dtype and on its device: float64 targets keep float32."""
+    require_real("A loss", other)
     model = array_of(input)
     dtype = model.dtype if model.dtype.kind == "f" else np.dtype(np.float64)
     if value_of(other) is not other:

@@ -15,7 +15,7 @@ from tapes.kernels.products import add_product, affine, product
 from tapes.nn.activations import relu, sigmoid
 from tapes.nn.dense import linear
 from tapes.nn.module import Module
-from tapes.nn.parameters import require_sizes, shape_error, uniform
+from tapes.nn.parameters import require_real, require_sizes, shape_error, uniform
 from tapes.ops.products import as_matrix
 
 State = tuple[Any, ...]  # the hidden state, and then an LSTM's cell
@@ -123,6 +123,7 @@ def kind_of(nonlinearity: str) -> str:
 
 def initial_state(layer: Module, x: Any, weight: Any, given: Any, *shapes: Any) -> State:
     """The state that was `given`, or zeros, in the weight's dtype and on the device in use."""
+    require_real(type(layer).__name__, x)
     weight = array_of(weight)
     xp = array_module(value_of(x), weight)
     if given is None:

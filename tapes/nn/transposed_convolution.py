@@ -7,6 +7,7 @@ import numpy as np
 
 from tapes.core.dispatch import shape_of
 from tapes.nn.convolution import _Convolution, require_operands
+from tapes.nn.parameters import require_real
 from tapes.nn.windows import Sizes, channels_last, require_rank, sizes, window_of, with_height
 from tapes.ops.convolution import conv_transpose, conv_transpose_volumes
 
@@ -73,6 +74,7 @@ def _transposed(
     dilation: Sizes,
 ) -> Any:
     layer, shape, kernel = f"ConvTranspose{rank}d", shape_of(input), shape_of(weight)[2:]
+    require_real(layer, input)
     require_operands(layer, rank, shape, weight, bias, groups, is_transposed=True)
     strides, gaps = sizes(layer, "stride", stride, rank), sizes(layer, "dilation", dilation, rank)
     before = sizes(layer, "padding", padding, rank, least=0)

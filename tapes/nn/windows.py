@@ -9,6 +9,7 @@ import numpy as np
 from tapes.core.dispatch import shape_of
 from tapes.devices import from_tensor
 from tapes.kernels.windows import Window
+from tapes.nn.parameters import require_real
 from tapes.ops.shapes import reshape, transpose
 
 Sizes = int | Sequence[int]
@@ -108,6 +109,7 @@ def require_rank(layer: str, shape: tuple[int, ...], rank: int) -> None:
 
 
 def floating(x: Any) -> Any:
+    require_real("Pooling", x)
     return x if x.dtype.kind == "f" else x.astype(np.float32)
 
 

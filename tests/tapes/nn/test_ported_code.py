@@ -113,3 +113,18 @@ MISTAKES = [
 def test_a_mistake_is_named(mistake, kind, words):
     with pytest.raises(kind, match=words):
         mistake(nn.Linear(4, 2))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv1d(2, 2, 1),
+        nn.ConvTranspose1d(2, 2, 1),
+        nn.AvgPool1d(2),
+        nn.GRU(4, 2),
+        lambda x: nn.mse_loss(x.real, x),
+    ],
+)
+def test_maps_sequences_and_targets_may_not_be_complex(layer):
+    with pytest.raises(TypeError, match="complex"):
+        layer(np.full((1, 2, 4), 1j))
