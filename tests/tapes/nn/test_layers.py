@@ -12,8 +12,13 @@ from tests.tapes.checking import checks_of
 from tests.tapes.nn.layer_table import CASES
 
 
+def is_slow(case, check):
+    """Tracing takes long, so by default every third case is traced."""
+    return check == "compiled" and CASES.index(case) % 3 > 0
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize(("case", "check"), checks_of(CASES))
+@pytest.mark.parametrize(("case", "check"), checks_of(CASES, is_slow))
 def test_layer(case, check):
     check(case)
 

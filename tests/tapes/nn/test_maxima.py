@@ -44,8 +44,10 @@ def test_a_fused_pool_has_a_second_derivative(pool, shape):
 
 @pytest.mark.parametrize("name", ["1-d", "bins", "bins of a volume"])
 @pytest.mark.parametrize("part", [0, 1], ids=["maxima", "indices"])
+@pytest.mark.needs("onnxruntime")
 def test_a_fused_pool_is_exported(name, part, tmp_path):
-    running = pytest.importorskip("tests.tapes.export.running")
+    from tests.tapes.export import running
+
     pool, shape = POOLS[name]
 
     class Model(nn.Module):

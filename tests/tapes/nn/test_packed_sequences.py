@@ -62,7 +62,7 @@ def test_a_batch_keeps_its_length_unless_it_is_given_another():
     assert rnn.pad_packed_sequence(sequences, total_length=3)[0].sum(1).tolist() == [2, 1, 1]
 
 
-@pytest.mark.parametrize("units", [3, 40])
+@pytest.mark.parametrize("units", [3, pytest.param(40, marks=pytest.mark.slow)])
 def test_one_trace_serves_all_lengths(units):
     def loss(model, batch):
         output, (hidden, cell) = packed(model, batch["x"], batch["lengths"])

@@ -49,6 +49,7 @@ def finite_steps(run):
         optim.chain(optim.ClipByGlobalNorm(1.0), optim.SGD(0.1, momentum=0.9)),
     ],
 )
+@pytest.mark.slow
 def test_float16_trains_as_float32_does(tmp_path, optimizer, sparse):
     def trained(dtype, steps=5, **where):
         model, slopes = nn.Embedding(5, 3, sparse=sparse), np.array([0, 1e-3, 1], dtype)

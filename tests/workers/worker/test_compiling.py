@@ -88,6 +88,7 @@ def test_bad_data_raises_the_eager_error():
         train_here(job, compile=True)
 
 
+@pytest.mark.slow
 def test_workers_on_ray_replay_the_same_bits(ray_session):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*eagerly")
