@@ -200,6 +200,7 @@ def test_an_error_in_a_schedule_comes_back_from_the_server():
 
 
 @pytest.mark.parametrize("servers", [1, 2])
+@pytest.mark.slow
 def test_a_step_leaves_nothing_for_the_garbage_collector(servers):
     """A cycle would keep each step's messages, which are as large as the weights."""
 

@@ -53,6 +53,7 @@ def test_a_run_in_this_process_sets_the_threads_and_puts_them_back():
 
 
 @pytest.mark.usefixtures("ray_session")
+@pytest.mark.slow
 def test_actors_get_their_threads():
     job = small_job(steps=1, metrics=threads_as_metric)
     assert train(job, workers=2, progress=False).metrics["threads"] == 3

@@ -165,6 +165,7 @@ def test_status_lists_every_recovery_with_its_cost(tapefleet):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_signal_stops_a_run_that_can_then_be_resumed(tapefleet, number):
     line = "train job.py --workers 0 --run-dir run --set steps=1000000 --set validate_every=5"
     history = Path("run/history.jsonl")

@@ -16,6 +16,7 @@ from workers import load, train
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
+@pytest.mark.slow
 def test_a_worker_that_finds_another_loss_is_reported(ray_session, monkeypatch):
     monkeypatch.setenv("SCALE_OF_THE_LOSS", "3")  # after Ray has started
 

@@ -16,6 +16,7 @@ def quick_looks(monkeypatch):
 
 
 @pytest.mark.parametrize(("progress", "is_cold", "lines"), [(1, 1, 1), (0, 1, 0), (1, 0, 0)])
+@pytest.mark.slow
 def test_a_cold_run_that_shows_progress_says_so_once(
     capsys, monkeypatch, tmp_path, progress, is_cold, lines
 ):

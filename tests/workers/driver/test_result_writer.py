@@ -57,7 +57,8 @@ RUNS = {
 
 
 @pytest.mark.parametrize("kind", RUNS)
-@pytest.mark.parametrize("more", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("more", [0, 2])
+@pytest.mark.slow
 def test_every_mix_of_damage_gives_the_unbroken_run_or_changes_nothing(tmp_path, kind, more):
     best, lengths = RUNS[kind]
     whole, run = tmp_path / "whole", tmp_path / "run"

@@ -101,6 +101,7 @@ def as_the_first_release_left_it(run, **metadata):
 
 @pytest.mark.parametrize("score", [0, 9], ids=["the best so far", "a miss"])
 @pytest.mark.parametrize("kind", ["sync", "rounds of 4", "rounds of 5", "first release"])
+@pytest.mark.slow
 def test_the_extra_validation_of_a_last_step_does_not_count_in_a_longer_run(tmp_path, kind, score):
     scores = [5] * 60
     scores[7], scores[9] = 4, score

@@ -175,6 +175,7 @@ def test_every_row_is_applied_once_an_epoch_through_faults(mode, seed):
     ],
     ids=["half", "top-k", "low rank", "DiLoCo", "both"],
 )
+@pytest.mark.slow
 def test_one_fingerprint_across_workers_deaths_and_a_resume(changes, tmp_path):
     job = small_job(steps=18, validation=None, **changes)
     expected = here(job).fingerprint

@@ -79,6 +79,7 @@ SCHEDULES = {
 
 
 @pytest.mark.parametrize("kind", SCHEDULES)
+@pytest.mark.slow
 def test_another_value_in_a_schedule_is_named(tmp_path, kind):
     def job(rate):
         return {"optimizer": optim.chain(optim.L2(0.1), optim.Adam(SCHEDULES[kind](rate)))}

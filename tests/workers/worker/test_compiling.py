@@ -56,6 +56,7 @@ def outcome(result):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_every_kind_of_layer_and_a_short_last_batch_are_replayed(changes):
     eager_calls, calls = [], []
     expected = train_here(everything(eager_calls, **changes))

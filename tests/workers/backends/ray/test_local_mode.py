@@ -375,6 +375,7 @@ def test_nor_afterwards_while_a_thread_is_stuck_in_ray(monkeypatch):
 
 
 @pytest.mark.parametrize("name", internals.PRIVATE_RAY_NEEDS)
+@pytest.mark.slow
 def test_a_ray_without_one_of_the_private_names_is_not_started(monkeypatch, name):
     owner, _, attribute = name.rpartition(".")
     if name.startswith("ray._raylet.Config."):  # a compiled class cannot be changed

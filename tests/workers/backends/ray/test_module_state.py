@@ -14,6 +14,7 @@ from workers.system.process_state import environment
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
+@pytest.mark.slow
 def test_the_state_of_the_users_modules_and_cached_helpers_reach_the_workers(project, ray_session):
     folder = project(
         own_config="""

@@ -89,6 +89,7 @@ def test_any_cluster_gives_the_same_bits_from_every_row_once(expected, workers, 
     assert not job.model.visits.data.any()
 
 
+@pytest.mark.slow
 def test_a_step_is_the_serial_step_and_a_stopped_run_goes_on_elsewhere(tmp_path):
     def masked(model, batch):
         return nn.cross_entropy(model(batch["x"]), batch["y"], ignore_index=-100)
