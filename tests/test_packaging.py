@@ -171,3 +171,12 @@ def test_the_scripts_say_what_is_wrong_from_any_directory(tmp_path, variables, c
         [link], cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True
     )
     assert done.returncode == 1 and complaint in done.stderr
+
+
+def test_a_driver_or_an_actor_starts_without_the_slow_imports():
+    program = """if True:
+        import sys, workers.cli, workers.training, workers.backends.ray.actors
+        slow = "numba ml_dtypes scipy pandas matplotlib sklearn torch onnx".split()
+        print(*(name for name in slow if name in sys.modules))
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []

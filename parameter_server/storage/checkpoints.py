@@ -20,6 +20,7 @@ import numpy as np
 import safetensors.numpy
 
 from parameter_server.storage.merging import RowBatch, merged
+from tapes.devices import dtype_named
 
 FORMAT = 2
 WEIGHTS, BUFFERS, OPTIMIZER = "weights/", "buffers/", "optimizer/"
@@ -124,7 +125,10 @@ class Checkpoint:
         """Whole arrays whose keys start with `prefix`, by the rest of their keys."""
         return {
             key.removeprefix(prefix): np.concatenate(
-                [np.zeros(0, entry["dtype"]), *(chunk.values for chunk in self.chunks(key))]
+                [
+                    np.zeros(0, dtype_named(entry["dtype"])),
+                    *(chunk.values for chunk in self.chunks(key)),
+                ]
             ).reshape(entry["shape"])
             for key, entry in self.arrays.items()
             if key.startswith(prefix)
@@ -172,7 +176,7 @@ class Checkpoint:
 
     def _pieces(self, key: str, first: int = 0, last: int = sys.maxsize) -> Iterator[np.ndarray]:
         """The flat elements between `first` and `last` of an array in its own files."""
-        chunks, dtype = self._stored[key]["chunks"], np.dtype(self._stored[key]["dtype"])
+        chunks, dtype = self._stored[key]["chunks"], dtype_named(self._stored[key]["dtype"])
         begin = bisect.bisect_right(chunks, first, key=itemgetter(0)) - 1
         for start, name in chunks[begin : bisect.bisect_left(chunks, last, key=itemgetter(0))]:
             span = self._spans_in(name)[f"{key}@{start}"][:: dtype.itemsize]
@@ -212,7 +216,7 @@ def _read_manifest(folder: Path) -> tuple[str, dict[str, Any]]:
 
 
 def _nbytes(entry: dict[str, Any]) -> int:
-    return int(math.prod(entry["shape"]) * np.dtype(entry["dtype"]).itemsize)
+    return int(math.prod(entry["shape"]) * dtype_named(entry["dtype"]).itemsize)
 
 
 def folder_name(step: int) -> str:

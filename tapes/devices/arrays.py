@@ -1,6 +1,7 @@
 """An array's module, NumPy or CuPy, and conversions between the two."""
 
 import functools
+import importlib
 import sys
 from typing import Any, TypeAlias
 
@@ -47,6 +48,13 @@ def from_tensor(value: Any) -> Any:
     if kind is np.ndarray or not _is_tensor_type(kind):
         return value
     return np.asarray((value.float() if "bfloat16" in str(value.dtype) else value).cpu())
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    """NumPy knows bfloat16 through `ml_dtypes`, which takes longer to import than all of tapes."""
+    if name == "bfloat16":
+        importlib.import_module("ml_dtypes")
+    return np.dtype(name)
 
 
 @conversion

@@ -7,10 +7,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from parameter_server.modes import LocalSGD
 from parameter_server.storage.checkpoints import BUFFERS, OPTIMIZER, TABLES, WEIGHTS
+from tapes.devices import dtype_named
 from tapes.nn.keyed_tables import KeyedTable, keys_name
 from workers.data.formats.table import some_of
 from workers.driver.checkpointer import SLOTS
@@ -59,7 +58,7 @@ def match_model(job: Job, model: ModelSnapshot, earlier: LastState, path: str) -
         was_keyed = has_keys and name.endswith("weight") and keys_name(name) not in buffers
         is_keyed = isinstance(own, KeyedTable)
         match.arrays |= {index: holder.arrays[index]} if was_keyed else {}
-        shape, dtype = tuple(entry["shape"]), np.dtype(entry["dtype"])
+        shape, dtype = tuple(entry["shape"]), dtype_named(entry["dtype"])
         has_like_rows = (dtype, shape[1:]) == (own.dtype, own.shape[1:])
         if is_keyed != was_keyed:
             misfits.append(f"{name} {'was' if was_keyed else 'is now'} keyed by raw ids")

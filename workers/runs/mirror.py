@@ -86,7 +86,7 @@ class Mirror:
             self._end(threads)
 
     def publish(self) -> None:
-        """ModelSnapshot the files, by hard links. One that still waits is dropped for this one."""
+        """Snapshot the files, by hard links. One that still waits is dropped for this one."""
         snapshot = Path(tempfile.mkdtemp(dir=self._root))
         ignore = shutil.ignore_patterns(".*", "status.json")  # another thread writes those
         shutil.copytree(self.folder, snapshot, False, ignore, os.link, dirs_exist_ok=True)

@@ -8,18 +8,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from parameter_server.storage.sharding import WeightSpec
+from tapes.devices import dtype_named
 
 # The library writes only arrays that are whole in memory, which a large table never is.
 _CODES = {"b": "BOOL", "f": "F{}", "i": "I{}", "u": "U{}", "c": "C{}"}
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
 def _code(dtype: np.dtype) -> str:
-    return "BF16" if dtype == _BFLOAT16 else _CODES[dtype.kind].format(8 * dtype.itemsize)
+    return "BF16" if dtype.name == "bfloat16" else _CODES[dtype.kind].format(8 * dtype.itemsize)
+
+
+_DTYPES = {_code(each): each for each in map(np.dtype, "?efdbhiqBHIQF")}
+
+
+def _dtype(code: str) -> np.dtype:
+    return dtype_named("bfloat16") if code == "BF16" else _DTYPES[code]
 
 
 class StreamedArray(NamedTuple):
@@ -62,13 +68,12 @@ def fingerprint_of(path: Path) -> str | None:
 
 def map_weights(path: Path, mode: Literal["c", "r"] = "c") -> dict[str, np.ndarray]:
     """The file's arrays, read from the disk as they are touched. Writes stay in memory."""
-    dtypes = {_code(each): each for each in (*map(np.dtype, "?efdbhiqBHIQF"), _BFLOAT16)}
     try:
         data = np.memmap(path, np.uint8, mode).view(np.ndarray)
         start = 8 + int(data[:8].view("<u8")[0])
         return {
             name: data[start:][slice(*entry["data_offsets"])]
-            .view(dtypes[entry["dtype"]])
+            .view(_dtype(entry["dtype"]))
             .reshape(entry["shape"])
             for name, entry in json.loads(data[8:start].tobytes()).items()
         }

@@ -116,6 +116,25 @@ def test_a_warm_start_takes_trained_and_frozen_weights_and_optimizer_state(tmp_p
     assert torch.equal(saved["1.layer.weight"], job_of(make).model[1].layer.weight)
 
 
+def test_stored_bfloat16_opens_without_pytorch(tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    train_here(job_of(lambda: between(Frozen()), steps=1), run_dir=first)
+    train_here(job_of(lambda: between(Frozen()), steps=1, warm_start=first), run_dir=second)
+    frozen = second / "checkpoints" / "frozen"
+    for reading in (
+        f"load({str(second)!r}).weights['1.layer.weight']",
+        f"Checkpoint(Path({str(frozen)!r})).read('weights/')['1.layer.weight']",
+    ):
+        program = f"""if True:
+            import sys
+            from pathlib import Path
+            from parameter_server.storage.checkpoints import Checkpoint
+            from workers import load
+            assert {reading}.dtype.name == "bfloat16" and "torch" not in sys.modules
+        """
+        subprocess.run([sys.executable, "-c", program], check=True)
+
+
 class Remembering(nn.Module):
     def __init__(self):
         super().__init__()

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from tapes import Collect, Mean
-from tapes.devices import Array
+from tapes.devices import Array, dtype_named
 from workers.data.ragged import Ragged
 from workers.data.rows import Records
 
@@ -20,7 +19,7 @@ def as_tensor(array: Array) -> torch.Tensor:
     """A NumPy or CuPy array, without a copy. The tensor of a read-only one does not know that."""
     if not array.size:  # it may have no address
         array = np.empty(array.shape, array.dtype)
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype.kind == "V":  # only bfloat16 comes here as that
         return as_tensor(array.view(np.int16)).view(torch.bfloat16)
     is_plain = isinstance(array, np.ndarray) and array.flags.writeable
     return torch.from_numpy(array) if is_plain else torch.from_dlpack(array)  # type: ignore[attr-defined]
@@ -31,7 +30,7 @@ def copy_of(tensor: torch.Tensor) -> np.ndarray:
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     is_bfloat16 = copy.dtype == torch.bfloat16
     array: np.ndarray = copy.view(torch.int16 if is_bfloat16 else copy.dtype).numpy()
-    return array.view(ml_dtypes.bfloat16) if is_bfloat16 else array
+    return array.view(dtype_named("bfloat16")) if is_bfloat16 else array
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
