@@ -55,7 +55,7 @@ def _settings(value: Any) -> list[str]:
     # A setting that a later release adds must not change stored descriptions. A user's subclass
     # lists its defaults too, so for its sake such a setting is marked.
     is_ours = type(value).__module__.startswith("parameter_server.")
-    optional = (field for field in fields if is_ours or field.metadata.get("is_later"))
+    optional = (field for field in fields if is_ours or field.metadata.get("omit_default"))
     hidden |= {field.name for field in optional if is_default(value, field)}
     names = {*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())} - hidden
     return sorted(name for name in names if not name.startswith("_") and hasattr(value, name))

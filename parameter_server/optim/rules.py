@@ -86,7 +86,9 @@ class Adam(_Rule):
     eps: float = 1e-8
     weight_decay: float = 0.0
     amsgrad: bool = False
-    decoupled_weight_decay: bool = field(default=False, kw_only=True, metadata={"is_later": True})
+    decoupled_weight_decay: bool = field(
+        default=False, kw_only=True, metadata={"omit_default": True}
+    )
 
     elementwise = True
     _on_rows = False

@@ -1,14 +1,14 @@
 """Attention, as a function and as a layer with its projections."""
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tapes.core.dispatch import array_of, value_of
+from tapes.core.tables import NormalRows
 from tapes.core.weight import Weight
-from tapes.devices import Array, array_module, from_tensor
+from tapes.devices import array_module, from_tensor
 from tapes.nn.dense import Linear, linear
 from tapes.nn.dot_product_attention import Heads, attend
 from tapes.nn.module import Module
@@ -62,10 +62,6 @@ def _check_stacks(q: Shape, k: Shape, v: Shape, enable_gqa: bool) -> None:
         ) from None
 
 
-def _draw_normal(deviation: float, rng: np.random.Generator, shape: Shape, dtype: Any) -> Array:
-    return deviation * rng.standard_normal(shape)
-
-
 class MultiheadAttention(Module):
     """Attention in `num_heads` subspaces, between projections in and out.
 
@@ -107,7 +103,7 @@ class MultiheadAttention(Module):
             self.k_proj_weight = glorot(embed_dim, kdim)
             self.v_proj_weight = glorot(embed_dim, vdim)
         self.in_proj_bias = constant((3 * embed_dim,), 0, dtype) if bias else None
-        draw = partial(_draw_normal, 1 / math.sqrt(embed_dim))
+        draw = NormalRows(std=1 / math.sqrt(embed_dim))
         self.bias_k = Weight.lazy((1, 1, embed_dim), draw, dtype) if add_bias_kv else None
         self.bias_v = Weight.lazy((1, 1, embed_dim), draw, dtype) if add_bias_kv else None
         self.add_zero_attn = add_zero_attn

@@ -191,7 +191,7 @@ class ChannelNorm(Module):
         raise NotImplementedError
 
 
-def moved(
+def updated_running(
     current: Mapping[str, Array], mean: Array, variance: Array, rate: Any
 ) -> dict[str, Array]:
     """The running statistics, a step towards these."""
@@ -220,7 +220,8 @@ class _BatchNorm(ChannelNorm):
         unbiased = variance * count / xp.maximum(count - 1, 1)
         variance = xp.where(count > 1, unbiased, current["running_var"])  # one row says nothing
         rate = 1 / steps if self.momentum is None else self.momentum
-        return moved(current, mean, variance, rate) | {"num_batches_tracked": xp.asarray(steps)}
+        running = updated_running(current, mean, variance, rate)
+        return running | {"num_batches_tracked": xp.asarray(steps)}
 
 
 class BatchNorm1d(_BatchNorm):

@@ -32,7 +32,7 @@ def as_maps(pixels: Array, shape: tuple[int, ...]) -> Array:
     return pixels.reshape(shape[0], *shape[2:], shape[1]).transpose(0, last, *range(1, last))
 
 
-def joined(pixels: Array, by_channel: Array) -> tuple[Array, Array]:
+def in_long_rows(pixels: Array, by_channel: Array) -> tuple[Array, Array]:
     """Both with several pixels to a row, if the channels are few. Short rows are slow."""
     *samples, count, channels = pixels.shape
     times = _pixels_a_row(count, channels)

@@ -13,7 +13,8 @@ from tapes.kernels import distances, exponentials
 from tapes.kernels.routine import Routine
 from tapes.nn.activations import softplus
 from tapes.nn.formulas import chain
-from tapes.nn.losses import like, reduced
+from tapes.nn.losses import reduced
+from tapes.nn.parameters import floats_like
 from tapes.ops.elementwise import keeping_zeros, unchanged
 
 Formula = Routine[..., Array]
@@ -81,7 +82,7 @@ def l1_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = N
 def _over_weights(loss: _Distance, x: Any, target: Any, reduction: str, weight: Any) -> Any:
     if weight is None or reduction != "mean":
         return loss(x, target, reduction, weight)
-    return Mean(loss(x, target, "sum", weight), like(x, weight).sum())
+    return Mean(loss(x, target, "sum", weight), floats_like(x, weight).sum())
 
 
 def huber_loss(
@@ -151,7 +152,7 @@ def binary_cross_entropy_with_logits(
     if pos_weight is None:
         losses = _logistic_loss(input, target)
     else:
-        losses = _logistic_loss_decomposed(input, target, like(input, pos_weight))
+        losses = _logistic_loss_decomposed(input, target, floats_like(input, pos_weight))
     return reduced(_weighted(losses, weight), reduction)
 
 
@@ -179,9 +180,9 @@ def _pair(function: str, input: Any, target: Any, weight: Any = None) -> tuple[A
                 f"{function}: the prediction has shape {shape_of(input)} and the {name} "
                 f"{shape_of(other)}. Reshape one to match the other."
             )
-    input = like(input, input)
-    return input, like(input, target)
+    input = floats_like(input, input)
+    return input, floats_like(input, target)
 
 
 def _weighted(losses: Any, weight: Any) -> Any:
-    return losses if weight is None else losses * like(losses, weight)
+    return losses if weight is None else losses * floats_like(losses, weight)

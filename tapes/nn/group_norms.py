@@ -18,7 +18,7 @@ from tapes.nn.batch_norms import (
     by_channel,
     channels_of,
     checked_running,
-    moved,
+    updated_running,
 )
 from tapes.nn.buffers import Statistic
 from tapes.nn.channels import as_maps, as_pixels
@@ -171,7 +171,8 @@ class _InstanceNorm(ChannelNorm):
 
     def _track(self, current: Mapping[str, Array], sums: Array) -> dict[str, Array]:
         mean, variance = (sums[1:] / sums[0]).reshape(2, -1)
-        return moved(current, mean, variance, self.momentum or 0)  # PyTorch counts no batches
+        rate = self.momentum or 0  # PyTorch counts no batches here
+        return updated_running(current, mean, variance, rate)
 
 
 class InstanceNorm1d(_InstanceNorm):

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.dispatch import array_of, arrays_of, needs_delta, value_of
+from tapes.core.dispatch import array_of, arrays_of, needs_delta
 from tapes.core.nodes import Into
 from tapes.core.primitive import defines
 from tapes.core.semigroups import Mean
 from tapes.core.zero_deltas import keep_zeros
-from tapes.devices import Array, array_module, check_range, fail_if, on_host, to_device
+from tapes.devices import Array, array_module, check_range, fail_if, on_host
 from tapes.devices.recording import recorded
 from tapes.kernels import exponentials
 from tapes.kernels.cpu.late import suits_kernels
 from tapes.nn.activations import log_softmax
 from tapes.nn.channels import as_maps, as_rows
-from tapes.nn.parameters import require_probability, require_real
+from tapes.nn.parameters import floats_like, require_probability
 
 # A constant array cannot be indexed by a trace's proxy.
 _look_up: Callable[[Array, Array], Array] = recorded(operator.getitem)
@@ -48,7 +48,7 @@ def cross_entropy(
         by_class = weights.reshape(-1, *[1] * (logits.ndim - axis - 1))
 
     if labels.shape == logits.shape and labels.dtype.kind == "f":
-        targets = like(input, target) * (1 - smoothing) + smoothing / classes
+        targets = floats_like(input, target) * (1 - smoothing) + smoothing / classes
         return reduced(-(log_softmax(input, axis) * targets * by_class).sum(axis), reduction)
 
     labels, kept = checked_labels("cross_entropy", logits, labels, ignore_index)
@@ -254,16 +254,6 @@ def checked_labels(
     if not on_host(outside) or np.count_nonzero(outside):  # which is far quicker than `any`
         fail_if(outside.any(), error)
     return labels, kept
-
-
-def like(input: Any, other: Any) -> Any:
-    """`other` in the prediction's float dtype and on its device: float64 targets keep float32."""
-    require_real("A loss", other)
-    model = array_of(input)
-    dtype = model.dtype if model.dtype.kind == "f" else np.dtype(np.float64)
-    if value_of(other) is not other:
-        return other if other.dtype == dtype else other.astype(dtype)
-    return to_device(other, array_module(model, other)).astype(dtype, copy=False)
 
 
 def reduced(losses: Any, reduction: str) -> Any:

@@ -6,45 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.dispatch import arrays_of, needs_delta, shape_of
-from tapes.core.primitive import defines
-from tapes.devices import Array, array_module
+from tapes.core.dispatch import needs_delta, shape_of
 from tapes.kernels.resampling import Taps
 from tapes.kernels.windows import Pair
 from tapes.nn.module import Module
 from tapes.nn.windows import Sizes, require_rank
 from tapes.ops.indexing import getitem
+from tapes.ops.padding import constant_pad, inside
 from tapes.ops.shapes import integers
 from tapes.ops.windows import resample
 
 MODES = "reflect", "replicate", "circular"
 
 
-@defines(arrays_of)
-def _frame(x: Array, *, widths: tuple[Pair, ...], value: float) -> Array:
-    """Unlike `np.pad`, this keeps the order of the axes in memory."""
-    shape = tuple(n + sum(ends) for n, ends in zip(x.shape, widths, strict=True))
-    out, inner = array_module(x).empty_like(x, shape=shape), _inside(shape, widths)
-    out[inner] = x
-    for axis, kept in enumerate(inner):
-        if any(widths[axis]):
-            out[*inner[:axis], : kept.start] = out[*inner[:axis], kept.stop :] = value
-    return out
-
-
-_frame.backward(lambda delta, widths: delta[_inside(delta.shape, widths)])
-
-
-def _inside(shape: Sequence[int], widths: Sequence[Pair]) -> tuple[slice, ...]:
-    return tuple(slice(before, n - after) for n, (before, after) in zip(shape, widths, strict=True))
-
-
 def _pad_with(value: float, input: Any, widths: tuple[Pair, ...]) -> Any:
     crops = [(max(-before, 0), max(-after, 0)) for before, after in widths]
     if any(map(any, crops)):
-        input = getitem(input, _inside(shape_of(input), crops))
+        input = getitem(input, inside(shape_of(input), crops))
         widths = tuple((max(before, 0), max(after, 0)) for before, after in widths)
-    return _frame(input, widths=widths, value=value)
+    return constant_pad(input, widths=widths, fill=value)
 
 
 @functools.lru_cache(256)
@@ -77,9 +57,8 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | N
     rank = len(given) // 2
     if len(given) % 2 or rank > len(shape):
         raise ValueError(f"pad needs two widths for some last axes of {shape}, not {given}.")
-    widths = ((0, 0),) * (len(shape) - rank) + tuple(zip(given[::2], given[1::2], strict=True))[
-        ::-1
-    ]
+    pairs = tuple(zip(given[::2], given[1::2], strict=True))
+    widths = ((0, 0),) * (len(shape) - rank) + pairs[::-1]
     if any(n + min(a, 0) + min(b, 0) < 0 for n, (a, b) in zip(shape, widths, strict=True)):
         raise ValueError(f"pad: {given} crops more than there is of an input of shape {shape}.")
     if needs_delta(value):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tapes.core.dispatch import UNWRAPPED, array_of, arrays_of, is_complex
+from tapes.core.dispatch import UNWRAPPED, array_of, arrays_of, is_complex, value_of
 from tapes.core.weight import Weight
-from tapes.devices import Array
+from tapes.devices import Array, array_module, to_device
 
 
 def uniform(shape: tuple[int, ...], fan: float, dtype: Any) -> Weight:
@@ -51,6 +51,16 @@ def reals_of(input: Any, *others: Any) -> list[Array]:
     arrays = arrays_of(input, *others)
     require_real("An activation", arrays[0])
     return arrays
+
+
+def floats_like(input: Any, other: Any) -> Any:
+    """`other` in the input's float dtype and on its device: float64 targets keep float32."""
+    require_real("A loss", other)
+    model = array_of(input)
+    dtype = model.dtype if model.dtype.kind == "f" else np.dtype(np.float64)
+    if value_of(other) is not other:
+        return other if other.dtype == dtype else other.astype(dtype)
+    return to_device(other, array_module(model, other)).astype(dtype, copy=False)
 
 
 def shape_error(layer: str, shape: tuple[int, ...], weight: Any, advice: str) -> ValueError:

@@ -8,7 +8,7 @@ from tapes.core.dispatch import shape_of
 from tapes.core.primitive import defines
 from tapes.devices import Array
 from tapes.kernels import exponentials, moments, rectifiers
-from tapes.nn.channels import as_maps, as_rows, joined
+from tapes.nn.channels import as_maps, as_rows, in_long_rows
 from tapes.nn.formulas import WithoutSettings, chain
 from tapes.nn.module import Module
 from tapes.nn.parameters import constant, reals_of, require_sizes, shape_error
@@ -68,7 +68,7 @@ def _prelu(x: Array, weight: Array) -> tuple[Array, Array, Array]:
     x = x.astype(weight.dtype, copy=False)
     if weight.size == 1:
         return exponentials.leaky_relu(x, weight.reshape(())), x, weight.reshape(())
-    rows, slopes = joined(as_rows(x), weight)
+    rows, slopes = in_long_rows(as_rows(x), weight)
     return as_maps(exponentials.leaky_relu(rows, slopes), x.shape), rows, slopes
 
 

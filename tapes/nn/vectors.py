@@ -14,8 +14,7 @@ from tapes.core.zero_deltas import keep_zeros
 from tapes.devices import Array, array_module, on_host
 from tapes.kernels import exponentials, moments
 from tapes.nn.formulas import chain
-from tapes.nn.losses import like
-from tapes.nn.parameters import require_real
+from tapes.nn.parameters import floats_like, require_real
 from tapes.ops.elementwise import cast
 from tapes.ops.products import as_matrix
 
@@ -67,7 +66,7 @@ def logsumexp(input: Any, dim: Axes, keepdim: bool = False) -> Any:
     require_real("logsumexp", input)
 
     def compute() -> Any:
-        found = _along(_logsumexp, like(input, input), dim)
+        found = _along(_logsumexp, floats_like(input, input), dim)
         return found if keepdim else np.squeeze(found, normalize_axis_tuple(dim, found.ndim))
 
     return closing_intermediates(compute)
@@ -82,7 +81,8 @@ def _unit(x: Array, *, eps: float) -> tuple[Array, ...]:
         rows, gains, zeros, float(np.finfo(x.dtype).tiny), False
     )
     is_short = root / scale < eps
-    return _or_over(eps, is_short, rows, result).reshape(x.shape), rows, gains, scale, is_short
+    result = _short_rows_over(eps, is_short, rows, result)
+    return result.reshape(x.shape), rows, gains, scale, is_short
 
 
 @_unit.backward
@@ -91,10 +91,11 @@ def _unit_rule(
 ) -> Array:
     by_row, means = as_matrix(delta), array_module(scale).zeros_like(scale)
     found = moments.normalize_rows_deltas(rows, gains, means, scale, by_row, False)[0]
-    return keep_zeros(_or_over(eps, is_short, by_row, found), by_row, -1).reshape(delta.shape)
+    found = _short_rows_over(eps, is_short, by_row, found)
+    return keep_zeros(found, by_row, -1).reshape(delta.shape)
 
 
-def _or_over(eps: float, is_short: Array, rows: Array, found: Array) -> Array:
+def _short_rows_over(eps: float, is_short: Array, rows: Array, found: Array) -> Array:
     if on_host(is_short) and not is_short.any():
         return found
     return np.where(is_short[:, None], rows / eps, found)
@@ -115,7 +116,7 @@ def normalize(input: Any, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> 
         wide = cast(x, np.result_type(x.dtype, np.float32))  # float16 has no such small `eps`
         return cast(_over_norm(wide, eps=float(eps), order=float(p)), x.dtype)
 
-    return closing_intermediates(lambda: _along(scaled, like(input, input), dim))
+    return closing_intermediates(lambda: _along(scaled, floats_like(input, input), dim))
 
 
 def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any:
@@ -124,7 +125,7 @@ def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any:
         require_real("cosine_similarity", x)
 
     def compute() -> Any:
-        pair = like(x1, x1), like(x1, x2)
+        pair = floats_like(x1, x1), floats_like(x1, x2)
         shape = np.broadcast_shapes(*(x.shape for x in pair))
         axis = normalize_axis_index(dim, len(shape), "dim") - len(shape)
         first, second = (normalize(_stretched(x, axis, shape[axis]), 2, axis, eps) for x in pair)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from tapes.ops.indexing import along
 from tapes.ops.joins import concatenate
 from tapes.ops.statistics import median
 
+Widths = Sequence[Sequence[int]]  # before and after, for each axis
+
 _STATISTICS: dict[str, Any] = {
     "maximum": np.max,
     "minimum": np.min,
@@ -23,14 +26,26 @@ _STATISTICS: dict[str, Any] = {
 _COPYING = "edge", "reflect", "symmetric", "wrap"
 
 
+def inside(shape: Sequence[int], widths: Widths) -> tuple[slice, ...]:
+    """The index of what lies within margins of these widths."""
+    return tuple(slice(before, n - after) for n, (before, after) in zip(shape, widths, strict=True))
+
+
 @defines(arrays_of, takes_complex=True)
-def _pad(x: Array, *, widths: list[list[int]], fill: Any) -> Array:
-    return array_module(x).pad(x, widths, constant_values=fill)
+def constant_pad(x: Array, *, widths: Widths, fill: Any) -> Array:
+    """`fill` broadcasts to a pair for each axis. The axes keep their order in memory."""
+    shape = tuple(n + sum(ends) for n, ends in zip(x.shape, widths, strict=True))
+    out, inner = array_module(x).empty_like(x, shape=shape), inside(shape, widths)
+    out[inner] = x
+    fills = np.broadcast_to(fill, (x.ndim, 2)) if np.ndim(fill) else [(fill, fill)] * x.ndim
+    for axis, (kept, (first, last)) in enumerate(zip(inner, fills, strict=True)):
+        if any(widths[axis]):
+            whole, rest = (slice(None),) * axis, inner[axis + 1 :]
+            out[*whole, : kept.start, *rest], out[*whole, kept.stop :, *rest] = first, last
+    return out
 
 
-@_pad.backward
-def _pad_rule(delta: Array, x_shape: tuple[int, ...], widths: list[list[int]]) -> Array:
-    return delta[tuple(slice(at, at + n) for (at, _), n in zip(widths, x_shape, strict=True))]
+constant_pad.backward(lambda delta, widths: delta[inside(delta.shape, widths)])
 
 
 def _pad_axis(array: Any, axis: int, before: int, after: int, mode: Any) -> Any:
@@ -52,9 +67,9 @@ def _margin(array: Any, axis: int, width: int, mode: str, edge: int) -> Any:
 @implements(np.pad)
 def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
     widths = np.broadcast_to(np.asarray(pad_width), (np.ndim(array), 2)).tolist()
+    if np.min(widths, initial=0) < 0:
+        raise ValueError(f"a width must not be negative: got {pad_width}.")
     if mode in (*_COPYING, *_STATISTICS, "linear_ramp"):
-        if np.min(widths, initial=0) < 0:
-            raise ValueError(f"a width must not be negative: got {pad_width}.")
         for axis, (before, after) in enumerate(widths):
             if before or after:
                 array = _pad_axis(array, axis, before, after, mode)
@@ -63,4 +78,4 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
         return without_rule(np.pad, (array, pad_width, mode), {}, f" with mode={mode!r}")
     if needs_delta(constant_values):
         raise TypeError("numpy.pad has no gradient rule for constant_values; use np.concatenate.")
-    return _pad(array, widths=widths, fill=value_of(constant_values))
+    return constant_pad(array, widths=widths, fill=value_of(constant_values))

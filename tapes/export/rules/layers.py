@@ -203,8 +203,3 @@ def _resample(maps: Any, *, axes: tuple[Taps, ...]) -> Any:
 def _argmax_pool(images: Any, *, window: Window, width: int) -> Any:
     patches = _unfold(images, window=window, fill=-math.inf)
     return window.offset(patches.reshape(*patches.shape[:3], -1, images.shape[3]).argmax(3), width)
-
-
-@formula("frame")
-def _frame(x: Any, *, widths: tuple[Pair, ...], value: float) -> Any:
-    return np.pad(x, widths, constant_values=value)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from parameter_server.storage.sharding import WeightSpec
+from tapes.nn.batch_norms import updated_running
 from tapes.nn.buffers import average, join
 from workers.models.model import Arrays
 
@@ -35,17 +36,16 @@ def fold(specs: Mapping[str, WeightSpec], buffers: Arrays, sums: Arrays) -> Arra
         if name in specs:
             folded[name] = average(sums[name], np.empty(*specs[name]))
         else:
-            names = [join(name.rsplit(".", 2)[0], each) for each in RUNNING]
-            running = _running(sums[name], *(folded[each] for each in names))
-            folded.update(zip(names, running, strict=True))
+            path = name.rsplit(".", 2)[0]
+            current = {each: folded[join(path, each)] for each in RUNNING}
+            folded |= {join(path, each): x for each, x in _running(current, sums[name]).items()}
     return folded
 
 
-def _running(sums: np.ndarray, *current: np.ndarray) -> list[np.ndarray]:
+def _running(current: Arrays, sums: np.ndarray) -> Arrays:
     """A batch norm's buffers after one call on the rows of all the slots."""
-    count, momentum, steps = sums[0], sums[1] / sums[0], current[2] + 1
+    count, momentum, steps = sums[0], sums[1] / sums[0], current["num_batches_tracked"] + 1
     mean, squares = sums[2:].reshape(2, -1) / count
     variance = np.maximum(squares - mean * mean, 0) * count / (count - 1)
     rate = 1 / steps if np.isnan(momentum) else momentum
-    pairs = zip(current[:2], (mean, variance), strict=True)
-    return [*((old + rate * (new - old)).astype(old.dtype) for old, new in pairs), np.array(steps)]
+    return updated_running(current, mean, variance, rate) | {"num_batches_tracked": np.array(steps)}
