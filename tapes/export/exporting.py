@@ -123,7 +123,15 @@ def _build(
 
 def _graph_for(model: Model, example: Example, sizes: Mapping[str, int], tables: Tables) -> Graph:
     graph, argument = Graph(tables), example.argument(example.resized(sizes), Tensor)
-    result = _run(partial(convert, graph, model, [[argument], {}], ()))
+    try:
+        result = _run(partial(convert, graph, model, [[argument], {}], ()))
+    except IndexError as error:
+        if example.lengths:
+            error.add_note(
+                "To free a length, the export cuts the example shorter. That of a packed sequence "
+                "cannot be freed: leave out `lengths`, and pad to the example's."
+            )
+        raise
     for name, part in _named(result):
         is_constant = type(part) is not Tensor
         if is_constant and not isinstance(part, np.ndarray | np.generic | int | float):

@@ -107,6 +107,17 @@ def test_what_depends_on_the_length_otherwise_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_the_length_of_a_packed_sequence_is_not_freed(tmp_path):
+    text = Text().eval()
+
+    def model(batch):
+        words = nn.utils.rnn.pack_padded_sequence(text.words(batch["x"]), batch["n"], True, False)
+        return text.lstm(words)[1][0][0]
+
+    with pytest.raises(IndexError, match="leave out `lengths`"):
+        exported(model, {"x": ids(2, 5), "n": np.array([5, 3])}, tmp_path, lengths=WORDS)
+
+
 @pytest.mark.parametrize(
     ("lengths", "words"),
     [
