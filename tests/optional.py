@@ -63,6 +63,18 @@ def pytest_make_collect_report():
     return report
 
 
+def pytest_sessionfinish(session):
+    if hasattr(session.config, "workeroutput"):  # under xdist, each worker collects every test
+        session.config.workeroutput["left_out"] = dict(_tests), dict(_files)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    global _tests, _files
+    if counts := getattr(node, "workeroutput", {}).get("left_out"):  # a crashed one has none
+        _tests, _files = map(Counter, counts)
+
+
 def pytest_terminal_summary(terminalreporter):
     parts = [f"{_tests['GPU']:,} tests that need a GPU (scripts/gpu)"] if _tests["GPU"] else []
     if extras := sorted((_tests + _files).keys() - {"GPU"}):

@@ -21,15 +21,14 @@ def name_of(page):
     return str(page.relative_to(ROOT))
 
 
-def with_marks(page):
+def with_needs(page):
     code = "".join(PYTHON.findall(page.read_text()))
     modules = [module for module, sign in SIGNS_OF_EXTRAS.items() if sign in code]
-    is_slow = page.name != "README.md" and "train(" in code
-    return pytest.param(page, marks=[pytest.mark.needs(*modules), *[pytest.mark.slow] * is_slow])
+    return pytest.param(page, marks=pytest.mark.needs(*modules) if modules else ())
 
 
 @pytest.mark.parametrize(
-    "page", [with_marks(page) for page in PAGES if PYTHON.search(page.read_text())], ids=name_of
+    "page", [with_needs(page) for page in PAGES if PYTHON.search(page.read_text())], ids=name_of
 )
 def test_the_python_of_a_page_runs(page, request, tmp_path, monkeypatch):
     text = page.read_text()

@@ -173,6 +173,21 @@ def test_the_scripts_say_what_is_wrong_from_any_directory(tmp_path, variables, c
     assert done.returncode == 1 and complaint in done.stderr
 
 
+@pytest.mark.parametrize("processes", ["0", "2"])
+def test_what_needs_a_missing_extra_is_left_out_in_one_line(tmp_path, processes):
+    (tmp_path / "conftest.py").write_text(
+        "from tests import optional\noptional.EXTRAS['absent'] = 'rare'"
+    )
+    (tmp_path / "test_file.py").write_text("import pytest\npytest.importorskip('absent')")
+    (tmp_path / "test_some.py").write_text(
+        "import pytest\ndef test_a(): pass\n@pytest.mark.needs('absent')\ndef test_b(): pass"
+    )
+    command = [sys.executable, "-m", "pytest", "-c", "pyproject.toml", "-n", processes, tmp_path]
+    *_, left_out, total = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    assert left_out == "Left out: 1 tests and 1 files that need TAPEFLEET_EXTRAS=rare."
+    assert "1 passed" in total and "skipped" not in total
+
+
 def test_a_driver_or_an_actor_starts_without_the_slow_imports():
     program = """if True:
         import sys, workers.cli, workers.training, workers.backends.ray.actors
