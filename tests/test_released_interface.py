@@ -1,7 +1,7 @@
 """Every released name, signature and flag is still there.
 
-A file in fixtures/interface lists what one release offered, and never changes. To write one, run
-this file with `python -P` in a checkout of that release.
+A file in fixtures/interface lists what one release added, and never changes. To write one, run this
+file with `python -P` in a checkout of that release.
 """
 
 import dataclasses
@@ -15,7 +15,8 @@ import pytest
 from typer.main import get_command
 
 MODULES = (
-    *("tapes", "tapes.nn"),
+    *("tapes", "tapes.metrics"),
+    *("tapes.nn", "tapes.nn.init", "tapes.nn.keys", "tapes.nn.utils.rnn"),
     *("parameter_server", "parameter_server.optim", "parameter_server.compression"),
     *("workers", "workers.readers", "workers.tabular", "workers.digits"),
 )
@@ -47,7 +48,9 @@ def fields(kind):
 
 
 def members(kind):
-    return {name: parameters(getattr(kind, name, None)) for name in [*dir(kind), *fields(kind)]}
+    """Without PyTorch's methods, which only say what to use instead."""
+    listed = [*(name for name in dir(kind) if hasattr(kind, name)), *fields(kind)]
+    return {name: parameters(getattr(kind, name, None)) for name in listed}
 
 
 def names():
@@ -100,11 +103,16 @@ def test_released_names_keep_their_signatures(release):
 def test_released_flags_keep_their_defaults(release):
     released, current = json.loads(release.read_text())["flags"], flags()
     assert {flag: current.get(flag) for flag in released} == released
-    assert [flag for flag in current.keys() - released.keys() if current[flag][0]] == []
+
+
+def test_no_required_flag_is_added():
+    released = {flag for release in RELEASES for flag in json.loads(release.read_text())["flags"]}
+    assert {flag for flag, (is_required, _) in flags().items() if is_required} <= released
 
 
 if __name__ == "__main__":
-    # A class's member is public if the manual names it, or if it is an operator.
+    # A class's member is public if the manual names it, or if it is an operator. Strike out those
+    # that only share a word with something else there.
     manual = " ".join(page.read_text() for page in [Path("README.md"), *Path("docs").glob("*.md")])
     words = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))))
 
@@ -115,8 +123,16 @@ if __name__ == "__main__":
         is_operator = name.startswith("__") and signature and name not in hooks
         return owner in MODULES or (name in words and name[0] != "_") or is_operator
 
-    def lines(entries):
-        return ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries)
+    def is_inherited(path, signature):
+        name = path.rpartition(".")[2]
+        base = f"tapes.nn.Module.{name}"
+        return path.startswith("tapes.nn.") and path != base and current.get(base, 0) == signature
 
-    public = [entry for entry in names().items() if is_public(*entry)]
-    print(f'{{"names": {{\n{lines(public)}\n}}, "flags": {{\n{lines(flags().items())}\n}}}}')
+    def added(kind, entries):
+        earlier = [json.loads(release.read_text())[kind] for release in RELEASES]
+        new = (entry for entry in entries if not any(entry in each.items() for each in earlier))
+        return ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in new)
+
+    current = names()
+    public = added("names", (x for x in current.items() if is_public(*x) and not is_inherited(*x)))
+    print(f'{{"names": {{\n{public}\n}}, "flags": {{\n{added("flags", flags().items())}\n}}}}')

@@ -33,7 +33,7 @@ spec:
           securityContext: {fsGroup: 100}
           containers:
             - name: head
-              image: &image registry.example.com/tapefleet:0.1.0
+              image: &image registry.example.com/tapefleet:0.2.0
               env: &environment [{name: RAY_USAGE_STATS_ENABLED, value: "0"}]
               resources: {limits: {cpu: "4", memory: 16Gi}}
               volumeMounts:

@@ -9,6 +9,8 @@ from xxhash import xxh3_64_intdigest
 from tapes.devices import Array, to_host
 from tapes.kernels.keys import distinct_keys
 
+__all__ = ["keys_of"]
+
 MISSING = -2973241909731272914
 """The hash of the byte 0xFF, which is no text's UTF-8."""
 
