@@ -24,7 +24,7 @@ def _pad_with(value: float, input: Any, widths: tuple[Pair, ...]) -> Any:
     if any(map(any, crops)):
         input = getitem(input, inside(shape_of(input), crops))
         widths = tuple((max(before, 0), max(after, 0)) for before, after in widths)
-    return constant_pad(input, widths=widths, fill=value)
+    return constant_pad(input, widths=widths, fill=value, order="K")
 
 
 @functools.lru_cache(256)
@@ -64,6 +64,8 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | N
     if needs_delta(value):
         raise TypeError("pad has no gradient rule for value; use np.concatenate.")
     if mode == "constant":
+        if shape_of(value):
+            raise TypeError(f"pad takes one value for all sides, not {value}. np.pad takes pairs.")
         return _pad_with(0 if value is None else value, input, widths)
     if mode not in MODES:
         raise ValueError(f"pad: mode must be in {('constant', *MODES)}, not {mode!r}.")

@@ -32,16 +32,16 @@ def inside(shape: Sequence[int], widths: Widths) -> tuple[slice, ...]:
 
 
 @defines(arrays_of, takes_complex=True)
-def constant_pad(x: Array, *, widths: Widths, fill: Any) -> Array:
-    """`fill` broadcasts to a pair for each axis. The axes keep their order in memory."""
+def constant_pad(x: Array, *, widths: Widths, fill: Any, order: str) -> Array:
+    """`fill` broadcasts to a pair for each axis. `order` is as in `np.empty_like`."""
     shape = tuple(n + sum(ends) for n, ends in zip(x.shape, widths, strict=True))
-    out, inner = array_module(x).empty_like(x, shape=shape), inside(shape, widths)
+    out, inner = array_module(x).empty_like(x, order=order, shape=shape), inside(shape, widths)
     out[inner] = x
-    fills = np.broadcast_to(fill, (x.ndim, 2)) if np.ndim(fill) else [(fill, fill)] * x.ndim
-    for axis, (kept, (first, last)) in enumerate(zip(inner, fills, strict=True)):
+    fills = np.broadcast_to(fill, (x.ndim, 2))
+    for axis, kept in enumerate(inner):
         if any(widths[axis]):
             whole, rest = (slice(None),) * axis, inner[axis + 1 :]
-            out[*whole, : kept.start, *rest], out[*whole, kept.stop :, *rest] = first, last
+            out[*whole, : kept.start, *rest], out[*whole, kept.stop :, *rest] = fills[axis]
     return out
 
 
@@ -66,6 +66,11 @@ def _margin(array: Any, axis: int, width: int, mode: str, edge: int) -> Any:
 
 @implements(np.pad)
 def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
+    if isinstance(pad_width, dict):
+        by_axis = np.zeros((np.ndim(array), 2), int)
+        for axis, width in pad_width.items():
+            by_axis[axis] = width
+        pad_width = by_axis
     widths = np.broadcast_to(np.asarray(pad_width), (np.ndim(array), 2)).tolist()
     if np.min(widths, initial=0) < 0:
         raise ValueError(f"a width must not be negative: got {pad_width}.")
@@ -78,4 +83,5 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
         return without_rule(np.pad, (array, pad_width, mode), {}, f" with mode={mode!r}")
     if needs_delta(constant_values):
         raise TypeError("numpy.pad has no gradient rule for constant_values; use np.concatenate.")
-    return constant_pad(array, widths=widths, fill=value_of(constant_values))
+    # NumPy's own layout, as the bits of a later sum follow it.
+    return constant_pad(array, widths=widths, fill=value_of(constant_values), order="A")

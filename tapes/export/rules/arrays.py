@@ -106,14 +106,14 @@ def _stack(graph: Graph, out: Tensor, *arrays: Any, axis: int) -> str:
 
 
 @rule("constant_pad")
-def _pad(graph: Graph, out: Tensor, x: Any, *, widths: Any, fill: Any) -> Any:
+def _pad(graph: Graph, out: Tensor, x: Any, *, widths: Any, fill: Any, order: str) -> Any:
     if np.ndim(fill):
         return NotImplemented
     return graph.compute("Pad", out.dtype, x, np.transpose(widths).ravel().tolist(), fill)
 
 
 @formula("constant_pad")
-def _pad_by_sides(x: Any, *, widths: Any, fill: Any) -> Any:
+def _pad_by_sides(x: Any, *, widths: Any, fill: Any, order: str) -> Any:
     for side, value in np.ndenumerate(np.broadcast_to(fill, (x.ndim, 2))):
         only = np.zeros((x.ndim, 2), int)
         only[side] = np.asarray(widths)[side]

@@ -80,3 +80,20 @@ def test_the_value_is_numpys(name, module):
         assert (part.shape, part.dtype) == (wanted.shape, wanted.dtype)
         np.testing.assert_allclose(to_host(part), wanted, 1e-9, 1e-12)
     assert pullback([np.ones(part.shape) for part in found])[0].shape == X.shape
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (2, 1, 0), (0, 2, 1)])
+def test_a_padded_tape_lies_in_memory_as_numpys_does(axes):
+    x = np.arange(24, dtype=np.float32).reshape(2, 3, 4).transpose(axes)
+    assert np.pad(tapes.ArrayTape(x), 1).value.strides == np.pad(x, 1).strides
+
+
+def test_pad_takes_widths_by_axis():
+    x = np.ones((2, 3))
+    padded = np.pad(tapes.ArrayTape(x), {-1: (1, 2), 0: 1}).value
+    np.testing.assert_array_equal(padded, np.pad(x, [(1, 1), (1, 2)]))
+
+
+def test_an_unsigned_pad_wraps_as_numpys_does():
+    x = np.ones(2, np.uint8)
+    assert np.pad(tapes.ArrayTape(x), 1, constant_values=-1).value.tolist() == [255, 1, 1, 255]
