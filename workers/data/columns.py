@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tapes.devices import from_tensor
 from workers.data.gaps import FLOATS_EXACT_TO, mark_gaps, whole_numbers
 
 Arrays = dict[str, np.ndarray]
@@ -23,7 +24,7 @@ def to_array(name: str, values: Any) -> np.ndarray:
     if isinstance(values, _SEQUENCES):
         return _from_sequence(name, values)
     if not _has_own_gaps(values.__class__):
-        return np.asarray(values)
+        return np.asarray(from_tensor(values))
     if isinstance(values, np.ma.MaskedArray):
         return mark_gaps(values.data, np.ma.getmask(values))
     if is_instance(values, "pandas", "DataFrame"):  # several columns as one matrix

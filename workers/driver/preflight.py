@@ -16,6 +16,7 @@ from workers.job import Job, usual_goal
 from workers.plan import Plan
 from workers.runs.captured import plateaus_of
 from workers.worker.evaluation import warn_of_no_loss
+from workers.worker.replica import Replica
 
 _BLOCK_ELEMENTS = 1 << 20
 
@@ -76,6 +77,7 @@ def _dry_run(plan: Plan) -> None:
             "The loss touches no trainable weight, so nothing would be learned. Compute it "
             "from the `model` that it is given, with no .value or .item() on the way."
         )
+    _try_one_row(plan, replica)
     plan.first_loss = determinism.first_loss(plan, replica)
     if job.validation is None:
         return
@@ -91,6 +93,21 @@ def _dry_run(plan: Plan) -> None:
                 f"{kind} takes the lowest {metric} for the best. Did you mean goal='max'?",
                 stacklevel=5,
             )
+
+
+def _try_one_row(plan: Plan, replica: Replica) -> None:
+    """An epoch's last batch may leave a slot a single row, which PyTorch's batch norm refuses."""
+    last = len(plan.job.train) % plan.job.batch_size
+    if not 0 < last < 2 * plan.slots or plan.steps < plan.batches.steps_per_epoch:
+        return
+    try:
+        replica.run(plan.batches.rows(0, 0)[:1], 0, 0, backward=False)
+    except Exception as error:
+        error.add_note(
+            f"An epoch's last batch has {last} rows, so one of its {plan.slots} slots has a single "
+            f"row. Drop those rows, or choose a batch_size that leaves at least {2 * plan.slots}."
+        )
+        raise
 
 
 def _with_extremes(rows: np.ndarray, data: Dataset) -> list[np.ndarray]:

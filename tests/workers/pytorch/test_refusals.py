@@ -22,6 +22,15 @@ class Growing(nn.Module):
         return x
 
 
+class Narrow(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer.bfloat16().requires_grad_(False)
+
+    def forward(self, x):
+        return self.layer(x.bfloat16()).float()
+
+
 def overlapping():
     module = between(nn.Linear(8, 8), nn.Linear(8, 8))
     module[2].weight.data = module[1].weight.data
@@ -38,6 +47,7 @@ MODULES = {
     "'1.weight' is on the meta device": lambda: between(nn.Linear(8, 8, device="meta")),
     "'0.weight' is torch.bfloat16": lambda: between().bfloat16(),
     "'1.weight' is torch.complex64": lambda: between(nn.Linear(8, 8, dtype=torch.complex64)),
+    "'1.layer.running_mean', which is bfloat16": lambda: between(Narrow(nn.BatchNorm1d(8))),
     "'1' has max_norm": lambda: between(nn.Embedding(8, 8, max_norm=1)),
     "'1' is of class SyncBatchNorm": lambda: between(nn.SyncBatchNorm(8)),
     "The model is of class DataParallel": lambda: nn.DataParallel(between()),
@@ -123,6 +133,25 @@ def test_a_later_change_to_a_parameter_stops_the_run(message, action):
     job.model[0].requires_grad_(False)
     with pytest.raises(ValueError, match=message):
         train_here(job)
+
+
+def test_a_bfloat16_norm_may_stay_in_eval_mode():
+    job = job_of(lambda: between(Narrow(nn.BatchNorm1d(8)).eval()), steps=20)
+    job.model[1].layer.register_buffer("gap", torch.tensor(torch.nan).bfloat16())
+    assert not train_here(job).weights["1.layer.running_mean"].any()
+
+
+def test_a_last_batch_that_leaves_batch_norm_one_row_is_refused(tmp_path):
+    job = job_of(lambda: between(nn.BatchNorm1d(8)), batch_size=8, micro_batches=2, steps=3)
+    job.train = rows(19)
+    assert_refused(job, "last batch has 3 rows", tmp_path)
+    job.steps = 2  # which ends before that batch
+    assert train_here(job).steps == 2
+
+
+def test_an_export_to_onnx_is_refused(tmp_path):
+    with pytest.raises(TypeError, match=r"torch\.onnx\.export"):
+        tapes.to_onnx(between(), rows(2)["x"], tmp_path / "model.onnx")
 
 
 def test_compiling_is_refused(tmp_path):

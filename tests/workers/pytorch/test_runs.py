@@ -135,6 +135,14 @@ def test_stored_bfloat16_opens_without_pytorch(tmp_path):
         subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def test_a_bfloat16_column_comes_as_float32():
+    job = job_of()
+    x, y = torch.as_tensor(job.train["x"]).bfloat16(), job.train["y"]
+    expected = train_here(job_of(train={"x": x.float(), "y": y})).fingerprint
+    for data in {"x": x, "y": y}, torch.utils.data.TensorDataset(x, torch.as_tensor(y)):
+        assert train_here(job_of(train=data)).fingerprint == expected
+
+
 class Remembering(nn.Module):
     def __init__(self):
         super().__init__()

@@ -63,7 +63,7 @@ class Buffers:
         self._changing.update(arrays)
 
     def begin_pass(self) -> None:
-        self._changing |= self._snapshot.written
+        self._changing |= self._snapshot.compared
         self._calls = []
         for name, own in self._own.items():
             if name in self._changing or name not in self._marks or self._is_touched(name):
@@ -121,7 +121,7 @@ class Buffers:
                     )
 
     def _refuse_unseen_writes(self) -> None:
-        for name in self._own.keys() - self._changing - self._snapshot.written:
+        for name in self._own.keys() - self._changing - self._snapshot.compared:
             own, start = self._own[name], self._start[name]
             if own.numel() and not self._is_touched(name) and not has_same_bits(own, start):
                 raise ValueError(
@@ -154,9 +154,9 @@ class Buffers:
         is_touched = self._is_touched(name)
         if is_touched and can_change(self._snapshot.initial(name)):
             return True
-        if not is_touched and name not in self._changing and name not in self._snapshot.written:
+        if not is_touched and name not in self._changing and name not in self._snapshot.compared:
             return False
-        return not torch.equal(self._current(name), self._start[name].to(self._device))
+        return not has_same_bits(self._current(name), self._start[name].to(self._device))
 
     def _checked(self, name: str, values: np.ndarray) -> np.ndarray:
         initial = self._snapshot.initial(name)

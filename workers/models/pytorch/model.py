@@ -149,7 +149,7 @@ class TorchModel(Model):
         self._buffers.begin_pass()
         with ExitStack() as stack:
             if self._is_dry:
-                stack.enter_context(WriteWatcher(tensors_of(self._module), self._snapshot.written))
+                stack.enter_context(WriteWatcher(tensors_of(self._module), self._snapshot.compared))
             if not (training and self._is_training):  # a user's `train` may write, so it is watched
                 self._is_training = training
                 self._module.train(training)

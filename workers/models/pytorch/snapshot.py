@@ -42,8 +42,9 @@ class Constant(Weight):
 class TorchSnapshot(ModelSnapshot):
     """It shares no memory with the user's module, and its arrays are shared by a node's workers.
 
-    `strides` has the layout of each parameter, and `settings` PyTorch's own. The dry run adds the
-    buffers that it sees written to `written`.
+    `strides` has the layout of each parameter, and `settings` PyTorch's own. `compared` has the
+    buffers that stay with the workers and are checked after every pass: small ones that the leader
+    cannot keep, and those that the dry run sees written.
     """
 
     draws_alike_on_devices = False
@@ -55,17 +56,20 @@ class TorchSnapshot(ModelSnapshot):
         self._saved_names = _saved_names(module, tensors)
         self._weights: dict[str, Weight] = {}
         self._buffers: dict[str, np.ndarray] = {}
+        self.compared: set[str] = set()
         for name, tensor in tensors.items():
             array = copy_of(tensor)
+            is_small_buffer = name not in parameters and _is_small(name, array)
             if refusals.is_trained(tensor):
                 self._weights[name] = Weight(array)
-            elif name not in parameters and _starts_on_the_leader(name, array):
+            elif is_small_buffer and can_change(array):
                 self._buffers[name] = array
             else:
                 self._weights[name] = Constant(array, is_buffer=name not in parameters)
+                if is_small_buffer:
+                    self.compared.add(name)
         self.strides = {name: torch.empty_like(x).stride() for name, x in parameters.items()}
         self.settings = settings.current()
-        self.written: set[str] = set()
         self._skeleton, self._parametrized = _skeleton_of(module)
 
     def copy(self) -> Self:
@@ -151,9 +155,8 @@ def can_change(buffer: np.ndarray) -> bool:
     return buffer.dtype.kind in "biuf"
 
 
-def _starts_on_the_leader(name: str, buffer: np.ndarray) -> bool:
-    is_small = buffer.nbytes <= _SMALL_BYTES or name.endswith(statistics.RUNNING)
-    return is_small and buffer.size > 0 and can_change(buffer)
+def _is_small(name: str, buffer: np.ndarray) -> bool:
+    return buffer.size > 0 and (buffer.nbytes <= _SMALL_BYTES or name.endswith(statistics.RUNNING))
 
 
 def _saved_names(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:

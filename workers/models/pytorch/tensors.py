@@ -39,7 +39,9 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 
 def has_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Unlike `torch.equal`, it holds for NaNs."""
-    return torch.equal(*(x.detach().reshape(-1).view(torch.uint8) for x in (first, second)))
+    return torch.equal(
+        *(x.detach().reshape(-1).contiguous().view(torch.uint8) for x in (first, second))
+    )
 
 
 def fetch(tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
