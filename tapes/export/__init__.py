@@ -27,6 +27,8 @@ def to_onnx(
         raise TypeError(f"to_onnx takes a module or a function, not {type(model).__name__}.")
     if isinstance(model, type):
         raise TypeError(f"to_onnx takes a module, not its class: {model.__name__}(...).")
+    if any(kind.__module__.startswith("torch.") for kind in type(model).__mro__):
+        raise TypeError("to_onnx traces tapes. Give a PyTorch module to torch.onnx.export.")
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"to_onnx takes the example and then a path, not {type(path).__name__}.")
     if isinstance(texts, str):

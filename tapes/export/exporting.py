@@ -126,12 +126,13 @@ def _graph_for(model: Model, example: Example, sizes: Mapping[str, int], tables:
     try:
         result = _run(partial(convert, graph, model, [[argument], {}], ()))
     except IndexError as error:
-        if example.lengths:
-            error.add_note(
-                "To free a length, the export cuts the example shorter. That of a packed sequence "
-                "cannot be freed: leave out `lengths`, and pad to the example's."
-            )
-        raise
+        if not example.lengths:
+            raise
+        raise RefusalError(
+            "fails on an example that is cut shorter, as it must be to free a length. A packed "
+            "sequence or an index into that axis needs the whole one: leave out `lengths`, and pad "
+            f"to the example's. The error was: {str(error).rstrip('. ')}"
+        ) from error
     for name, part in _named(result):
         is_constant = type(part) is not Tensor
         if is_constant and not isinstance(part, np.ndarray | np.generic | int | float):

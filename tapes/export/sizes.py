@@ -20,11 +20,12 @@ Places = Mapping[str, tuple[str, int]]
 
 _LOOPS = (
     "runs other operations for another batch size, as a loop over the first axis does. A recurrent "
-    "layer needs batch_first=True, and a fixed length"
+    "layer needs batch_first=True. It and an adaptive pool also need a fixed length"
 )
 _UNKNOWN = (
-    "uses a constant that changes with the batch size or from call to call, and is not a multiple "
-    "of a length, a range or equal rows. Compute it from the inputs"
+    "uses a constant that changes with the batch size or a freed length, or from call to call, and "
+    "is not a multiple of a length, a range or equal rows. Compute it from the inputs. Adaptive "
+    "pools, interpolation, and padding with anything but a constant need a fixed length"
 )
 
 

@@ -305,4 +305,5 @@ if not TYPE_CHECKING:  # which would then accept any name
         functions = [each for each in __all__ if each.endswith(("_loss", "entropy", "logits"))]
         advice = f" Losses are functions: {', '.join(functions)}." if name.endswith("Loss") else ""
         advice = " Use tapes.Weight(array)." if name == "Parameter" else advice
+        advice = " Its functions are in tapes.nn itself." if name == "functional" else advice
         raise AttributeError(f"tapes.nn has no {name!r}.{advice}", name=name)

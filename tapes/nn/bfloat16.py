@@ -13,7 +13,7 @@ from tapes.devices import dtype_named
 def _open(*arguments: Any, **options: Any) -> Any:
     file: Any = safetensors.safe_open(*arguments, **options)
     if any(file.get_slice(name).get_dtype() == "BF16" for name in file.keys()):  # noqa: SIM118
-        dtype_named("bfloat16")
+        dtype_named("bfloat16")  # which registers it with NumPy
     return file
 
 

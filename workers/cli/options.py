@@ -68,7 +68,9 @@ _where = functools.partial(in_panel, "Where it runs")
 _reading = functools.partial(in_panel, "Reading a text file")
 
 Run = Annotated[Path, typer.Argument(help="The run's directory.")]
-JobFile = Annotated[Path | None, typer.Option("--job", help="The job's file, if it has moved.")]
+JobFile = Annotated[
+    Path | None, typer.Option("--job", help="The job's file, if the run does not know where it is.")
+]
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="NAME=VALUE", help="A parameter of job(), or a field of Job."),

@@ -21,6 +21,7 @@ from parameter_server.storage.checkpoints import (
 )
 from parameter_server.storage.sharding import WeightSpec
 from tapes import Weight
+from tapes.devices import dtype_named
 from tapes.nn.keyed_tables import KeyedTable, keys_name
 from workers.driver.trainer_state import TrainerState, is_better
 from workers.plan import Plan
@@ -139,6 +140,7 @@ class ResultWriter:
 def _stored(checkpoint: Checkpoint, key: str, dtype: Any = None) -> StreamedArray:
     """A float16 weight's average is stored in float32, and so needs its `dtype`."""
     entry = checkpoint.arrays[key]
-    spec = WeightSpec(tuple(entry["shape"]), np.dtype(entry["dtype"] if dtype is None else dtype))
+    dtype = dtype_named(entry["dtype"]) if dtype is None else dtype
+    spec = WeightSpec(tuple(entry["shape"]), dtype)
     parts = (chunk.values.astype(spec.dtype, copy=False) for chunk in checkpoint.chunks(key))
     return StreamedArray(spec, parts)

@@ -24,6 +24,7 @@ from parameter_server.storage.checkpoints import (
 from parameter_server.storage.merging import RowBatch
 from parameter_server.storage.resharding import Call, scatter_what_fits
 from parameter_server.storage.sharding import Layout
+from tapes.devices import dtype_named
 from tapes.nn.keyed_tables import KeyedTable, keys_name
 from workers.data.formats.table import some_of
 from workers.driver.matching import MOST_LISTED, Match, match_model
@@ -174,7 +175,7 @@ class WarmStart:
 
     def _whole(self, key: str) -> np.ndarray:
         entry = self.arrays[key]
-        whole = np.empty(entry["shape"], entry["dtype"])
+        whole = np.empty(entry["shape"], dtype_named(entry["dtype"]))
         for chunk in self.chunks(key):
             whole.reshape(-1)[chunk.start : chunk.start + len(chunk.values)] = chunk.values
         return whole

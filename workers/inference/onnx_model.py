@@ -40,7 +40,7 @@ def export_onnx(
     """`data` stands in for the training data, which gives an example and the text of the ids."""
     require_onnx()
     job, model = open_model(run, job_file)
-    require_tapes(model, "An ONNX export", "Give load(RUN).model to torch.onnx.export.")
+    require_tapes(model, "An ONNX export", "Give load(RUN, job).model to torch.onnx.export.")
     source = RunDirectory(run).settings().get("source") or {}
     with scratch_folder(output) as folder:
         draft = Path(folder, output.name)

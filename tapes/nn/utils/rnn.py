@@ -6,7 +6,7 @@ exported file serves them all.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -83,6 +83,11 @@ class PackedSequence:
     @property
     def unsorted_indices(self) -> Array:
         return np.argsort(self.sorted_indices)
+
+    def __array__(self, *details: Any, **options: Any) -> NoReturn:
+        raise TypeError(
+            "Only a recurrent layer takes a PackedSequence. Unpack it with pad_packed_sequence."
+        )
 
     def __getitem__(self, index: int) -> Any:
         return getattr(self, _PYTORCHS_FIELDS[index])

@@ -99,6 +99,7 @@ def test_what_depends_on_the_length_otherwise_is_refused(tmp_path):
     text = Text().eval()
     for model, words in [
         (lambda x: text.lstm(text.words(x))[0], "a fixed length"),
+        (lambda x: nn.pad(text.words(x).mT, (1, 1), "reflect"), "a fixed length"),
         (lambda x: x.sum(1) / min(x.shape[1], 4), "gives another"),
         (lambda x: x.sum(1) / min(x.shape[1], 16), "gives another"),
     ]:
@@ -114,7 +115,7 @@ def test_the_length_of_a_packed_sequence_is_not_freed(tmp_path):
         words = nn.utils.rnn.pack_padded_sequence(text.words(batch["x"]), batch["n"], True, False)
         return text.lstm(words)[1][0][0]
 
-    with pytest.raises(IndexError, match="leave out `lengths`"):
+    with pytest.raises(ValueError, match="leave out `lengths`"):
         exported(model, {"x": ids(2, 5), "n": np.array([5, 3])}, tmp_path, lengths=WORDS)
 
 

@@ -154,7 +154,12 @@ def test_a_small_network_does_not_import_numba():
 
 @pytest.mark.parametrize(
     ("name", "advice"),
-    [("CrossEntropyLoss", "cross_entropy"), ("Parameter", "tapes.Weight"), ("Nothing", "'.$")],
+    [
+        ("CrossEntropyLoss", "cross_entropy"),
+        ("Parameter", "tapes.Weight"),
+        ("functional", "itself"),
+        ("Nothing", "'.$"),
+    ],
 )
 def test_a_name_of_pytorchs_says_what_to_use_instead(name, advice):
     with pytest.raises(AttributeError, match=advice):

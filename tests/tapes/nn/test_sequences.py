@@ -235,3 +235,9 @@ def test_fused_cells_and_grouped_queries_are_traced_and_recomputed(name):
     batches = [{"x": uniform(20, 4, seed=n)} for n in range(4)]
     runs, messages = compare(lambda: grad(loss), getattr(nn, name)(4, 3), batches)
     assert runs < len(batches) and not messages
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(4, 2), nn.Dropout(), nn.LayerNorm(4), nn.ReLU()])
+def test_other_layers_say_to_unpack(layer):
+    with pytest.raises(TypeError, match="pad_packed_sequence"):
+        layer(nn.utils.rnn.pack_sequence([np.ones((3, 4), np.float32)]))
