@@ -77,7 +77,8 @@ def _dry_run(plan: Plan) -> None:
             "The loss touches no trainable weight, so nothing would be learned. Compute it "
             "from the `model` that it is given, with no .value or .item() on the way."
         )
-    _try_one_row(plan, replica)
+    if not plan.model.trains_on_one_row:
+        _try_one_row(plan, replica)
     plan.first_loss = determinism.first_loss(plan, replica)
     if job.validation is None:
         return

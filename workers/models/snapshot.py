@@ -14,6 +14,7 @@ class ModelSnapshot(Protocol):
     """A model as it was when a run began. It is pickled to each worker."""
 
     draws_alike_on_devices: ClassVar[bool]  # whether dropout is the same on a CPU and a GPU
+    trains_on_one_row: ClassVar[bool]  # whether all of its library's layers do, batch norm too
 
     def __init__(self, module: Any) -> None:
         """Refuses a module that cannot be trained."""

@@ -20,7 +20,7 @@ _SHARED_BYTES = 1 << 16  # a snapshot copies only the arrays smaller than this
 class TapeSnapshot(ModelSnapshot):
     """A copy that later changes to the module do not reach, except writes into its large arrays."""
 
-    draws_alike_on_devices = True
+    draws_alike_on_devices = trains_on_one_row = True
 
     def __init__(self, module: nn.Module) -> None:
         arrays = _arrays_of(*module.named_modules().values(), *module.named_weights().values())

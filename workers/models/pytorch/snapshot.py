@@ -47,7 +47,7 @@ class TorchSnapshot(ModelSnapshot):
     cannot keep, and those that the dry run sees written.
     """
 
-    draws_alike_on_devices = False
+    draws_alike_on_devices = trains_on_one_row = False
 
     def __init__(self, module: nn.Module) -> None:
         refusals.check_layers(module)
