@@ -23,9 +23,10 @@ _LOOPS = (
     "layer needs batch_first=True. It and an adaptive pool also need a fixed length"
 )
 _UNKNOWN = (
-    "uses a constant that changes with the batch size or a freed length, or from call to call, and "
-    "is not a multiple of a length, a range or equal rows. Compute it from the inputs. Adaptive "
-    "pools, interpolation, and padding with anything but a constant need a fixed length"
+    "uses a constant that changes with the batch size or from call to call, or with a freed "
+    "length, and is not a multiple of a length, a range or equal rows. Compute it from the inputs. "
+    "Strides, adaptive pools, interpolation, and padding with anything but a constant need a "
+    "fixed length"
 )
 
 

@@ -85,7 +85,7 @@ def through_a_view(x):
         (lambda x: x[x > 0], "selects by a mask"),
         (lambda x: tapes.grad(np.sum)(x * x), "takes a gradient"),
         (lambda x: nn.dropout(x), "draws random numbers"),
-        (lambda x: x + np.random.rand(4), "or from call to call"),
+        (lambda x: x + np.random.rand(4), "changes with the batch size or from call to call"),
         (lambda x: x[: len(x) // 2], "changes with the batch size"),
         (lambda x: np.stack([row * 2 for row in x]), "a loop over the first axis"),
     ],
